@@ -1,0 +1,111 @@
+"""A checkpoint's JSON settings, read with their types checked."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from einloom._errors import CheckpointError
+
+_MAX_INTEGER = 2**31 - 1
+_MAX_NUMBER = 3e38  # still finite as a float32
+
+
+class Settings:
+    """Typed access to a JSON object. A null counts as absent, and each error names the file and the key."""
+
+    def __init__(self, values: Mapping[str, Any], origin: object, prefix: str = "") -> None:
+        self.values = values
+        self._origin = origin
+        self._prefix = prefix
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default)
+        if type(value) is not int or not 0 < value <= _MAX_INTEGER:
+            self.invalid(key, "a positive 32-bit integer")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 < value < _MAX_NUMBER:
+            self.invalid(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool):
+            self.invalid(key, "true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self._get(key, default)
+        if not isinstance(value, str):
+            self.invalid(key, "a string")
+        return value
+
+    def token_ids(self, key: str) -> list[int]:
+        value = self._get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in ids):
+            self.invalid(key, "a token id or a list of them")
+        return ids
+
+    def section(self, key: str) -> Settings:
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            self.invalid(key, "an object")
+        return Settings(value, self._origin, f"{self._prefix}{key}.")
+
+    def allow_only(self, key: str, *implemented: object) -> None:
+        """Refuse an option that changes the mathematics, unless it is absent or has an implemented value."""
+        if key in self and self.values[key] not in implemented:
+            choices = " or ".join(json.dumps(value) for value in implemented)
+            self.unsupported(key, f"einloom implements {choices}" if choices else "use a checkpoint without it")
+
+    def invalid(self, key: str, expected: str) -> NoReturn:
+        raise CheckpointError(f"{self._origin}: {self._prefix}{key} must be {expected}, not {self._quote(key)}")
+
+    def unsupported(self, key: str, way_out: str) -> NoReturn:
+        raise CheckpointError(f"{self._origin}: {self._prefix}{key} = {self._quote(key)} is not supported; {way_out}")
+
+    def _get(self, key: str, default: object) -> Any:
+        if key in self:
+            return self.values[key]
+        if default is None:
+            raise CheckpointError(f"{self._origin} lacks {self._prefix}{key}, which the model needs")
+        return default
+
+    def _quote(self, key: str) -> str:
+        text = json.dumps(self.values.get(key))
+        return text if len(text) <= 80 else text[:77] + "..."
+
+
+class Config(Mapping[str, Any]):
+    """The contents of config.json, read-only: `config["hidden_size"]` or `config.hidden_size`."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+
+    def __getitem__(self, key: str) -> Any:
+        return copy.deepcopy(self._values[key])
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_") or key not in self._values:
+            raise AttributeError(f"config.json has no {key!r}")
+        return self[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"Config({self._values!r})"

@@ -1,0 +1,145 @@
+"""One safetensors file: mapped for reading, written atomically.
+
+The safetensors package copies each tensor out of the file, so reading has its own parser.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from einloom._checkpoints.files import MAX_DOCUMENT_BYTES, parse_object, replacing
+from einloom._errors import CheckpointError
+
+_LENGTH_BYTES = 8
+_MAX_RANK = 32
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F32": np.dtype(np.float32),
+    "F64": np.dtype(np.float64),
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies in a mapped file."""
+
+    path: Path
+    name: str
+    dtype_code: str
+    shape: tuple[int, ...]
+    mapping: mmap.mmap
+    start: int
+    stop: int
+
+    def array(self) -> NDArray[Any]:
+        """A read-only view of the file, or a copy if its writer left the tensor misaligned."""
+        # Checked here and not with the header, so that a leftover buffer of an odd type does no harm.
+        if self.dtype_code not in _DTYPES:
+            raise CheckpointError(
+                f"{self.path}: {self.name!r} is stored as {self.dtype_code}, which einloom does not read; "
+                f"use a file whose types are among {', '.join(_DTYPES)}"
+            )
+        view = np.frombuffer(self.mapping, _DTYPES[self.dtype_code], math.prod(self.shape), self.start)
+        return (view if view.flags.aligned else view.copy()).reshape(self.shape)
+
+    def release(self) -> None:
+        """Drop the tensor's pages from the resident set. Reading it again brings them back from the file."""
+        if hasattr(mmap, "MADV_DONTNEED") and self.stop > self.start:
+            first_page = self.start - self.start % mmap.PAGESIZE
+            self.mapping.madvise(mmap.MADV_DONTNEED, first_page, self.stop - first_page)
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+
+
+def read_tensor_file(path: Path) -> TensorFile:
+    mapping = _map(path)
+    header_bytes = int.from_bytes(mapping[:_LENGTH_BYTES], "little")
+    if mapping[:12] == b"version http":
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
+    if header_bytes > MAX_DOCUMENT_BYTES:
+        raise _damaged(path, "it does not start with a safetensors header")
+    data_start = _LENGTH_BYTES + header_bytes
+    _require_size(path, len(mapping), data_start)
+
+    header = parse_object(mapping[_LENGTH_BYTES:data_start], f"the header of {path}")
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise _damaged(path, "its metadata is not a table of strings")
+    tensors = {name: _locate(path, name, entry, mapping, data_start) for name, entry in header.items()}
+
+    end = data_start
+    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.start, tensor.stop)):
+        if tensor.start != end:
+            raise _damaged(path, f"{tensor.name!r} does not start where the tensor before it ends")
+        end = tensor.stop
+    _require_size(path, len(mapping), end)
+    if len(mapping) > end:
+        raise _damaged(path, f"{len(mapping) - end:,} bytes follow the last tensor")
+    return TensorFile(tensors, metadata)
+
+
+def write_tensor_file(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    with replacing(path) as scratch:
+        # safetensors makes its files private to the user, whatever the umask says.
+        scratch.touch()
+        usual_mode = scratch.stat().st_mode
+        try:
+            save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, scratch, metadata)
+        except SafetensorError as error:
+            raise CheckpointError(f"cannot write {path}: {error}") from error
+        scratch.chmod(usual_mode)
+
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        with path.open("rb") as file:
+            _require_size(path, os.fstat(file.fileno()).st_size, _LENGTH_BYTES)
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _locate(path: Path, name: str, entry: object, mapping: mmap.mmap, data_start: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if (
+            len(shape) <= _MAX_RANK
+            and all(type(number) is int and number >= 0 for number in (*shape, start, stop))
+            and start <= stop
+            and math.prod(extent or 1 for extent in shape) < 2**56
+        ):
+            if code in _DTYPES and math.prod(shape) * _DTYPES[code].itemsize != stop - start:
+                raise _damaged(path, f"{name!r} has {stop - start:,} bytes, which does not fit {code} {shape}")
+            return StoredTensor(path, name, code, tuple(shape), mapping, data_start + start, data_start + stop)
+    raise _damaged(path, f"{name!r} has no valid dtype, shape and data_offsets in the header")
+
+
+def _require_size(path: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise CheckpointError(
+            f"{path} is truncated: it has {size:,} bytes and needs at least {needed:,}; delete it and fetch it again"
+        )
+
+
+def _damaged(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged or not a safetensors file: {cause}; delete it and fetch it again")

@@ -1,0 +1,82 @@
+"""Text to token ids and back, as tokenizer.json says."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import SupportsIndex
+
+from einloom._checkpoints import layout
+from einloom._checkpoints.checkpoint import Checkpoint
+from einloom._checkpoints.files import decode_text
+from einloom._errors import CheckpointError, DataError, DTypeError, OutOfRangeError
+
+_SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer. The two methods take the arguments of their namesakes in Transformers."""
+
+    def __init__(self, definition: str, origin: object) -> None:
+        import tokenizers
+
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise CheckpointError(f"{origin} is not a valid tokenizer ({error}); fetch it again") from error
+        # Presets left in the file by training would cut or pad a prompt unannounced.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`, with those that the checkpoint puts around a text (such as BOS) unless told otherwise."""
+        if not isinstance(text, str):
+            raise DTypeError(f"encode takes a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise DataError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from error
+        try:
+            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:
+            raise DataError(f"the checkpoint's tokenizer cannot encode this text: {error}") from error
+
+    def decode(self, ids: Iterable[SupportsIndex], skip_special_tokens: bool = False) -> str:
+        """The text of `ids`. Models often pad their vocabulary, so an id past the tokenizer's gives no text."""
+        try:
+            tokens = [operator.index(token) for token in ids]
+            return str(self._backend.decode(tokens, skip_special_tokens=skip_special_tokens))
+        except TypeError as error:
+            raise DTypeError(f"decode takes a sequence of integer token ids: {error}") from error
+        except OverflowError as error:
+            raise OutOfRangeError("decode takes token ids from 0 up to the size of the vocabulary") from error
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+    if layout.TOKENIZER not in checkpoint.documents:
+        return None
+    path = checkpoint.folder / layout.TOKENIZER
+    return Tokenizer(decode_text(checkpoint.documents[layout.TOKENIZER], path), path)
+
+
+def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """The text of each special token by its role, such as "bos_token"."""
+    tokens = {}
+    for name in (layout.SPECIAL_TOKENS, layout.TOKENIZER_CONFIG):
+        settings = checkpoint.settings(name)
+        for role in _SPECIAL_TOKEN_ROLES:
+            if isinstance(settings.values.get(role), dict):
+                tokens[role] = settings.section(role).text("content")
+            elif role in settings:
+                tokens[role] = settings.text(role)
+    return tokens
+
+
+def read_eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """The ids that end an answer: the generation config's, or else the config's, or else the tokenizer's."""
+    for name in (layout.GENERATION_CONFIG, layout.CONFIG):
+        if ids := checkpoint.settings(name).token_ids("eos_token_id"):
+            return frozenset(ids)
+    text = read_special_tokens(checkpoint).get("eos_token")
+    ids = tokenizer.encode(text, add_special_tokens=False) if tokenizer and text else []
+    return frozenset(ids if len(ids) == 1 else ())

@@ -1,0 +1,129 @@
+import pytest
+
+import einloom as el
+from einloom._checkpoints.checkpoint import open_checkpoint
+from einloom._checkpoints.tokenizer import read_eos_ids, read_tokenizer
+from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
+from tests.support.tokenizers import EOS, byte_level
+
+
+def opened(source):
+    return open_checkpoint(source, check_config=lambda config: None)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ([], "no config.json"),
+        (["model.safetensors"], "no config.json"),
+        (["config.json", "training_args.bin"], "no weights"),
+        (["config.json", "pytorch_model.bin"], r"pickle \(pytorch_model.bin\).*save_pretrained"),
+        (["model-q4.gguf"], "GGUF.*not supported yet"),
+        (["adapter_config.json", "adapter_model.safetensors"], "an adapter"),
+    ],
+)
+def test_a_folder_that_is_no_checkpoint(tmp_path, names, message):
+    for name in names:
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(el.CheckpointError, match=message):
+        opened(tmp_path)
+
+
+def test_a_source_that_is_no_folder(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    for source, message in [
+        (tmp_path / "model.safetensors", "is a file; give the folder"),
+        (tmp_path / "model.GGUF", "GGUF"),
+        (str(tmp_path / "absent"), "there is no folder"),
+        ("./absent", "there is no folder"),
+        ("", "empty"),
+    ]:
+        with pytest.raises(el.CheckpointError, match=message):
+            opened(source)
+    with pytest.raises(el.Error, match="string or a path, not NoneType"):
+        opened(None)
+
+
+def test_an_index_is_followed_and_nothing_else_is_read(tmp_path):
+    weights = random_weights()
+    weight_map = split_weights(write_checkpoint(tmp_path), weights)
+    del weight_map["lm_head.weight"]
+    write_json(tmp_path / "model.safetensors.index.json", {"weight_map": weight_map})
+    (tmp_path / "consolidated.safetensors").write_text("never opened")
+    stored = opened(tmp_path).map_weights()
+    assert stored.keys() == weight_map.keys()
+    assert all(stored[name].array().tobytes() == weights[name].tobytes() for name in stored)
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "message"),
+    [
+        ({"x": "../model.safetensors"}, "outside"),
+        ({"x": "..\\model.safetensors"}, "outside"),
+        ({"x": "/model.safetensors"}, "outside"),
+        ({"x": "C:model.safetensors"}, "outside"),
+        ({"x": "pytorch_model.bin"}, "not a .safetensors file"),
+        ({"x": "model-9.safetensors"}, "model-9.safetensors, which is missing"),
+        ({"x": "model-0.safetensors"}, "places 'x' in model-0.safetensors"),
+        ({"x": 1}, "weight_map"),
+        (None, "weight_map"),
+    ],
+)
+def test_a_bad_index(tmp_path, weight_map, message):
+    split_weights(write_checkpoint(tmp_path), random_weights())
+    write_json(tmp_path / "model.safetensors.index.json", {"weight_map": weight_map})
+    with pytest.raises(el.CheckpointError, match=message):
+        opened(tmp_path).map_weights()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
+    path = write_checkpoint(tmp_path) / "config.json"
+    path.write_text(path.read_text() + "\r\n", encoding=encoding)
+    assert opened(tmp_path).settings("config.json").size("hidden_size") == 64
+
+
+def test_an_oversized_document_is_refused_unread(tmp_path):
+    with (write_checkpoint(tmp_path) / "config.json").open("wb") as file:
+        file.truncate(100_000_001)
+    with pytest.raises(el.CheckpointError, match="over the limit"):
+        opened(tmp_path)
+
+
+def test_eos_comes_from_the_generation_config_then_the_config_then_the_tokenizer(tmp_path):
+    def eos_ids():
+        checkpoint = opened(tmp_path)
+        return read_eos_ids(checkpoint, read_tokenizer(checkpoint))
+
+    write_checkpoint(tmp_path, eos_token_id=None)
+    assert eos_ids() == {EOS}
+    write_checkpoint(tmp_path, eos_token_id=0)
+    assert eos_ids() == {0}
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": [7, 8]})
+    assert eos_ids() == {7, 8}
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": "</s>"})
+    with pytest.raises(el.CheckpointError, match=r"generation_config\.json: eos_token_id must be"):
+        eos_ids()
+
+
+def test_the_tokenizer_ignores_truncation_and_padding_presets(tmp_path):
+    def with_presets():
+        tokenizer = byte_level()
+        tokenizer.enable_truncation(4)
+        tokenizer.enable_padding(length=4)
+        return tokenizer
+
+    tokenizer = read_tokenizer(opened(write_checkpoint(tmp_path, tokenizer=with_presets)))
+    assert [len(tokenizer.encode(text)) for text in ("a", "abcdefg")] == [1, 7]
+
+
+def test_tokenizer_errors(tmp_path):
+    tokenizer = read_tokenizer(opened(write_checkpoint(tmp_path)))
+    with pytest.raises(el.DataError, match="not valid Unicode at character 1"):
+        tokenizer.encode("a\udcff")
+    for call in (lambda: tokenizer.encode(["a"]), lambda: tokenizer.decode([1.5]), lambda: tokenizer.decode([-1])):
+        with pytest.raises(el.Error, match="takes"):
+            call()
+    (tmp_path / "tokenizer.json").write_text('{"model": ')
+    with pytest.raises(el.CheckpointError, match=r"tokenizer\.json is not a valid tokenizer"):
+        read_tokenizer(opened(tmp_path))

@@ -1,0 +1,1 @@
+"""Turning a network that predicts one token into text: the KV cache, sampling and detokenising."""

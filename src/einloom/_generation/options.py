@@ -1,0 +1,51 @@
+"""The arguments of `generate` and `stream`, checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+from einloom._errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Options:
+    max_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if not (_is_a(self.max_tokens, Integral) and self.max_tokens >= 0):
+            self._refuse("max_tokens", "an integer, 0 or more")
+        if not (_is_a(self.temperature, Real) and 0 <= self.temperature < math.inf):
+            self._refuse("temperature", "a finite number, 0 or more (0 always takes the likeliest token)")
+        if self.top_k is not None and not (_is_a(self.top_k, Integral) and self.top_k >= 1):
+            self._refuse("top_k", "an integer, 1 or more (leave it out for no limit)")
+        if self.top_p is not None and not (_is_a(self.top_p, Real) and 0 < self.top_p <= 1):
+            self._refuse("top_p", "above 0 and at most 1")
+        if self.seed is not None and not (_is_a(self.seed, Integral) and 0 <= self.seed < 2**63):
+            self._refuse("seed", "an integer from 0 to 2**63 - 1")
+
+    def _refuse(self, name: str, expected: str) -> NoReturn:
+        raise ArgumentError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+
+def stop_strings(stop: object) -> tuple[str, ...]:
+    """One string stands for itself, not for its characters."""
+    if stop is None:
+        return ()
+    strings: tuple[Any, ...] = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ArgumentError(f"stop must be a non-empty string or a list of them, not {stop!r}")
+    return strings
+
+
+def _is_a(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)

@@ -1,0 +1,126 @@
+"""The decoder-only transformer that model families share, as pure functions of a flat dict of parameters.
+
+Axes: batch, seq (queries), key (keys), embed, kv_heads, group (query heads per KV head), dim, mlp, vocab.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import einloom as el
+from einloom import Tensor, nn
+from einloom._generation.kv_cache import CacheShape, LayerCache
+from einloom._generation.stepper import Params
+from einloom.models._layers import Weights, linear
+from einloom.models._rope import Rope
+
+HEAD_AXES = ("kv_heads", "group", "dim")
+
+# A parameter's name in the checkpoint, and its axes in their stored order.
+ParamShape = tuple[str, dict[str, int]]
+
+
+@dataclass
+class SelfAttention:
+    """Causal attention of one layer, with rotary positions. With a cache, calling it advances `cache`."""
+
+    cos: Tensor
+    sin: Tensor
+    cache: LayerCache | None = None
+    start: Tensor | None = None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q = nn.rope(q, self.cos, self.sin, axis="dim")
+        k = nn.rope(k, self.cos, self.sin, axis="dim")
+        k, v = k.rename(seq="key"), v.rename(seq="key")
+        if self.cache is None or self.start is None:
+            return nn.attention(q, k, v, causal=True)
+        self.cache = self.cache.write(k, v, self.start)
+        return nn.attention(q, self.cache.keys, self.cache.values, causal=True, kv_length=self.start + q.sizes["seq"])
+
+
+@dataclass(frozen=True)
+class Decoder(ABC):
+    """A family fills in its block, its norm, and the names and shapes of its parameters."""
+
+    EMBEDDING: ClassVar[str]
+    BLOCKS: ClassVar[str]
+    FINAL_NORM: ClassVar[str]
+    HEAD: ClassVar[str]
+
+    vocab: int
+    embed: int
+    layers: int
+    kv_heads: int
+    group: int
+    dim: int
+    context_length: int
+    tied_head: bool
+    rope: Rope
+
+    @abstractmethod
+    def block(self, p: Weights, x: Tensor, attend: SelfAttention) -> Tensor: ...
+
+    @abstractmethod
+    def norm(self, p: Weights, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def block_shapes(self) -> Iterator[ParamShape]: ...
+
+    def logits(self, params: Params, ids: Tensor) -> Tensor:
+        p = self._weights(params)
+        return self._head(p, self._whole_sequence(p, ids))
+
+    def loss(self, params: Params, ids: Tensor, labels: Tensor) -> Tensor:
+        p = self._weights(params)
+        # Slicing before the head leaves its contraction next to the loss, and the compiler fuses that pair.
+        x = self._whole_sequence(p, ids)[{"seq": slice(None, -1)}]
+        return nn.cross_entropy(self._head(p, x), labels[{"seq": slice(1, None)}], axis="vocab")
+
+    def next_logits(
+        self, params: Params, ids: Tensor, cache: list[LayerCache], start: Tensor
+    ) -> tuple[Tensor, list[LayerCache]]:
+        p = self._weights(params)
+        cos, sin = self.rope.cos_and_sin(start.expand_like(ids) + _positions(ids))
+        attention = [SelfAttention(cos, sin, layer, start) for layer in cache]
+        x = self._blocks(p, ids, attention)
+        return self._head(p, x[{"seq": -1}]), [layer.cache for layer in attention if layer.cache]
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return CacheShape(self.layers, self.kv_heads, self.dim, self.context_length)
+
+    def param_shapes(self) -> Iterator[ParamShape]:
+        yield f"{self.EMBEDDING}.weight", {"vocab": self.vocab, "embed": self.embed}
+        for layer in range(self.layers):
+            for name, axes in self.block_shapes():
+                yield f"{self.BLOCKS}.{layer}.{name}", axes
+        yield f"{self.FINAL_NORM}.weight", {"embed": self.embed}
+        if not self.tied_head:
+            yield f"{self.HEAD}.weight", {"vocab": self.vocab, "embed": self.embed}
+
+    def _weights(self, params: Params) -> Weights:
+        q_dim = {"kv_heads": self.kv_heads, "group": self.group, "dim": self.dim}
+        return Weights(params, {"q_dim": q_dim, "kv_dim": {"kv_heads": self.kv_heads, "dim": self.dim}})
+
+    def _whole_sequence(self, p: Weights, ids: Tensor) -> Tensor:
+        cos, sin = self.rope.cos_and_sin(_positions(ids))
+        return self._blocks(p, ids, [SelfAttention(cos, sin)] * self.layers)
+
+    def _blocks(self, p: Weights, ids: Tensor, attention: list[SelfAttention]) -> Tensor:
+        x = el.take((p / self.EMBEDDING)["weight"], ids, axis="vocab")
+        if x.dtype != "float64":
+            x = x.astype("float32")
+        for layer, attend in enumerate(attention):
+            x = self.block(p / self.BLOCKS / layer, x, attend)
+        return x
+
+    def _head(self, p: Weights, x: Tensor) -> Tensor:
+        return linear(p / (self.EMBEDDING if self.tied_head else self.HEAD), self.norm(p / self.FINAL_NORM, x), "embed")
+
+
+def _positions(ids: Tensor) -> Tensor:
+    return el.arange(ids.sizes["seq"], dtype="int32", names=("seq",))

@@ -1,0 +1,166 @@
+"""The object that `load` returns for a decoder."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from numpy.typing import ArrayLike
+
+import einloom as el
+from einloom import Tensor
+from einloom._checkpoints import layout
+from einloom._checkpoints.chat_template import Message, read_chat_template
+from einloom._checkpoints.checkpoint import Checkpoint
+from einloom._checkpoints.config import Config
+from einloom._checkpoints.files import as_path
+from einloom._checkpoints.tokenizer import Tokenizer, read_eos_ids, read_special_tokens, read_tokenizer
+from einloom._errors import DataError
+from einloom._generation.answer import Completion
+from einloom._generation.generator import Generator
+from einloom._generation.options import Options, stop_strings
+from einloom._generation.prompts import PromptEncoder, as_lists, is_prompt_list
+from einloom._generation.stepper import Params, Stepper
+from einloom.models._decoder import Decoder
+from einloom.models._params import WEIGHT_DTYPES, conform_params, map_params
+from einloom.models._token_ids import named_ids, named_labels
+
+OnePrompt = str | Sequence[Message] | Sequence[int]
+
+_MAX_LOGITS_ROWS = 65_536
+# Derivatives are checked in float64.
+_APPLY_DTYPES = (*WEIGHT_DTYPES, "float64")
+
+
+class LanguageModel:
+    """A decoder with its weights and tokenizer. It never changes, and threads may share it."""
+
+    def __init__(self, checkpoint: Checkpoint, decoder: Decoder) -> None:
+        decoder, params = map_params(checkpoint, decoder)
+        tokenizer = read_tokenizer(checkpoint)
+        bos_token = read_special_tokens(checkpoint).get("bos_token")
+        prompts = PromptEncoder(
+            tokenizer, read_chat_template(checkpoint), bos_token, decoder.vocab, decoder.context_length
+        )
+        self._checkpoint = checkpoint
+        self._decoder = decoder
+        self._config = Config(checkpoint.settings(layout.CONFIG).values)
+        self._generator = Generator(Stepper(decoder), params, prompts, read_eos_ids(checkpoint, tokenizer))
+        self._logits = el.jit(decoder.logits, dynamic={"batch": _MAX_LOGITS_ROWS, "seq": decoder.context_length})
+
+    @property
+    def config(self) -> Config:
+        """The contents of config.json, by key or by attribute."""
+        return self._config
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """Has `encode` and `decode`; None if the checkpoint has no tokenizer.json."""
+        return self._generator.prompts.tokenizer
+
+    @property
+    def params(self) -> Params:
+        """A new dict of the weights: named tensors in their stored dtype and shape, keyed by checkpoint name."""
+        return dict(self._generator.params)
+
+    def logits(self, ids: Tensor | ArrayLike) -> Tensor:
+        """From integer ids [batch, seq] to float32 logits [batch, seq, vocab], compiled."""
+        logits: Tensor = self._logits(self._generator.params, named_ids(ids, self._decoder))
+        return logits
+
+    def apply(self, params: Mapping[str, Tensor], ids: Tensor | ArrayLike) -> Tensor:
+        """The logits as a pure function of the weights, for use under the transforms."""
+        return self._decoder.logits(conform_params(params, self._decoder, _APPLY_DTYPES), named_ids(ids, self._decoder))
+
+    def loss(
+        self, params: Mapping[str, Tensor], ids: Tensor | ArrayLike, labels: Tensor | ArrayLike | None = None
+    ) -> Tensor:
+        """The mean next-token loss, a pure function too. `labels` line up with `ids`; one of -100 is ignored."""
+        named = named_ids(ids, self._decoder)
+        targets = named_labels(labels, named, self._decoder)
+        return self._decoder.loss(conform_params(params, self._decoder, _APPLY_DTYPES), named, targets)
+
+    # A string is also a sequence of strings, so the first match has to decide.
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        prompt: OnePrompt,
+        max_tokens: int = ...,
+        temperature: float = ...,
+        top_k: int | None = ...,
+        top_p: float | None = ...,
+        seed: int | None = ...,
+        stop: str | Sequence[str] = ...,
+        ignore_eos: bool = ...,
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Sequence[OnePrompt],
+        max_tokens: int = ...,
+        temperature: float = ...,
+        top_k: int | None = ...,
+        top_p: float | None = ...,
+        seed: int | None = ...,
+        stop: str | Sequence[str] = ...,
+        ignore_eos: bool = ...,
+    ) -> list[Completion]: ...
+
+    def generate(
+        self,
+        prompt: Any,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+    ) -> Completion | list[Completion]:
+        """Continue a string or a list of token ids, or answer a list of messages. Decoding is greedy unless a
+        temperature is given. A list of prompts is decoded as a batch and gives a list.
+        """
+        options = Options(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop), ignore_eos)
+        prompt = as_lists(prompt)
+        if is_prompt_list(prompt):
+            return self._generator.complete(prompt, options)
+        return self._generator.complete([prompt], options)[0]
+
+    def stream(
+        self,
+        prompt: OnePrompt,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+    ) -> Iterator[str]:
+        """The text of `generate` in pieces, as it is written. Bad arguments raise here, not at the first piece."""
+        options = Options(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop), ignore_eos)
+        if is_prompt_list(as_lists(prompt)):
+            raise DataError("stream takes one prompt; for a list of prompts use generate, or a stream for each")
+        self._generator.prompts.require_tokenizer()
+        return self._generator.stream(self._generator.begin(prompt, options))
+
+    def with_params(self, params: Mapping[str, Tensor]) -> LanguageModel:
+        """The same model with other weights. It shares this one's compiled code."""
+        model = copy.copy(self)
+        model._generator = dataclasses.replace(
+            self._generator, params=conform_params(params, self._decoder, WEIGHT_DTYPES)
+        )
+        return model
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a checkpoint that einloom and Transformers open, replacing files of the same names."""
+        target = as_path(folder, "save's folder")
+        weights = {name: weight.numpy() for name, weight in self._generator.params.items()}
+        self._checkpoint.save(target, weights, tie_word_embeddings=self._decoder.tied_head)
+
+    def __repr__(self) -> str:
+        return f"<{type(self._decoder).__name__} model from {self._checkpoint.folder}>"

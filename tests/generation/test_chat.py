@@ -1,0 +1,69 @@
+import pytest
+
+import einloom as el
+from einloom._generation.chat import Conversation
+from einloom._generation.options import Options
+from tests.support.checkpoints import CONTEXT
+from tests.support.models import tiny_model
+
+
+@pytest.fixture
+def conversation():
+    return Conversation(tiny_model()._generator, Options(max_tokens=12))
+
+
+def say(conversation, question):
+    answer, pieces = conversation.ask(question)
+    assert "".join(pieces) == answer.text
+    return answer
+
+
+def answer_afresh(*contents):
+    messages = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(contents)]
+    return tiny_model().generate(messages, max_tokens=12).text
+
+
+def test_later_turns_match_a_fresh_run(conversation):
+    contents = []
+    for question in ("one", "two " * 80, "three"):
+        contents += [question, say(conversation, question).text]
+        assert contents[-1] == answer_afresh(*contents[:-1])
+
+
+def test_only_tokens_past_the_common_prefix_run(conversation, monkeypatch):
+    first = say(conversation, "a long question " * 10)
+    stepper, fed = tiny_model()._generator.stepper, []
+    step = stepper._step
+    monkeypatch.setattr(stepper, "_step", lambda *arguments: fed.append(arguments[2].shape[1]) or step(*arguments))
+    second = say(conversation, "more")
+    assert fed[0] <= len(second.prompt_ids) - len(first.prompt_ids)
+
+
+def test_an_interrupted_step_does_not_end_the_conversation(conversation, monkeypatch):
+    stepper = tiny_model()._generator.stepper
+    step = stepper._step
+
+    def interrupted(*arguments):
+        step(*arguments)
+        raise KeyboardInterrupt
+
+    partial, pieces = conversation.ask("one")
+    next(pieces)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stepper, "_step", interrupted)
+        next(pieces)
+    assert say(conversation, "two").text == answer_afresh("one", partial.text, "two")
+
+
+def test_a_full_context_forgets_the_oldest_exchange(conversation):
+    questions = [letter * (CONTEXT * 2 // 5) for letter in "xyz"]
+    answers = [say(conversation, question).text for question in questions]
+    assert conversation.forgotten == 1
+    assert answers[2] == answer_afresh(questions[1], answers[1], questions[2])
+
+
+def test_a_question_past_the_context_leaves_the_conversation_as_it_was(conversation):
+    first = say(conversation, "one").text
+    with pytest.raises(el.DataError, match="context length"):
+        conversation.ask("x" * CONTEXT)
+    assert say(conversation, "two").text == answer_afresh("one", first, "two")

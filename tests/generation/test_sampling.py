@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import einloom as el
+from einloom._generation.options import Options
+from einloom._generation.sampling import Sampler, filtered_scores
+from einloom._generation.stepper import Prediction
+from tests.support.checkpoints import VOCAB
+from tests.support.models import tiny_model
+
+LOGITS = np.random.default_rng(0).normal(0, 3, VOCAB).astype(np.float32)
+
+
+def probabilities_by_sorting(logits, temperature, top_k=None, top_p=None):
+    order = np.argsort(-logits)[:top_k]
+    weights = np.exp((logits[order].astype(np.float64) - logits.max()) / temperature)
+    if top_p is not None:
+        weights[np.cumsum(weights) - weights >= top_p * weights.sum()] = 0
+    probabilities = np.zeros(len(logits))
+    probabilities[order] = weights / weights.sum()
+    return probabilities
+
+
+@pytest.mark.parametrize("temperature", [0.7, 3.0])
+@pytest.mark.parametrize("top_k", [None, 1, 40, 10_000])
+@pytest.mark.parametrize("top_p", [None, 1e-9, 0.5, 0.95])
+def test_filters_keep_what_sorting_keeps(temperature, top_k, top_p):
+    settings = (None if value is None else el.tensor(np.float32(value)) for value in (temperature, top_k, top_p))
+    weights = np.exp(filtered_scores(el.tensor(LOGITS, names=("vocab",)), *settings).numpy().astype(np.float64))
+    assert_allclose(weights / weights.sum(), probabilities_by_sorting(LOGITS, temperature, top_k, top_p), rtol=1e-4)
+
+
+def test_top_k_tells_neighbouring_floats_apart_and_keeps_ties():
+    logits = np.float32([-30, 20, np.nextafter(np.float32(20), np.float32(0)), 20])
+    one = el.tensor(np.float32(1))
+    scores = filtered_scores(el.tensor(logits, names=("vocab",)), one, one, None)
+    assert np.isfinite(scores.numpy()).tolist() == [False, True, False, True]
+
+
+def test_draws_follow_the_distribution():
+    draws = 2000
+    prediction = Prediction(el.tensor(np.stack([-LOGITS, LOGITS]), names=("batch", "vocab")), [0, 0])
+    sampler = Sampler(Options(temperature=1.5, top_k=12, top_p=0.9, seed=0))
+    counts = np.bincount([sampler.pick(prediction, row=1) for _ in range(draws)], minlength=VOCAB)
+    expected = draws * probabilities_by_sorting(LOGITS, 1.5, 12, 0.9)
+    assert np.all(np.abs(counts - expected) <= 4 * np.sqrt(expected))
+
+
+def test_a_seed_repeats_and_its_absence_does_not():
+    def sample(seed):
+        return tuple(tiny_model().generate([5], 20, temperature=2.0, seed=seed, ignore_eos=True).tokens)
+
+    assert sample(1) == sample(np.int64(1))
+    assert len({sample(1), sample(2), sample(1 + 2**32), sample(None), sample(None)}) == 5
+
+
+@pytest.mark.parametrize("options", [{"temperature": 1e-300}, {"top_k": 1}, {"top_p": 1e-300}])
+def test_the_limits_of_sampling_are_greedy(options):
+    model = tiny_model()
+    assert model.generate([5], 10, **{"temperature": 1e300} | options) == model.generate([5], 10)
+
+
+def test_new_settings_compile_nothing():
+    tiny_model().generate([5], 2, temperature=1.0, top_k=5, top_p=0.5)
+    before = el.stats().traces
+    tiny_model().generate([[5], [6, 7]], 2, temperature=0.3, top_k=9, top_p=0.8)
+    assert el.stats().traces == before
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("max_tokens", [-1, 2.5, None, True]),
+        ("temperature", [-0.1, float("nan"), float("inf"), "1"]),
+        ("top_k", [0, 1.5]),
+        ("top_p", [0, 1.1, float("nan")]),
+        ("seed", [-1, 2**63, 0.5]),
+        ("stop", ["", [""], [3], 3]),
+    ],
+)
+def test_a_bad_argument_is_named_at_the_call(name, values):
+    for value in values:
+        for method in (tiny_model().generate, tiny_model().stream):
+            with pytest.raises(el.Error, match=f"^{name} must be"):
+                method("a", **{name: value})

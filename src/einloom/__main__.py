@@ -1,0 +1,6 @@
+"""`python -m einloom`."""
+
+from einloom._cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The entry point: the list of commands, and how failures end."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import traceback
+import warnings
+from typing import Any, NoReturn
+
+import click
+
+from einloom._cli.chat import chat
+from einloom._cli.generate import generate
+from einloom._cli.info import info
+from einloom._cli.options import debug_option, debugging
+from einloom._cli.terminal import note
+from einloom._errors import Error
+
+_FAILED = 2
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            _discard_output()
+            ctx.exit(_PIPE_CLOSED)
+        except KeyboardInterrupt:
+            if debugging(ctx):
+                traceback.print_exc()
+            ctx.exit(_INTERRUPTED)
+        except (Error, OSError) as error:
+            if debugging(ctx):
+                traceback.print_exc()
+            else:
+                note(f"einloom: {error}")
+            if isinstance(error, OSError):
+                _discard_output()
+            ctx.exit(_FAILED)
+
+
+@click.group(cls=_Commands, commands=[generate, chat, info], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="einloom", message="einloom %(version)s")
+@debug_option
+def einloom() -> None:
+    """Compile and run transformers."""
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write any character, whatever the locale can encode.
+        sys.stdout.reconfigure(errors="replace")
+    warnings.showwarning = lambda message, *_, **__: note(f"einloom: warning: {message}")
+    einloom.main(prog_name="einloom")
+
+
+def _discard_output() -> None:
+    """Python flushes stdout once more at exit, which would fail again, and loudly."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

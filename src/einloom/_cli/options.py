@@ -1,0 +1,92 @@
+"""Options that several commands share. Each group reaches its command as one argument."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from einloom.models._language_model import LanguageModel
+
+Command = Callable[..., None]
+ModelLoader = Callable[[], "LanguageModel"]
+
+_DEBUG = "einloom.debug"
+
+
+def _remember_debug(ctx: click.Context, _: click.Parameter, given: bool) -> None:
+    if given:
+        ctx.meta[_DEBUG] = True
+
+
+debug_option = click.option(
+    "--debug", is_flag=True, expose_value=False, callback=_remember_debug, help="Show the traceback of an error."
+)
+
+
+def debugging(ctx: click.Context) -> bool:
+    """Whether --debug was given, before or after the command's name."""
+    return _DEBUG in ctx.meta
+
+
+def model_options(command: Command) -> Command:
+    """Add MODEL and the options that say how to run it. The command gets `load_model`, to call when it is ready."""
+
+    @functools.wraps(command)
+    def with_loader(model: str, threads: int | None, **arguments: Any) -> None:
+        settings = {name: arguments.pop(name) for name in ("adapter", "quantize", "precision", "device", "shards")}
+        if threads is not None:
+            os.environ["EINLOOM_THREADS"] = str(threads)
+
+        def load_model() -> LanguageModel:
+            from einloom.models import load
+
+            return load(model, **settings)
+
+        command(load_model=load_model, **arguments)
+
+    return _decorate(
+        with_loader,
+        click.argument("model"),
+        click.option(
+            "--threads", type=click.IntRange(min=1), metavar="N", help="Worker threads.  [default: all cores]"
+        ),
+        click.option("--adapter", metavar="DIR", help="A LoRA adapter (not supported yet)."),
+        click.option("--quantize", metavar="FORMAT", help="Quantise the weights (not supported yet)."),
+        click.option("--precision", default="float32", metavar="DTYPE", help="What to compute in (only float32 yet)."),
+        click.option("--device", default="cpu", metavar="NAME", help="Where to run (only cpu yet)."),
+        click.option("--shards", default=1, metavar="N", help="Parts to split the model into (only 1 yet)."),
+    )
+
+
+def decoding_options(max_tokens: int) -> Callable[[Command], Command]:
+    """Add the options that say how to choose tokens. The command gets them, checked, as `options`."""
+
+    def add_to(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**arguments: Any) -> None:
+            from einloom._generation.options import Options
+
+            chosen = {name: arguments.pop(name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
+            command(options=Options(**chosen), **arguments)
+
+        return _decorate(
+            with_options,
+            click.option("--max-tokens", default=max_tokens, show_default=True, metavar="N", help="Longest answer."),
+            click.option("--temperature", default=0.0, metavar="T", help="Sample at T.  [default: 0, greedy]"),
+            click.option("--top-k", type=int, metavar="K", help="Sample among the K likeliest tokens."),
+            click.option("--top-p", type=float, metavar="P", help="Sample among the likeliest that add up to P."),
+            click.option("--seed", type=int, metavar="N", help="Make sampling repeatable."),
+        )
+
+    return add_to
+
+
+def _decorate(command: Command, *decorators: Callable[[Command], Command]) -> Command:
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command

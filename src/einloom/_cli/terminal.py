@@ -1,0 +1,33 @@
+"""Writing text that came from a model or a checkpoint, which must not be able to drive the terminal."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+# A control sequence (CSI), or a control string (OSC, DCS and their like), short of its terminator.
+_SEQUENCE = r"(?:\x1b\[|\x9b)[0-?]*[ -/]*"
+_STRING = r"(?:\x1b[\]PX^_]|[\x90\x98\x9d-\x9f])[^\x07\x1b\x9c\n]*"
+_ESCAPE = r"\x1b[ -/]*"
+# The last alternative removes every control character but tab and newline, and so disarms whatever the others miss.
+_CONTROL = re.compile(rf"{_SEQUENCE}[@-~]|{_STRING}|{_ESCAPE}[0-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNFINISHED = re.compile(rf"(?:{_SEQUENCE}|{_STRING}|{_ESCAPE})\Z")
+
+
+class ControlFilter:
+    """Removes control sequences from text that arrives in pieces, also those that span pieces."""
+
+    def __init__(self) -> None:
+        self._held = ""
+
+    def push(self, piece: str) -> str:
+        text = self._held + piece
+        unfinished = _UNFINISHED.search(text)
+        end = unfinished.start() if unfinished else len(text)
+        self._held = text[end:]
+        return _CONTROL.sub("", text[:end])
+
+
+def note(message: str) -> None:
+    """A line on stderr."""
+    print(_CONTROL.sub("", message), file=sys.stderr, flush=True)

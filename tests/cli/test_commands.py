@@ -1,0 +1,98 @@
+"""The commands, run in this process."""
+
+import os
+
+import pytest
+from click.testing import CliRunner
+
+from einloom._cli.main import einloom
+from tests.support.checkpoints import CONTEXT, write_checkpoint
+from tests.support.models import tiny_folder, tiny_model
+
+
+def run(*arguments, stdin=None):
+    return CliRunner().invoke(einloom, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def test_generate_applies_the_chat_template_and_keeps_stdout_for_the_answer():
+    done = run("generate", tiny_folder(), "hello", "--max-tokens", 12)
+    expected = tiny_model().generate([user("hello")], max_tokens=12).text
+    assert (done.exit_code, done.stdout_bytes.decode()) == (0, expected + "\n")
+    assert "cut at 12 tokens; raise --max-tokens" in done.stderr and "tokens/s" in done.stderr
+
+
+def test_generate_raw_with_sampling():
+    sampling = ["--temperature", 1.5, "--top-k", 30, "--top-p", 0.9, "--seed", 4]
+    done = run("generate", tiny_folder(), "hello", "--raw", "--max-tokens", 12, *sampling)
+    expected = tiny_model().generate("hello", max_tokens=12, temperature=1.5, top_k=30, top_p=0.9, seed=4).text
+    assert done.stdout_bytes.decode() == expected + "\n"
+
+
+def test_generate_says_when_the_context_cut_the_answer():
+    assert "context is full" in run("generate", tiny_folder(), "x" * (CONTEXT - 1), "--raw").stderr
+
+
+def test_a_model_without_a_template_continues_text_and_cannot_chat(tmp_path):
+    write_checkpoint(tmp_path, template=None)
+    done = run("generate", tmp_path, "hello", "--max-tokens", 5)
+    assert done.stdout_bytes.decode() == tiny_model().generate("hello", max_tokens=5).text + "\n"
+    assert "no chat template" in done.stderr
+    done = run("chat", tmp_path, stdin="hello\n")
+    assert done.exit_code == 2 and "no chat template" in done.stderr
+
+
+def test_chat_answers_each_line_of_a_file_saved_on_windows():
+    first = tiny_model().generate([user("one")], max_tokens=6).text
+    second = tiny_model().generate([user("one"), {"role": "assistant", "content": first}, user("two")], 6).text
+    done = run("chat", tiny_folder(), "--max-tokens", 6, stdin=b"\xef\xbb\xbfone\r\n\r\ntwo")
+    assert (done.exit_code, done.stdout_bytes.decode()) == (0, f"{first}\n{second}\n")
+
+
+def test_chat_stops_at_piped_input_that_is_not_utf8():
+    done = run("chat", tiny_folder(), stdin=b"caf\xe9\n")
+    assert done.exit_code == 2 and "UTF-8" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["x" * CONTEXT], "context length"),
+        (["", "--raw"], "empty"),
+        (["a", "--temperature", "-1"], "temperature must be"),
+        (["a", "--quantize", "q8_0"], "quantize='q8_0' is not supported"),
+        (["a", "--precision", "bfloat16"], "precision="),
+        (["a", "--device", "cuda"], "device="),
+        (["a", "--shards", "2"], "shards="),
+        (["a", "--adapter", "folder"], "adapter="),
+    ],
+)
+def test_an_error_is_one_line_on_stderr(arguments, message):
+    done = run("generate", tiny_folder(), *arguments)
+    assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (2, "", 1) and message in done.stderr
+
+
+def test_debug_shows_the_traceback_before_or_after_the_command(tmp_path):
+    for arguments in (["--debug", "generate", tmp_path, "a"], ["generate", tmp_path, "a", "--debug"]):
+        done = run(*arguments)
+        assert done.exit_code == 2 and "Traceback" in done.stderr and "config.json" in done.stderr
+
+
+def test_threads_is_set_before_the_model_loads(tmp_path, monkeypatch):
+    monkeypatch.setenv("EINLOOM_THREADS", "1")
+    assert run("generate", tmp_path, "a", "--threads", 0).exit_code == 2 and os.environ["EINLOOM_THREADS"] == "1"
+    run("generate", tmp_path, "a", "--threads", 3)
+    assert os.environ["EINLOOM_THREADS"] == "3"
+
+
+def test_info_prints_every_fact():
+    from einloom._runtime.host import describe
+
+    lines = run("info").stdout.splitlines()
+    assert len(lines) == len(describe()) > 0
+    assert all(
+        line.startswith(label) and line.endswith(value) for line, (label, value) in zip(lines, describe().items())
+    )

@@ -53,7 +53,7 @@ def model_options(command: Command) -> Command:
         with_loader,
         click.argument("model"),
         click.option(
-            "--threads", type=click.IntRange(min=1), metavar="N", help="Worker threads.  [default: all cores]"
+            "--threads", type=click.IntRange(min=1), metavar="N", help="Worker threads; by default all cores."
         ),
         click.option("--adapter", metavar="DIR", help="A LoRA adapter (not supported yet)."),
         click.option("--quantize", metavar="FORMAT", help="Quantise the weights (not supported yet)."),

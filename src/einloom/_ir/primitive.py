@@ -1,0 +1,72 @@
+"""What every primitive knows about itself. An instance carries its parameters as dataclass fields."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from einloom._errors import DifferentiationError
+from einloom._ir.dtypes import DType
+from einloom._ir.extents import Extent, Shape
+from einloom._ir.graph import Value
+from einloom._ir.types import TensorType
+
+Tangents: TypeAlias = Sequence[Value | None]  # None is a symbolic zero
+
+
+class Linear(NamedTuple):
+    """Stands for an operand that depends on the tangents, while its operation is transposed."""
+
+    type: TensorType
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+
+Operands: TypeAlias = Sequence[Value | Linear]
+
+
+class NotLinear(DifferentiationError):
+    """Raised by a transpose rule; the pass adds the operation's name and source line."""
+
+
+class Primitive:
+    name: str
+    foldable: ClassVar[bool] = True  # may run at compile time when its operands are constants
+
+    def infer(self, *operands: Any, **_: Any) -> TensorType | Sequence[TensorType]:
+        """The result types, from the operands' types. Raises ShapeError if they do not fit."""
+        raise NotImplementedError
+
+    def reference(self, *arrays: Any, **_: Any) -> Any:
+        """The result in NumPy (a list, for several). This defines the primitive."""
+        raise NotImplementedError
+
+    def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
+        """Emit the results and their tangents. At least one of `tangents` is not None."""
+        raise DifferentiationError(f"{self.name} has no derivative")
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        """Emit a cotangent for each `Linear` operand. At least one of `cotangents` is not None."""
+        raise NotLinear
+
+    def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
+        """Emit the results with a new first axis of `size`, which the `mapped` operands already have."""
+        raise NotImplementedError
+
+
+class Composite(Primitive):
+    """A primitive defined by simpler ones. Any rule that it does not override works on its decomposition."""
+
+    recomputed: ClassVar[bool] = False  # its decomposition must not reuse equal work from elsewhere
+
+    def decompose(self, *operands: Any, **_: Any) -> Sequence[Value]:
+        raise NotImplementedError
+
+    def overrides(self, rule: str) -> bool:
+        return getattr(type(self), rule) is not getattr(Primitive, rule)

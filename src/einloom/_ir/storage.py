@@ -1,0 +1,99 @@
+"""The memory behind a concrete tensor. Its layout may change; its values never do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from einloom._ir.dtypes import Array
+from einloom._ir.memory import address_of, allocate
+
+
+class Panels(NamedTuple):
+    """A matrix laid out for contraction: `[ceil(outputs / width), depth, width]`, padded with zeros.
+
+    Logically the elements form `[outputs, depth]` if `outputs_first`, else `[depth, outputs]`.
+    """
+
+    outputs: int
+    depth: int
+    width: int
+    outputs_first: bool
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return -(-self.outputs // self.width), self.depth, self.width
+
+    def unpack(self, packed: Array) -> Array:
+        matrix = packed.transpose(0, 2, 1).reshape(-1, self.depth)[: self.outputs]
+        return np.ascontiguousarray(matrix if self.outputs_first else matrix.T)
+
+
+class Block:
+    """Contiguous bytes in one layout. Native code holds a block for a whole call, whatever its storage does."""
+
+    __slots__ = ("address", "array", "layout")
+
+    def __init__(self, array: Array, layout: Panels | None = None) -> None:
+        self.array = array
+        self.address = address_of(array)
+        self.layout = layout
+
+
+def contiguous_copy(array: Array) -> Array:
+    copy = allocate(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+class Storage:
+    """Holds a strided array until native code needs it, and a `Block` from then on.
+
+    `exclusive` says that nothing else can see the memory, so that donating may overwrite it.
+    `volatile` marks the outputs of a bound executable, which each run overwrites.
+    """
+
+    __slots__ = ("_held", "_release", "exclusive", "shape", "volatile")
+
+    def __init__(self, held: Array | Block, exclusive: bool = False, release: Callable[[], None] | None = None) -> None:
+        self._held = held
+        self._release = release
+        self.shape: tuple[int, ...] = held.array.shape if isinstance(held, Block) else held.shape
+        self.exclusive = exclusive
+        self.volatile = False
+
+    def backing(self) -> Array:
+        """The memory itself, in whatever layout it has."""
+        held = self._held
+        return held.array if isinstance(held, Block) else held
+
+    def view(self) -> Array:
+        """The logical array, sharing memory where it can."""
+        self.exclusive = False
+        held = self._held
+        if not isinstance(held, Block):
+            return held
+        return held.array if held.layout is None else held.layout.unpack(held.array).reshape(self.shape)
+
+    def read(self) -> Array:
+        """The logical array, which will not change later."""
+        return self.view().copy() if self.volatile else self.view()
+
+    def share(self) -> Storage:
+        """A storage for a second tensor with these values."""
+        self.exclusive = False
+        return Storage(self.read()) if self.volatile else self
+
+    def block(self) -> Block:
+        held = self._held
+        if not isinstance(held, Block):
+            held = self._held = Block(held if held.flags.c_contiguous else contiguous_copy(held))
+        return held
+
+    def repack(self, packed: Block) -> None:
+        self._held, self.exclusive = packed, False
+        release, self._release = self._release, None
+        if release is not None:
+            release()

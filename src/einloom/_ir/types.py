@@ -1,0 +1,50 @@
+"""The type of a value: dtype, shape and axis names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from einloom._ir.dtypes import DType
+from einloom._ir.extents import Binding, Extent, Shape, product, substitute
+
+Names: TypeAlias = tuple[str, ...] | None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class TensorType:
+    dtype: DType
+    shape: Shape
+    names: Names = None
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{describe_axes(self)}"
+
+
+def describe_axes(type_: TensorType) -> str:
+    if type_.names is None:
+        return f"[{', '.join(map(str, type_.shape))}]"
+    return f"[{', '.join(n if n == str(e) else f'{n}={e}' for n, e in zip(type_.names, type_.shape))}]"
+
+
+def nbytes(type_: TensorType) -> Extent:
+    return product(type_.shape) * type_.dtype.itemsize
+
+
+def bind_type(type_: TensorType, binding: Binding) -> TensorType:
+    return TensorType(type_.dtype, tuple(substitute(e, binding) for e in type_.shape), type_.names)
+
+
+def select_axes(type_: TensorType, axes: Iterable[int]) -> TensorType:
+    """The type with only `axes`, in that order."""
+    kept = tuple(axes)
+    names = tuple(type_.names[axis] for axis in kept) if type_.names and kept else None
+    return TensorType(type_.dtype, tuple(type_.shape[axis] for axis in kept), names)
+
+
+def distinct_names(names: Iterable[str | None]) -> Names:
+    """`names` if they can label a tensor: all present and all different."""
+    listed = list(names)
+    present = tuple(name for name in listed if name is not None)
+    return present if present and len(set(present)) == len(listed) else None

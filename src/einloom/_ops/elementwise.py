@@ -1,0 +1,289 @@
+"""Primitives that act on each element. Their operands have one shape; the front end broadcasts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from einloom._errors import DTypeError, OutOfRangeError, located
+from einloom._ir import dtypes
+from einloom._ir.builder import current_location, emit, emit_one
+from einloom._ir.dtypes import BOOL, FLOATS, INT64, INTEGERS, Array, DType
+from einloom._ir.extents import Extent, Polynomial
+from einloom._ir.graph import Value
+from einloom._ir.primitive import Linear, NotLinear, Operands, Primitive, Tangents
+from einloom._ir.types import TensorType
+from einloom._ops.rules import known, present, require
+from einloom._ops.shapes import ExtentValue, broadcast, full, map_all, or_zeros
+from einloom._ops.threefry import threefry
+
+Term: TypeAlias = Value | Polynomial | bool | int | float
+# From the result and the operands: the derivative with respect to one operand, or None where it is zero.
+Slope: TypeAlias = Callable[..., Term] | None
+
+NUMBERS = FLOATS | INTEGERS
+BITS = INTEGERS | {BOOL}
+
+
+def lift(term: Term, like: TensorType) -> Value:
+    """A number or an extent as a tensor of the type `like`."""
+    if isinstance(term, Value):
+        return term
+    if isinstance(term, Polynomial):
+        return broadcast(cast(emit_one(ExtentValue(term)), like.dtype), like.shape, (), like.names)
+    return full(term, like)
+
+
+class Pointwise(Primitive):
+    """Computes each result element from the operands' elements at the same position."""
+
+    def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
+        return emit(self, *map_all(operands, mapped, size))
+
+
+class Elementwise(Pointwise):
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        accepts: Collection[DType],
+        slopes: Sequence[Slope] = (),
+        result: DType | None = None,
+    ) -> None:
+        self.name, self.function, self.accepts, self.slopes, self.result = name, function, accepts, slopes, result
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *terms: Term) -> Value:
+        like = next(term for term in terms if isinstance(term, Value)).type
+        return emit_one(self, *[lift(term, like) for term in terms])
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        first = operands[0]
+        for operand in operands[1:]:
+            require(operand.shape == first.shape and operand.dtype == first.dtype, self, *operands)
+            first = first if first.names else operand
+        if first.dtype not in self.accepts:
+            message = f"{self.name} is not defined for {first}; convert it with astype first"
+            raise DTypeError(located(message, current_location()))
+        return first if self.result is None else TensorType(self.result, first.shape, first.names)
+
+    def reference(self, *arrays: Array) -> Array:
+        dtype = arrays[0].dtype
+        computed = self.function(*[array.astype(dtypes.arithmetic(dtype), copy=False) for array in arrays])
+        return np.asarray(computed).astype(dtype if self.result is None else self.result, copy=False)
+
+    def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
+        result = self(*operands)
+        pairs = [(t, slope) for t, slope in zip(tangents, self.slopes) if t is not None and slope is not None]
+        return [result], [total(_scaled(t, slope(result, *operands)) for t, slope in pairs)]
+
+
+def _scaled(tangent: Value, slope: Term) -> Value:
+    if slope == 1:
+        return tangent
+    return negative(tangent) if slope == -1 else scale(tangent, slope)
+
+
+def total(terms: Iterable[Value | None]) -> Value | None:
+    """The sum of values and symbolic zeros."""
+    nonzero = [term for term in terms if term is not None]
+    return reduce(add, nonzero) if nonzero else None
+
+
+class _Signed(Elementwise):
+    """A sum of its operands with signs, which its slopes give."""
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        pairs = zip(operands, self.slopes)
+        return [_scaled(present(cotangents[0]), s()) if s and isinstance(x, Linear) else None for x, s in pairs]
+
+
+class _Product(Elementwise):
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        left, right = operands
+        if isinstance(left, Linear):
+            return [scale(present(cotangents[0]), known(right)), None]
+        return [None, scale(present(cotangents[0]), left)]
+
+
+class _Quotient(Elementwise):
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        return [scale(present(cotangents[0]), divide(1, known(operands[1]))), None]
+
+
+def _scale(a: Array, b: Array) -> Array:
+    product = a * b
+    return np.where(np.isnan(product) & ((a == 0) | (b == 0)), 0, product)
+
+
+def _sigmoid(x: Array) -> Array:
+    decay = np.exp(-np.abs(x))
+    return np.asarray(np.where(x < 0, decay, 1) / (1 + decay))
+
+
+def _power(x: Array, y: Array) -> Any:
+    if x.dtype in FLOATS:
+        # Flat copies keep NumPy from taking its square-root short cut, which differs at -0.0 and -inf.
+        return np.power(np.append(x, x.dtype.type(1)), np.append(y, y.dtype.type(1)))[:-1].reshape(x.shape)
+    # A negative power of an integer is truncated, where NumPy would raise.
+    return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
+
+
+def _share_of_extreme(result: Value, own: Value, other: Value) -> Value:
+    """1 where `own` alone is the result, and half of that in a tie."""
+    return select(equal(own, result), select(equal(other, result), 0.5, full(1, own.type)), 0)
+
+
+def _silu_slope(_: Value, x: Value) -> Value:
+    gate = sigmoid(x)
+    return add(gate, scale(x, multiply(gate, subtract(1, gate))))
+
+
+def _power_base_slope(_: Value, x: Value, y: Value) -> Value:
+    return scale(y, power(x, subtract(y, 1)))
+
+
+_EXTREME_SLOPES = _share_of_extreme, lambda result, a, b: _share_of_extreme(result, b, a)
+_PRODUCT_SLOPES: Sequence[Slope] = lambda _, a, b: b, lambda _, a, b: a
+
+add: Elementwise = _Signed("add", np.add, NUMBERS, (lambda *_: 1, lambda *_: 1))
+subtract: Elementwise = _Signed("subtract", np.subtract, NUMBERS, (lambda *_: 1, lambda *_: -1))
+negative: Elementwise = _Signed("negative", np.negative, NUMBERS, (lambda *_: -1,))
+multiply: Elementwise = _Product("multiply", np.multiply, NUMBERS, _PRODUCT_SLOPES)
+# A product in which zero beats infinity and NaN. Derivatives use it, so unselected branches contribute nothing.
+scale: Elementwise = _Product("scale", _scale, FLOATS, _PRODUCT_SLOPES)
+divide: Elementwise = _Quotient(
+    "divide", np.divide, FLOATS, (lambda _, a, b: divide(1, b), lambda y, a, b: negative(divide(y, b)))
+)
+floor_divide: Elementwise = Elementwise("floor_divide", np.floor_divide, NUMBERS)
+remainder: Elementwise = Elementwise(
+    "remainder", np.remainder, NUMBERS, (lambda *_: 1, lambda _, a, b: negative(floor_divide(a, b)))
+)
+power: Elementwise = Elementwise("power", _power, NUMBERS, (_power_base_slope, lambda y, a, b: scale(y, log(a))))
+maximum: Elementwise = Elementwise("maximum", np.maximum, dtypes.ALL, _EXTREME_SLOPES)
+minimum: Elementwise = Elementwise("minimum", np.minimum, dtypes.ALL, _EXTREME_SLOPES)
+absolute: Elementwise = Elementwise("abs", np.abs, NUMBERS, (lambda _, x: sign(x),))
+sign: Elementwise = Elementwise("sign", np.sign, NUMBERS)
+floor: Elementwise = Elementwise("floor", np.floor, FLOATS)
+stop_gradient: Elementwise = Elementwise("stop_gradient", np.asarray, dtypes.ALL)
+
+exp: Elementwise = Elementwise("exp", np.exp, FLOATS, (lambda y, x: y,))
+log: Elementwise = Elementwise("log", np.log, FLOATS, (lambda _, x: divide(1, x),))
+log1p: Elementwise = Elementwise("log1p", np.log1p, FLOATS, (lambda _, x: divide(1, add(x, 1)),))
+sqrt: Elementwise = Elementwise("sqrt", np.sqrt, FLOATS, (lambda y, x: divide(0.5, y),))
+rsqrt: Elementwise = Elementwise(
+    "rsqrt", lambda x: 1 / np.sqrt(x), FLOATS, (lambda y, x: multiply(-0.5, multiply(y, multiply(y, y))),)
+)
+tanh: Elementwise = Elementwise("tanh", np.tanh, FLOATS, (lambda y, x: multiply(subtract(1, y), add(1, y)),))
+erf: Elementwise = Elementwise(
+    "erf",
+    np.frompyfunc(math.erf, 1, 1),
+    FLOATS,
+    (lambda _, x: multiply(2 / math.sqrt(math.pi), exp(negative(multiply(x, x)))),),
+)
+sin: Elementwise = Elementwise("sin", np.sin, FLOATS, (lambda _, x: cos(x),))
+cos: Elementwise = Elementwise("cos", np.cos, FLOATS, (lambda _, x: negative(sin(x)),))
+sigmoid: Elementwise = Elementwise("sigmoid", _sigmoid, FLOATS, (lambda y, x: multiply(y, subtract(1, y)),))
+silu: Elementwise = Elementwise("silu", lambda x: x * _sigmoid(x), FLOATS, (_silu_slope,))
+
+equal = Elementwise("equal", np.equal, dtypes.ALL, result=BOOL)
+not_equal = Elementwise("not_equal", np.not_equal, dtypes.ALL, result=BOOL)
+less = Elementwise("less", np.less, dtypes.ALL, result=BOOL)
+less_equal = Elementwise("less_equal", np.less_equal, dtypes.ALL, result=BOOL)
+bitwise_and = Elementwise("and", np.bitwise_and, BITS)
+bitwise_or = Elementwise("or", np.bitwise_or, BITS)
+bitwise_xor = Elementwise("xor", np.bitwise_xor, BITS)
+invert = Elementwise("invert", np.invert, BITS)
+random_bits = Elementwise("random_bits", threefry, {INT64})
+
+
+@dataclass(frozen=True)
+class Select(Pointwise):
+    name = "where"
+
+    def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
+        fits = condition.dtype == BOOL and a.dtype == b.dtype and condition.shape == a.shape == b.shape
+        require(fits, self, condition, a, b)
+        return TensorType(a.dtype, a.shape, a.names or b.names or condition.names)
+
+    def reference(self, condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b)
+
+    def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
+        condition, a, b = operands
+        return emit(self, *operands), [select(condition, or_zeros(tangents[1], a.type), or_zeros(tangents[2], b.type))]
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        condition, cotangent = known(operands[0]), present(cotangents[0])
+        return [
+            None,
+            select(condition, cotangent, 0) if isinstance(operands[1], Linear) else None,
+            select(condition, 0, cotangent) if isinstance(operands[2], Linear) else None,
+        ]
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    name = "astype"
+    dtype: DType = field(repr=False)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(self.dtype, x.shape, x.names)
+
+    def reference(self, x: Array) -> Array:
+        return dtypes.convert(x, self.dtype)
+
+    def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
+        return emit(self, *operands), [cast(present(tangents[0]), self.dtype) if self.dtype in FLOATS else None]
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        if self.dtype not in FLOATS or operands[0].dtype not in FLOATS:
+            raise NotLinear
+        return [cast(present(cotangents[0]), operands[0].dtype)]
+
+
+@dataclass(frozen=True)
+class CheckIndex(Pointwise):
+    """Raises unless each element is in `[low, high]`. A negative one then has `wrap` added."""
+
+    name = "check_index"
+    low: Extent
+    high: Extent
+    wrap: Extent
+    subject: str = field(repr=False)
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype == INT64, self, x)
+        return x
+
+    def reference(self, x: Any) -> Any:
+        outside = (x < self.low) | (x > self.high)
+        if outside.any():
+            raise self.error(int(x[outside][0]), self.low, self.high)
+        return np.where(x < 0, x + self.wrap, x)
+
+    def error(self, index: int, low: Extent, high: Extent) -> OutOfRangeError:
+        allowed = "which is empty" if isinstance(high, int) and high < 0 else f"which takes {low} to {high}"
+        return OutOfRangeError(f"{index} is out of range for {self.subject}, {allowed}")
+
+
+def select(condition: Value, a: Term, b: Term) -> Value:
+    like = a if isinstance(a, Value) else b
+    assert isinstance(like, Value)
+    return emit_one(Select(), condition, lift(a, like.type), lift(b, like.type))
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else emit_one(Cast(dtype), x)
+
+
+def widen(x: Value) -> Value:
+    """16-bit floats as float32, in which composites compute."""
+    return cast(x, dtypes.arithmetic(x.dtype))

@@ -1,0 +1,100 @@
+"""Gather and scatter along one axis.
+
+The indices have the shape of the gathered values: the table's, with `axis` replaced by any number of axes.
+They are broadcast to it, which copies nothing, and `CheckIndex` has already put them in range.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from einloom._ir.builder import emit, emit_one
+from einloom._ir.dtypes import BOOL, INT64, Array
+from einloom._ir.extents import Extent, Shape
+from einloom._ir.graph import Value
+from einloom._ir.primitive import Linear, Operands, Primitive, Tangents
+from einloom._ir.types import TensorType
+from einloom._ops.rules import LinearMap, known, present, require
+from einloom._ops.shapes import full, map_all, move_axis, or_zeros
+
+
+def index_axes(axis: int, table_rank: int, indices_rank: int) -> range:
+    """The axes of the indices that take the place of `axis`."""
+    return range(axis, axis + indices_rank - table_rank + 1)
+
+
+def _fits(axis: int, table: TensorType, indices: TensorType) -> bool:
+    own = index_axes(axis, len(table.shape), len(indices.shape))
+    shared = indices.shape[:axis] + indices.shape[own.stop :]
+    return indices.dtype == INT64 and own.stop >= axis and shared == table.shape[:axis] + table.shape[axis + 1 :]
+
+
+def _positions(axis: int, table: Shape, indices: Array) -> tuple[Array, ...]:
+    grid = np.indices(indices.shape, sparse=True)
+    return (*grid[:axis], indices, *grid[index_axes(axis, len(table), indices.ndim).stop :])
+
+
+@dataclass(frozen=True)
+class Gather(LinearMap):
+    name = "gather"
+    axis: int
+
+    def infer(self, table: TensorType, indices: TensorType) -> TensorType:
+        require(_fits(self.axis, table, indices), self, table, indices)
+        return replace(indices, dtype=table.dtype)
+
+    def reference(self, table: Array, indices: Array) -> Array:
+        return table[_positions(self.axis, table.shape, indices)]
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        zeros = full(0, operands[0].type)
+        return [emit_one(Scatter(self.axis, add=True), zeros, known(operands[1]), present(cotangents[0])), None]
+
+    def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
+        if mapped[0]:
+            return emit(Gather(self.axis + 1), *map_all(operands, mapped, size))
+        return [move_axis(emit_one(self, operands[0], move_axis(operands[1], 0, self.axis)), self.axis, 0)]
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """Adds updates to the table in the order of the indices, or replaces elements, whose indices must then differ."""
+
+    name = "scatter"
+    axis: int
+    add: bool
+
+    def infer(self, table: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        matching = (updates.dtype, updates.shape) == (table.dtype, indices.shape)
+        addable = not self.add or table.dtype != BOOL
+        require(_fits(self.axis, table, indices) and matching and addable, self, table, indices, updates)
+        return table
+
+    def reference(self, table: Array, indices: Array, updates: Array) -> Array:
+        result, positions = np.array(table, order="C"), _positions(self.axis, table.shape, indices)
+        if self.add:
+            np.add.at(result, positions, updates)
+        else:
+            result[positions] = updates
+        return result
+
+    def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
+        table, indices, updates = operands
+        results = emit(self, *operands)
+        if self.add and tangents[2] is None:
+            return results, [tangents[0]]
+        return results, emit(self, or_zeros(tangents[0], table.type), indices, or_zeros(tangents[2], updates.type))
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        cotangent, indices = present(cotangents[0]), known(operands[1])
+        of_table = cotangent
+        if not self.add and isinstance(operands[0], Linear):
+            of_table = emit_one(self, cotangent, indices, full(0, operands[2].type))
+        of_updates = emit_one(Gather(self.axis), cotangent, indices) if isinstance(operands[2], Linear) else None
+        return [of_table, None, of_updates]
+
+    def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
+        return emit(replace(self, axis=self.axis + 1), *map_all(operands, mapped, size))

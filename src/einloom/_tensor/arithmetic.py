@@ -1,0 +1,132 @@
+"""Elementwise functions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from einloom._errors import ArgumentError
+from einloom._ir import dtypes
+from einloom._ir.dtypes import BOOL, FLOATS, INT32
+from einloom._ops import elementwise as ew
+from einloom._ops.shapes import full
+from einloom._tensor.operands import align, as_tensor, as_type, common_dtype, value_of, weak
+from einloom._tensor.tensor import Operand, Tensor
+
+_ON_BOOLEANS = {ew.add: ew.bitwise_or, ew.multiply: ew.bitwise_and}
+_LARGEST_UNROLLED_POWER = 4
+
+
+def apply(primitive: ew.Elementwise, *operands: Operand) -> Tensor:
+    """Promote, align and apply."""
+    tensors = [as_tensor(x) for x in operands]
+    dtype = common_dtype(tensors, floating=primitive.accepts == FLOATS)
+    if dtype == BOOL:
+        primitive = _ON_BOOLEANS.get(primitive, primitive)
+        dtype = INT32 if primitive in (ew.floor_divide, ew.remainder, ew.power) else dtype
+    result = primitive(*align(primitive.name, [as_type(t, dtype) for t in tensors]))
+    return weak(result) if all(t._exact for t in tensors) else Tensor(result)
+
+
+def power(base: Operand, exponent: Operand) -> Tensor:
+    x = as_tensor(base)
+    if type(exponent) not in (int, float) or x._exact is not None:
+        return apply(ew.power, x, exponent)
+    value = as_type(x, common_dtype([x, as_tensor(exponent)]))
+    if exponent < 0 and value.dtype not in FLOATS:
+        raise ArgumentError(f"{value.type} cannot be raised to the power {exponent}; convert it to a float first")
+    wide = ew.widen(value)
+    if exponent in (0.5, -0.5):
+        result = ew.sqrt(wide) if exponent > 0 else ew.rsqrt(wide)
+    elif exponent in range(_LARGEST_UNROLLED_POWER + 1):
+        result = wide if exponent else full(1, wide.type)
+        for _ in range(int(exponent) - 1):
+            result = ew.multiply(result, wide)
+    else:
+        result = ew.power(wide, exponent)
+    return Tensor(ew.cast(result, value.dtype))
+
+
+def exp(x: Operand) -> Tensor:
+    return apply(ew.exp, x)
+
+
+def log(x: Operand) -> Tensor:
+    return apply(ew.log, x)
+
+
+def log1p(x: Operand) -> Tensor:
+    return apply(ew.log1p, x)
+
+
+def sqrt(x: Operand) -> Tensor:
+    return apply(ew.sqrt, x)
+
+
+def rsqrt(x: Operand) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return apply(ew.rsqrt, x)
+
+
+def tanh(x: Operand) -> Tensor:
+    return apply(ew.tanh, x)
+
+
+def erf(x: Operand) -> Tensor:
+    return apply(ew.erf, x)
+
+
+def sin(x: Operand) -> Tensor:
+    return apply(ew.sin, x)
+
+
+def cos(x: Operand) -> Tensor:
+    return apply(ew.cos, x)
+
+
+def abs(x: Operand) -> Tensor:
+    return as_tensor(x).__abs__()
+
+
+def sign(x: Operand) -> Tensor:
+    return apply(ew.sign, x)
+
+
+def floor(x: Operand) -> Tensor:
+    tensor = as_tensor(x)
+    return apply(ew.floor, tensor) if tensor.dtype in FLOATS else tensor
+
+
+def isfinite(x: Operand) -> Tensor:
+    value = value_of(x)
+    return Tensor(ew.less(ew.absolute(ew.cast(value, dtypes.floating(value.dtype))), np.inf))
+
+
+def stop_gradient(x: Operand) -> Tensor:
+    """`x`, as a constant for every derivative."""
+    return apply(ew.stop_gradient, x)
+
+
+def maximum(x1: Operand, x2: Operand) -> Tensor:
+    return apply(ew.maximum, x1, x2)
+
+
+def minimum(x1: Operand, x2: Operand) -> Tensor:
+    return apply(ew.minimum, x1, x2)
+
+
+def clip(
+    x: Operand, a_min: Operand = None, a_max: Operand = None, *, min: Operand = None, max: Operand = None
+) -> Tensor:
+    result = as_tensor(x)
+    for limit, bounded in ((a_min, maximum), (min, maximum), (a_max, minimum), (max, minimum)):
+        result = result if limit is None else bounded(result, limit)
+    return result
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
+    """`x` where `condition` holds, else `y`. The other branch gets no gradient, even where its slope is infinite."""
+    branches = [as_tensor(x), as_tensor(y)]
+    dtype = common_dtype(branches)
+    a, b, chosen = align("where", [*[as_type(t, dtype) for t in branches], ew.cast(value_of(condition), BOOL)])
+    result = ew.select(chosen, a, b)
+    return weak(result) if all(t._exact for t in branches) else Tensor(result)

@@ -1,0 +1,171 @@
+"""Four ways to write a contraction."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Sequence
+from itertools import combinations, zip_longest
+from typing import NamedTuple
+
+from einloom._errors import ArgumentError
+from einloom._ir.dtypes import BOOL
+from einloom._ir.extents import Extent, largest_size
+from einloom._ir.graph import Value
+from einloom._ir.types import distinct_names
+from einloom._ops import contraction, reductions, shapes
+from einloom._ops import elementwise as ew
+from einloom._tensor.naming import names_of
+from einloom._tensor.operands import axes_of, require_same_extent, shape_error, show, value_of
+from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
+
+
+class _Labelled(NamedTuple):
+    value: Value
+    labels: tuple[Hashable, ...]
+
+
+def _drop_stretched(x: _Labelled, extents: dict[Hashable, Extent]) -> _Labelled:
+    """Remove axes of extent 1 that broadcast, so that the operand is never repeated along them."""
+    kept = [axis for axis, label in enumerate(x.labels) if x.value.shape[axis] == extents[label]]
+    return _Labelled(shapes.reshape(x.value, tuple(x.value.shape[a] for a in kept)), tuple(x.labels[a] for a in kept))
+
+
+def matmul(x1: Operand, x2: Operand) -> Tensor:
+    """The matrix product, with NumPy's broadcasting on every batch axis."""
+    a, b = value_of(x1), value_of(x2)
+    both = f"{show(a)} @ {show(b)}"
+    if a.names or b.names:
+        raise shape_error(f"matmul: {both}: @ is for unnamed tensors; use el.contract(x, w, axis) or .unnamed()")
+    if not a.rank or not b.rank:
+        raise shape_error(f"matmul: {both} has a scalar operand; multiply with * instead")
+    depths = a.shape[-1], b.shape[-2 if b.rank > 1 else 0]
+    if depths[0] != depths[1]:
+        raise shape_error(f"matmul: {both} disagree on the contracted extent ({depths[0]} vs {depths[1]})")
+    extents: dict[Hashable, Extent] = {}
+    for from_end, (left, right) in enumerate(zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1)):
+        if left != right and 1 not in (left, right):
+            raise shape_error(f"matmul: the batch axes of {both} do not broadcast ({left} vs {right})")
+        extents[from_end] = right if left == 1 else left
+    batch = tuple(reversed(extents))
+    rows, columns = ("m",)[: a.rank - 1], ("n",)[: b.rank - 1]
+    extents |= {"k": depths[0], "m": a.shape[-2 if rows else 0], "n": b.shape[-1]}
+    operands = _Labelled(a, (*batch, *rows, "k")[-a.rank :]), _Labelled(b, (*batch, "k", *columns)[-b.rank :])
+    first, second = [_drop_stretched(x, extents) for x in operands]
+    return Tensor(contraction.contract(*first, *second, (*batch, *rows, *columns)))
+
+
+def contract(x: Operand, w: Operand, axis: Axis | Sequence[Axis]) -> Tensor:
+    """Multiply and sum over the named axes. The result has the other shared names, then x's, then w's."""
+    a, b = value_of(x), value_of(w)
+    left, right = names_of("contract", a), names_of("contract", b)
+    summed = [left[number] for number in axes_of("contract", a, axis)]
+    operation = "contract over " + ", ".join(f'"{name}"' for name in summed)
+    for name in summed:
+        if name not in right:
+            raise shape_error(f'{operation}: {show(b, "w")} has no axis "{name}" to pair with {show(a, "x")}')
+    shared = [name for name in left if name in right]
+    for name in shared:
+        require_same_extent(operation, name, a, b)
+    result = [name for name in dict.fromkeys([*shared, *left, *right]) if name not in summed]
+    return Tensor(contraction.contract(a, left, b, right, result))
+
+
+def dot_general(a: Operand, b: Operand, contract: tuple[Axes, Axes], batch: tuple[Axes, Axes] = ((), ())) -> Tensor:
+    """XLA's general product. The result has the batch axes, then a's others, then b's."""
+    x, y = value_of(a), value_of(b)
+    left: list[Hashable] = [("a", axis) for axis in range(x.rank)]
+    right: list[Hashable] = [("b", axis) for axis in range(y.rank)]
+    free, paired = {*left, *right}, {}
+    for role, (of_a, of_b) in (("batch", batch), ("contract", contract)):
+        own, other = axes_of("dot_general", x, of_a), axes_of("dot_general", y, of_b)
+        if [x.shape[axis] for axis in own] != [y.shape[axis] for axis in other]:
+            raise shape_error(f"dot_general: {show(x, 'a')} and {show(y, 'b')} disagree on {role}={(of_a, of_b)}")
+        paired[role] = [left[axis] for axis in own]
+        for i, j in zip(own, other):
+            if not {left[i], right[j]} <= free:
+                raise shape_error(f"dot_general: contract={contract} and batch={batch} share an axis")
+            free -= {left[i], right[j]}
+            right[j] = left[i]
+    result = [*paired["batch"], *[label for label in left + right if label in free]]
+    return Tensor(contraction.contract(x, left, y, right, result))
+
+
+def einsum(subscripts: str, *operands: Operand) -> Tensor:
+    """NumPy's einsum. It works by position; names carry over if they label the result without conflict."""
+    values = [value_of(x) for x in operands]
+    terms, result = _parse(subscripts, values)
+    extents: dict[Hashable, Extent] = {}
+    names: dict[Hashable, str] = {}
+    for value, labels in terms:
+        names = dict(zip(labels, value.names or ())) | names
+        for label, extent in zip(labels, value.shape):
+            if extent != 1 and extents.get(label, 1) not in (1, extent):
+                listed = ", ".join(map(show, values))
+                raise shape_error(f"einsum {subscripts!r}: {listed} disagree on {label} ({extents[label]} vs {extent})")
+            extents[label] = extent if extents.get(label, 1) == 1 else extents[label]
+    terms = [_diagonal(_drop_stretched(term, extents)) for term in terms]
+
+    def wanted(*used: int) -> set[Hashable]:
+        return {*result, *[label for i, term in enumerate(terms) if i not in used for label in term.labels]}
+
+    def labels_after(pair: tuple[int, int]) -> tuple[Hashable, ...]:
+        kept = wanted(*pair)
+        joined = dict.fromkeys(terms[pair[0]].labels + terms[pair[1]].labels)
+        return result if len(terms) == 2 else tuple(label for label in joined if label in kept)
+
+    for i in range(len(terms)):
+        terms[i] = _sum_except(terms[i], wanted(i))
+    while len(terms) > 1:
+        pairs = combinations(range(len(terms)), 2)
+        i, j = min(pairs, key=lambda pair: largest_size(tuple(extents[label] for label in labels_after(pair))))
+        labels = labels_after((i, j))
+        terms[i] = _Labelled(contraction.contract(*terms[i], *terms[j], labels), labels)
+        del terms[j]
+    ordered = shapes.permute(terms[0].value, [terms[0].labels.index(label) for label in result])
+    return Tensor(shapes.rename(ordered, distinct_names(map(names.get, result))))
+
+
+def _parse(subscripts: str, values: Sequence[Value]) -> tuple[list[_Labelled], tuple[Hashable, ...]]:
+    """Letters stand for themselves, and an ellipsis for numbers that count axes from its right end."""
+    term = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
+    text = subscripts.replace(" ", "") if isinstance(subscripts, str) else "?"
+    if not re.fullmatch(rf"{term}(,{term})*(->{term})?", text):
+        raise ArgumentError(f"einsum: cannot read {subscripts!r}; it should look like 'bij,bjk->bik'")
+    inputs, arrow, output = text.partition("->")
+    if inputs.count(",") + 1 != len(values):
+        raise ArgumentError(f"einsum {subscripts!r} has {inputs.count(',') + 1} operands, but got {len(values)}")
+
+    def spell(written: str, hidden: int) -> tuple[Hashable, ...]:
+        before, dots, after = written.partition("...")
+        return (*before, *(reversed(range(hidden)) if dots else ()), *after)
+
+    terms = [_Labelled(x, spell(s, x.rank - len(s) + 3)) for x, s in zip(values, inputs.split(","))]
+    for value, labels in terms:
+        if len(labels) != value.rank:
+            raise shape_error(f"einsum {subscripts!r}: {show(value)} does not have {len(labels)} axes")
+    hidden = len({label for x in terms for label in x.labels if isinstance(label, int)})
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    result = spell(output, hidden)
+    if len(set(result)) < len(result) or not set(result) <= {label for x in terms for label in x.labels}:
+        raise ArgumentError(f"einsum {subscripts!r}: each output letter must appear once there, and in an operand")
+    return terms, result
+
+
+def _reduce(x: Value, axes: Sequence[int]) -> Value:
+    return reductions.reduce("max" if x.dtype == BOOL else "sum", x, axes)
+
+
+def _diagonal(x: _Labelled) -> _Labelled:
+    value, labels = x
+    for axis in reversed(range(len(labels))):
+        first = labels.index(labels[axis])
+        if first != axis:
+            on_diagonal = ew.equal(shapes.iota(value.shape, first), shapes.iota(value.shape, axis))
+            value, labels = _reduce(ew.select(on_diagonal, value, 0), [axis]), labels[:axis] + labels[axis + 1 :]
+    return _Labelled(value, labels)
+
+
+def _sum_except(x: _Labelled, kept: set[Hashable]) -> _Labelled:
+    summed = [axis for axis, label in enumerate(x.labels) if label not in kept]
+    return _Labelled(_reduce(x.value, summed), tuple(label for label in x.labels if label in kept))

@@ -1,0 +1,142 @@
+"""Constructors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from einloom._errors import ArgumentError
+from einloom._ir import extents
+from einloom._ir.dtypes import FLOAT32, FLOAT64, INT64, Array, as_dtype
+from einloom._ir.graph import Value
+from einloom._ir.storage import Storage
+from einloom._ir.types import TensorType
+from einloom._ops import elementwise as ew
+from einloom._ops.shapes import concat, iota, rename, reshape
+from einloom._tensor.devices import check_device
+from einloom._tensor.dynamic import DynamicExtent, as_extent, is_extent
+from einloom._tensor.operands import (
+    as_names,
+    as_shape,
+    as_tensor,
+    as_type,
+    copied,
+    fit,
+    promoted,
+    shape_error,
+    to_array,
+    value_of,
+)
+from einloom._tensor.tensor import Operand, Tensor
+
+NamesArgument = str | Sequence[str] | None
+
+
+def tensor(data: Any, names: NamesArgument = None, dtype: Any = None, device: str | None = None) -> Tensor:
+    """A tensor with a copy of `data`. An array keeps its dtype; Python floats become float32."""
+    check_device(device)
+    wanted = None if dtype is None else as_dtype(dtype)
+    if not _holds_tensors(data):
+        array = to_array(data, wanted)
+        return Tensor(copied(array, as_names("tensor", names, array.shape)))
+    source = _stacked(data) if isinstance(data, list | tuple) else as_tensor(data)
+    value = source._value if wanted is None else as_type(source, wanted)
+    value_names = value.names if names is None else as_names("tensor", names, value.shape)
+    return Tensor(copied(value.stored().view(), value_names) if value.scope is None else rename(value, value_names))
+
+
+def _holds_tensors(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(_holds_tensors(item) for item in data if not isinstance(item, int | float))
+    return isinstance(data, Tensor | DynamicExtent)
+
+
+def _stacked(items: Sequence[Any]) -> Tensor:
+    rows = promoted(_stacked(item) if isinstance(item, list | tuple) else item for item in items)
+    if len({(row.shape, row.names) for row in rows}) > 1:
+        raise shape_error(f"tensor: the items differ in their axes: {[row.type for row in rows]}")
+    return Tensor(concat([reshape(row, (1, *row.shape)) for row in rows], 0))
+
+
+def adopt(array: Array, names: NamesArgument = None, release: Callable[[], None] | None = None) -> Tensor:
+    """A tensor over `array` itself, which must never change. `release` is called once it is no longer read."""
+    type_ = TensorType(as_dtype(array.dtype), array.shape, as_names("tensor", names, array.shape))
+    return Tensor(Value(type_, None, Storage(array, release=release)))
+
+
+def full(
+    shape: Any, fill_value: Operand, dtype: Any = None, *, names: NamesArgument = None, device: str | None = None
+) -> Tensor:
+    check_device(device)
+    value = value_of(fill_value) if dtype is None else as_type(fill_value, as_dtype(dtype))
+    extents_ = as_shape("full", shape)
+    return Tensor(fit("full", value, TensorType(value.dtype, extents_, as_names("full", names, extents_))))
+
+
+def zeros(shape: Any, dtype: Any = None, *, names: NamesArgument = None, device: str | None = None) -> Tensor:
+    return full(shape, 0, FLOAT32 if dtype is None else dtype, names=names, device=device)
+
+
+def ones(shape: Any, dtype: Any = None, *, names: NamesArgument = None, device: str | None = None) -> Tensor:
+    return full(shape, 1, FLOAT32 if dtype is None else dtype, names=names, device=device)
+
+
+def _full_like(x: Operand, fill_value: int, dtype: Any, names: NamesArgument) -> Tensor:
+    like = value_of(x)
+    return full(like.shape, fill_value, like.dtype if dtype is None else dtype, names=names or like.names)
+
+
+def zeros_like(x: Operand, dtype: Any = None, *, names: NamesArgument = None) -> Tensor:
+    return _full_like(x, 0, dtype, names)
+
+
+def ones_like(x: Operand, dtype: Any = None, *, names: NamesArgument = None) -> Tensor:
+    return _full_like(x, 1, dtype, names)
+
+
+def arange(
+    start: Any,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: Any = None,
+    *,
+    names: NamesArgument = None,
+    device: str | None = None,
+) -> Tensor:
+    check_device(device)
+    start, stop = (0, start) if stop is None else (start, stop)
+    start, stop, step = [x.item() if isinstance(x, Tensor | np.ndarray) else x for x in (start, stop, step)]
+    if step == 0:
+        raise ArgumentError("arange: the step must not be zero")
+    if all(map(is_extent, (start, stop, step))):
+        start, stop, step = as_extent(start), as_extent(stop), step.__index__()
+        count = extents.maximum(extents.ceil_divide(stop - start if step > 0 else start - stop, abs(step)), 0)
+        exact, default = INT64, INT64
+    else:
+        start, stop, step = float(start), float(stop), float(step)
+        if not math.isfinite((stop - start) / step):
+            raise ArgumentError(f"arange: cannot count from {start} to {stop} in steps of {step}")
+        count = max(math.ceil((stop - start) / step), 0)
+        exact, default = FLOAT64, FLOAT32
+    value = ew.cast(iota((count,), 0, as_names("arange", names, (count,))), exact)
+    value = value if step == 1 else ew.multiply(value, step)
+    value = value if start == 0 else ew.add(value, start)
+    return Tensor(ew.cast(value, default if dtype is None else as_dtype(dtype)))
+
+
+def eye(
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    names: NamesArgument = None,
+    device: str | None = None,
+) -> Tensor:
+    check_device(device)
+    shape = as_shape("eye", (N, N if M is None else M))
+    rows, columns = [iota(shape, axis, as_names("eye", names, shape)) for axis in (0, 1)]
+    return Tensor(ew.cast(ew.equal(ew.add(rows, as_extent(k)), columns), FLOAT32 if dtype is None else as_dtype(dtype)))

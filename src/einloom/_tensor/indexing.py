@@ -1,0 +1,149 @@
+"""Reading and writing at positions that are data."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from einloom._ir.builder import emit_one
+from einloom._ir.dtypes import BOOL, INT64
+from einloom._ir.extents import Extent, lower_bound, product, upper_bound
+from einloom._ir.graph import Value
+from einloom._ir.types import TensorType
+from einloom._ops import elementwise as ew
+from einloom._ops import shapes
+from einloom._ops.indexing import Gather, Scatter
+from einloom._tensor.dynamic import as_extent
+from einloom._tensor.operands import (
+    align,
+    as_type,
+    axes_of,
+    axis_of,
+    dtype_error,
+    fit,
+    index_value,
+    promoted,
+    require_alike,
+    shape_error,
+    show,
+    value_of,
+)
+from einloom._tensor.tensor import Axis, Operand, Tensor
+
+
+def describe_axis(x: Value, axis: int) -> str:
+    return f'axis "{x.names[axis]}" of {show(x)}' if x.names else f"axis {axis} of {show(x)}"
+
+
+def _checked(table: Value, axis: int, indices: Value) -> Value:
+    extent = table.shape[axis]
+    return emit_one(ew.CheckIndex(-extent, extent - 1, extent, f"an index into {describe_axis(table, axis)}"), indices)
+
+
+def _positions(operation: str, table: Value, indices: Value, axis: int) -> Value:
+    """Checked indices, broadcast to the shape of what they select."""
+    indices = _checked(table, axis, indices)
+    before, after = table.shape[:axis], table.shape[axis + 1 :]
+    if table.names is not None and indices.names is None and indices.rank == 1:
+        indices = shapes.rename(indices, table.names[axis : axis + 1])
+    if table.names is None and indices.names is not None and table.rank == 1:
+        return indices
+    require_alike(operation, [table, indices])
+    if table.names is None:
+        return shapes.broadcast(indices, before + indices.shape + after, range(axis, axis + indices.rank))
+    left, right = table.names[:axis], table.names[axis + 1 :]
+    own = {name: e for name, e in zip(indices.names or (), indices.shape) if name not in left + right}
+    return fit(operation, indices, TensorType(INT64, (*before, *own.values(), *after), (*left, *own, *right) or None))
+
+
+def _table(operation: str, x: Operand, axis: Axis | None) -> tuple[Value, int]:
+    table = value_of(x)
+    return (
+        (shapes.reshape(table, (product(table.shape),)), 0)
+        if axis is None
+        else (table, axis_of(operation, table, axis))
+    )
+
+
+def take(x: Operand, indices: Operand, axis: Axis | None = None) -> Tensor:
+    """The axes of `indices` replace `axis`. Names that they share with the other axes of `x` are matched up."""
+    table, along = _table("take", x, axis)
+    return Tensor(emit_one(Gather(along), table, _positions("take", table, index_value("take", indices), along)))
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: Axis | None = -1) -> Tensor:
+    table, along = _table("take_along_axis", x, axis)
+    positions = index_value("take_along_axis", indices)
+    require_alike("take_along_axis", [table, positions])
+    if table.names is not None:
+        return take(x, Tensor(positions), along)
+    if positions.rank != table.rank:
+        raise shape_error(f"take_along_axis: {show(table, 'x')} and {show(positions, 'indices')} differ in rank")
+    common = align(
+        "take_along_axis", [shapes.full(0, shapes.with_extent(v.type, along, 1)) for v in (table, positions)]
+    )
+    table, positions = [
+        fit("take_along_axis", v, shapes.with_extent(common[0].type, along, v.shape[along]))
+        for v in (table, _checked(table, along, positions))
+    ]
+    return Tensor(emit_one(Gather(along), table, positions))
+
+
+def scatter_add(x: Operand, indices: Operand, updates: Operand, axis: Axis = 0) -> Tensor:
+    """`x` with `updates` added where `take(x, indices, axis)` would read. Repeated indices add up."""
+    table, added = promoted([x, updates])
+    if table.dtype == BOOL:
+        raise dtype_error(f"scatter_add cannot add to {table.type}; convert it to integers first")
+    along = axis_of("scatter_add", table, axis)
+    positions = _positions("scatter_add", table, index_value("scatter_add", indices), along)
+    return Tensor(emit_one(Scatter(along, add=True), table, positions, fit("scatter_add", added, positions.type)))
+
+
+def per_row(operation: str, x: Value, like: TensorType) -> Value:
+    """Broadcast a scalar, or one value per batch row: along its named axes, or else along the first."""
+    if x.names is not None or not x.rank:
+        return fit(operation, x, like)
+    if x.rank > 1 or x.shape[0] not in (1, *like.shape[:1]):
+        raise shape_error(f"{operation}: {show(x)} must be a scalar or have one entry per row of {show(like)}")
+    if x.shape != like.shape[:1]:
+        return fit(operation, shapes.reshape(x, ()), like)
+    return shapes.broadcast(x, like.shape, [0], like.names)
+
+
+def _window(operation: str, x: Value, start: Operand, size: Extent, axis: int) -> Value:
+    """The positions of `size` consecutive elements from `start`."""
+    first, extent = index_value(operation, start), x.shape[axis]
+    if lower_bound(size) < 0 or upper_bound(extent - size) < 0:
+        raise shape_error(f"{operation}: {size} elements do not fit in {describe_axis(x, axis)}")
+    on_axis = x.names[axis] in first.names if x.names and first.names else axis == 0
+    if first.rank and on_axis:
+        raise shape_error(f"{operation}: {show(first, 'start')} cannot vary along {describe_axis(x, axis)} itself")
+    from_end = ew.bitwise_and(ew.less(first, 0), ew.less_equal(-extent, first))
+    first = ew.select(from_end, ew.add(first, extent), first)
+    subject = f"the start of {size} elements along {describe_axis(x, axis)}"
+    first = emit_one(ew.CheckIndex(0, extent - size, 0, subject), first)
+    like = replace(shapes.with_extent(x.type, axis, size), dtype=INT64)
+    # Added before broadcasting over the other axes, so that kernels see which axes the positions ignore.
+    varying = sorted({axis, *(axes_of(operation, x, first.names) if first.names else range(min(first.rank, 1)))})
+    grid = TensorType(INT64, tuple(like.shape[a] for a in varying), x.names and tuple(x.names[a] for a in varying))
+    positions = ew.add(shapes.iota(grid.shape, varying.index(axis), grid.names), per_row(operation, first, grid))
+    return shapes.broadcast(positions, like.shape, varying, like.names)
+
+
+def dynamic_slice(x: Operand, start: Operand, size: int, axis: Axis) -> Tensor:
+    """`size` elements along `axis` from `start`, which is a scalar or one per batch row."""
+    table = value_of(x)
+    along = axis_of("dynamic_slice", table, axis)
+    return Tensor(emit_one(Gather(along), table, _window("dynamic_slice", table, start, as_extent(size), along)))
+
+
+def dynamic_update(x: Operand, update: Operand, start: Operand, axis: Axis) -> Tensor:
+    """`x` with `update` written along `axis` from `start`. Under `jit` this is in place if `x` is donated."""
+    table = value_of(x)
+    along, written = axis_of("dynamic_update", table, axis), as_type(update, table.dtype)
+    require_alike("dynamic_update", [table, written])
+    if table.names is None and written.rank != table.rank:
+        raise shape_error(f"dynamic_update: {show(written, 'update')} must have the rank of {show(table, 'x')}")
+    size = written.shape[axis_of("dynamic_update", written, table.names[along] if table.names else along)]
+    positions = _window("dynamic_update", table, start, size, along)
+    written = fit("dynamic_update", written, positions.type)
+    return Tensor(emit_one(Scatter(along, add=False), table, positions, written))

@@ -1,0 +1,170 @@
+"""Functions that rearrange, join and cut tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from einloom._errors import ArgumentError
+from einloom._ir import extents
+from einloom._ir.builder import emit
+from einloom._ir.extents import Extent, Shape, exact_quotient, product
+from einloom._ir.graph import Value
+from einloom._ir.types import TensorType
+from einloom._ops import shapes
+from einloom._tensor.dynamic import as_extent, is_extent
+from einloom._tensor.indexing import take
+from einloom._tensor.operands import (
+    as_names,
+    as_shape,
+    as_type,
+    axes_of,
+    axis_of,
+    fit,
+    promoted,
+    require_alike,
+    shape_error,
+    show,
+    value_of,
+)
+from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
+
+_REPEATING_MODES = ("edge", "reflect", "symmetric", "wrap")
+
+
+def resolve_shape(operation: str, subject: str, size: Extent, requested: Any) -> Shape:
+    """The requested shape with its -1, if any, filled in so that it holds `size` elements."""
+    listed = [as_extent(e) for e in (requested if isinstance(requested, Iterable) else [requested])]
+    shape = list(listed)
+    if listed.count(-1) == 1:
+        missing = exact_quotient(size, product(e for e in listed if e != -1))
+        if missing is not None:
+            shape[listed.index(-1)] = missing
+    if -1 in shape or product(shape) != size:
+        raise shape_error(f"{operation}: {subject} has {size} elements, which do not fill {listed}")
+    return as_shape(operation, shape)
+
+
+def reshape(x: Operand, shape: Any) -> Tensor:
+    """The result is unnamed; `split_axis` and `merge_axes` keep names."""
+    value = value_of(x)
+    return Tensor(shapes.reshape(value, resolve_shape("reshape", show(value, "x"), product(value.shape), shape)))
+
+
+def transpose(x: Operand, axes: Axes = None) -> Tensor:
+    value = value_of(x)
+    order = tuple(reversed(range(value.rank))) if axes is None else axes_of("transpose", value, axes)
+    if len(order) != value.rank:
+        raise shape_error(f"transpose: {axes} must list every axis of {show(value, 'x')}")
+    return Tensor(shapes.permute(value, order))
+
+
+def broadcast_to(x: Operand, shape: Any) -> Tensor:
+    value, target = value_of(x), as_shape("broadcast_to", shape)
+    if value.names is not None and target != value.shape:
+        raise shape_error(f"broadcast_to: {show(value, 'x')} is named; add axes to it with .expand(name=size)")
+    return Tensor(fit("broadcast_to", value, TensorType(value.dtype, target, value.names)))
+
+
+def _in_one_order(operation: str, tensors: Iterable[Operand]) -> list[Value]:
+    listed = list(tensors)
+    if not listed:
+        raise shape_error(f"{operation} needs at least one tensor")
+    values = promoted(listed)
+    require_alike(operation, values)
+    first = values[0]
+    for value in values:
+        if value.rank != first.rank or set(value.names or ()) != set(first.names or ()):
+            raise shape_error(f"{operation}: {show(first)} and {show(value)} must have the same axes")
+    return [shapes.permute(x, axes_of(operation, x, first.names)) for x in values]
+
+
+def concat(tensors: Iterable[Operand], axis: Axis | None = 0) -> Tensor:
+    values = _in_one_order("concat", tensors if axis is not None else [reshape(x, -1) for x in tensors])
+    along = axis_of("concat", values[0], axis or 0)
+    for value in values:
+        if shapes.with_extent(value.type, along, 0) != shapes.with_extent(values[0].type, along, 0):
+            raise shape_error(f"concat along {axis!r}: {show(values[0])} and {show(value)} differ on another axis")
+    return Tensor(shapes.concat(values, along))
+
+
+def stack(tensors: Iterable[Operand], axis: Axis = 0) -> Tensor:
+    """Join along a new axis. For named tensors `axis` is its name, and it goes first."""
+    values = _in_one_order("stack", tensors)
+    first = values[0]
+    for value in values:
+        if value.shape != first.shape:
+            raise shape_error(f"stack: {show(first)} and {show(value)} must have the same shape")
+    if first.rank and isinstance(axis, str) != (first.names is not None):
+        kind = "a name" if first.names else "a number"
+        raise shape_error(f"stack: the new axis of {show(first)} needs {kind}, not {axis!r}")
+    names = as_names("stack", (axis, *(first.names or ())), (1, *first.shape)) if isinstance(axis, str) else None
+    along = axis_of("stack", Value(TensorType(first.dtype, (len(values), *first.shape), names)), axis)
+    shape = (*first.shape[:along], 1, *first.shape[along:])
+    return Tensor(shapes.concat([shapes.reshape(value, shape, names) for value in values], along))
+
+
+def split(x: Operand, indices_or_sections: Any, axis: Axis = 0) -> list[Tensor]:
+    from einloom._tensor.subscript import window
+
+    value = value_of(x)
+    along = axis_of("split", value, axis)
+    extent = value.shape[along]
+    if is_extent(indices_or_sections):
+        count = indices_or_sections.__index__()
+        size = exact_quotient(extent, count) if count > 0 else None
+        if size is None:
+            raise shape_error(f"split: axis {axis!r} of {show(value, 'x')} does not divide into {count} equal parts")
+        windows = [(size * part, size) for part in range(count)]
+    else:
+        cuts = [None, *indices_or_sections, None]
+        windows = [window(slice(start, stop), extent)[:2] for start, stop in zip(cuts, cuts[1:])]  # noqa: RUF007
+    sizes = tuple(size for _, size in windows)
+    if sum(sizes) == extent:
+        return [Tensor(part) for part in emit(shapes.Split(along, sizes), value)]
+    return [Tensor(shapes.narrow(value, along, start, size)) for start, size in windows]
+
+
+def _per_side(what: str, x: Value, given: Any) -> list[Sequence[Any]]:
+    """NumPy's forms of `pad_width`: a (before, after) pair for each axis."""
+    if isinstance(given, Mapping):
+        by_axis = {axis_of("pad", x, axis): sides for axis, sides in given.items()}
+        given = [
+            sides if isinstance(sides := by_axis.get(axis, 0), Iterable) else (sides, sides) for axis in range(x.rank)
+        ]
+    if isinstance(given, Tensor):
+        return [(given, given)] * x.rank
+    try:
+        return list(np.broadcast_to(np.array(given, object), (x.rank, 2)))
+    except ValueError:
+        raise shape_error(f"pad: {what}={given!r} is not a (before, after) pair per axis of {show(x, 'x')}") from None
+
+
+def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    """`pad_width` may also be a dict from axis to width."""
+    if mode != "constant" and mode not in _REPEATING_MODES:
+        raise ArgumentError(f"pad: mode must be one of {('constant', *_REPEATING_MODES)}, not {mode!r}")
+    value = value_of(x)
+    fills = _per_side("constant_values", value, constant_values)
+    for axis, sides in enumerate(_per_side("pad_width", value, pad_width)):
+        widths = as_shape("pad", sides)
+        if widths == (0, 0):
+            continue
+        if mode == "constant":
+            before, after = [
+                fit("pad", as_type(fill, value.dtype), shapes.with_extent(value.type, axis, width))
+                for fill, width in zip(fills[axis], widths)
+            ]
+            value = shapes.concat([before, value, after], axis)
+        else:
+            value = _repeat_edges(value, axis, widths, mode)
+    return Tensor(value)
+
+
+def _repeat_edges(x: Value, axis: int, widths: Any, mode: Any) -> Value:
+    extent = x.shape[axis]
+    if not all(isinstance(e, int) for e in (extent, *widths)) or extent == 0:
+        raise shape_error(f"pad: mode={mode!r} needs a static, non-empty axis, but got {show(x, 'x')}")
+    return take(Tensor(x), np.pad(np.arange(extents.upper_bound(extent)), widths, mode), axis)._value

@@ -1,0 +1,280 @@
+"""The Tensor class. Its methods are the array functions, which live in the modules beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from einloom._errors import DTypeError, ShapeError, TraceError, caller_location, located
+from einloom._ir.dtypes import BOOL, INTEGERS, Array, DType, as_dtype
+from einloom._ir.graph import Value
+from einloom._ops import elementwise as ew
+from einloom._tensor.devices import check_device
+from einloom._tensor.dynamic import present_extent
+
+Axis: TypeAlias = int | str
+Axes: TypeAlias = Axis | Sequence[Axis] | None
+Operand: TypeAlias = Any  # a Tensor, a NumPy array, a Python number, a nested list or a dynamic extent
+_Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
+
+
+def _operator(function: Callable[[Operand, Operand], Tensor]) -> tuple[_Operator, _Operator]:
+    def forward(self: Tensor, other: Operand) -> Any:
+        return function(self, other) if operands.is_operand(other) else NotImplemented
+
+    def reflected(self: Tensor, other: Operand) -> Any:
+        return function(other, self) if operands.is_operand(other) else NotImplemented
+
+    return forward, reflected
+
+
+def _elementwise(primitive: ew.Elementwise) -> tuple[_Operator, _Operator]:
+    return _operator(lambda a, b: arithmetic.apply(primitive, a, b))
+
+
+class Tensor:
+    """An immutable array that names all of its axes or none. Make one with `el.tensor`."""
+
+    __slots__ = ("__weakref__", "_exact", "_value")
+    __array_priority__ = 100  # so that `array + tensor` is a Tensor
+
+    def __init__(self, value: Value, exact: Value | None = None) -> None:
+        self._value = value
+        # A tensor made of Python numbers alone takes on the dtype of whatever it meets, from these 64-bit values.
+        self._exact = exact
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(present_extent, self._value.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        return self._value.names
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return _Sizes(zip(self.names or (), self.shape))
+
+    @property
+    def ndim(self) -> int:
+        return self._value.rank
+
+    @property
+    def size(self) -> int:
+        size = 1
+        for extent in self.shape:
+            size = size * extent
+        return size
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    def to(self, device: str) -> Tensor:
+        check_device(device)
+        return self
+
+    def _concrete(self, use: str, way_out: str = "return it from the function and look at it outside") -> Array:
+        if self._value.scope is not None:
+            message = f"{use} needs the values of {self._value.type}, but it is being traced and has none; {way_out}"
+            raise TraceError(located(message, caller_location()))
+        return self._value.stored().view()
+
+    def numpy(self) -> Array:
+        """The values as a read-only array."""
+        array = self._concrete("converting to NumPy").view()
+        array.flags.writeable = False
+        return array
+
+    def item(self) -> Any:
+        return self._only_element("item()", "use it as a tensor, or mark the argument static")
+
+    def _only_element(self, use: str, way_out: str) -> Any:
+        array = self._concrete(use, way_out)
+        if array.size != 1:
+            raise ShapeError(f"{use} needs one element, but {self._value.type} has {array.size}; reduce it first")
+        return array.item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        # Consumers that predate DLPack 1.0 cannot be told that memory is read-only, so they get a copy.
+        array = self.numpy() if options.get("max_version") else self.numpy().copy()
+        return array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+    def __bool__(self) -> bool:
+        return bool(self._only_element("Python control flow", "use el.where, or mark the argument static"))
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype not in INTEGERS or self.ndim:
+            raise DTypeError(f"only an integer scalar can stand for an int, not {self._value.type}")
+        return int(self._only_element("a size or a slice", "use el.dynamic_slice, or mark the argument static"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        if self._value.storage is None:
+            return f"Tensor({self._value.type}, {'donated' if self._value.scope is None else 'traced'})"
+        values = np.array2string(self.numpy(), separator=", ")
+        return f"Tensor({self._value.type},{chr(10) if self.ndim > 1 else ' '}{values})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return creation.tensor, (self.numpy(), self.names)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise DTypeError("a scalar has no length")
+        return self.shape[0].__index__()
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return subscript.getitem(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise DTypeError("tensors are immutable; make a new one with el.dynamic_update, el.scatter_add or el.where")
+
+    __add__, __radd__ = _elementwise(ew.add)
+    __sub__, __rsub__ = _elementwise(ew.subtract)
+    __mul__, __rmul__ = _elementwise(ew.multiply)
+    __truediv__, __rtruediv__ = _elementwise(ew.divide)
+    __floordiv__, __rfloordiv__ = _elementwise(ew.floor_divide)
+    __mod__, __rmod__ = _elementwise(ew.remainder)
+    __and__, __rand__ = _elementwise(ew.bitwise_and)
+    __or__, __ror__ = _elementwise(ew.bitwise_or)
+    __xor__, __rxor__ = _elementwise(ew.bitwise_xor)
+    __lt__, __gt__ = _elementwise(ew.less)
+    __le__, __ge__ = _elementwise(ew.less_equal)
+    __eq__: _Operator = _elementwise(ew.equal)[0]  # type: ignore[assignment]
+    __ne__: _Operator = _elementwise(ew.not_equal)[0]  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+    __pow__, __rpow__ = _operator(lambda a, b: arithmetic.power(a, b))
+    __matmul__, __rmatmul__ = _operator(lambda a, b: contraction.matmul(a, b))
+
+    def __neg__(self) -> Tensor:
+        return arithmetic.apply(ew.negative, self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __abs__(self) -> Tensor:
+        return self if self.dtype == BOOL else arithmetic.apply(ew.absolute, self)
+
+    def __invert__(self) -> Tensor:
+        return arithmetic.apply(ew.invert, self)
+
+    def astype(self, dtype: Any) -> Tensor:
+        value = ew.cast(self._exact or self._value, as_dtype(dtype))
+        return Tensor(value)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return shaping.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> Tensor:
+        return shaping.transpose(self)
+
+    @property
+    def mT(self) -> Tensor:
+        if self.ndim < 2:
+            raise operands.shape_error(f"mT needs at least two axes, but got {self._value.type}")
+        return shaping.transpose(self, (*range(self.ndim - 2), -1, -2))
+
+    def named(self, *names: str) -> Tensor:
+        """The same values with these axis names."""
+        return naming.named(self, names)
+
+    def unnamed(self) -> Tensor:
+        return naming.named(self, None)
+
+    def rename(self, /, **new_names: str) -> Tensor:
+        return naming.rename(self, new_names)
+
+    def split_axis(self, axis: Axis, /, **sizes: int) -> Tensor:
+        """Replace an axis by several, the first varying slowest. One size may be -1."""
+        return naming.split_axis(self, axis, sizes)
+
+    def merge_axes(self, axes: Sequence[Axis], name: str) -> Tensor:
+        """Replace axes by one, the first varying slowest. It takes the place of the leftmost."""
+        return naming.merge_axes(self, axes, name)
+
+    def expand(self, /, **sizes: int) -> Tensor:
+        """Repeat the values along new axes, which go last."""
+        return naming.expand(self, sizes)
+
+    def expand_like(self, other: Tensor) -> Tensor:
+        """Repeat the values along the axes of `other` that this tensor lacks."""
+        return naming.expand_like(self, other)
+
+    # `out` is there because NumPy passes out=None when np.sum and its like are given a tensor.
+
+    def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, out: None = None) -> Tensor:
+        return statistics.sum(self, axis, dtype, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, out: None = None) -> Tensor:
+        return statistics.mean(self, axis, dtype, keepdims=keepdims)
+
+    def var(
+        self, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, out: None = None
+    ) -> Tensor:
+        return statistics.var(self, axis, dtype, ddof=ddof, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
+        return statistics.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
+        return statistics.min(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
+        return statistics.any(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
+        return statistics.all(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: Axis | None = None, *, keepdims: bool = False, out: None = None) -> Tensor:
+        return statistics.argmax(self, axis, keepdims=keepdims)
+
+    def cumsum(self, axis: Axis | None = None, dtype: Any = None, *, out: None = None) -> Tensor:
+        return statistics.cumsum(self, axis, dtype)
+
+
+class _NoSuchAxis(ShapeError, KeyError):
+    __str__ = Exception.__str__
+
+
+class _Sizes(dict[str, int]):
+    def __missing__(self, name: str) -> int:
+        raise _NoSuchAxis(f'there is no axis "{name}" among {list(self)}')
+
+
+from einloom._tensor import (  # noqa: E402
+    arithmetic,
+    contraction,
+    creation,
+    naming,
+    operands,
+    shaping,
+    statistics,
+    subscript,
+)

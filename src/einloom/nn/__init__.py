@@ -1,0 +1,23 @@
+"""The operations that neural networks are made of, with PyTorch's conventions."""
+
+from einloom.nn._activations import dropout, gelu, relu, sigmoid, silu
+from einloom.nn._attention import attention, rope
+from einloom.nn._convolution import conv2d
+from einloom.nn._normalising import cross_entropy, layer_norm, log_softmax, logsumexp, rms_norm, softmax
+
+__all__ = [
+    "attention",
+    "conv2d",
+    "cross_entropy",
+    "dropout",
+    "gelu",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "relu",
+    "rms_norm",
+    "rope",
+    "sigmoid",
+    "silu",
+    "softmax",
+]

@@ -1,0 +1,52 @@
+"""Elementwise layers."""
+
+from __future__ import annotations
+
+import math
+
+from einloom import random
+from einloom._errors import ArgumentError
+from einloom._ops import elementwise as ew
+from einloom._tensor.arithmetic import apply, where
+from einloom._tensor.operands import as_tensor, float_value, value_of
+from einloom._tensor.tensor import Operand, Tensor
+
+
+def relu(x: Operand) -> Tensor:
+    value = value_of(x)
+    return Tensor(ew.select(ew.less_equal(value, 0), 0, value))
+
+
+def sigmoid(x: Operand) -> Tensor:
+    return apply(ew.sigmoid, x)
+
+
+def silu(x: Operand) -> Tensor:
+    return apply(ew.silu, x)
+
+
+def gelu(x: Operand, approximate: bool = False) -> Tensor:
+    """With `approximate`, the tanh form."""
+    if approximate not in (True, False):
+        raise ArgumentError(f"gelu: approximate must be True or False, not {approximate!r}")
+    value = float_value(x)
+    wide = ew.widen(value)
+    if approximate:
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its precision in the negative tail.
+        cubic = ew.multiply(wide, ew.add(ew.multiply(ew.multiply(wide, wide), 0.044715), 1))
+        gate = ew.sigmoid(ew.multiply(cubic, 2 * math.sqrt(2 / math.pi)))
+    else:
+        gate = ew.multiply(ew.add(ew.erf(ew.multiply(wide, math.sqrt(0.5))), 1), 0.5)
+    return Tensor(ew.cast(ew.multiply(wide, gate), value.dtype))
+
+
+def dropout(x: Operand, rate: float, key: Tensor) -> Tensor:
+    """Zero each element with probability `rate`, and scale the rest so that the expectation stays."""
+    tensor = Tensor(float_value(x))
+    if isinstance(rate, int | float):
+        if not 0 <= rate <= 1:
+            raise ArgumentError(f"dropout: the rate must be between 0 and 1, not {rate}")
+        if rate == 0:
+            return tensor
+    kept = random.uniform(key, tensor.shape, tensor.names) >= rate
+    return where(kept, tensor / (1 - as_tensor(rate)), 0).astype(tensor.dtype)

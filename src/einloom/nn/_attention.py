@@ -1,0 +1,231 @@
+"""Attention and rotary position embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from einloom._ir import dtypes
+from einloom._ir.builder import emit_one
+from einloom._ir.dtypes import BOOL, INT64, INTEGERS
+from einloom._ir.extents import Extent, Shape, exact_quotient, upper_bound
+from einloom._ir.graph import Value
+from einloom._ir.types import TensorType, select_axes
+from einloom._ops import elementwise as ew
+from einloom._ops import shapes
+from einloom._ops.attention import Attention
+from einloom._ops.indexing import Gather
+from einloom._ops.layers import Rope
+from einloom._tensor.indexing import per_row
+from einloom._tensor.operands import (
+    align,
+    as_names,
+    axes_of,
+    axis_of,
+    dtype_error,
+    fit,
+    float_value,
+    index_value,
+    require_alike,
+    shape_error,
+    show,
+    value_of,
+)
+from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom.nn._normalising import LAST, given_axis
+
+
+class _Problem(NamedTuple):
+    """Operands in the primitive's layout, and how to bring the others to it."""
+
+    q: Value
+    k: Value
+    v: Value
+    fit_mask: Callable[[Value], Value]
+    fit_segments: Callable[[Value], Value]  # to the keys
+    restore: Callable[[Value], Value]
+
+
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Operand = None,
+    causal: bool = False,
+    scale: float | None = None,
+    kv_length: Operand = None,
+    segments: Operand = None,
+    query: str = "seq",
+    key: str = "key",
+    dim: str = "dim",
+) -> Tensor:
+    """Scaled dot-product attention. Unnamed operands are `[..., heads, seq, dim]`; K and V may have fewer heads."""
+    values = [float_value(x) for x in (q, k, v)]
+    require_alike("attention", values)
+    dtype = dtypes.promote(dtypes.promote(values[0].dtype, values[1].dtype), values[2].dtype)
+    lengths = None if kv_length is None else index_value("attention's kv_length", kv_length)
+    ids = None if segments is None else index_value("attention's segments", segments)
+    if values[0].names is None:
+        problem = _by_position(*values)
+    else:
+        if lengths is not None and lengths.rank == 1 and lengths.names is None:
+            lengths = shapes.rename(lengths, values[0].names[:1])
+        own_rows = {name for x in (lengths, ids) if x is not None for name in x.names or ()}
+        problem = _by_name(values[0], values[1], values[2], (query, key, dim), own_rows)
+    queries = ew.cast(problem.q, dtypes.arithmetic(dtype))
+    if not isinstance(scale, int | float):
+        # Not a constant: it is traced, or follows from a dynamic extent.
+        width = queries.shape[-1]
+        if scale is None and isinstance(width, int):
+            scale = max(width, 1) ** -0.5
+        else:
+            factor = ew.rsqrt(ew.lift(width, queries.type)) if scale is None else value_of(scale)
+            queries, scale = ew.multiply(queries, fit("attention", ew.cast(factor, queries.dtype), queries.type)), 1.0
+    limit = _limits(problem, lengths, causal)
+    operands = [queries, problem.k, problem.v, limit]
+    if mask is not None:
+        bias = value_of(mask)
+        if bias.dtype in INTEGERS:
+            raise dtype_error(
+                f"attention: the integer mask {bias.type} is ambiguous; "
+                "use mask.astype('bool') to attend where it is nonzero, or a float mask to add it"
+            )
+        operands.append(problem.fit_mask(bias if bias.dtype == BOOL else ew.cast(bias, queries.dtype)))
+    if ids is not None:
+        of_keys = problem.fit_segments(ids)
+        operands += [_segments_of_queries(of_keys, limit.type, lengths), of_keys]
+    result = emit_one(Attention(float(scale), mask is not None, ids is not None), *operands)
+    return Tensor(ew.cast(problem.restore(result), dtype))
+
+
+def _rows(x: Value) -> TensorType:
+    return replace(select_axes(x.type, range(x.rank - 1)), dtype=INT64)
+
+
+def _limits(problem: _Problem, lengths: Value | None, causal: bool) -> Value:
+    rows, keys = _rows(problem.q), problem.k.shape[-2]
+    last = len(rows.shape) - 1
+    if lengths is None:
+        filled = ew.lift(keys, TensorType(INT64, ()))
+    else:
+        if lengths.rank and (last == 0 or (rows.names and rows.names[last] in (lengths.names or ()))):
+            raise shape_error(f"attention: {show(lengths, 'kv_length')} must be a scalar or one per batch row")
+        filled = emit_one(ew.CheckIndex(0, keys, 0, "attention's kv_length"), lengths)
+    limit = per_row("attention's kv_length", filled, rows)
+    if causal:
+        limit = ew.add(limit, ew.add(shapes.iota(rows.shape, last, rows.names), 1 - rows.shape[last]))
+    return limit
+
+
+def _segments_of_queries(of_keys: Value, rows: TensorType, lengths: Value | None) -> Value:
+    """The queries are the last of the filled positions."""
+    count, keys, axis = rows.shape[-1], of_keys.shape[-1], of_keys.rank - 1
+    if upper_bound(keys - count) < 0:
+        raise shape_error(f"attention: segments need at least as many keys ({keys}) as queries ({count})")
+    if lengths is not None or count != keys:
+        grid = shapes.with_extent(of_keys.type, axis, count)
+        filled = ew.lift(keys, grid) if lengths is None else per_row("attention's kv_length", lengths, grid)
+        positions = ew.add(ew.subtract(filled, count), shapes.iota(grid.shape, axis, grid.names))
+        of_keys = emit_one(Gather(axis), of_keys, ew.maximum(positions, 0))
+    return shapes.broadcast(of_keys, rows.shape, (*range(axis), len(rows.shape) - 1))
+
+
+def _by_position(*operands: Value) -> _Problem:
+    listed = ", ".join(map(show, operands, "qkv"))
+    if min(x.rank for x in operands) < 2:
+        raise shape_error(f"attention: {listed} must each be [..., heads, seq, dim]")
+    headless = max(x.rank for x in operands) == 2
+    q, k, v = [shapes.reshape(x, (1, *x.shape)) if x.rank == 2 else x for x in operands]
+    heads, shared = q.shape[-3], k.shape[-3]
+    group = 1 if heads == shared else exact_quotient(heads, shared)
+    if q.shape[-1] != k.shape[-1] or k.shape[-3:-1] != v.shape[-3:-1] or group is None:
+        raise shape_error(
+            f"attention: {listed} do not fit [..., heads, seq, dim]: q and k need one dim, "
+            "k and v the same heads and length, and their heads must divide q's"
+        )
+    batch = align("attention", [shapes.full(0, TensorType(BOOL, x.shape[:-3])) for x in (q, k, v)])[0].shape
+    q, k, v = [shapes.stretch(x, batch + x.shape[-3:]) for x in (q, k, v)]
+    rows = (*batch, heads, q.shape[-2])
+
+    def grouped(x: Value) -> Value:
+        return shapes.reshape(x, (*batch, shared, group, *x.shape[-2:]))
+
+    def fit_mask(mask: Value) -> Value:
+        mask = fit("attention's mask", mask, TensorType(mask.dtype, (*rows, k.shape[-2])))
+        return grouped(mask)
+
+    def fit_segments(ids: Value) -> Value:
+        shape: Shape = (*batch, k.shape[-2])
+        ids = fit("attention's segments", ids, TensorType(INT64, shape))
+        return shapes.broadcast(ids, k.shape[:-1], (*range(len(batch)), len(batch) + 1))
+
+    def restore(result: Value) -> Value:
+        return shapes.reshape(result, (*rows[headless:], v.shape[-1]))
+
+    return _Problem(grouped(q), k, v, fit_mask, fit_segments, restore)
+
+
+def _by_name(q: Value, k: Value, v: Value, roles: tuple[str, str, str], own_rows: set[str]) -> _Problem:
+    query, key, dim = roles
+    listed = f"{show(q, 'q')}, {show(k, 'k')}, {show(v, 'v')}"
+    of_q, of_k, of_v = [dict(zip(x.names or (), x.shape)) for x in (q, k, v)]
+    for label, axes, role, name in (
+        *(("q", of_q, "query", query), ("q", of_q, "dim", dim)),
+        *(("k", of_k, "key", key), ("k", of_k, "dim", dim), ("v", of_v, "key", key)),
+    ):
+        if name not in axes:
+            raise shape_error(f'attention: {label} has no axis "{name}" in {listed}; rename one, or pass {role}=')
+    if query == key or key in of_q or query in of_k | of_v:
+        raise shape_error(f"attention: queries and keys need an axis each in {listed}; use k.rename({query}='key')")
+    features = [name for name in of_v if name != key and (name == dim or name not in of_q)]
+    if len(features) != 1 or any(name not in of_q for name in of_k if name != key):
+        raise shape_error(f'attention: in {listed}, k may add only "{key}" to the axes of q, and v one feature axis')
+    outer = [name for name in of_q if name not in (query, dim)]
+    shared = [name for name in outer if name in of_k or name in of_v or name in own_rows]
+    rows = [*shared, *[name for name in outer if name not in shared], query]
+    extents = of_q | {key: of_k[key]}
+
+    def arranged(what: str, x: Value, names: list[str], sizes: dict[str, Extent] = extents) -> Value:
+        return fit(what, x, TensorType(x.dtype, tuple(sizes[name] for name in names), tuple(names)))
+
+    def fit_segments(ids: Value) -> Value:
+        renamed = as_names("attention", ids.names and [key if n == query else n for n in ids.names], ids.shape)
+        return arranged("attention's segments", shapes.rename(ids, renamed), [*shared, key])
+
+    def restore(result: Value) -> Value:
+        result = shapes.rename(result, (*rows, features[0]))
+        return shapes.permute(result, axes_of("attention", result, [features[0] if n == dim else n for n in of_q]))
+
+    return _Problem(
+        arranged("attention", q, [*rows, dim]),
+        arranged("attention", k, [*shared, key, dim]),
+        arranged("attention", v, [*shared, key, features[0]], extents | {features[0]: of_v[features[0]]}),
+        lambda mask: arranged("attention's mask", mask, [*rows, key]),
+        fit_segments,
+        restore,
+    )
+
+
+def rope(x: Operand, cos: Operand, sin: Operand, interleaved: bool = False, axis: Axis = LAST) -> Tensor:
+    """Rotate the first features along `axis` in pairs: neighbours if `interleaved`, else half the span apart."""
+    value, tables = float_value(x), [float_value(cos), float_value(sin)]
+    require_alike("rope", [value, *tables])
+    along, last = axis_of("rope", value, given_axis("rope", value, axis)), value.rank - 1
+    place = value.names[along] if value.names else along - value.rank
+    half = tables[0].shape[axis_of("rope's cos", tables[0], place)]
+    rest = value.shape[along] - 2 * half
+    if tables[1].shape[axis_of("rope's sin", tables[1], place)] != half or not isinstance(rest, int) or rest < 0:
+        raise shape_error(
+            f"rope: {show(tables[0], 'cos')} and {show(tables[1], 'sin')} need the same number of entries "
+            f"along axis {axis!r}, at most half as many as {show(value, 'x')}"
+        )
+    dtype = dtypes.promote(value.dtype, dtypes.promote(tables[0].dtype, tables[1].dtype))
+    wide = dtypes.arithmetic(dtype)
+    halved = shapes.with_extent(value.type, along, half)
+    tables = [shapes.move_axis(fit("rope", ew.cast(table, wide), halved), along, last) for table in tables]
+    features = shapes.move_axis(ew.cast(value, wide), along, last)
+    result = emit_one(Rope(bool(interleaved)), shapes.narrow(features, last, 0, 2 * half), *tables)
+    if rest:
+        result = shapes.concat([result, shapes.narrow(features, last, 2 * half, rest)], last)
+    return Tensor(ew.cast(shapes.move_axis(result, last, along), dtype))

@@ -34,7 +34,6 @@ def _leaf_order(keys: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(sorted(keys, key=repr))
 
 
-@cache
 def _fields(kind: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """A dataclass's children, and its fields marked static."""
     static = tuple(f.name for f in dataclasses.fields(kind) if f.metadata.get("static"))
@@ -166,8 +165,7 @@ def spread_prefix(prefix: Any, tree: Any, what: str) -> list[Any]:
         if isinstance(tree, tuple | list) and len(prefix) == len(tree):
             pairs = zip(prefix, tree)
     elif type(prefix) is type(tree):
-        kind: Any = type(tree)
-        pairs = [(getattr(prefix, name), getattr(tree, name)) for name in _fields(kind)[0]]
+        pairs = [(getattr(prefix, name), getattr(tree, name)) for name in _fields(tree)[0]]
     if pairs is None:
         raise ArgumentError(f"{what} {prefix!r} does not match the structure {flatten(tree)[1]}")
     return [entry for part, subtree in pairs for entry in spread_prefix(part, subtree, what)]

@@ -24,7 +24,7 @@ Rewrite: TypeAlias = Callable[[Primitive, Sequence[Value]], Sequence[Value] | No
 class _Context(threading.local):
     builder: Builder | None = None
     # Set while an operation is replayed or transformed, so that what it becomes keeps its source line.
-    origin: Operation | None = None
+    origin: origin | None = None
 
 
 context = _Context()
@@ -78,13 +78,21 @@ class Builder:
             self.producers[result] = operation
         return results
 
+    def is_replay(self, primitive: Primitive, operands: Sequence[Value]) -> bool:
+        """Whether an operation being emitted is a copy of one in the source graph, rather than made by a rule."""
+        source = context.origin
+        if source is None or source.operation is None or source.operands is None:
+            return False
+        return primitive == source.operation.primitive and list(operands) == list(map(self.own, source.operands))
+
     def finish(self, outputs: Iterable[Value]) -> Graph:
         owned = [self.own(output) for output in outputs]
         return Graph([*self.inputs, *self.captures.values()], self.operations, owned)
 
 
 def current_location() -> Location | None:
-    return caller_location() if context.origin is None else context.origin.location
+    operation = None if context.origin is None else context.origin.operation
+    return caller_location() if operation is None else operation.location
 
 
 def tracing() -> bool:
@@ -102,15 +110,18 @@ def eagerly() -> Iterator[None]:
 
 
 class origin:
-    """Give the operations emitted inside the source line of `operation`, or with None their own again."""
+    """Give the operations emitted inside the source line of `operation`, or with None their own again.
 
-    __slots__ = ("_enclosing", "_operation")
+    With `operands`, emitting the operation's primitive on those counts as replaying it.
+    """
 
-    def __init__(self, operation: Operation | None) -> None:
-        self._operation = operation
+    __slots__ = ("_enclosing", "operands", "operation")
+
+    def __init__(self, operation: Operation | None, operands: Sequence[Value] | None = None) -> None:
+        self.operation, self.operands = operation, operands
 
     def __enter__(self) -> None:
-        self._enclosing, context.origin = context.origin, self._operation
+        self._enclosing, context.origin = context.origin, self
 
     def __exit__(self, *exception: object) -> None:
         context.origin = self._enclosing
@@ -189,8 +200,9 @@ def replay(graph: Graph, arguments: Sequence[Value], binding: Binding | None = N
     last_user.update(dict.fromkeys(graph.outputs))
     for operation in graph.operations:
         primitive = _bind(operation.primitive, binding) if binding else operation.primitive
-        with origin(operation):
-            values.update(zip(operation.results, emit(primitive, *[values.get(v, v) for v in operation.operands])))
+        operands = [values.get(operand, operand) for operand in operation.operands]
+        with origin(operation, operands):
+            values.update(zip(operation.results, emit(primitive, *operands)))
         for operand in operation.operands:
             if last_user[operand] is operation:
                 values.pop(operand, None)

@@ -29,12 +29,13 @@ class Scope:
 class Value:
     """Either traced, and then it has a scope, or concrete, and then it has storage until it is donated."""
 
-    __slots__ = ("scope", "storage", "type")
+    __slots__ = ("scope", "storage", "type", "wrapped")
 
     def __init__(self, type_: TensorType, scope: Scope | None = None, storage: Storage | None = None) -> None:
         self.type = type_
         self.scope = scope
         self.storage = storage
+        self.wrapped = False  # in a Tensor
 
     @property
     def dtype(self) -> DType:

@@ -12,7 +12,7 @@ from einloom._ir.memory import address_of, allocate
 
 
 class Panels(NamedTuple):
-    """A matrix laid out for contraction: `[ceil(outputs / width), depth, width]`, padded with zeros.
+    """A matrix laid out for contraction: `[ceil(outputs / width), depth, width]`, the last panel padded.
 
     Logically the elements form `[outputs, depth]` if `outputs_first`, else `[depth, outputs]`.
     """
@@ -34,12 +34,13 @@ class Panels(NamedTuple):
 class Block:
     """Contiguous bytes in one layout. Native code holds a block for a whole call, whatever its storage does."""
 
-    __slots__ = ("address", "array", "layout")
+    __slots__ = ("address", "array", "layout", "state")
 
-    def __init__(self, array: Array, layout: Panels | None = None) -> None:
+    def __init__(self, array: Array, layout: Panels | None = None, owned: bool = True) -> None:
         self.array = array
         self.address = address_of(array)
         self.layout = layout
+        self.state: Panels | bool = layout or owned  # its layout, or else whether it may be given one
 
 
 def contiguous_copy(array: Array) -> Array:

@@ -21,7 +21,10 @@ from einloom._ops.shapes import expand, iota, map_all
 
 def finite_peak(x: Value, axes: Sequence[int]) -> Value:
     """The maximum, or 0 where it is infinite: what to subtract before `exp`."""
-    peak = ew.stop_gradient(reduce("max", x, axes))
+    return finite_or_zero(ew.stop_gradient(reduce("max", x, axes)))
+
+
+def finite_or_zero(peak: Value) -> Value:
     return ew.select(ew.equal(ew.absolute(peak), np.inf), 0, peak)
 
 

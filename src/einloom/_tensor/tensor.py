@@ -41,6 +41,9 @@ class Tensor:
     __array_priority__ = 100  # so that `array + tensor` is a Tensor
 
     def __init__(self, value: Value, exact: Value | None = None) -> None:
+        if value.wrapped and value.scope is None:
+            value = Value(value.type, None, value.stored().share())  # so that donating one tensor spares the other
+        value.wrapped = True
         self._value = value
         # A tensor made of Python numbers alone takes on the dtype of whatever it meets, from these 64-bit values.
         self._exact = exact

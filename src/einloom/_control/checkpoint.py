@@ -1,0 +1,61 @@
+"""A graph whose intermediate values the backward pass computes again instead of keeping."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from einloom._ir.builder import Builder, build, emit, replay
+from einloom._ir.extents import Extent
+from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.primitive import Composite, Linear, Operands, Tangents
+from einloom._ir.types import TensorType
+from einloom._ops.shapes import map_all
+from einloom._passes.backward import Transposer
+from einloom._passes.batch import vectorize
+from einloom._passes.forward import push_forward
+
+
+@dataclass(frozen=True)
+class Call(Composite):
+    body: Graph
+
+    def infer(self, *operands: TensorType) -> list[TensorType]:
+        return types_of(self.body.outputs)
+
+    def decompose(self, *operands: Value) -> Sequence[Value]:
+        return replay(self.body, operands)
+
+    def _vectorized_body(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Graph:
+        return build(lambda *values: map_all(*vectorize(self.body, values, mapped, size), size), types_of(operands))
+
+
+class Checkpoint(Call):
+    """Its derivatives are checkpoints that take the primal operands, so they depend on nothing inside this one."""
+
+    name = "checkpoint"
+    recomputed = True
+
+    def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
+        results = emit(self, *operands)
+        with Builder() as builder:
+            slopes = push_forward(self.body, operands, tangents)[1]
+        return results, _as_checkpoint(builder, slopes)
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        with Builder() as builder:
+            pulled = iter(Transposer(self.body, operands).pull_back(cotangents))
+        return _as_checkpoint(builder, [next(pulled) if isinstance(operand, Linear) else None for operand in operands])
+
+    def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
+        return emit(Checkpoint(self._vectorized_body(operands, mapped, size)), *operands)
+
+
+def _as_checkpoint(builder: Builder, outputs: Tangents) -> Tangents:
+    """Emit what `builder` recorded as one checkpoint, whose operands are the outside values that it needs."""
+    graph = builder.finish(output for output in outputs if output is not None).pruned()
+    used = {operand for operation in graph.operations for operand in operation.operands} | set(graph.outputs)
+    captures = {outer: inner for outer, inner in builder.captures.items() if inner in used}
+    body = Graph(captures.values(), graph.operations, graph.outputs)
+    results = iter(emit(Checkpoint(body), *captures) if graph.outputs else ())
+    return [None if output is None else next(results) for output in outputs]

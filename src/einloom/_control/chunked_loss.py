@@ -1,0 +1,132 @@
+"""Cross-entropy of a contraction, without ever holding all of the logits.
+
+The classes are cut into chunks. Each chunk is a checkpoint that computes its own logits and reduces them to three
+numbers a row, so the backward pass too rebuilds one chunk at a time. This must run before differentiation.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from einloom._control.checkpoint import Checkpoint
+from einloom._ir.builder import Builder, build, emit, origin
+from einloom._ir.extents import largest_size
+from einloom._ir.graph import Graph, Operation, Value, types_of
+from einloom._ops import elementwise as ew
+from einloom._ops import reductions, shapes
+from einloom._ops.contraction import Contract
+from einloom._ops.softmax import CrossEntropy, finite_or_zero, peak_and_mass, pick
+
+_CHUNK = 4096  # a multiple of every panel width, so chunks of a packed weight stay packed
+_MOST_CHUNKS = 32
+_FEWEST_LOGITS = 1 << 21
+
+
+def _has_loss(graph: Graph) -> bool:
+    bodies = [body for op in graph.operations if isinstance(body := getattr(op.primitive, "body", None), Graph)]
+    return any(isinstance(op.primitive, CrossEntropy) for op in graph.operations) or any(map(_has_loss, bodies))
+
+
+def chunk_losses(graph: Graph) -> Graph:
+    if not _has_loss(graph):
+        return graph
+    graph = graph.pruned()
+    producers = {result: operation for operation in graph.operations for result in operation.results}
+    uses = Counter([*graph.outputs, *[operand for op in graph.operations for operand in set(op.operands)]])
+    with Builder() as builder:
+        values = dict(zip(graph.inputs, builder.add_inputs(types_of(graph.inputs))))
+        for operation in graph.operations:
+            primitive: Any = operation.primitive
+            if isinstance(getattr(primitive, "body", None), Graph):
+                primitive = replace(primitive, body=chunk_losses(primitive.body))
+            recipe = _Recipe(operation.operands[0], producers, uses) if isinstance(primitive, CrossEntropy) else None
+            operands = [values.get(operand, operand) for operand in operation.operands]
+            with origin(operation):
+                if recipe is not None and recipe.worth_chunking():
+                    results = recipe.loss([values.get(leaf, leaf) for leaf, _ in recipe.leaves], operands[1])
+                else:
+                    results = emit(primitive, *operands)
+            values.update(zip(operation.results, results))
+        return builder.finish(values.get(output, output) for output in graph.outputs).pruned()
+
+
+def _class_axes(operation: Operation, axis: int) -> Sequence[int | None] | None:
+    """Where the result's class axis is in each operand, if the operation treats every class by itself."""
+    result, operands = operation.results[0], operation.operands
+    match operation.primitive:
+        case ew.Pointwise():
+            return [axis] * len(operands)
+        case Contract(left, right, letters):
+            return [own.index(letters[axis]) if letters[axis] in own else None for own in (left, right)]
+        case shapes.Broadcast(_, axes):
+            return [axes.index(axis) if axis in axes else None]
+        case shapes.Permute(order):
+            return [order[axis]]
+        case shapes.Slice(other) if other != axis:
+            return [axis]
+        case shapes.Reshape() if operands[0].shape[axis - result.rank :] == result.shape[axis:]:
+            return [operands[0].rank + axis - result.rank]
+    return None
+
+
+class _Recipe:
+    """How the logits are made from contractions whose results nothing else uses."""
+
+    def __init__(self, logits: Value, producers: dict[Value, Operation], uses: Counter[Value]) -> None:
+        self._logits, self._producers, self._uses = logits, producers, uses
+        self.leaves: dict[tuple[Value, int | None], None] = {}
+        self._steps: list[tuple[Operation, int, Sequence[int | None]]] = []
+        self._visit(logits, logits.rank - 1, depth=0)
+
+    def _visit(self, value: Value, axis: int | None, depth: int) -> None:
+        operation = self._producers.get(value)
+        if operation is not None and axis is not None and self._uses[value] == 1 and depth < 16:
+            axes = _class_axes(operation, axis)
+            if axes is not None:
+                for operand, own in dict.fromkeys(zip(operation.operands, axes)):
+                    self._visit(operand, own, 16 if isinstance(operation.primitive, Contract) else depth + 1)
+                self._steps.append((operation, axis, axes))
+                return
+        self.leaves[value, axis] = None
+
+    def worth_chunking(self) -> bool:
+        classes = self._logits.shape[-1]
+        large = isinstance(classes, int) and classes > _CHUNK and largest_size(self._logits.shape) >= _FEWEST_LOGITS
+        return large and any(isinstance(operation.primitive, Contract) for operation, _, _ in self._steps)
+
+    def loss(self, leaves: Sequence[Value], targets: Value) -> Sequence[Value]:
+        classes = largest_size(self._logits.shape[-1:])
+        width = -(-classes // (_CHUNK * _MOST_CHUNKS)) * _CHUNK
+        starts = range(0, classes, width)
+        sizes = tuple(min(width, classes - start) for start in starts)
+        pieces = [
+            [leaf] * len(sizes) if axis is None else emit(shapes.Split(axis, sizes), leaf)
+            for leaf, (_, axis) in zip(leaves, self.leaves)
+        ]
+        chunks: dict[int, Checkpoint] = {}
+        summaries = []
+        for i, (start, size) in enumerate(zip(starts, sizes)):
+            operands = [ew.subtract(targets, start), *[piece[i] for piece in pieces]]
+            if size not in chunks:
+                chunks[size] = Checkpoint(build(lambda *v, size=size: self._summarize(size, *v), types_of(operands)))
+            summaries.append(emit(chunks[size], *operands))
+        peaks, masses, picks = zip(*summaries)
+        peak = finite_or_zero(reduce(ew.maximum, peaks))
+        mass = reduce(ew.add, [ew.multiply(own, ew.exp(ew.subtract(top, peak))) for top, own in zip(peaks, masses)])
+        return [ew.add(ew.subtract(peak, reduce(ew.add, picks)), ew.log(mass))]
+
+    def _summarize(self, size: int, targets: Value, *leaves: Value) -> Sequence[Value]:
+        values = dict(zip(self.leaves, leaves))
+        for operation, axis, axes in self._steps:
+            primitive, result = operation.primitive, operation.results[0]
+            if isinstance(primitive, shapes.Broadcast | shapes.Reshape):
+                primitive = replace(primitive, shape=shapes.with_extent(result.type, axis, size).shape)
+            values[result, axis] = emit(primitive, *[values[pair] for pair in zip(operation.operands, axes)])[0]
+        last = self._logits.rank - 1
+        logits = values[self._logits, last]
+        top = ew.stop_gradient(reductions.reduce("max", logits, [last]))
+        return top, peak_and_mass(logits, [last])[1], pick(logits, targets)

@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from einloom._counters import stats
 from einloom._errors import (
     CheckpointError,
     DataError,
@@ -40,17 +41,28 @@ from einloom._tensor.indexing import dynamic_slice, dynamic_update, scatter_add,
 from einloom._tensor.shaping import broadcast_to, concat, pad, reshape, split, stack, transpose
 from einloom._tensor.statistics import all, any, argmax, cumsum, max, mean, min, sum, top_k, var
 from einloom._tensor.tensor import Tensor
+from einloom._transforms.control_flow import checkpoint, scan
+from einloom._transforms.custom_derivatives import custom_jvp, custom_vjp
+from einloom._transforms.custom_operations import LINEAR, custom_op
+from einloom._transforms.derivatives import grad, jvp, value_and_grad, vjp
+from einloom._transforms.jit import jit
+from einloom._transforms.linear_programs import linearize, pullback
+from einloom._transforms.programs import Executable, Program, compile, spec, trace
+from einloom._transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:
     from einloom import models, nn, random, tree
     from einloom._checkpoints.tree_file import load, save
 
 __all__ = [
+    "LINEAR",
     "CheckpointError",
     "DataError",
     "DeviceError",
     "DifferentiationError",
     "Error",
+    "Executable",
+    "Program",
     "ShapeError",
     "ShardingError",
     "Tensor",
@@ -61,11 +73,16 @@ __all__ = [
     "arange",
     "argmax",
     "broadcast_to",
+    "checkpoint",
     "clip",
+    "compile",
     "concat",
     "contract",
     "cos",
     "cumsum",
+    "custom_jvp",
+    "custom_op",
+    "custom_vjp",
     "dot_general",
     "dynamic_slice",
     "dynamic_update",
@@ -75,7 +92,11 @@ __all__ = [
     "eye",
     "floor",
     "full",
+    "grad",
     "isfinite",
+    "jit",
+    "jvp",
+    "linearize",
     "load",
     "log",
     "log1p",
@@ -91,16 +112,20 @@ __all__ = [
     "ones",
     "ones_like",
     "pad",
+    "pullback",
     "random",
     "reshape",
     "rsqrt",
     "save",
+    "scan",
     "scatter_add",
     "sign",
     "sin",
+    "spec",
     "split",
     "sqrt",
     "stack",
+    "stats",
     "stop_gradient",
     "sum",
     "take",
@@ -108,9 +133,13 @@ __all__ = [
     "tanh",
     "tensor",
     "top_k",
+    "trace",
     "transpose",
     "tree",
+    "value_and_grad",
     "var",
+    "vjp",
+    "vmap",
     "where",
     "zeros",
     "zeros_like",

@@ -1,0 +1,1 @@
+"""The CPU back end: Python writes LLVM IR, and llvmlite compiles it."""

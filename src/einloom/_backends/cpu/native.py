@@ -1,0 +1,66 @@
+"""From LLVM IR to an object file, and from an object file to addresses that can be called."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from einloom._backends.cpu.target import Target
+from einloom._errors import DeviceError
+
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+
+
+def llvm_version() -> str:
+    return ".".join(map(str, llvm.llvm_version_info))
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=3, reloc="pic", codemodel="small"
+    )
+
+
+def compile_object(text: str, target: Target) -> bytes:
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        machine = _machine(target)
+        module.data_layout = str(machine.target_data)
+        module.verify()  # LLVM would abort the process on a malformed module, where this raises
+        # The generators vectorise and unroll for themselves.
+        with llvm.create_pipeline_tuning_options(speed_level=1) as options:
+            options.loop_vectorization = options.slp_vectorization = False
+            options.loop_unrolling = options.loop_interleaving = False
+            with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
+                passes.run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+class Library:
+    """Machine code in this process, which is unloaded when the object goes."""
+
+    def __init__(self, object_file: bytes, names: Sequence[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(object_file).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        try:
+            with _lock:
+                self._tracker = builder.link(_linker(), f"einloom{next(_library_numbers)}")
+        except RuntimeError as error:  # such as a C library function that the process lacks
+            raise DeviceError(f"cannot load a kernel on this system: {error}") from None
+        self.addresses: list[int] = [self._tracker[name] for name in names]

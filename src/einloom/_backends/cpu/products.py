@@ -1,0 +1,291 @@
+"""Matrix products with a fused epilogue.
+
+With many rows, a block of the right operand is packed into panels that stay in the L2 cache, and strips of the left
+operand sweep it from L1. With few rows the time goes into reading the weight, so it is streamed straight from its
+stored panels, several at once. Both add in the same order, so a row's result does not depend on the other rows.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from einloom._backends.cpu.calling import Demand, KernelCode, Resolve, scratch_bytes
+from einloom._backends.cpu.code import (
+    Condition,
+    Index,
+    Val,
+    ceil_divide,
+    dot,
+    is_static,
+    larger,
+    product,
+    select,
+    smaller,
+)
+from einloom._backends.cpu.elements import Pointer, widened
+from einloom._backends.cpu.target import Target
+from einloom._backends.cpu.terms import Evaluation, cycles_per_element
+from einloom._backends.cpu.tiles import Matrix, multiply_tile, pack_lines, pack_matrix
+from einloom._lowering.kernels import Argument, PackKernel, ProductKernel, Ref
+
+_DEPTH_BLOCK = 768  # a strip of the left operand this deep fits in L1
+_BLOCK_BYTES = 224 << 10  # of packed panels, to share L2 with what streams past
+_MOST_COLUMNS = 256
+_MOST_ROWS = 576
+_STREAMED_ROWS = 24
+_STREAMS = 4
+_LOOK_AHEAD_BYTES = 512
+_STRIP_LANES = 8  # a packed strip of the left operand has its rows as the lanes of one panel
+
+
+class _Blocking(NamedTuple):
+    """Computed alike from ints, for the demand, and from run-time values, in the kernel."""
+
+    width: int
+    panels: Any
+    rows: Any  # in a block
+    row_blocks: Any
+    depths: list[Any]  # of a block, for each product
+    depth_blocks: Any
+    block_panels: Any
+    result_rows: Any  # how many rows of partial results are alive at once
+    result_columns: Any
+
+
+def _blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, depths: list[Index]) -> _Blocking:
+    width, tile = target.panel_width(kernel.dtype), target.tile_rows
+    panels = ceil_divide(n, width)
+    # A narrow product has few panels to share among threads, and packs them cheaply, so it takes fewer rows at a time.
+    row_blocks = larger(ceil_divide(m, smaller(larger(panels * (2 * width), 48), _MOST_ROWS)), 1)
+    rows = larger(ceil_divide(ceil_divide(m, row_blocks), tile), 1) * tile
+    deepest: Index = 1
+    for depth in depths:
+        deepest = larger(deepest, depth)
+    depth_blocks = ceil_divide(deepest, _DEPTH_BLOCK)
+    block_depths = [larger(ceil_divide(ceil_divide(depth, depth_blocks), width), 1) * width for depth in depths]
+    fitting = _BLOCK_BYTES // (sum(block_depths) * (width * kernel.dtype.itemsize))
+    block_panels = larger(smaller(smaller(fitting, _MOST_COLUMNS // width), panels), 1)
+    block_panels = select(m <= _STREAMED_ROWS, ceil_divide(block_panels, _STREAMS) * _STREAMS, block_panels)
+    result_rows = larger(select(depth_blocks > 1, rows, tile), _STREAMED_ROWS)
+    result_columns = ceil_divide(block_panels, _STREAMS) * (_STREAMS * width)
+    return _Blocking(
+        width, panels, rows, ceil_divide(m, rows), block_depths, depth_blocks, block_panels, result_rows, result_columns
+    )
+
+
+def _scratch_parts(blocking: _Blocking, depth: Any) -> tuple[Any, Any, Any]:
+    """Elements for one product's packed block, packed strip and partial results."""
+    block = depth * blocking.block_panels * blocking.width
+    return block, depth * _STRIP_LANES, blocking.result_rows * blocking.result_columns
+
+
+def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
+    m, n, entries = size(kernel.m), size(kernel.n), math.prod(map(size, kernel.batch))
+    depths = [size(factors.k) for factors in kernel.products]
+    blocking = _blocking(kernel, target, m, n, [*depths])
+    parts = [part for depth in blocking.depths for part in _scratch_parts(blocking, depth)]
+    cost = (
+        entries * n * (sum(depths) * (m + 6) / (2 * target.lanes(kernel.dtype)) + m * cycles_per_element(kernel.body))
+    )
+    return Demand(entries * blocking.row_blocks * blocking.panels, int(cost), scratch_bytes(kernel.dtype, *parts))
+
+
+def generate(code: KernelCode, kernel: ProductKernel) -> None:
+    m, n, batch = code.size(kernel.m), code.size(kernel.n), code.sizes(kernel.batch)
+    blocking = _blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
+    products = [_Product(code, kernel, blocking, number) for number in range(len(kernel.products))]
+    streamed: Condition = m <= _STREAMED_ROWS if all(p.packed_across for p in products) else False
+    grid = [*batch, blocking.row_blocks, blocking.panels]
+    for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
+        top = row_block * blocking.rows
+        height = m if is_static(blocking.row_blocks, 1) else smaller(m - top, blocking.rows)
+        even = ceil_divide(stop - start, larger(ceil_divide(stop - start, blocking.block_panels), 1))
+        for panel, panels in code.blocks(start, stop, select(streamed, blocking.block_panels, even)):
+            left = panel * blocking.width
+            block = _Block(entry, top, height, panel, panels, left, smaller(panels * blocking.width, n - left))
+            _compute_block(code, kernel, blocking, products, block, streamed)
+
+
+class _Block(NamedTuple):
+    entry: list[Index]
+    top: Index
+    height: Index
+    panel: Index
+    panels: Index
+    left: Index
+    columns: Index
+
+
+def _compute_block(
+    code: KernelCode,
+    kernel: ProductKernel,
+    blocking: _Blocking,
+    products: list[_Product],
+    block: _Block,
+    streamed: Condition,
+) -> None:
+    rounds = select(streamed, 1, blocking.depth_blocks)
+    for layer in code.range(0, rounds):
+        for _ in code.when(~streamed if isinstance(streamed, Val) else not streamed):
+            for item in products:
+                item.pack_block(block, layer)
+        for row, rows in code.blocks(0, block.height, select(streamed, _STREAMED_ROWS, code.target.tile_rows)):
+            results = [item.results.at(select(rounds > 1, row, 0)) for item in products]
+            for streaming in code.branches(streamed):
+                for item, result in zip(products, results):
+                    if streaming:
+                        item.stream(block, result)
+                    else:
+                        item.sweep(block, layer, row, rows, result)
+            for _ in code.when(layer + 1 >= rounds):
+                _epilogue(code, kernel, block, row, rows, results)
+
+
+def _epilogue(
+    code: KernelCode, kernel: ProductKernel, block: _Block, first: Index, rows: Index, results: list[Matrix]
+) -> None:
+    lanes = code.target.lanes(kernel.dtype)
+    widths = [lanes] if isinstance(kernel.n, int) and kernel.n % lanes == 0 else [lanes, 1]
+    terms: Any = kernel.body.terms
+    for row in code.range(0, rows):
+        for column, width in code.spans(block.columns, widths):
+            position = [*block.entry, block.top + first + row, block.left + column]
+            sums = [result.at(row, column).start.load(width) for result in results]
+            supplied = {i: sums[term.detail[0]] for i, term in enumerate(terms) if term.operation == "product"}
+            Evaluation(code, kernel.body, position, len(position) - 1, width, supplied.get).store(kernel.body.stores)
+
+
+class _Product:
+    """One of a kernel's products."""
+
+    def __init__(self, code: KernelCode, kernel: ProductKernel, blocking: _Blocking, number: int) -> None:
+        self._code, self._blocking, self._width = code, blocking, blocking.width
+        self._left, self._right, k = kernel.products[number]
+        self._k, self._m, self._depth = code.size(k), code.size(kernel.m), blocking.depths[number]
+        parts = [code.scratch(kernel.dtype, elements) for elements in _scratch_parts(blocking, self._depth)]
+        self._block, self._strip = parts[:2]
+        self.results = Matrix(parts[2], blocking.result_columns, 1)
+        self.packed_across = self._right.panel_axis == len(self._right.strides) - 1
+        self._ready = self.packed_across and self._right.dtype == kernel.dtype
+        self._left_ready = self._left.dtype == kernel.dtype and self._left.strides[-1] in (0, 1)
+
+    def _matrix(self, ref: Ref, block: _Block) -> Matrix:
+        *batch, down, across = self._code.sizes(ref.strides)
+        return Matrix(self._code.pointer(ref).at(dot(block.entry, batch)), down, across)
+
+    def _layer(self, layer: Index) -> tuple[Index, Index]:
+        """Where a block of the depth starts, and how deep it is."""
+        if (
+            isinstance(self._k, int)
+            and isinstance(self._depth, int)
+            and is_static(self._blocking.depth_blocks, self._k // self._depth)
+            and self._k % self._depth == 0
+        ):
+            return layer * self._depth, self._depth
+        return layer * self._depth, smaller(larger(self._k - layer * self._depth, 0), self._depth)
+
+    def pack_block(self, block: _Block, layer: Index) -> None:
+        code, width, right = self._code, self._width, self._matrix(self._right, block)
+        (start, depth), size = self._layer(layer), self._depth * width
+        if self._ready:
+            return
+        if self._right.panel_axis is None:
+            pack_matrix(code, self._block, width, right.at(start, block.left), depth, block.columns, size)
+            return
+        for panel in code.range(0, block.panels):
+            target = self._block.at(panel * size)
+            if self.packed_across:
+                pack_matrix(
+                    code,
+                    target,
+                    width,
+                    right.at(start, block.panel + panel)._replace(column_stride=1),
+                    depth,
+                    width,
+                    size,
+                )
+                continue
+
+            # The weight was packed for the forward product, and this is its transpose.
+            def line(j: Index, panel: Index = panel) -> Pointer:
+                return right.at(start // width, block.left + smaller(panel * width + j, block.columns - 1)).start
+
+            pack_lines(code, target, width, line, depth, 1, lambda k: k // width * right.row_stride + k % width)
+
+    def sweep(self, block: _Block, layer: Index, row: Index, rows: Index, result: Matrix) -> None:
+        """One strip of rows times the whole block."""
+        start, depth = self._layer(layer)
+        left = self._matrix(self._left, block).at(block.top + row, start)
+        if not self._left_ready:
+            left = self._pack_strip(left, rows, depth)
+        panels = Matrix(self._block, self._width, self._depth * self._width)
+        if self._ready:
+            panels = self._matrix(self._right, block).at(start, block.panel)
+        only_row = not self.packed_across and is_static(self._m, 1)
+        tile, streams = (1, _STREAMS) if only_row else (self._code.target.tile_rows, 1)
+        for panel in self._code.range(0, block.panels, streams):
+            sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
+            target = result.at(0, panel * self._width)
+            multiply_tile(self._code, left, tile, rows, sources, self._width, depth, target, layer > 0)
+
+    def _pack_strip(self, left: Matrix, rows: Index, depth: Index) -> Matrix:
+        code, tile = self._code, self._code.target.tile_rows
+        whole: Condition = rows >= tile if is_static(left.row_stride, 1) else False
+        for contiguous in code.branches(whole):
+            if not contiguous:
+                pack_lines(
+                    code,
+                    self._strip,
+                    _STRIP_LANES,
+                    lambda j: left.at(smaller(j, rows - 1)).start,
+                    depth,
+                    left.column_stride,
+                )
+                continue
+            for k in code.range(0, depth):
+                source, target = left.at(0, k).start, self._strip.at(k * _STRIP_LANES)
+                source.at(3 * tile).prefetch()
+                for first, count in ((0, 4), (4, tile - 4)):
+                    target.at(first).store(widened(source.at(first).load(count), target.dtype))
+        return Matrix(self._strip, 1, _STRIP_LANES)
+
+    def stream(self, block: _Block, result: Matrix) -> None:
+        """All the rows, which are few, times the block as it is stored."""
+        code, m = self._code, self._m
+        vectors = code.target.tile_vectors
+        for single in code.branches(m <= 1):
+            if single:
+                self._stream(block, result, 1, _STREAMS if vectors < 4 else 2)
+                continue
+            for few in code.branches(m <= 3):
+                self._stream(block, result, *((3, 2) if few else (code.target.tile_rows, 1)))
+
+    def _stream(self, block: _Block, result: Matrix, tile: int, streams: int) -> None:
+        code, left, right = self._code, self._matrix(self._left, block), self._matrix(self._right, block)
+        ahead = max(_LOOK_AHEAD_BYTES // (self._width * self._right.dtype.itemsize), 1)
+        for panel in code.range(0, block.panels, streams):
+            for layer in code.range(0, self._blocking.depth_blocks):
+                start, depth = self._layer(layer)
+                numbers = [block.panel + smaller(panel + i, block.panels - 1) for i in range(streams)]
+                sources = [right.at(start, number).start for number in numbers]
+                for row, rows in code.blocks(0, self._m, tile) if tile == code.target.tile_rows else [(0, self._m)]:
+                    target = result.at(row, panel * self._width)
+                    multiply_tile(
+                        code, left.at(row, start), tile, rows, sources, self._width, depth, target, layer > 0, ahead
+                    )
+
+
+def packing_demand(kernel: PackKernel, _: Target, __: Resolve) -> Demand:
+    return Demand(kernel.layout.shape[0], math.prod(kernel.layout.shape))
+
+
+def generate_packing(code: KernelCode, kernel: PackKernel) -> None:
+    outputs, depth, width, outputs_first = kernel.layout
+    source, target = [code.pointer(Ref(Argument(number), 0, kernel.dtype, ())) for number in range(2)]
+    matrix = Matrix(source, 1, depth) if outputs_first else Matrix(source, outputs, 1)
+    first, last = code.share(kernel.layout.shape[0])
+    columns = smaller(last * width, outputs) - first * width
+    pack_matrix(
+        code, target.at(first * depth * width), width, matrix.at(0, first * width), depth, columns, depth * width
+    )

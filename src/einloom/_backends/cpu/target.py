@@ -1,0 +1,96 @@
+"""What the kernels need to know about a CPU. One set of kernels serves them all."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from einloom._errors import DeviceError
+from einloom._ir.dtypes import DType
+
+_AVX2 = ("avx", "avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# LLVM does not tell what a name implies, and aborts on some that it does not know.
+_NAMED_CPUS: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {
+        **dict.fromkeys(["x86-64", "x86-64-v2", "core2", "nehalem", "westmere"], ()),
+        **dict.fromkeys(["sandybridge", "ivybridge"], ("avx",)),
+        **dict.fromkeys(["x86-64-v3", "haswell", "broadwell", "skylake", "alderlake"], _AVX2),
+        **dict.fromkeys(["znver1", "znver2", "znver3"], _AVX2),
+        **dict.fromkeys(["x86-64-v4", "skylake-avx512", "cascadelake", "icelake-server", "sapphirerapids"], _AVX512),
+        **dict.fromkeys(["znver4", "znver5"], _AVX512),
+    },
+    "aarch64": dict.fromkeys(["generic", "cortex-a72", "neoverse-n1", "neoverse-v1", "neoverse-v2", "apple-m1"], ()),
+}
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str  # as LLVM takes them
+    vector_bytes: int
+    registers: int
+    converts_float16: bool
+    present: tuple[str, ...]  # the features that decide the above
+
+    @property
+    def architecture(self) -> str:
+        return _architecture(self.triple)
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    @property
+    def tile_rows(self) -> int:
+        return 6
+
+    @property
+    def tile_vectors(self) -> int:
+        """With `tile_rows` this fills three quarters of the registers with accumulators."""
+        return self.registers // 8
+
+    def panel_width(self, dtype: DType) -> int:
+        return self.tile_vectors * self.lanes(dtype)
+
+
+def _architecture(triple: str) -> str:
+    name = triple.split("-")[0]
+    return "aarch64" if name == "arm64" else name
+
+
+def describe_cpu(triple: str, cpu: str, present: tuple[str, ...], features: str = "") -> Target:
+    if _architecture(triple) == "aarch64":
+        return Target(triple, cpu, features, 16, 32, True, ("neon",))
+    used = tuple(name for name in _AVX512 if name in present)
+    if used == _AVX512:
+        return Target(triple, cpu, features, 64, 32, True, used)
+    return Target(triple, cpu, features, 32 if "avx" in used else 16, 16, "f16c" in used, used)
+
+
+def host_target() -> Target:
+    """This machine, or the CPU that EINLOOM_CPU names."""
+    return _target(os.environ.get("EINLOOM_CPU", ""))
+
+
+@cache
+def _target(requested: str) -> Target:
+    triple = llvm.get_process_triple()
+    try:
+        found: dict[str, bool] = dict(llvm.get_host_cpu_features())
+    except RuntimeError:
+        found = {}
+    present = tuple(name for name, has in found.items() if has)
+    # Whatever a CPU's name promises, never use an instruction that this machine lacks.
+    absent = [f"-{name}" for name, has in sorted(found.items()) if not has]
+    if requested in ("", "native"):
+        features = ",".join([*[f"+{name}" for name in sorted(present)], *absent])
+        return describe_cpu(triple, llvm.get_host_cpu_name(), present, features)
+    known = _NAMED_CPUS.get(_architecture(triple), {})
+    if requested not in known:
+        raise DeviceError(f"EINLOOM_CPU={requested} is not a CPU that einloom knows; use one of {', '.join(known)}")
+    if missing := [name for name in known[requested] if name not in present]:
+        raise DeviceError(f"EINLOOM_CPU={requested} needs {', '.join(missing)}, which this machine lacks; unset it")
+    return describe_cpu(triple, requested, known[requested], ",".join(absent))

@@ -1,0 +1,137 @@
+"""The register tile at the heart of every product, and the packing that feeds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from einloom._backends.cpu.code import Code, Condition, Index, Val, Variable, is_static, smaller
+from einloom._backends.cpu.elements import IN_REGISTER, Pointer, decode, widened
+from einloom._backends.cpu.functions import fma
+
+
+class Matrix(NamedTuple):
+    start: Pointer
+    row_stride: Index
+    column_stride: Index
+
+    def at(self, row: Index, column: Index = 0) -> Matrix:
+        return self._replace(start=self.start.at(row * self.row_stride + column * self.column_stride))
+
+    @property
+    def transposed(self) -> Matrix:
+        return Matrix(self.start, self.column_stride, self.row_stride)
+
+
+def multiply_tile(
+    code: Code,
+    left: Matrix,
+    rows: int,
+    valid_rows: Index,
+    panels: Sequence[Pointer],
+    panel_stride: Index,
+    depth: Index,
+    result: Matrix,
+    accumulate: Condition,
+    look_ahead: int = 0,
+) -> None:
+    """`result[:rows] (+)= left[:rows, :depth] @ panels`, side by side, each panel's rows `panel_stride` apart.
+
+    Rows past `valid_rows` repeat the last valid one, so `result` needs room for them but `left` is never overrun.
+    Each result is one chain of multiply-adds in order of depth, so it does not depend on the tile's shape.
+    """
+    dtype = result.start.dtype
+    lanes, width = code.target.lanes(dtype), code.target.panel_width(dtype)
+    columns = [panel.at(offset) for panel in panels for offset in range(0, width, lanes)]
+    starts = [left.at(smaller(row, valid_rows - 1) if row else 0).start for row in range(rows)]
+    sums = [[Variable(code.constant(0, IN_REGISTER[dtype], lanes)) for _ in columns] for _ in starts]
+
+    def step(k: Index) -> None:
+        if look_ahead:
+            for panel in panels:
+                for line in range(0, width, 64 // panel.dtype.itemsize):
+                    panel.at((k + look_ahead) * panel_stride + line).prefetch()
+        factors = [widened(column.at(k * panel_stride).load(lanes), dtype) for column in columns]
+        for start, row in zip(starts, sums):
+            element = widened(start.at(k * left.column_stride).load(), dtype).splat(lanes)
+            for factor, total in zip(factors, row):
+                total.set(fma(element, factor, total.get()))
+
+    for k, count in code.spans(depth, [2, 1]):
+        for i in range(count):
+            step(k + i)
+    finished = [(result.at(r, c * lanes).start, s.get()) for r, row in enumerate(sums) for c, s in enumerate(row)]
+    for adding in code.branches(accumulate):
+        for place, value in finished:
+            place.store(place.load(lanes) + value if adding else value)
+
+
+def _transposed(rows: list[Val]) -> list[Val]:
+    """A square of vectors, by swapping ever smaller blocks across the diagonal."""
+    size, block = len(rows), len(rows) // 2
+    while block:
+        low = [i if not i & block else size + i - block for i in range(size)]
+        high = [i + block if not i & block else size + i for i in range(size)]
+        for first in (i for i in range(size) if not i & block):
+            a, b = rows[first], rows[first + block]
+            rows[first], rows[first + block] = a.shuffle(low, b), a.shuffle(high, b)
+        block //= 2
+    return rows
+
+
+def pack_lines(
+    code: Code,
+    panel: Pointer,
+    width: int,
+    line: Callable[[Index], Pointer],
+    depth: Index,
+    stride: Index,
+    offset_of: Callable[[Index], Index] | None = None,
+) -> None:
+    """`panel[k, j] = line(j)[k * stride]` for `j < width`: each line of the source becomes one lane.
+
+    `offset_of` replaces `k * stride` for lines that are contiguous only in aligned stretches.
+    """
+    side = min(width, 8 if panel.dtype.itemsize <= 4 else 4) if is_static(stride, 1) else 1
+    for first in code.range(0, width, side):
+        lines = [line(first + j) for j in range(side)]
+        for k, count in code.spans(depth, [side, 1]):
+            offset = k * stride if offset_of is None else offset_of(k)
+            square = [_fetch(source.at(offset), count, panel) for source in lines]
+            for i, across in enumerate(_transposed(square) if count == side else [code.vector(square)]):
+                panel.at((k + i) * width + first).store_bits(across)
+
+
+def pack_rows(
+    code: Code, panels: Pointer, width: int, panel_size: Index, source: Matrix, depth: Index, columns: Index
+) -> None:
+    """Cut `source[:depth, :columns]`, whose rows are contiguous, into panels. Spare lanes repeat the last column."""
+    whole = columns // width
+    for k in code.range(0, depth):
+        row, target = source.at(k).start, panels.at(k * width)
+        for panel in code.range(0, whole):
+            target.at(panel * panel_size).store_bits(_fetch(row.at(panel * width), width, panels))
+        for _ in code.when(whole * width < columns):
+            for j in code.range(0, width):
+                element = _fetch(row.at(smaller(whole * width + j, columns - 1)), 1, panels)
+                target.at(whole * panel_size + j).store_bits(element)
+
+
+def pack_matrix(
+    code: Code, panels: Pointer, width: int, source: Matrix, depth: Index, columns: Index, panel_size: Index
+) -> None:
+    """Any `source[:depth, :columns]` into panels that start `panel_size` apart."""
+    if is_static(source.column_stride, 1):
+        pack_rows(code, panels, width, panel_size, source, depth, columns)
+        return
+    for first in code.range(0, columns, width):
+
+        def line(j: Index, first: Index = first) -> Pointer:
+            return source.at(0, smaller(first + j, columns - 1)).start
+
+        pack_lines(code, panels.at(first // width * panel_size), width, line, depth, source.row_stride)
+
+
+def _fetch(source: Pointer, lanes: int, target: Pointer) -> Val:
+    bits = source.load_bits(lanes)
+    return bits if source.dtype == target.dtype else widened(decode(bits, source.dtype), target.dtype)

@@ -1,0 +1,1 @@
+"""Running plans: threads, the kernel cache, and executables."""

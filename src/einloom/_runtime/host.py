@@ -1,0 +1,62 @@
+"""This machine, and the settings that describe how to use it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+from einloom._errors import ArgumentError
+
+_MOST_THREADS = 1024
+
+
+@cache
+def _quota() -> float:
+    """How many cores' worth of time the cgroup allows."""
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return int(quota) / int(period)
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = [Path(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us").read_text() for name in ("quota", "period")]
+        if int(quota) > 0:
+            return int(quota) / int(period)
+    return _MOST_THREADS
+
+
+def thread_count() -> int:
+    setting = os.environ.get("EINLOOM_THREADS", "").strip()
+    if not setting:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return max(1, min(cores, math.ceil(_quota())))
+    if not setting.isdecimal() or not 1 <= int(setting) <= _MOST_THREADS:
+        raise ArgumentError(f"EINLOOM_THREADS={setting} must be a whole number from 1 to {_MOST_THREADS}, or unset")
+    return int(setting)
+
+
+def cache_folder() -> Path:
+    if setting := os.environ.get("EINLOOM_CACHE"):
+        return Path(os.path.expanduser(setting))
+    platform: str = sys.platform
+    default = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(platform, "~/.cache")
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)) / "einloom"
+
+
+def describe() -> dict[str, str]:
+    """What `einloom info` prints."""
+    from einloom._backends.cpu.native import llvm_version
+    from einloom._backends.cpu.target import host_target
+
+    target = host_target()
+    return {
+        "CPU": f"{target.cpu} ({target.architecture})",
+        "features": " ".join(target.present) or "none beyond the architecture's own",
+        "vectors": f"{target.registers} registers of {8 * target.vector_bytes} bits",
+        "threads": str(thread_count()),
+        "devices": "cpu",
+        "LLVM": llvm_version(),
+        "cache folder": str(cache_folder()),
+    }

@@ -1,0 +1,46 @@
+"""Moving weights into the panels that products stream from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from einloom._backends.cpu.target import Target
+from einloom._ir.dtypes import DType
+from einloom._ir.memory import ALIGNMENT, allocate_region
+from einloom._ir.storage import Block, Panels, Storage
+from einloom._lowering.access import Buffer
+from einloom._lowering.kernels import PackKernel
+from einloom._lowering.memory import Homes
+from einloom._lowering.plan import Plan
+from einloom._lowering.steps import Step
+from einloom._runtime.pool import Pool
+from einloom._runtime.schedule import Schedule, Workspace
+
+
+def _packer(dtype: DType, layout: Panels, target: Target, pool: Pool) -> Schedule:
+    source, packed = Buffer(dtype, layout.outputs * layout.depth), Buffer(dtype, math.prod(layout.shape))
+    step = Step(PackKernel(dtype, layout), [source, packed], {source}, [packed])
+    return Schedule(Plan([step], [source], [packed], Homes(), {}, []), target, pool)
+
+
+def repack(weights: Sequence[tuple[Storage, Panels]], target: Target, pool: Pool) -> None:
+    """Each original is released as soon as it is copied. The copies share one region, so it can have huge pages."""
+    sizes = [math.prod(layout.shape) * storage.backing().itemsize for storage, layout in weights]
+    region = allocate_region(sum(sizes) + ALIGNMENT * len(sizes), "packed weights")
+    packers: dict[tuple[DType, Panels], Schedule] = {}
+    start = 0
+    for (storage, layout), size in zip(weights, sizes):
+        source = storage.block()
+        if source.layout is not None:  # passed twice, or another thread was quicker
+            continue
+        dtype = source.array.dtype
+        if (dtype, layout) not in packers:
+            packers[dtype, layout] = _packer(dtype, layout, target, pool)
+        schedule = packers[dtype, layout]
+        packed = Block(region[start : start + size].view(dtype).reshape(layout.shape), layout)
+        workspace = Workspace(schedule)
+        workspace.prepare(schedule.sizing(()), [source.address, packed.address])
+        workspace.run()
+        storage.repack(packed)
+        start += -(-size // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,128 @@
+"""`scan` and `checkpoint`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from einloom._control.checkpoint import Checkpoint
+from einloom._control.scan import Scan
+from einloom._ir.builder import emit
+from einloom._ir.extents import Extent
+from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.types import TensorType, distinct_names
+from einloom._passes.batch import one_row
+from einloom._tensor.operands import as_shape, as_type, common_dtype, dtype_error, shape_error, show, weak
+from einloom._tensor.tensor import Tensor
+from einloom._transforms.tracing import (
+    as_tree,
+    conform_tree,
+    flatten_values,
+    leaf_tensor,
+    require_callable,
+    trace_values,
+    with_arguments,
+)
+from einloom._trees import Structure, flatten, unflatten
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`. Gives the last carry and the `y`s.
+
+    The stacked results keep that axis's name, if it and they have names.
+    """
+    require_callable("scan", step)
+    leaves, of_carry = flatten(init)
+    starts = [leaf_tensor(leaf, "the carry of scan") for leaf in leaves]
+    sliced, of_xs = flatten_values(xs, "the xs of scan")
+    count = _length(sliced, length)
+    carries = [start._value for start in starts]
+
+    def body(values: list[Value]) -> Any:
+        tensors = list(map(Tensor, values))
+        returned = step(unflatten(of_carry, tensors[: len(carries)]), unflatten(of_xs, tensors[len(carries) :]))
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise dtype_error("scan needs a step that returns (carry, y); return None for a y that you do not need")
+        new = conform_tree("the carry that scan's step returns", returned[0], of_carry, types_of(carries))
+        return list(map(Tensor, new)), returned[1]
+
+    if any(start._exact is not None for start in starts):
+        carries = _settled_numbers(step, starts, of_carry, sliced, of_xs)
+    traced = trace_values(body, [*types_of(carries), *[one_row(x.type) for x in sliced]])
+    inputs, rows = traced.graph.inputs, len(carries) + len(sliced)
+    ordered = [*inputs[: len(carries)], *inputs[rows:], *inputs[len(carries) : rows]]
+    graph = Graph(ordered, traced.graph.operations, traced.graph.outputs).pruned()
+    results = emit(
+        Scan(graph, count, len(carries), len(traced.captures), bool(reverse)), *carries, *traced.captures, *sliced
+    )
+    name = next((x.names[0] for x in sliced if x.names), None)
+    types = traced.output_types
+    for i, row in enumerate(types[len(carries) :], len(carries)):
+        names = distinct_names((name, *(row.names or [None] * len(row.shape))))
+        types[i] = TensorType(row.dtype, (count, *row.shape), names)
+    final, stacked = as_tree(traced.structure, results, types)
+    return unflatten(of_carry, final), stacked
+
+
+def _settled_numbers(
+    step: Callable[[Any, Any], Any], starts: list[Tensor], of_carry: Structure, sliced: list[Value], of_xs: Structure
+) -> list[Value]:
+    """The carries, with each Python number in the dtype that one step turns it into."""
+
+    def trial(values: list[Value]) -> Any:
+        carry = [weak(value) if start._exact else Tensor(value) for start, value in zip(starts, values)]
+        returned = step(unflatten(of_carry, carry), unflatten(of_xs, map(Tensor, values[len(starts) :])))
+        return returned[0] if isinstance(returned, tuple | list) and returned else None
+
+    types = [*[(start._exact or start._value).type for start in starts], *[one_row(x.type) for x in sliced]]
+    traced = trace_values(trial, types)
+    after = traced.output_types if traced.structure == of_carry else [start._value.type for start in starts]
+    return [
+        as_type(start, common_dtype([start, Tensor(Value(type_))])) if start._exact else start._value
+        for start, type_ in zip(starts, after)
+    ]
+
+
+def _length(sliced: list[Value], length: int | None) -> Extent:
+    if any(x.rank == 0 for x in sliced):
+        raise shape_error(f"scan: each of xs needs a first axis to loop over, but they are {types_of(sliced)}")
+    lengths = {x.shape[0] for x in sliced} | set(() if length is None else as_shape("scan", [length]))
+    if len(lengths) != 1:
+        found = ", ".join([*map(show, sliced), *([] if length is None else [f"length={length}"])])
+        raise shape_error(
+            f"scan: the first axes must agree, but got {found}" if lengths else "scan needs xs or length="
+        )
+    return lengths.pop()
+
+
+def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, whose intermediate values the backward pass computes again instead of keeping them."""
+    require_callable("checkpoint", f)
+
+    @functools.wraps(f, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = flatten((args, kwargs))
+        chosen = [
+            i
+            for i, leaf in enumerate(leaves)
+            if isinstance(leaf, Tensor | np.ndarray) and not getattr(leaf, "_exact", None)
+        ]
+        values = [leaf_tensor(leaves[i], "an argument")._value for i in chosen]
+
+        def body(inputs: list[Value]) -> Any:
+            positional, keywords = unflatten(structure, with_arguments(leaves, chosen, map(Tensor, inputs)))
+            return f(*positional, **keywords)
+
+        traced = trace_values(body, types_of(values))
+        return traced.tree(emit(Checkpoint(traced.graph.pruned()), *values, *traced.captures))
+
+    return checkpointed

@@ -1,0 +1,215 @@
+"""`jit`: trace once for each kind of call, compile, and from then on only pass addresses."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from einloom._errors import ArgumentError, ShardingError
+from einloom._ir.builder import context, foreign_value
+from einloom._ir.extents import Symbol
+from einloom._ir.graph import Value
+from einloom._ir.storage import Storage
+from einloom._ir.types import TensorType
+from einloom._tensor.devices import check_device
+from einloom._tensor.operands import python_number, shape_error, to_array, weak
+from einloom._tensor.tensor import Tensor
+from einloom._transforms.tracing import (
+    as_numbers,
+    dynamic_bounds,
+    leaf_tensor,
+    make_dynamic,
+    positions,
+    require_callable,
+    trace_values,
+    with_arguments,
+)
+from einloom._trees import Node, count_leaves, flatten_into, map_trees, rebuild
+
+if TYPE_CHECKING:
+    from einloom._runtime.compiled import Compiled, Source
+
+_MOST_REMEMBERED = 4096
+_MOST_PROGRAMS = 256
+
+
+def jit(
+    f: Callable[..., Any],
+    static_argnums: int | Iterable[int] = (),
+    donate_argnums: int | Iterable[int] = (),
+    dynamic: Mapping[str, int] | None = None,
+    shard: Mapping[str, int] | None = None,
+    device: str | None = None,
+) -> Callable[..., Any]:
+    """Compile `f`. It is traced again only for new dtypes, shapes, names, structures or static arguments.
+
+    Static arguments stay Python values. Donated ones may be overwritten by the results, and raise if used again.
+    `dynamic` gives named axes an upper bound, up to which every extent runs the same machine code.
+    """
+    require_callable("jit", f)
+    check_device(device)
+    if shard and set(shard.values()) != {1}:
+        raise ShardingError(f"shard={shard} is not available: this version of einloom does not split programs")
+    static, donated = as_numbers("static_argnums", static_argnums), as_numbers("donate_argnums", donate_argnums)
+    call = _Jitted(f, static, donated, dynamic_bounds(dynamic)).call
+
+    @functools.wraps(f, updated=())
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        return call(args, kwargs)
+
+    return jitted
+
+
+class _Kind(NamedTuple):
+    """What a program is specialised to, for one leaf. Interned, and hashed by its number on each call."""
+
+    type: TensorType
+    weak: bool
+
+
+class _Seen(NamedTuple):
+    kind: int
+    extents: tuple[tuple[str, int], ...]  # of its dynamic axes
+    type: TensorType  # kept alive, since its id is the key
+
+
+class _Program(NamedTuple):
+    compiled: Compiled
+    names: tuple[str, ...]  # of its symbols
+    donated: list[int]
+    result: Node
+
+
+def _static_key(value: Any) -> Any:
+    """Tells apart what Python calls equal but programs do not: 1, 1.0 and True, or 0.0 and -0.0."""
+    if isinstance(value, tuple):
+        return type(value), tuple(map(_static_key, value))
+    return type(value), repr(value) if isinstance(value, float | np.floating) else value
+
+
+class _Jitted:
+    def __init__(
+        self, function: Callable[..., Any], static: tuple[int, ...], donated: tuple[int, ...], bounds: dict[str, int]
+    ) -> None:
+        self._function, self._static, self._donated, self._bounds = function, static, donated, bounds
+        self._kinds: dict[_Kind, int] = {}
+        self._seen: dict[Hashable, _Seen] = {}
+        self._programs: dict[Hashable, _Program] = {}
+        self._lock = threading.RLock()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        static = self._static and positions("static_argnums", self._static, len(args))
+        traced = tuple(with_arguments(args, static, [None] * len(static))) if static else args
+        if context.builder is not None:
+            tensors, keywords = map_trees(lambda leaf: leaf_tensor(leaf, "an argument of jit"), (traced, kwargs))
+            result = self._function(*with_arguments(tensors, static, [args[i] for i in static]), **keywords)
+            return map_trees(lambda leaf: leaf_tensor(leaf, "the function's result"), result)
+        leaves: list[Any] = []
+        structure = flatten_into(traced, leaves), flatten_into(kwargs, leaves) if kwargs else None
+        sources, seen = self._inspect(leaves)
+        key = structure, tuple([leaf.kind for leaf in seen]), static and tuple([_static_key(args[i]) for i in static])
+        try:
+            program = self._programs.get(key)
+        except TypeError as error:
+            raise ArgumentError(f"static arguments and static fields must be hashable ({error})") from None
+        extents = self._extents(seen) if self._bounds else {}
+        if program is None:
+            program = self._compile(key, args, static, tuple(extents))
+        if program.donated and len(set(map(id, sources))) < len(sources):
+            _share_repeated(sources)
+        call = program.compiled.prepare(sources, tuple([extents[name] for name in program.names]))
+        for position in program.donated:
+            if type(leaves[position]) is Tensor:
+                leaves[position]._value.storage = leaves[position]._exact = None
+        return rebuild(program.result, map(Tensor, call.run_once()))
+
+    def _inspect(self, leaves: Sequence[Any]) -> tuple[list[Source], list[_Seen]]:
+        """This is the hot path: a model passes hundreds of weights for every token."""
+        sources: list[Source] = []
+        seen, known = [], self._seen
+        for leaf in leaves:
+            if type(leaf) is Tensor and leaf._exact is None and (storage := leaf._value.storage) is not None:
+                value = leaf._value
+                sources.append(storage)
+                seen.append(known.get(id(value.type)) or self._remember(id(value.type), value.type, weak=False))
+                continue
+            if isinstance(leaf, np.ndarray | np.generic):
+                array, is_weak = to_array(leaf), False
+            elif isinstance(leaf, int | float):
+                array, is_weak = python_number(leaf), True
+            else:
+                tensor = leaf_tensor(leaf, "an argument of jit")
+                value = tensor._exact or tensor._value
+                if value.scope is not None:
+                    raise foreign_value(value)
+                sources.append(value.stored())
+                seen.append(self._remember(None, value.type, tensor._exact is not None))
+                continue
+            key = array.dtype, array.shape, is_weak
+            sources.append(array)
+            seen.append(known.get(key) or self._remember(key, TensorType(array.dtype, array.shape), is_weak))
+        return sources, seen
+
+    def _remember(self, key: Hashable, type_: TensorType, weak: bool) -> _Seen:
+        kind = _Kind(make_dynamic(type_, self._bounds), weak)
+        axes = zip(type_.names or (), type_.shape)
+        extents = tuple((name, size) for name, size in axes if name in self._bounds and isinstance(size, int))
+        with self._lock:
+            if len(self._seen) >= _MOST_REMEMBERED:
+                self._seen.clear()
+            seen = self._seen[key] = _Seen(self._kinds.setdefault(kind, len(self._kinds)), extents, type_)
+        return seen
+
+    def _extents(self, seen: Sequence[_Seen]) -> dict[str, int]:
+        extents: dict[str, int] = {}
+        for pairs in {leaf.extents for leaf in seen}:
+            for name, size in pairs:
+                if extents.setdefault(name, size) != size:
+                    sizes = f"{min(size, extents[name])} and {max(size, extents[name])}"
+                    raise shape_error(
+                        f'jit: the dynamic axis "{name}" has extents {sizes} in one call; rename one of them'
+                    )
+        return extents
+
+    def _compile(self, key: Any, args: Sequence[Any], static: Sequence[int], dynamic: Sequence[str]) -> _Program:
+        from einloom._runtime.compiled import Compiled  # loading LLVM is slow, and eager code never needs it
+
+        (of_args, of_kwargs), numbers, _ = key
+        donated = positions("donate_argnums", self._donated, len(args))
+        if set(donated) & set(static):
+            raise ArgumentError("jit: an argument cannot be both static and donated")
+        owners = [i for i, node in enumerate(of_args[2]) for _ in range(count_leaves(node))]
+
+        def function(values: list[Value]) -> Any:
+            tensors = iter([weak(value) if kind.weak else Tensor(value) for value, kind in zip(values, kinds)])
+            positional = with_arguments(rebuild(of_args, tensors), static, [args[i] for i in static])
+            return self._function(*positional, **(rebuild(of_kwargs, tensors) if of_kwargs else {}))
+
+        with self._lock:
+            if key in self._programs:
+                return self._programs[key]
+            all_kinds = list(self._kinds)
+            kinds = [all_kinds[number] for number in numbers]
+            traced = trace_values(function, [kind.type for kind in kinds])
+            if traced.captures:
+                raise foreign_value(traced.captures[0])
+            names = tuple(sorted(dynamic))
+            leaves = [leaf for leaf, owner in enumerate(owners) if owner in donated]
+            compiled = Compiled(traced.graph, [Symbol(name, self._bounds[name]) for name in names], leaves)
+            if len(self._programs) >= _MOST_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            program = self._programs[key] = _Program(compiled, names, leaves, traced.structure._node)
+            return program
+
+
+def _share_repeated(sources: Sequence[Source]) -> None:
+    """A tensor that is passed twice cannot be overwritten through either argument."""
+    passed = set()
+    for source in sources:
+        if id(source) in passed and isinstance(source, Storage):
+            source.exclusive = False
+        passed.add(id(source))

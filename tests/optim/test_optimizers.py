@@ -1,0 +1,138 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import einloom as el
+from einloom import optim
+
+STEPS = 7
+SHAPES = {"w": (5, 19), "b": (19,), "scale": ()}
+
+
+def draw(seed, dtype=np.float32, size=1.0):
+    rng = np.random.default_rng(seed)
+    return {name: np.asarray(size * rng.standard_normal(shape), dtype) for name, shape in SHAPES.items()}
+
+
+def gradients(dtype):
+    """Their norms lie on both sides of the clipping limit."""
+    return [draw(step + 1, dtype, size=0.01 if step % 2 else 3.0) for step in range(STEPS)]
+
+
+def descend(optimizer, params, all_grads, compiled):
+    step = el.jit(optimizer.step, donate_argnums=(0, 2)) if compiled else optimizer.step
+    params = el.tree.map(el.tensor, params)
+    state = optimizer.init(params)
+    for grads in all_grads:
+        params, state = step(params, grads, state)
+    return params, state
+
+
+def descend_in_torch(kind, options, dtype, clip_norm=None, warmup=None):
+    torch = pytest.importorskip("torch")
+    params = {name: torch.tensor(value, requires_grad=True) for name, value in draw(0, dtype).items()}
+    optimizer = getattr(torch.optim, kind)(params.values(), **options)
+    if warmup is not None:
+        schedule = pytest.importorskip("transformers").get_cosine_schedule_with_warmup(optimizer, warmup, STEPS)
+    for grads in gradients(dtype):
+        for name, p in params.items():
+            p.grad = torch.tensor(grads[name])
+        if clip_norm:
+            torch.nn.utils.clip_grad_norm_(params.values(), clip_norm)
+        optimizer.step()
+        if warmup is not None:
+            schedule.step()
+    return {name: p.detach().numpy() for name, p in params.items()}
+
+
+def assert_close(params, expected, tolerance):
+    for name, value in expected.items():
+        assert params[name].dtype == value.dtype
+        np.testing.assert_allclose(params[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-13)])
+@pytest.mark.parametrize(
+    ("kind", "options", "clip_norm"),
+    [
+        ("SGD", {"lr": 0.1}, None),
+        ("SGD", {"lr": 0.05, "momentum": 0.9}, None),
+        ("AdamW", {}, None),
+        ("AdamW", {"lr": 0.1, "betas": (0.0, 0.7), "eps": 1e-2, "weight_decay": 0.0}, None),
+        ("AdamW", {"lr": 0.1, "weight_decay": 0.3}, 1.0),
+    ],
+)
+def test_steps_equal_pytorchs(kind, options, clip_norm, dtype, tolerance, compiled):
+    optimizer = optim.sgd(**options) if kind == "SGD" else optim.adamw(**options, clip_norm=clip_norm)
+    params, state = descend(optimizer, draw(0, dtype), gradients(dtype), compiled)
+    assert_close(params, descend_in_torch(kind, options, dtype, clip_norm), tolerance)
+    assert state["step"].item() == STEPS
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("warmup", [0, 3])
+def test_a_schedule_follows_transformers(warmup, compiled):
+    optimizer = optim.adamw(optim.warmup_cosine(peak=0.1, warmup=warmup, steps=STEPS))
+    params, _ = descend(optimizer, draw(0), gradients(np.float32), compiled)
+    assert_close(params, descend_in_torch("AdamW", {"lr": 0.1}, np.float32, warmup=warmup), 1e-6)
+
+
+def test_the_schedule_ends_at_zero_and_stays_there():
+    schedule = optim.warmup_cosine(peak=2.0, warmup=4, steps=12)
+    assert [schedule(step).item() for step in (0, 1, 4, 8, 12, 20)] == pytest.approx([0, 0.5, 2, 1, 0, 0])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_updates_too_small_for_a_16_bit_parameter_add_up(dtype, compiled):
+    ones = np.ones(3, dtype)
+    params, state = descend(optim.adamw(2**-13, weight_decay=0), ones, [ones] * 64, compiled)
+    assert params.dtype == dtype and params.astype("float32").numpy().tolist() == [1 - 2**-7] * 3
+    assert state["mean"].dtype == state["variance"].dtype == np.float32
+
+
+def test_a_saved_state_continues_the_run(tmp_path):
+    optimizer, all_grads = optim.adamw(0.1), gradients(np.float16)
+    el.save(tmp_path / "run", descend(optimizer, draw(0, np.float16), all_grads[:-1], compiled=False))
+    params, state = el.load(tmp_path / "run")
+    unbroken, _ = descend(optimizer, draw(0, np.float16), all_grads, compiled=False)
+    assert_close(optimizer.step(params, all_grads[-1], state)[0], el.tree.map(np.asarray, unbroken), 0)
+
+
+def test_names_align_and_the_rate_may_be_traced():
+    w = el.tensor(np.arange(6.0).reshape(2, 3), names=("out", "in"))
+    step = el.jit(lambda lr, w: optim.sgd(lr).step([w], [w.transpose("in", "out")], optim.sgd(lr).init([w]))[0][0])
+    assert step(0.25, w).names == ("out", "in")
+    np.testing.assert_array_equal(step(0.25, w), 0.75 * w.numpy())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: optim.sgd(-1), "lr must be"),
+        (lambda: optim.sgd("fast"), "lr must be"),
+        (lambda: optim.adamw(float("nan")), "lr must be"),
+        (lambda: optim.adamw(betas=(0.9, 1)), "betas .* below 1"),
+        (lambda: optim.adamw(betas=0.9), "a pair"),
+        (lambda: optim.adamw(clip_norm=0), "pass None"),
+        (lambda: optim.warmup_cosine(1, warmup=5, steps=5), "warmup < steps"),
+        (lambda: optim.sgd(1).init({"count": el.arange(3)}), "update floats"),
+    ],
+)
+def test_bad_settings_are_named(call, message):
+    with pytest.raises(el.Error, match=message):
+        call()
+
+
+def test_gradients_and_state_must_fit_the_parameters():
+    optimizer, params = optim.adamw(), draw(0)
+    state = optimizer.init(params)
+    with pytest.raises(el.ShapeError, match=r"grads has \(19,\) where params has \(5, 19\)"):
+        optimizer.step(params, params | {"w": params["b"]}, state)
+    with pytest.raises(el.Error, match="grads must have the structure"):
+        optimizer.step(params, {"w": params["w"]}, state)
+    with pytest.raises(el.Error, match="this optimiser's init"):
+        optimizer.step(params, params, optim.sgd(1).init(params))
+    with pytest.raises(el.Error, match="other dtypes"):
+        optimizer.step(draw(0, np.float16), params, state)

@@ -35,6 +35,19 @@ def test_apply_gives_the_logits_eagerly_and_compiled(model):
         assert_allclose(apply(model.params, IDS).numpy(), model.logits(IDS).numpy(), atol=1e-4)
 
 
+def test_loss_takes_a_dynamic_length(model):
+    loss = el.jit(model.loss, dynamic={"seq": 16})
+    for length in (2, 9):
+        ids = el.tensor(IDS[:, :length], names=("batch", "seq"))
+        assert loss(model.params, ids).item() == pytest.approx(model.loss(model.params, ids).item(), rel=1e-5)
+
+
+def test_float64_params_give_float64_logits(model):
+    logits = model.apply({name: weight.astype("float64") for name, weight in model.params.items()}, IDS)
+    assert logits.dtype == np.float64
+    assert_allclose(logits.numpy(), model.logits(IDS).numpy(), atol=1e-4)
+
+
 def test_ids_come_in_many_forms(model):
     named = el.tensor(IDS.T.astype(np.int32), names=("seq", "batch"))
     for ids in (IDS.tolist(), IDS.astype(np.uint16), el.tensor(IDS.astype(np.int32)), named):

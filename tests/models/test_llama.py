@@ -57,6 +57,15 @@ def test_loss(labels):
         assert loss(model.params, IDS, labels).item() == pytest.approx(expected.item(), rel=1e-5)
 
 
+def test_gradients(tmp_path):
+    write_checkpoint(tmp_path, tie_word_embeddings=True, attention_bias=True)
+    model, peer = el.models.load(tmp_path), peer_of(tmp_path).requires_grad_(True)
+    peer(torch.tensor(IDS), labels=torch.tensor(IDS)).loss.backward()
+    gradients = el.grad(model.loss)({name: weight.astype("float32") for name, weight in model.params.items()}, IDS)
+    for name, weight in peer.named_parameters():
+        assert_allclose(gradients[name].numpy(), weight.grad.numpy(), atol=1e-5, err_msg=name)
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_transformers_opens_what_save_writes(tmp_path, tied):
     model = el.models.load(write_checkpoint(tmp_path / "base", tie_word_embeddings=tied))

@@ -155,7 +155,8 @@ def map_trees(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 def spread_prefix(prefix: Any, tree: Any, what: str) -> list[Any]:
     """One entry of `prefix` for each leaf of `tree`, where an entry (or None) may stand for a whole subtree."""
-    if prefix is None or not _is_container(type(prefix)):
+    kind: type = type(prefix)
+    if prefix is None or not _is_container(kind):
         return [prefix] * len(flatten(tree)[0])
     pairs: Any = None
     if isinstance(prefix, Mapping):
@@ -164,7 +165,7 @@ def spread_prefix(prefix: Any, tree: Any, what: str) -> list[Any]:
     elif isinstance(prefix, tuple | list):
         if isinstance(tree, tuple | list) and len(prefix) == len(tree):
             pairs = zip(prefix, tree)
-    elif type(prefix) is type(tree):
+    elif kind is type(tree):
         pairs = [(getattr(prefix, name), getattr(tree, name)) for name in _fields(tree)[0]]
     if pairs is None:
         raise ArgumentError(f"{what} {prefix!r} does not match the structure {flatten(tree)[1]}")

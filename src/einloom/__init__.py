@@ -51,7 +51,7 @@ from einloom._transforms.programs import Executable, Program, compile, spec, tra
 from einloom._transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:
-    from einloom import models, nn, random, tree
+    from einloom import models, nn, optim, random, tree
     from einloom._checkpoints.tree_file import load, save
 
 __all__ = [
@@ -111,6 +111,7 @@ __all__ = [
     "nn",
     "ones",
     "ones_like",
+    "optim",
     "pad",
     "pullback",
     "random",
@@ -145,7 +146,7 @@ __all__ = [
     "zeros_like",
 ]
 
-_SUBMODULES = ("models", "nn", "random", "tree")
+_SUBMODULES = ("models", "nn", "optim", "random", "tree")
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -34,7 +34,7 @@ _CYCLES_PER_TASK = 12_000  # less work than this is not worth handing to another
 _CYCLES_TO_WAKE_WORKERS = 100_000
 _TASKS_PER_THREAD = 2  # for short steps; more as they grow, so that threads finish together
 _MOST_TASKS_PER_THREAD = 16
-_LONG_TASK_CYCLES = 1_000_000
+_LONG_TASK_CYCLES = 3_000_000
 
 
 class _Work(NamedTuple):

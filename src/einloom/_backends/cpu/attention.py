@@ -28,7 +28,7 @@ from einloom._backends.cpu.code import (
 from einloom._backends.cpu.elements import IN_REGISTER, Pointer, decode, widened
 from einloom._backends.cpu.functions import FUNCTIONS, exp_of_negative, fma
 from einloom._backends.cpu.target import Target
-from einloom._backends.cpu.tiles import Matrix, multiply_tile, pack_lines
+from einloom._backends.cpu.tiles import Matrix, Tile, pack_lines
 from einloom._ir.dtypes import INT64, DType
 from einloom._lowering.kernels import AttentionKernel, Ref
 
@@ -170,7 +170,7 @@ class RowBlock(Addressing):
         for row, valid in self.code.blocks(0, rows, self.tile):
             for lane in self.code.range(0, self.height, self.width):
                 panel, target = right.at(0, lane).start, result.at(row, lane)
-                multiply_tile(self.code, left.at(row), self.tile, valid, [panel], self.height, depth, target, add)
+                Tile(left.at(row), self.tile, valid, [panel], self.height, depth, target, add).multiply(self.code)
 
     def key_blocks(self) -> Iterator[tuple[Index, Index]]:
         """Each block of keys that some row sees, with its masked scores in `self.scores`."""

@@ -13,7 +13,7 @@ from einloom._backends.cpu.code import Index, Variable, ceil_divide, product, se
 from einloom._backends.cpu.elements import Pointer
 from einloom._backends.cpu.functions import exp_of_negative, fma
 from einloom._backends.cpu.target import Target
-from einloom._backends.cpu.tiles import Matrix, multiply_tile, pack_matrix
+from einloom._backends.cpu.tiles import Matrix, Tile, pack_matrix
 from einloom._lowering.kernels import AttentionKernel
 
 
@@ -100,8 +100,8 @@ class _Backward(RowBlock):
         for key, valid in code.blocks(0, count, self.tile):
             for first, columns in code.blocks(0, features, self.width):
                 panel = panels.at(first * self.height)
-                multiply_tile(
-                    code, per_pair.at(key), self.tile, self.tile, [panel], self.width, self.count, sums, False
+                Tile(per_pair.at(key), self.tile, self.tile, [panel], self.width, self.count, sums, False).multiply(
+                    code
                 )
                 for row in code.range(0, valid):
                     for column, width in code.spans(columns, [self.width, 1]):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -232,6 +232,7 @@ class Code:
         self.target, self.name = target, name
         self.parameters = [Val(self, kind, 1, f"%p{i}") for i, kind in enumerate(parameters)]
         self.declarations: dict[str, str] = {}
+        self.subroutines: dict[Hashable, Code] = {}
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._count = 0
@@ -298,6 +299,25 @@ class Code:
             self.declarations[function] = f"declare void @{function}({', '.join(x.type for x in arguments)})"
         callee = f"@{function}" if isinstance(function, str) else function.name
         self.statement(f"call void {callee}({', '.join(map(str, arguments))})")
+
+    def outline(self, write: Callable[..., None], *arguments: Any) -> None:
+        """Call `write(code, *arguments)` as a function of its own, shared by all calls with the same static parts.
+
+        An inner loop then has the registers to itself, whatever surrounds it.
+        """
+        passed: list[Val] = []
+
+        def note(value: Val) -> str:
+            passed.append(value)
+            return value.type
+
+        key = write, _replace_values(arguments, note)
+        if key not in self.subroutines:
+            routine = Code(self.target, f"{self.name}.{len(self.subroutines)}", [value.kind for value in passed])
+            parameters = iter(routine.parameters)
+            write(routine, *_replace_values(arguments, lambda _: next(parameters)))
+            self.subroutines[key] = routine
+        self.run(self.subroutines[key].name, passed, declare=False)
 
     def when(self, condition: Condition) -> Iterator[None]:
         if not isinstance(condition, Val):
@@ -369,14 +389,25 @@ class Code:
             yield outer, start, stop
             position.set(position.get() + (stop - start))
 
-    def text(self) -> str:
-        header = f"define void @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
+    def text(self, linkage: str = "") -> str:
+        header = f"define {linkage} void @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
         return "\n".join([header, *self._entry, *self._lines, "ret void", "}"])
+
+
+def _replace_values(item: Any, replace: Callable[[Val], Any]) -> Any:
+    if isinstance(item, Val):
+        return replace(item)
+    if not isinstance(item, tuple | list):
+        return item
+    parts = [_replace_values(part, replace) for part in item]
+    return type(item)(*parts) if hasattr(item, "_fields") else tuple(parts)
 
 
 def module_text(functions: Sequence[Code]) -> str:
     target = functions[0].target
-    declarations = {name: text for code in functions for name, text in code.declarations.items()}
+    subroutines = [routine for code in functions for routine in code.subroutines.values()]
+    declarations = {name: text for code in (*functions, *subroutines) for name, text in code.declarations.items()}
+    definitions = [*[code.text() for code in functions], *[routine.text("internal") for routine in subroutines]]
     width = f'"prefer-vector-width"="{8 * target.vector_bytes}"' if target.architecture == "x86_64" else ""
-    parts = [f'target triple = "{target.triple}"', *declarations.values(), *[code.text() for code in functions]]
-    return "\n".join([*parts, f"attributes #0 = {{ nounwind {width} }}"])
+    attributes = f"attributes #0 = {{ nounwind noinline {width} }}"
+    return "\n".join([f'target triple = "{target.triple}"', *declarations.values(), *definitions, attributes])

@@ -36,7 +36,7 @@ def compile_object(text: str, target: Target) -> bytes:
         module.data_layout = str(machine.target_data)
         module.verify()  # LLVM would abort the process on a malformed module, where this raises
         # The generators vectorise and unroll for themselves.
-        with llvm.create_pipeline_tuning_options(speed_level=1) as options:
+        with llvm.create_pipeline_tuning_options(speed_level=2) as options:
             options.loop_vectorization = options.slp_vectorization = False
             options.loop_unrolling = options.loop_interleaving = False
             with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:

@@ -26,7 +26,7 @@ from einloom._backends.cpu.code import (
 from einloom._backends.cpu.elements import Pointer, widened
 from einloom._backends.cpu.target import Target
 from einloom._backends.cpu.terms import Evaluation, cycles_per_element
-from einloom._backends.cpu.tiles import Matrix, multiply_tile, pack_lines, pack_matrix
+from einloom._backends.cpu.tiles import Matrix, Tile, pack_lines, pack_matrix
 from einloom._lowering.kernels import Argument, PackKernel, ProductKernel, Ref
 
 _DEPTH_BLOCK = 768  # a strip of the left operand this deep fits in L1
@@ -227,7 +227,7 @@ class _Product:
         for panel in self._code.range(0, block.panels, streams):
             sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
             target = result.at(0, panel * self._width)
-            multiply_tile(self._code, left, tile, rows, sources, self._width, depth, target, layer > 0)
+            Tile(left, tile, rows, sources, self._width, depth, target, layer > 0).multiply(self._code)
 
     def _pack_strip(self, left: Matrix, rows: Index, depth: Index) -> Matrix:
         code, tile = self._code, self._code.target.tile_rows
@@ -271,9 +271,9 @@ class _Product:
                 sources = [right.at(start, number).start for number in numbers]
                 for row, rows in code.blocks(0, self._m, tile) if tile == code.target.tile_rows else [(0, self._m)]:
                     target = result.at(row, panel * self._width)
-                    multiply_tile(
-                        code, left.at(row, start), tile, rows, sources, self._width, depth, target, layer > 0, ahead
-                    )
+                    Tile(
+                        left.at(row, start), tile, rows, sources, self._width, depth, target, layer > 0, ahead
+                    ).multiply(code)
 
 
 def packing_demand(kernel: PackKernel, _: Target, __: Resolve) -> Demand:

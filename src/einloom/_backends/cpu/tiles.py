@@ -9,6 +9,9 @@ from einloom._backends.cpu.code import Code, Condition, Index, Val, Variable, is
 from einloom._backends.cpu.elements import IN_REGISTER, Pointer, decode, widened
 from einloom._backends.cpu.functions import fma
 
+CACHE_LINE = 64
+_UNROLLED = 4
+
 
 class Matrix(NamedTuple):
     start: Pointer
@@ -23,46 +26,48 @@ class Matrix(NamedTuple):
         return Matrix(self.start, self.column_stride, self.row_stride)
 
 
-def multiply_tile(
-    code: Code,
-    left: Matrix,
-    rows: int,
-    valid_rows: Index,
-    panels: Sequence[Pointer],
-    panel_stride: Index,
-    depth: Index,
-    result: Matrix,
-    accumulate: Condition,
-    look_ahead: int = 0,
-) -> None:
+class Tile(NamedTuple):
     """`result[:rows] (+)= left[:rows, :depth] @ panels`, side by side, each panel's rows `panel_stride` apart.
 
     Rows past `valid_rows` repeat the last valid one, so `result` needs room for them but `left` is never overrun.
     Each result is one chain of multiply-adds in order of depth, so it does not depend on the tile's shape.
     """
-    dtype = result.start.dtype
+
+    left: Matrix
+    rows: int
+    valid_rows: Index
+    panels: Sequence[Pointer]
+    panel_stride: Index
+    depth: Index
+    result: Matrix
+    accumulate: Condition
+    look_ahead: int = 0  # how many rows of the panels to prefetch ahead
+
+    def multiply(self, code: Code) -> None:
+        starts = [self.left.at(smaller(row, self.valid_rows - 1) if row else 0).start for row in range(self.rows)]
+        code.outline(_multiply, self._replace(valid_rows=0, left=self.left._replace(row_stride=0)), starts)
+
+
+def _multiply(code: Code, tile: Tile, starts: Sequence[Pointer]) -> None:
+    dtype = tile.result.start.dtype
     lanes, width = code.target.lanes(dtype), code.target.panel_width(dtype)
-    columns = [panel.at(offset) for panel in panels for offset in range(0, width, lanes)]
-    starts = [left.at(smaller(row, valid_rows - 1) if row else 0).start for row in range(rows)]
+    columns = [panel.at(offset) for panel in tile.panels for offset in range(0, width, lanes)]
     sums = [[Variable(code.constant(0, IN_REGISTER[dtype], lanes)) for _ in columns] for _ in starts]
-
-    def step(k: Index) -> None:
-        if look_ahead:
-            for panel in panels:
-                for line in range(0, width, 64 // panel.dtype.itemsize):
-                    panel.at((k + look_ahead) * panel_stride + line).prefetch()
-        factors = [widened(column.at(k * panel_stride).load(lanes), dtype) for column in columns]
-        for start, row in zip(starts, sums):
-            element = widened(start.at(k * left.column_stride).load(), dtype).splat(lanes)
-            for factor, total in zip(factors, row):
-                total.set(fma(element, factor, total.get()))
-
-    for k, count in code.spans(depth, [2, 1]):
-        for i in range(count):
-            step(k + i)
-    finished = [(result.at(r, c * lanes).start, s.get()) for r, row in enumerate(sums) for c, s in enumerate(row)]
-    for adding in code.branches(accumulate):
-        for place, value in finished:
+    unrolled = _UNROLLED if len(tile.panels) == 1 else 2
+    for first, count in code.spans(tile.depth, [unrolled, 1]):
+        if count == unrolled:
+            for panel in tile.panels if tile.look_ahead else ():
+                for line in range(0, count * width, CACHE_LINE // panel.dtype.itemsize):
+                    panel.at((first + tile.look_ahead) * tile.panel_stride + line).prefetch()
+        for k in (first + i for i in range(count)):
+            factors = [widened(column.at(k * tile.panel_stride).load(lanes), dtype) for column in columns]
+            for start, totals in zip(starts, sums):
+                element = widened(start.at(k * tile.left.column_stride).load(), dtype).splat(lanes)
+                for factor, total in zip(factors, totals):
+                    total.set(fma(element, factor, total.get()))
+    places = [(tile.result.at(r, c * lanes).start, s.get()) for r, row in enumerate(sums) for c, s in enumerate(row)]
+    for adding in code.branches(tile.accumulate):
+        for place, value in places:
             place.store(place.load(lanes) + value if adding else value)
 
 

@@ -1,0 +1,34 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in three sentences how a loom works.
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/product
+	$(BIN)/einloom generate "$(MODEL)" "$(PROMPT)"
+
+test: $(VENV)/development
+	$(BIN)/pytest -q
+
+lint: $(VENV)/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/development
+	$(BIN)/python -m benchmarks
+
+$(VENV)/product: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# PyTorch goes first and by its exact version, or pip may pick a CUDA build of several gigabytes.
+$(VENV)/development: $(VENV)/product
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable ".[dev,peers]"
+	touch $@

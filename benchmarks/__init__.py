@@ -1,0 +1,1 @@
+"""Side-by-side measurements. Run `python -m benchmarks` from the repository root, with nothing else running."""

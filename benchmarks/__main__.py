@@ -1,0 +1,35 @@
+"""`python -m benchmarks [name ...]` prints the table in docs/performance.md."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import subprocess
+import sys
+
+NAMES = ("matmul", "generation", "startup", "training")
+# Some machines set these to work around old OpenBLAS builds. They would slow the peer down.
+_HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(NAMES):
+        sys.exit(f"there is no benchmark {', '.join(unknown)}; choose from {', '.join(NAMES)}")
+    if "BENCHMARK_PROCESS" in os.environ:
+        for comparison in importlib.import_module(f"benchmarks.{names[0]}").compare():
+            print(comparison, flush=True)
+        return
+    from einloom._runtime.host import describe
+
+    machine = describe()
+    print(f"{machine['CPU']}, {machine['threads']} threads\n")
+    print("| work | einloom | peer | einloom's advantage (range) | goal |\n|---|---|---|---|---|", flush=True)
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], machine["threads"])
+    quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error", "BENCHMARK_PROCESS": "1"}
+    environment = {name: value for name, value in os.environ.items() if name not in _HANDICAPS} | threads | quiet
+    for name in names or NAMES:
+        subprocess.run([sys.executable, "-m", "benchmarks", name], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,49 @@
+"""Prefill and decoding against Transformers on PyTorch, both in float32 and both through `generate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+import einloom as el
+from benchmarks.harness import MODEL, Comparison, interleave, rate, seconds
+
+PREFILLED = 512
+DECODED = 64
+
+Generate = Callable[[list[int], int], list[int]]
+
+
+def prompt(length: int) -> list[int]:
+    return np.random.default_rng(0).integers(1000, 20000, length).tolist()
+
+
+def prefill_seconds(generate: Generate) -> float:
+    return seconds(lambda: generate(prompt(PREFILLED), 1))
+
+
+def decode_seconds(generate: Generate) -> float:
+    """For the tokens after the first, which belongs to the prompt."""
+    return seconds(lambda: generate(prompt(16), DECODED + 1)) - seconds(lambda: generate(prompt(16), 1))
+
+
+def compare() -> Iterator[Comparison]:
+    model, peer = el.models.load(MODEL), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    peer.generation_config.eos_token_id = None
+
+    def ours(ids: list[int], count: int) -> list[int]:
+        return model.generate(ids, max_tokens=count, ignore_eos=True).tokens
+
+    @torch.inference_mode()
+    def theirs(ids: list[int], count: int) -> list[int]:
+        return peer.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
+
+    for length, count in ((16, DECODED + 1), (PREFILLED, 1)):
+        assert ours(prompt(length), count) == theirs(prompt(length), count), "the two disagree on the tokens"
+    timings = interleave(lambda: decode_seconds(ours), lambda: decode_seconds(theirs), rounds=5)
+    yield Comparison("decode", "Transformers", *timings, rate(DECODED, "tok/s"), goal=4)
+    timings = interleave(lambda: prefill_seconds(ours), lambda: prefill_seconds(theirs), rounds=7)
+    yield Comparison(f"prefill {PREFILLED}", "Transformers", *timings, rate(PREFILLED, "tok/s"), goal=1.5)

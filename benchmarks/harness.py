@@ -1,0 +1,63 @@
+"""Interleaved timing. A machine's speed drifts, so only the ratio within each round counts."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SETTLE_SECONDS = 0.3  # for the other side's threads to stop spinning
+
+
+@dataclass
+class Comparison:
+    work: str
+    peer: str
+    ours: list[float]  # seconds, or another cost, for each round
+    theirs: list[float]
+    show: Callable[[float], str]
+    goal: float
+
+    def __str__(self) -> str:
+        ratios = sorted(theirs / ours for ours, theirs in zip(self.ours, self.theirs))
+        ratio = statistics.median(ratios)
+        ours, theirs = [self.show(statistics.median(side)) for side in (self.ours, self.theirs)]
+        verdict = "" if ratio >= self.goal else " (short)"
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        return f"| {self.work} | {ours} | {self.peer}, {theirs} | {ratio:.2f}× ({spread}) | {self.goal}×{verdict} |"
+
+
+def seconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def interleave(ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> tuple[list[float], list[float]]:
+    """Each function measures itself. One round is thrown away, and the two take turns going first."""
+    results: tuple[list[float], list[float]] = [], []
+    for number in range(rounds + 1):
+        for side in (0, 1) if number % 2 else (1, 0):
+            time.sleep(_SETTLE_SECONDS)
+            results[side].append((ours, theirs)[side]())
+    return results[0][1:], results[1][1:]
+
+
+def rate(amount: float, unit: str) -> Callable[[float], str]:
+    return lambda elapsed: f"{amount / elapsed:,.0f} {unit}"
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
+def peak_memory(script: str) -> float:
+    """The most resident memory, in bytes, of a new Python process that runs `script`."""
+    # Not getrusage, whose peak starts from that of the process which forked it.
+    report = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    done = subprocess.run([sys.executable, "-c", script + report], capture_output=True, text=True, check=True)
+    return 1024 * float(done.stdout.split()[-1])

@@ -159,10 +159,13 @@ class _AdamW(Optimizer):
         return update
 
 
+def joint_norm(gradients: Sequence[Tensor]) -> Tensor:
+    return el.sqrt(sum(((gradient * gradient).sum() for gradient in gradients), el.zeros(())))
+
+
 def _clipped(gradients: Sequence[Tensor], limit: float) -> list[Tensor]:
     """As `torch.nn.utils.clip_grad_norm_`."""
-    norm = el.sqrt(sum(((gradient * gradient).sum() for gradient in gradients), el.zeros(())))
-    factor = el.minimum(limit / (norm + 1e-6), 1)
+    factor = el.minimum(limit / (joint_norm(gradients) + 1e-6), 1)
     return [gradient * factor.astype(gradient.dtype) for gradient in gradients]
 
 

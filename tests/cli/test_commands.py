@@ -67,7 +67,7 @@ def test_chat_stops_at_piped_input_that_is_not_utf8():
         (["a", "--precision", "bfloat16"], "precision="),
         (["a", "--device", "cuda"], "device="),
         (["a", "--shards", "2"], "shards="),
-        (["a", "--adapter", "folder"], "adapter="),
+        (["a", "--adapter", "folder"], "no adapter folder"),
     ],
 )
 def test_an_error_is_one_line_on_stderr(arguments, message):

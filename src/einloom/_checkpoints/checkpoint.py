@@ -5,18 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
 
 from einloom._checkpoints import hub, layout
 from einloom._checkpoints.config import Settings
 from einloom._checkpoints.files import as_path, parse_object, read_document, replacing
-from einloom._checkpoints.tensor_file import StoredTensor, read_tensor_file, write_tensor_file
+from einloom._checkpoints.tensor_file import Deferred, StoredTensor, read_tensor_file, write_tensor_file
 from einloom._errors import CheckpointError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -26,6 +22,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 class Checkpoint:
     """All of a checkpoint but its weights, held in memory so that saving does not depend on the folder."""
 
+    source: str  # the hub id or the absolute path
     folder: Path
     documents: Mapping[str, bytes]
 
@@ -51,11 +48,12 @@ class Checkpoint:
             weights[name] = files[file][name]
         return weights
 
-    def save(self, folder: Path, weights: Mapping[str, NDArray[Any]], **config_changes: object) -> None:
+    def save(self, folder: Path, weights: Mapping[str, Deferred], **config_changes: object) -> None:
         """Write these documents with other weights. Each file is replaced in one step, the config last."""
         config = {**self.settings(layout.CONFIG).values, **config_changes}
-        # Transformers loads in the dtype that the config names, under either key.
-        dtype = Counter(array.dtype.name for array in weights.values()).most_common(1)[0][0]
+        # Transformers loads in the dtype that the config names, under either key. Only float32 holds any mixture.
+        dtypes = {weight.dtype.name for weight in weights.values()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
         documents = {name: content for name, content in self.documents.items() if name != layout.CONFIG}
         documents[layout.CONFIG] = (json.dumps(config, indent=2) + "\n").encode()
@@ -69,6 +67,7 @@ class Checkpoint:
 def open_checkpoint(source: str | os.PathLike[str], check_config: Callable[[Settings], object]) -> Checkpoint:
     """Open a folder or a hub id. Before a download, `check_config` can refuse the model by raising."""
     folder = as_path(source, "the model's source")
+    name_or_path = os.path.abspath(folder) if os.path.isdir(folder) else str(source)
     if source == "":
         raise CheckpointError("the model's source is empty; give a folder or a Hugging Face id (owner/name)")
     if not os.path.isdir(folder):
@@ -86,4 +85,5 @@ def open_checkpoint(source: str | os.PathLike[str], check_config: Callable[[Sett
     except OSError as error:
         raise CheckpointError(f"cannot read {folder}: {error.strerror}") from error
     layout.require_checkpoint(source, names)
-    return Checkpoint(folder, {name: read_document(folder / name) for name in layout.DOCUMENTS if name in names})
+    documents = {name: read_document(folder / name) for name in layout.DOCUMENTS if name in names}
+    return Checkpoint(name_or_path, folder, documents)

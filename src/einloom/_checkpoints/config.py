@@ -36,6 +36,12 @@ class Settings:
             self.invalid(key, "a positive number")
         return float(value)
 
+    def real(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not abs(value) < _MAX_NUMBER:
+            self.invalid(key, "a number")
+        return float(value)
+
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):
@@ -48,12 +54,21 @@ class Settings:
             self.invalid(key, "a string")
         return value
 
-    def token_ids(self, key: str) -> list[int]:
+    def texts(self, key: str) -> list[str]:
         value = self._get(key, [])
-        ids = value if isinstance(value, list) else [value]
-        if not all(type(token) is int for token in ids):
-            self.invalid(key, "a token id or a list of them")
-        return ids
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            self.invalid(key, "a list of strings")
+        return value
+
+    def token_ids(self, key: str) -> list[int]:
+        return self.integers(key, "a token id")
+
+    def integers(self, key: str, each: str = "an integer") -> list[int]:
+        value = self._get(key, [])
+        numbers = value if isinstance(value, list) else [value]
+        if not all(type(number) is int for number in numbers):
+            self.invalid(key, f"{each} or a list of them")
+        return numbers
 
     def section(self, key: str) -> Settings:
         value = self._get(key, {})

@@ -16,6 +16,8 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # Everything that is read besides the weights. Only the config is required.
 DOCUMENTS = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOKENIZER)
@@ -30,7 +32,7 @@ def require_checkpoint(source: object, names: Collection[str]) -> None:
         return
     if not has_weights and any(name.lower().endswith(".gguf") for name in names):
         raise gguf_error(source)
-    if CONFIG not in names and "adapter_config.json" in names:
+    if CONFIG not in names and ADAPTER_CONFIG in names:
         raise CheckpointError(f"{source} has no {CONFIG}: it is an adapter, not a model; give its base model")
     if CONFIG not in names:
         raise CheckpointError(f"{source} has no {CONFIG}; give a Hugging Face checkpoint, with {CONFIG} and {WEIGHTS}")

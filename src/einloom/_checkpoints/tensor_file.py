@@ -1,14 +1,16 @@
 """One safetensors file: mapped for reading, written atomically.
 
-The safetensors package copies each tensor out of the file, so reading has its own parser.
+The safetensors package copies each tensor out of the file and needs all of them in memory to write one, so both
+directions are done here.
 """
 
 from __future__ import annotations
 
+import json
 import math
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,20 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
 }
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_DATA_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """An array that is made only when its turn to be written comes, and is dropped before the next."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[], NDArray[Any]]
+
+    def astype(self, dtype: np.dtype[Any]) -> Deferred:
+        return Deferred(self.shape, dtype, lambda: self.read().astype(dtype, copy=False))
 
 
 @dataclass(frozen=True)
@@ -96,19 +112,27 @@ def read_tensor_file(path: Path) -> TensorFile:
     return TensorFile(tensors, metadata)
 
 
-def write_tensor_file(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: dict[str, str]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
+def write_tensor_file(path: Path, arrays: Mapping[str, NDArray[Any] | Deferred], metadata: dict[str, str]) -> None:
+    # With the widest elements first, every tensor is aligned although the format allows no gaps.
+    names = sorted(arrays, key=lambda name: (-arrays[name].dtype.itemsize, name))
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        shape, dtype = arrays[name].shape, arrays[name].dtype
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % _DATA_ALIGNMENT)
+    if len(text) > MAX_DOCUMENT_BYTES:
+        raise CheckpointError(f"cannot write {path}: its header would exceed {MAX_DOCUMENT_BYTES:,} bytes")
 
-    with replacing(path) as scratch:
-        # safetensors makes its files private to the user, whatever the umask says.
-        scratch.touch()
-        usual_mode = scratch.stat().st_mode
-        try:
-            save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, scratch, metadata)
-        except SafetensorError as error:
-            raise CheckpointError(f"cannot write {path}: {error}") from error
-        scratch.chmod(usual_mode)
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        for name in names:
+            array = arrays[name]
+            values = np.ascontiguousarray(array.read() if isinstance(array, Deferred) else array)
+            file.write(values.reshape(-1).view(np.uint8).data)
+            del values
 
 
 def _map(path: Path) -> mmap.mmap:

@@ -55,7 +55,7 @@ def model_options(command: Command) -> Command:
         click.option(
             "--threads", type=click.IntRange(min=1), metavar="N", help="Worker threads; by default all cores."
         ),
-        click.option("--adapter", metavar="DIR", help="A LoRA adapter (not supported yet)."),
+        click.option("--adapter", metavar="DIR", help="A LoRA adapter in PEFT's format."),
         click.option("--quantize", metavar="FORMAT", help="Quantise the weights (not supported yet)."),
         click.option("--precision", default="float32", metavar="DTYPE", help="What to compute in (only float32 yet)."),
         click.option("--device", default="cpu", metavar="NAME", help="Where to run (only cpu yet)."),

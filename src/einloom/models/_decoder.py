@@ -6,15 +6,16 @@ Axes: batch, seq (queries), key (keys), embed, kv_heads, group (query heads per 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import einloom as el
 from einloom import Tensor, nn
 from einloom._generation.kv_cache import CacheShape, LayerCache
 from einloom._generation.stepper import Params
-from einloom.models._layers import Weights, linear
+from einloom.models._layers import Weights, embedding, linear
+from einloom.models._lora import Layer, LowRank
 from einloom.models._rope import Rope
 
 HEAD_AXES = ("kv_heads", "group", "dim")
@@ -60,12 +61,16 @@ class Decoder(ABC):
     context_length: int
     tied_head: bool
     rope: Rope
+    updates: Mapping[str, LowRank] = field(default_factory=dict, kw_only=True)  # an adapter's, by layer
 
     @abstractmethod
     def block(self, p: Weights, x: Tensor, attend: SelfAttention) -> Tensor: ...
 
     @abstractmethod
     def norm(self, p: Weights, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def block_linears(self) -> Iterator[Layer]: ...
 
     @abstractmethod
     def block_shapes(self) -> Iterator[ParamShape]: ...
@@ -79,6 +84,12 @@ class Decoder(ABC):
         # Slicing before the head leaves its contraction next to the loss, and the compiler fuses that pair.
         x = self._whole_sequence(p, ids)[{"seq": slice(None, -1)}]
         return nn.cross_entropy(self._head(p, x), labels[{"seq": slice(1, None)}], axis="vocab")
+
+    def summed_loss(self, params: Params, ids: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
+        """Of predicting `targets` at `positions`, which count along the rows of `ids` laid end to end."""
+        p = self._weights(params)
+        x = el.take(self._whole_sequence(p, ids).merge_axes(("batch", "seq"), "token"), positions, axis="token")
+        return nn.cross_entropy(self._head(p, x), targets, axis="vocab", reduction="sum")
 
     def next_logits(
         self, params: Params, ids: Tensor, cache: list[LayerCache], start: Tensor
@@ -101,25 +112,38 @@ class Decoder(ABC):
         yield f"{self.FINAL_NORM}.weight", {"embed": self.embed}
         if not self.tied_head:
             yield f"{self.HEAD}.weight", {"vocab": self.vocab, "embed": self.embed}
+        for update in self.updates.values():
+            yield from update.shapes().items()
+
+    def adaptable_layers(self) -> Iterator[Layer]:
+        vocab, embed = {"vocab": self.vocab}, {"embed": self.embed}
+        yield Layer(self.EMBEDDING, embed, vocab, in_block=False, is_embedding=True)
+        for number in range(self.layers):
+            for layer in self.block_linears():
+                yield replace(layer, name=f"{self.BLOCKS}.{number}.{layer.name}")
+        yield Layer(self.HEAD, vocab, embed, in_block=False)
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {f"{self.HEAD}.weight": f"{self.EMBEDDING}.weight"} if self.tied_head else {}
 
     def _weights(self, params: Params) -> Weights:
         q_dim = {"kv_heads": self.kv_heads, "group": self.group, "dim": self.dim}
-        return Weights(params, {"q_dim": q_dim, "kv_dim": {"kv_heads": self.kv_heads, "dim": self.dim}})
+        merged_axes = {"q_dim": q_dim, "kv_dim": {"kv_heads": self.kv_heads, "dim": self.dim}}
+        return Weights(params, merged_axes, self.aliases, self.updates)
 
     def _whole_sequence(self, p: Weights, ids: Tensor) -> Tensor:
         cos, sin = self.rope.cos_and_sin(_positions(ids))
         return self._blocks(p, ids, [SelfAttention(cos, sin)] * self.layers)
 
     def _blocks(self, p: Weights, ids: Tensor, attention: list[SelfAttention]) -> Tensor:
-        x = el.take((p / self.EMBEDDING)["weight"], ids, axis="vocab")
-        if x.dtype != "float64":
-            x = x.astype("float32")
+        x = embedding(p / self.EMBEDDING, ids, "vocab")
         for layer, attend in enumerate(attention):
             x = self.block(p / self.BLOCKS / layer, x, attend)
         return x
 
     def _head(self, p: Weights, x: Tensor) -> Tensor:
-        return linear(p / (self.EMBEDDING if self.tied_head else self.HEAD), self.norm(p / self.FINAL_NORM, x), "embed")
+        return linear(p / self.HEAD, self.norm(p / self.FINAL_NORM, x), "embed")
 
 
 def _positions(ids: Tensor) -> Tensor:

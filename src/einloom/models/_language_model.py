@@ -5,14 +5,17 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 import einloom as el
 from einloom import Tensor
 from einloom._checkpoints import layout
+from einloom._checkpoints.adapter import ALL_LINEAR, StoredAdapter
 from einloom._checkpoints.chat_template import Message, read_chat_template
 from einloom._checkpoints.checkpoint import Checkpoint
 from einloom._checkpoints.config import Config
@@ -24,6 +27,8 @@ from einloom._generation.generator import Generator
 from einloom._generation.options import Options, stop_strings
 from einloom._generation.prompts import PromptEncoder, as_lists, is_prompt_list
 from einloom._generation.stepper import Params, Stepper
+from einloom._tensor.creation import adopt
+from einloom.models._adapter import Adapter, attach_new, attach_stored, fold
 from einloom.models._decoder import Decoder
 from einloom.models._params import WEIGHT_DTYPES, conform_params, map_params
 from einloom.models._token_ids import named_ids, named_labels
@@ -46,10 +51,11 @@ class LanguageModel:
             tokenizer, read_chat_template(checkpoint), bos_token, decoder.vocab, decoder.context_length
         )
         self._checkpoint = checkpoint
+        self._adapter: Adapter | None = None
         self._decoder = decoder
         self._config = Config(checkpoint.settings(layout.CONFIG).values)
         self._generator = Generator(Stepper(decoder), params, prompts, read_eos_ids(checkpoint, tokenizer))
-        self._logits = el.jit(decoder.logits, dynamic={"batch": _MAX_LOGITS_ROWS, "seq": decoder.context_length})
+        self._logits = _compile_logits(decoder)
 
     @property
     def config(self) -> Config:
@@ -157,10 +163,42 @@ class LanguageModel:
         return model
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a checkpoint that einloom and Transformers open, replacing files of the same names."""
-        target = as_path(folder, "save's folder")
-        weights = {name: weight.numpy() for name, weight in self._generator.params.items()}
-        self._checkpoint.save(target, weights, tie_word_embeddings=self._decoder.tied_head)
+        """Write a checkpoint that einloom and Transformers open, replacing files of the same names.
+
+        An adapter is folded into the weights.
+        """
+        self._save(as_path(folder, "save's folder"))
 
     def __repr__(self) -> str:
-        return f"<{type(self._decoder).__name__} model from {self._checkpoint.folder}>"
+        adapted = " with an adapter" if self._adapter else ""
+        return f"<{type(self._decoder).__name__} model from {self._checkpoint.folder}{adapted}>"
+
+    def _save(self, folder: Path, dtype: np.dtype[Any] | None = None) -> None:
+        decoder, weights = fold(self._decoder, self._generator.params)
+        if dtype is not None:
+            weights = {name: weight.astype(dtype) for name, weight in weights.items()}
+        self._checkpoint.save(folder, weights, tie_word_embeddings=decoder.tied_head)
+
+    def _with_stored_adapter(self, stored: StoredAdapter) -> LanguageModel:
+        return self._rebuilt(*attach_stored(stored, self._decoder, self._generator.params))
+
+    def _with_new_adapter(
+        self, rank: int = 8, alpha: float = 16, targets: Sequence[str] = (ALL_LINEAR,), seed: int = 0
+    ) -> LanguageModel:
+        base = self._checkpoint.source
+        return self._rebuilt(*attach_new(base, self._decoder, self._generator.params, rank, alpha, targets, seed))
+
+    def _with_adapter_folded(self) -> LanguageModel:
+        decoder, weights = fold(self._decoder, self._generator.params)
+        params = {name: adopt(weights[name].read(), names=tuple(axes)) for name, axes in decoder.param_shapes()}
+        return self._rebuilt(None, decoder, params)
+
+    def _rebuilt(self, adapter: Adapter | None, decoder: Decoder, params: Params) -> LanguageModel:
+        model = copy.copy(self)
+        model._adapter, model._decoder, model._logits = adapter, decoder, _compile_logits(decoder)
+        model._generator = dataclasses.replace(self._generator, stepper=Stepper(decoder), params=params)
+        return model
+
+
+def _compile_logits(decoder: Decoder) -> Callable[[Params, Tensor], Tensor]:
+    return el.jit(decoder.logits, dynamic={"batch": _MAX_LOGITS_ROWS, "seq": decoder.context_length})

@@ -9,6 +9,7 @@ from einloom import Tensor, nn
 from einloom._checkpoints.config import Settings
 from einloom.models._decoder import HEAD_AXES, Decoder, ParamShape, SelfAttention
 from einloom.models._layers import Weights, gated_mlp, linear
+from einloom.models._lora import Layer
 from einloom.models._rope import read_rope
 
 
@@ -33,23 +34,24 @@ class Llama(Decoder):
     def norm(self, p: Weights, x: Tensor) -> Tensor:
         return nn.rms_norm(x, p["weight"], axis="embed", eps=self.norm_eps)
 
-    def block_shapes(self) -> Iterator[ParamShape]:
+    def block_linears(self) -> Iterator[Layer]:
         embed, mlp = {"embed": self.embed}, {"mlp": self.mlp}
         q_dim, kv_dim = {"q_dim": self.kv_heads * self.group * self.dim}, {"kv_dim": self.kv_heads * self.dim}
-        yield "input_layernorm.weight", embed
-        yield "post_attention_layernorm.weight", embed
-        for name, outputs, inputs, has_bias in (
-            ("self_attn.q_proj", q_dim, embed, self.attention_bias),
-            ("self_attn.k_proj", kv_dim, embed, self.attention_bias),
-            ("self_attn.v_proj", kv_dim, embed, self.attention_bias),
-            ("self_attn.o_proj", embed, q_dim, self.attention_bias),
-            ("mlp.gate_proj", mlp, embed, self.mlp_bias),
-            ("mlp.up_proj", mlp, embed, self.mlp_bias),
-            ("mlp.down_proj", embed, mlp, self.mlp_bias),
-        ):
-            yield f"{name}.weight", outputs | inputs
-            if has_bias:
-                yield f"{name}.bias", outputs
+        yield Layer("self_attn.q_proj", q_dim, embed)
+        yield Layer("self_attn.k_proj", kv_dim, embed)
+        yield Layer("self_attn.v_proj", kv_dim, embed)
+        yield Layer("self_attn.o_proj", embed, q_dim)
+        yield Layer("mlp.gate_proj", mlp, embed)
+        yield Layer("mlp.up_proj", mlp, embed)
+        yield Layer("mlp.down_proj", embed, mlp)
+
+    def block_shapes(self) -> Iterator[ParamShape]:
+        yield "input_layernorm.weight", {"embed": self.embed}
+        yield "post_attention_layernorm.weight", {"embed": self.embed}
+        for layer in self.block_linears():
+            yield f"{layer.name}.weight", {**layer.outputs, **layer.inputs}
+            if self.mlp_bias if layer.name.startswith("mlp.") else self.attention_bias:
+                yield f"{layer.name}.bias", dict(layer.outputs)
 
 
 def read_llama(config: Settings) -> Llama:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 
 from einloom._checkpoints import layout
+from einloom._checkpoints.adapter import open_adapter
 from einloom._checkpoints.checkpoint import open_checkpoint
 from einloom._checkpoints.config import Settings
 from einloom._errors import ArgumentError, DeviceError, ShardingError
@@ -27,6 +28,8 @@ def load(
 ) -> LanguageModel:
     """Open a Hugging Face checkpoint, given as a folder or a hub id. A cached model loads without the network.
 
+    `adapter` is the folder of a LoRA adapter in PEFT's format.
+
     No code from the checkpoint is run and no pickle is opened.
     """
     for name, value, supported, error in (
@@ -34,12 +37,13 @@ def load(
         ("precision", precision, "float32", ArgumentError),
         ("device", device, "cpu", DeviceError),
         ("shards", shards, 1, ShardingError),
-        ("adapter", adapter, None, ArgumentError),
     ):
         if value != supported:
             raise error(f"{name}={value!r} is not supported by this version of einloom; leave {name} out")
+    stored_adapter = None if adapter is None else open_adapter(adapter)
     checkpoint = open_checkpoint(source, check_config=_read_decoder)
-    return LanguageModel(checkpoint, _read_decoder(checkpoint.settings(layout.CONFIG)))
+    model = LanguageModel(checkpoint, _read_decoder(checkpoint.settings(layout.CONFIG)))
+    return model if stored_adapter is None else model._with_stored_adapter(stored_adapter)
 
 
 def _read_decoder(config: Settings) -> Decoder:

@@ -21,6 +21,7 @@ WEIGHT_DTYPES = ("float16", "bfloat16", "float32")
 
 # Older versions of Transformers saved these, although they follow from the config.
 _LEFTOVER_BUFFERS = (".rotary_emb.inv_freq",)
+_SAME_MODEL = "the weights and the config must come from the same model"
 
 
 def map_params(checkpoint: Checkpoint, decoder: Decoder) -> tuple[Decoder, Params]:
@@ -32,24 +33,28 @@ def map_params(checkpoint: Checkpoint, decoder: Decoder) -> tuple[Decoder, Param
     for name, axes in decoder.param_shapes():
         if name not in stored:
             raise CheckpointError(
-                f"{checkpoint.folder} lacks the tensor {name!r}, which its config.json calls for; "
-                "the weights and the config must come from the same model"
+                f"{checkpoint.folder} lacks the tensor {name!r}, which its config.json calls for; {_SAME_MODEL}"
             )
-        weight = stored.pop(name)
-        if weight.shape != tuple(axes.values()):
-            raise CheckpointError(
-                f"{weight.path}: {name!r} has shape {list(weight.shape)}, but config.json calls for "
-                f"{_describe(axes)}; the weights and the config must come from the same model"
-            )
-        array = weight.array()
-        if array.dtype.name not in WEIGHT_DTYPES:
-            raise CheckpointError(f"{weight.path}: {name!r} is {array.dtype}; use {', '.join(WEIGHT_DTYPES)} weights")
-        params[name] = adopt(array, names=tuple(axes), release=weight.release)
+        params[name] = stored_weight(stored.pop(name), axes, "config.json", _SAME_MODEL)
 
     if unused := [name for name in stored if not name.endswith(_LEFTOVER_BUFFERS)]:
         message = f"{checkpoint.folder}: config.json has no use for {len(unused)} stored tensors, such as {unused[0]!r}"
         warnings.warn(message, stacklevel=4)
     return decoder, params
+
+
+def stored_weight(weight: StoredTensor, axes: Mapping[str, int], authority: str, way_out: str) -> Tensor:
+    """The tensor, still in its file, if it has the shape that `authority` calls for."""
+    if weight.shape != tuple(axes.values()):
+        raise CheckpointError(
+            f"{weight.path}: {weight.name!r} has shape {list(weight.shape)}, but {authority} calls for "
+            f"{_describe(axes)}; {way_out}"
+        )
+    array = weight.array()
+    if array.dtype.name not in WEIGHT_DTYPES:
+        choices = ", ".join(WEIGHT_DTYPES)
+        raise CheckpointError(f"{weight.path}: {weight.name!r} is {array.dtype}; use {choices} weights")
+    return adopt(array, names=tuple(axes), release=weight.release)
 
 
 def conform_params(params: object, decoder: Decoder, dtypes: tuple[str, ...]) -> Params:

@@ -1,0 +1,23 @@
+"""Looking at a tensor's values for a moment, as writing them to a file does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from einloom import Tensor
+from einloom._checkpoints.tensor_file import Deferred
+
+
+def borrowed(tensor: Tensor) -> NDArray[Any]:
+    """The values, valid until the tensor is donated. After `.numpy()`, donating it would have to copy it."""
+    storage = tensor._value.stored()
+    exclusive = storage.exclusive
+    array = storage.view()
+    storage.exclusive = exclusive
+    return array
+
+
+def deferred(tensor: Tensor) -> Deferred:
+    return Deferred(tensor.shape, tensor.dtype, lambda: borrowed(tensor))

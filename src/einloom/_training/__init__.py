@@ -1,0 +1,1 @@
+"""Fine-tuning: data, the compiled step, the loop and its checkpoints."""

@@ -31,7 +31,8 @@ class _Variant:
         plan = schedule.plan
         positions = {buffer: i for i, buffer in enumerate(plan.inputs)}
         self.reused = [positions.get(plan.homes.of(output)) for output in plan.outputs]
-        self.overwritten = [position for position in self.reused if position is not None]
+        # A donated argument may also hold intermediate results only.
+        self.overwritten = sorted({positions[home] for home in map(plan.homes.of, plan.homes) if home in positions})
 
 
 class Call(NamedTuple):

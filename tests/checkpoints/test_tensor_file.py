@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save, save_file
 
 import einloom as el
-from einloom._checkpoints.tensor_file import read_tensor_file, write_tensor_file
+from einloom._checkpoints.tensor_file import Deferred, read_tensor_file, write_tensor_file
 
 ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
 
@@ -112,7 +112,7 @@ def test_a_changed_header_is_read_in_full_or_refused(tmp_path_factory, changes):
 
 def test_writes_views_by_value_and_with_the_usual_permissions(tmp_path):
     view = np.arange(6, dtype=np.int32).reshape(2, 3).T
-    write_tensor_file(tmp_path / "new" / "f", {"x": view}, {})
+    write_tensor_file(tmp_path / "new" / "f", {"x": Deferred(view.shape, view.dtype, lambda: view)}, {})
     (tmp_path / "other").touch()
     assert load_file(tmp_path / "new" / "f")["x"].tolist() == view.tolist()
     assert (tmp_path / "new" / "f").stat().st_mode == (tmp_path / "other").stat().st_mode
@@ -125,5 +125,5 @@ def test_an_interrupted_write_leaves_the_old_file_and_no_litter(tmp_path, monkey
     (tmp_path / "f").write_bytes(b"old")
     monkeypatch.setattr(os, "fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        write_tensor_file(tmp_path / "f", {"x": np.ones(2)}, {})
+        write_tensor_file(tmp_path / "f", {"x": Deferred((2,), np.dtype(float), lambda: np.ones(2))}, {})
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("f", b"old")]

@@ -13,7 +13,7 @@ CHAT = [{"role": "user", "content": "the"}]
 def encoder(make_tokenizer=byte_level, template=None):
     tokenizer = make_tokenizer and Tokenizer(make_tokenizer().to_str(), "the test")
     chat_template = template and ChatTemplate(template, {"bos_token": "<s>"}, "the test")
-    return PromptEncoder(tokenizer, chat_template, "<s>", vocab_size=272, context_length=8)
+    return PromptEncoder(tokenizer, chat_template, {"bos_token": "<s>"}, vocab_size=272, context_length=8)
 
 
 @pytest.mark.parametrize("prompt", ["the", "<s>the", CHAT])

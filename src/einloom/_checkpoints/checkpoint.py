@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -47,6 +48,16 @@ class Checkpoint:
                 raise CheckpointError(f"{index} places {name!r} in {file}, which lacks it; fetch the checkpoint again")
             weights[name] = files[file][name]
         return weights
+
+    def fingerprint(self) -> str:
+        """Tells models apart by their weights' bytes and their config, wherever and however the files are stored."""
+        digest = hashlib.sha256(json.dumps(self.settings(layout.CONFIG).values, sort_keys=True).encode())
+        for name, weight in sorted(self.map_weights().items()):
+            digest.update(name.encode(errors="replace"))
+            with memoryview(weight.mapping) as view:
+                digest.update(view[weight.start : weight.stop])
+            weight.release()
+        return digest.hexdigest()
 
     def save(self, folder: Path, weights: Mapping[str, Deferred], **config_changes: object) -> None:
         """Write these documents with other weights. Each file is replaced in one step, the config last."""

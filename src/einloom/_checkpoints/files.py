@@ -50,6 +50,10 @@ def parse_object(content: bytes, origin: object) -> dict[str, Any]:
     return parsed
 
 
+def is_scratch(path: Path) -> bool:
+    return path.match(".einloom-*.tmp")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a scratch file to fill, which then takes the place of `path` in one step, or not at all."""

@@ -112,7 +112,7 @@ def read_tensor_file(path: Path) -> TensorFile:
     return TensorFile(tensors, metadata)
 
 
-def write_tensor_file(path: Path, arrays: Mapping[str, NDArray[Any] | Deferred], metadata: dict[str, str]) -> None:
+def write_tensor_file(path: Path, arrays: Mapping[str, Deferred], metadata: dict[str, str]) -> None:
     # With the widest elements first, every tensor is aligned although the format allows no gaps.
     names = sorted(arrays, key=lambda name: (-arrays[name].dtype.itemsize, name))
     header: dict[str, object] = {"__metadata__": metadata}
@@ -129,8 +129,7 @@ def write_tensor_file(path: Path, arrays: Mapping[str, NDArray[Any] | Deferred],
     with replacing(path) as scratch, scratch.open("wb") as file:
         file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
         for name in names:
-            array = arrays[name]
-            values = np.ascontiguousarray(array.read() if isinstance(array, Deferred) else array)
+            values = np.ascontiguousarray(arrays[name].read())
             file.write(values.reshape(-1).view(np.uint8).data)
             del values
 

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from einloom import Tensor, tensor
+from einloom._checkpoints.borrowing import deferred
 from einloom._checkpoints.files import as_path, parse_object
-from einloom._checkpoints.tensor_file import StoredTensor, read_tensor_file, write_tensor_file
+from einloom._checkpoints.tensor_file import Deferred, StoredTensor, read_tensor_file, write_tensor_file
 from einloom._errors import ArgumentError, CheckpointError, DTypeError, ShapeError
 
 _METADATA_KEY = "einloom"
@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], tree: object) -> None:
     dicts of their fields, because loading never imports or calls a class.
     """
     target = as_path(path, "save's path")
-    arrays: dict[str, NDArray[Any]] = {}
+    arrays: dict[str, Deferred] = {}
     description = {"version": _VERSION, "tree": _describe(tree, (), arrays)}
     write_tensor_file(target, arrays, {_METADATA_KEY: json.dumps(description)})
 
@@ -56,7 +56,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     return _rebuild(description.get("tree"), dict(file.tensors), source, 0)
 
 
-def _describe(node: object, keys: tuple[object, ...], arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
+def _describe(node: object, keys: tuple[object, ...], arrays: dict[str, Deferred]) -> dict[str, Any]:
     """The JSON form of `node`, which `keys` lead to. Its tensors are added to `arrays`."""
     if len(keys) > _MAX_DEPTH:
         raise ArgumentError(f"save: the tree is nested over {_MAX_DEPTH} deep, or contains itself")
@@ -64,7 +64,7 @@ def _describe(node: object, keys: tuple[object, ...], arrays: dict[str, NDArray[
         node = tensor(node)
     if isinstance(node, Tensor):
         name = _unused_name(keys, arrays)
-        arrays[name] = node.numpy()
+        arrays[name] = deferred(node)
         return {"tensor": name, "names": node.names}
     if _is_plain(node):
         return {"value": node}

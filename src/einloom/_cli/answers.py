@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from einloom._cli.terminal import ControlFilter, note
+from einloom._cli.terminal import ControlFilter, counted, note
 
 if TYPE_CHECKING:
     from einloom._generation.answer import Answer
@@ -31,15 +31,11 @@ def show_answer(answer: Answer, pieces: Iterator[str]) -> str:
         if answer.max_tokens < answer.options.max_tokens:
             note("The answer was cut: the model's context is full.")
         else:
-            note(f"The answer was cut at {_tokens(answer.max_tokens)}; raise --max-tokens for more.")
+            note(f"The answer was cut at {counted(answer.max_tokens, 'token')}; raise --max-tokens for more.")
 
     first_time, first_tokens = first or (ended, len(answer.tokens))
-    speed = f"prompt: {_tokens(len(answer.prompt_ids))} in {first_time - started:.2f} s; "
-    speed += f"answer: {_tokens(len(answer.tokens))}"
+    speed = f"prompt: {counted(len(answer.prompt_ids), 'token')} in {first_time - started:.2f} s; "
+    speed += f"answer: {counted(len(answer.tokens), 'token')}"
     if len(answer.tokens) > first_tokens:
         speed += f" at {(len(answer.tokens) - first_tokens) / (ended - first_time):.1f} tokens/s"
     return speed
-
-
-def _tokens(count: int) -> str:
-    return "1 token" if count == 1 else f"{count} tokens"

@@ -12,12 +12,16 @@ from typing import Any, NoReturn
 import click
 
 from einloom._cli.chat import chat
+from einloom._cli.evaluate import evaluate
+from einloom._cli.finetune import finetune
 from einloom._cli.generate import generate
 from einloom._cli.info import info
+from einloom._cli.merge import merge
 from einloom._cli.options import debug_option, debugging
 from einloom._cli.terminal import note
 from einloom._errors import Error
 
+_COMMANDS = generate, chat, finetune, evaluate, merge, info
 _FAILED = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -44,7 +48,7 @@ class _Commands(click.Group):
             ctx.exit(_FAILED)
 
 
-@click.group(cls=_Commands, commands=[generate, chat, info], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="einloom", message="einloom %(version)s")
 @debug_option
 def einloom() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from einloom.models._language_model import LanguageModel
 
 Command = Callable[..., None]
-ModelLoader = Callable[[], "LanguageModel"]
 
 _DEBUG = "einloom.debug"
 
@@ -33,6 +33,21 @@ def debugging(ctx: click.Context) -> bool:
     return _DEBUG in ctx.meta
 
 
+@dataclass(frozen=True)
+class ModelLoader:
+    source: str
+    adapter: str | None
+    quantize: str | None
+    precision: str
+    device: str
+    shards: int
+
+    def __call__(self) -> LanguageModel:
+        from einloom.models import load
+
+        return load(**vars(self))
+
+
 def model_options(command: Command) -> Command:
     """Add MODEL and the options that say how to run it. The command gets `load_model`, to call when it is ready."""
 
@@ -41,13 +56,7 @@ def model_options(command: Command) -> Command:
         settings = {name: arguments.pop(name) for name in ("adapter", "quantize", "precision", "device", "shards")}
         if threads is not None:
             os.environ["EINLOOM_THREADS"] = str(threads)
-
-        def load_model() -> LanguageModel:
-            from einloom.models import load
-
-            return load(model, **settings)
-
-        command(load_model=load_model, **arguments)
+        command(load_model=ModelLoader(model, **settings), **arguments)
 
     return _decorate(
         with_loader,

@@ -31,3 +31,7 @@ class ControlFilter:
 def note(message: str) -> None:
     """A line on stderr."""
     print(_CONTROL.sub("", message), file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -31,7 +31,7 @@ class Prompt:
 class PromptEncoder:
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
-    bos_token: str | None
+    special_tokens: Mapping[str, str]
     vocab_size: int
     context_length: int
 
@@ -39,7 +39,7 @@ class PromptEncoder:
         prompt = as_lists(prompt)
         is_chat = False
         if isinstance(prompt, str):
-            ids = self._encode_text(prompt, add_special_tokens=True)
+            ids = self.encode_text(prompt, add_special_tokens=True)
         elif not isinstance(prompt, list | tuple):
             raise DataError(f"a prompt is {_FORMS}, not {type(prompt).__name__}")
         elif all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
@@ -70,13 +70,13 @@ class PromptEncoder:
         return self.chat_template
 
     def _encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        return self._encode_text(self.require_chat_template().render(messages), add_special_tokens=False)
+        return self.encode_text(self.require_chat_template().render(messages), add_special_tokens=False)
 
-    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where the tokenizer starts texts with BOS there is exactly one, whether or not `text` spells it out."""
         tokenizer = self.require_tokenizer()
         ids = tokenizer.encode(text, add_special_tokens)
-        bos = tokenizer.encode(self.bos_token or "", add_special_tokens=False)
+        bos = tokenizer.encode(self.special_tokens.get("bos_token", ""), add_special_tokens=False)
         if len(bos) != 1 or tokenizer.encode("")[:1] != bos:
             return ids
         if ids[:2] == bos * 2:

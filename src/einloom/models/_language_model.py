@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 import einloom as el
 from einloom import Tensor
 from einloom._checkpoints import layout
-from einloom._checkpoints.adapter import ALL_LINEAR, StoredAdapter
+from einloom._checkpoints.adapter import StoredAdapter
 from einloom._checkpoints.chat_template import Message, read_chat_template
 from einloom._checkpoints.checkpoint import Checkpoint
 from einloom._checkpoints.config import Config
@@ -46,9 +46,12 @@ class LanguageModel:
     def __init__(self, checkpoint: Checkpoint, decoder: Decoder) -> None:
         decoder, params = map_params(checkpoint, decoder)
         tokenizer = read_tokenizer(checkpoint)
-        bos_token = read_special_tokens(checkpoint).get("bos_token")
         prompts = PromptEncoder(
-            tokenizer, read_chat_template(checkpoint), bos_token, decoder.vocab, decoder.context_length
+            tokenizer,
+            read_chat_template(checkpoint),
+            read_special_tokens(checkpoint),
+            decoder.vocab,
+            decoder.context_length,
         )
         self._checkpoint = checkpoint
         self._adapter: Adapter | None = None
@@ -182,9 +185,7 @@ class LanguageModel:
     def _with_stored_adapter(self, stored: StoredAdapter) -> LanguageModel:
         return self._rebuilt(*attach_stored(stored, self._decoder, self._generator.params))
 
-    def _with_new_adapter(
-        self, rank: int = 8, alpha: float = 16, targets: Sequence[str] = (ALL_LINEAR,), seed: int = 0
-    ) -> LanguageModel:
+    def _with_new_adapter(self, rank: int, alpha: float, targets: Sequence[str], seed: int) -> LanguageModel:
         base = self._checkpoint.source
         return self._rebuilt(*attach_new(base, self._decoder, self._generator.params, rank, alpha, targets, seed))
 

@@ -1,0 +1,53 @@
+"""`einloom eval`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from einloom._cli.datasets import load_dataset
+from einloom._cli.options import ModelLoader, debug_option, model_options
+from einloom._cli.progress import progress_bar
+
+if TYPE_CHECKING:
+    from einloom._training.examples import Dataset
+    from einloom.models._language_model import LanguageModel
+
+
+@click.command("eval")
+@model_options
+@click.option("--data", type=click.Path(path_type=Path), required=True, metavar="FILE", help="As for finetune.")
+@click.option("--batch-size", type=click.IntRange(1, 4096), default=4, show_default=True, metavar="N")
+@click.option("--max-length", type=int, metavar="N", help="Tokens kept of each record.  [default: 1024]")
+@debug_option
+def evaluate(load_model: ModelLoader, data: Path, batch_size: int, max_length: int | None) -> None:
+    """Show the loss and perplexity on a data file.
+
+    MODEL is a Hugging Face id or a folder. With --adapter, they are shown before and after it is applied.
+    """
+    model = load_model()
+    dataset = load_dataset(data, model, max_length)
+    if load_model.adapter is None:
+        click.echo(_score(model, dataset, batch_size))
+        return
+    click.echo("before: " + _score(dataclasses.replace(load_model, adapter=None)(), dataset, batch_size))
+    click.echo("after:  " + _score(model, dataset, batch_size))
+
+
+def _score(model: LanguageModel, data: Dataset, batch_size: int) -> str:
+    from einloom._training.examples import batches
+    from einloom._training.step import Scorer
+
+    scorer, params, total = Scorer(model._decoder), model.params, 0.0
+    with progress_bar("batch", -(-len(data.examples) // batch_size)) as advance:
+        for number, batch in enumerate(batches(data.examples, batch_size), 1):
+            total += scorer.summed_loss(params, {}, batch)
+            advance(number, "")
+    loss = total / data.targets
+    perplexity = math.inf if loss > math.log(sys.float_info.max) else math.exp(loss)
+    return f"loss {loss:.6f}  perplexity {perplexity:.4f}"

@@ -1,0 +1,36 @@
+"""`einloom merge`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from einloom._cli.options import debug_option
+from einloom._cli.terminal import note
+from einloom._errors import CheckpointError
+
+
+@click.command()
+@click.argument("model")
+@click.argument("adapter")
+@click.option("--out", type=click.Path(path_type=Path), required=True, metavar="DIR", help="A new or empty folder.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    help="Store every weight in this.  [default: adapted ones in float32, the others as they are]",
+)
+@debug_option
+def merge(model: str, adapter: str, out: Path, dtype: str | None) -> None:
+    """Fold a LoRA adapter into a model's weights.
+
+    MODEL is a Hugging Face id or a folder, and ADAPTER a folder in PEFT's format.
+    """
+    from einloom._ir.dtypes import as_dtype
+    from einloom._training.run_folder import is_occupied
+    from einloom.models import load
+
+    if is_occupied(out := out.expanduser()):
+        raise CheckpointError(f"{out} is not empty; use another --out")
+    load(model, adapter=adapter)._save(out, None if dtype is None else as_dtype(dtype))
+    note(f"Wrote the model to {out}.")

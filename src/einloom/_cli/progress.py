@@ -1,0 +1,42 @@
+"""Progress on stderr: a bar on a terminal, and elsewhere a line now and then."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from einloom._cli.terminal import note
+
+_SECONDS_BETWEEN_LINES = 10
+
+Advance = Callable[[int, str], None]  # with the count so far, and a remark
+
+
+@contextmanager
+def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[Advance]:
+    if not sys.stderr.isatty():
+        yield _lines(unit, total)
+        return
+    from rich import progress
+    from rich.console import Console
+
+    counts = progress.TextColumn(unit), progress.MofNCompleteColumn(), progress.BarColumn()
+    remark = progress.TextColumn("{task.description}", markup=False)
+    times = progress.TimeRemainingColumn(elapsed_when_finished=True)
+    with progress.Progress(*counts, times, remark, console=Console(stderr=True), refresh_per_second=2) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda count, text: bar.update(task, completed=count, description=text)
+
+
+def _lines(unit: str, total: int) -> Advance:
+    last = time.monotonic()
+
+    def advance(count: int, text: str) -> None:
+        nonlocal last
+        if count == total or time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            note(f"{unit} {count}/{total} {text}".rstrip())
+
+    return advance

@@ -3,15 +3,10 @@
 import os
 
 import pytest
-from click.testing import CliRunner
 
-from einloom._cli.main import einloom
 from tests.support.checkpoints import CONTEXT, write_checkpoint
+from tests.support.commands import run
 from tests.support.models import tiny_folder, tiny_model
-
-
-def run(*arguments, stdin=None):
-    return CliRunner().invoke(einloom, list(map(str, arguments)), input=stdin, catch_exceptions=False)
 
 
 def user(content):

@@ -199,7 +199,7 @@ def replay(graph: Graph, arguments: Sequence[Value], binding: Binding | None = N
     last_user: dict[Value, Operation | None] = {v: op for op in graph.operations for v in op.operands}
     last_user.update(dict.fromkeys(graph.outputs))
     for operation in graph.operations:
-        primitive = _bind(operation.primitive, binding) if binding else operation.primitive
+        primitive = bind_parameters(operation.primitive, binding) if binding else operation.primitive
         operands = [values.get(operand, operand) for operand in operation.operands]
         with origin(operation, operands):
             values.update(zip(operation.results, emit(primitive, *operands)))
@@ -209,18 +209,18 @@ def replay(graph: Graph, arguments: Sequence[Value], binding: Binding | None = N
     return [values.get(output, output) for output in graph.outputs]
 
 
-def _bind(parameter: Any, binding: Binding) -> Any:
+def bind_parameters(parameter: Any, binding: Binding) -> Any:
     """A primitive, or a part of one, with its symbols replaced."""
     if isinstance(parameter, Polynomial):
         return substitute(parameter, binding)
     if type(parameter) is tuple:
-        return tuple(_bind(item, binding) for item in parameter)
+        return tuple(bind_parameters(item, binding) for item in parameter)
     if isinstance(parameter, TensorType):
         return bind_type(parameter, binding)
     if isinstance(parameter, Graph):
         types = [bind_type(value.type, binding) for value in parameter.inputs]
         return build(lambda *values: replay(parameter, values, binding), types)
     if isinstance(parameter, Primitive) and dataclasses.is_dataclass(parameter):
-        fields = {f.name: _bind(getattr(parameter, f.name), binding) for f in dataclasses.fields(parameter)}
+        fields = {f.name: bind_parameters(getattr(parameter, f.name), binding) for f in dataclasses.fields(parameter)}
         return type(parameter)(**fields)
     return parameter

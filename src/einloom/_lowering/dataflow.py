@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from einloom._control.scan import Scan
 from einloom._ir import dtypes
 from einloom._ir.dtypes import INT64, DType
-from einloom._ir.extents import Extent, Shape, largest_size, product, upper_bound
+from einloom._ir.extents import Extent, Shape, largest_size, lower_bound, product, upper_bound
 from einloom._ir.graph import Graph, Operation, Value, scalar
 from einloom._ir.primitive import Primitive
 from einloom._lowering.access import Access, Buffer, Literal, fresh, mergeable_runs, merged, whole
@@ -21,6 +22,7 @@ from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.reductions import Reduce, identity
 
 _NARROW = 4  # a product with no more columns than this wastes most of each vector
+_ENOUGH_ROWS = 32  # to repay packing the other operand
 
 
 class Copy(Pointwise):
@@ -213,6 +215,11 @@ class _Translator:
 
         # Axes that do not fold into the rows or the columns become batch axes along which the other side broadcasts.
         down, across = last_run(a, rows), last_run(b, columns)
+        # Folding rows from both sides of a batch axis would leave the result in another order, and so cost a copy.
+        inner = "".join(takewhile(lambda c: c in down + across or extents[c] == 1, reversed(result)))
+        unbroken = "".join(letter for letter in down if letter in inner)
+        if down.endswith(unbroken) and lower_bound(product(map(extents.__getitem__, unbroken))) >= _ENOUGH_ROWS:
+            down = unbroken
         outer = [letter for letter in result if letter not in down + across and extents[letter] != 1]
         order = "".join(outer) + down + across
         order = result if order == "".join(c for c in result if extents[c] != 1) else order

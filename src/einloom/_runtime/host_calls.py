@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from einloom._ir.builder import eagerly
+from einloom._ir.builder import bind_parameters, eagerly
 from einloom._ir.dtypes import Array
 from einloom._ir.extents import Binding, evaluate
 from einloom._lowering.access import Access
@@ -43,11 +43,12 @@ class HostCalls:
         def kernel(frame_address: int, *_: object) -> None:
             frame = ctypes.cast(frame_address, ctypes.POINTER(ctypes.c_int64))
             try:
-                accesses = zip((*call.operands, *call.results), words)
-                views = [_view(access, frame[word], bindings[frame_address]) for access, word in accesses]
+                accesses, binding = zip((*call.operands, *call.results), words), bindings[frame_address]
+                primitive = bind_parameters(call.primitive, binding)
+                views = [_view(access, frame[word], binding) for access, word in accesses]
                 # Copies, since the function may keep or change them, and the arena is about to be reused.
                 with eagerly(), np.errstate(all="ignore"):
-                    results = call.primitive.reference(*[view.copy() for view in views[: len(call.operands)]])
+                    results = primitive.reference(*[view.copy() for view in views[: len(call.operands)]])
                 for view, result in zip(views[len(call.operands) :], results):
                     view[...] = result
             except BaseException as error:

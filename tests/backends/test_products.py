@@ -1,0 +1,78 @@
+"""Each path through the product kernel. The operands are whole numbers, so every result is exact."""
+
+import numpy as np
+import pytest
+
+import einloom as el
+from tests.support.compiled import Checked, assert_close, assert_same_bits, check, whole_numbers
+
+RNG = np.random.default_rng(0)
+ROWS = (1, 2, 3, 4, 7, 24, 25, 97, 601)
+
+
+def named(dtype="float32", **sizes):
+    return el.tensor(whole_numbers(RNG, *sizes.values(), dtype=dtype), tuple(sizes))
+
+
+def is_packed(weight):
+    return weight._value.stored().block().layout is not None
+
+
+@pytest.mark.parametrize("shape", [(1, 70, 131), (13, 1601, 67), (590, 19, 300), (70, 130, 8), (9, 200, 3)], ids=str)
+def test_either_operand_transposed(shape):
+    m, k, n = shape
+    a, b = whole_numbers(RNG, m, k), whole_numbers(RNG, k, n)
+    check(lambda a, b, at, bt: (a @ b, at.T @ b, a @ bt.T, at.T @ bt.T), a, b, a.T.copy(), b.T.copy())
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [("float64", "float64"), ("bfloat16", "bfloat16"), ("float16", "float32"), ("int32", "int64")]
+)
+def test_other_dtypes(left, right):
+    check(el.matmul, whole_numbers(RNG, 2, 1, 15, 21, dtype=left), whole_numbers(RNG, 3, 21, 37, dtype=right))
+
+
+def test_every_extent_dynamic():
+    f = Checked(lambda a, b: el.contract(a, b, "k"), dynamic={"m": 700, "k": 2000, "n": 400})
+    for m, k, n in [(1, 1, 1), (5, 769, 65), (600, 3, 17), (30, 2000, 1), (7, 64, 400)]:
+        f(named(m=m, k=k), named(k=k, n=n))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [("bfloat16", {"n": 333, "k": 801}), ("float32", {"k": 45, "n": 130}), ("float16", {"n": 64, "k": 64})],
+)
+def test_a_packed_weight_with_any_number_of_rows(dtype, sizes):
+    gate, up, bias = named(dtype, **sizes), named(dtype, **sizes), named(n=sizes["n"])
+    original = gate.numpy().copy()
+
+    def layer(x, gate, up, bias):
+        return el.maximum(el.contract(x, gate, "k") + bias, el.contract(x, up, "k"))
+
+    f = Checked(layer, dynamic={"m": max(ROWS)})
+    for m in ROWS:
+        f(named(m=m, k=sizes["k"]), gate, up, bias)
+    assert is_packed(gate)
+    assert_close(gate, original)
+
+
+def test_a_packed_weight_serves_its_transpose_a_gather_and_other_programs():
+    table, x = named("bfloat16", vocab=203, embed=70), named(seq=3, embed=70)
+    check(lambda x, table: el.contract(x, table, "embed"), x, table)
+    block = table._value.stored().block()
+    check(lambda y, table: el.contract(y, table, "vocab"), named(seq=40, vocab=203), table)
+    check(lambda ids, table: el.take(table, ids, "vocab"), el.tensor([202, 0, 64, -1], ("seq",)), table)
+    check(lambda x, table: el.contract(x, table[{"vocab": slice(64, 190)}], "embed"), x, table)
+    check(lambda x, table: el.contract(x, table[{"vocab": slice(3, None)}], "embed"), x, table)
+    check(lambda table: table.sum("embed"), table)
+    assert is_packed(table) and table._value.stored().block() is block
+    wanted = table + 1
+    assert_close(el.jit(lambda table: table + 1, donate_argnums=0)(table), wanted)
+
+
+def test_a_row_does_not_depend_on_the_other_rows_or_on_packing():
+    x, w = RNG.standard_normal((100, 1700), np.float32), RNG.standard_normal((1700, 90), np.float32)
+    wanted, weight = el.jit(el.matmul)(x, w).numpy(), el.tensor(w, ("k", "n"))
+    f = el.jit(lambda x, w: el.contract(x, w, "k"), dynamic={"m": 100})
+    for m in (1, 3, 9, 100):
+        assert_same_bits(f(el.tensor(x[:m], ("m", "k")), weight), wanted[:m])

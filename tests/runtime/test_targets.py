@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+import einloom as el
+from einloom import nn
+from einloom._backends.cpu.generators import kernel_text
+from einloom._backends.cpu.native import compile_object
+from einloom._backends.cpu.scheduler import scheduler_text
+from einloom._backends.cpu.target import describe_cpu
+from einloom._lowering.plan import Lowered
+
+
+def test_every_kind_of_kernel_compiles_for_aarch64():
+    def loss(x, w):
+        y = el.tanh(x @ w)
+        return el.top_k(nn.attention(y, y, y, causal=True).cumsum(0), 2)[0].sum()
+
+    target = describe_cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ())
+    graph = el.trace(el.grad(loss), el.spec("float32", (40, 20)), el.spec("float16", (20, 30)))._graph
+    lowered = Lowered(graph, target.panel_width)
+    kernels = {step.work for step in lowered.plan([None] * len(lowered.inputs), ()).steps}
+    for text in [scheduler_text(target), *[kernel_text(kernel, target) for kernel in kernels]]:
+        assert int.from_bytes(compile_object(text, target)[18:20], "little") == 183  # ELF's EM_AARCH64
+
+
+def test_an_unknown_cpu_is_refused_before_llvm_sees_it(monkeypatch):
+    monkeypatch.setenv("EINLOOM_CPU", "pentium-9000")
+    with pytest.raises(el.DeviceError, match="EINLOOM_CPU"):
+        el.jit(el.exp)(np.ones(2))

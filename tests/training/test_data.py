@@ -1,0 +1,137 @@
+import json
+
+import pytest
+
+import einloom as el
+from einloom._training.examples import read_dataset
+from einloom._training.step import IGNORED
+from tests.support.checkpoints import TEMPLATE, write_checkpoint
+from tests.support.models import smol_model, tiny_model
+from tests.support.tokenizers import sentence_piece
+
+CHAT = [
+    {"role": "system", "content": "Be brief"},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Bye"},
+    {"role": "assistant", "content": "Tschüß\u2028"},
+]
+RECORDS = [{"text": "one"}, {"prompt": "two:", "completion": " 2"}, {"messages": CHAT}]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+CLEAN = "\n".join(LINES) + "\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="data.jsonl", model=None, max_length=None):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_dataset(path, (model or tiny_model())._generator, max_length)
+
+    return read
+
+
+def targets(data, model=None):
+    return [(model or tiny_model()).tokenizer.decode(e.labels[e.labels != IGNORED]) for e in data.examples]
+
+
+def test_what_each_kind_of_record_teaches(read):
+    assert targets(read(CLEAN)) == ["ne</s>", " 2</s>", "Hello</s>Tschüß\u2028</s>"]
+
+
+def test_a_real_template_teaches_the_answer_and_its_end_after_the_prompt_that_generate_uses(read):
+    model = smol_model()
+    data = read(LINES[2], model=model)
+    assert targets(data, model) == ["Hello<|im_end|>Tschüß\u2028<|im_end|>"]
+    prompt = model._generator.prompts.encode(CHAT[:4]).ids
+    assert data.examples[0].ids[: len(prompt)].tolist() == prompt
+
+
+def test_a_prompt_of_messages_is_only_context(read):
+    assert targets(read(json.dumps({"prompt": CHAT[:4], "completion": CHAT[4:]}))) == ["Tschüß\u2028</s>"]
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each_answer(read, tmp_path):
+    template = TEMPLATE.replace("message.content", "(message.content if loop.last else message.content[:1])")
+    template = template.replace("loop.last", "loop.last or message.role != 'assistant'")
+    data = read(LINES[2], model=el.models.load(write_checkpoint(tmp_path / "model", template=template)))
+    assert targets(data) == ["Hello</s>", "Tschüß\u2028</s>"]
+
+
+def test_a_token_never_straddles_the_prompt_and_the_completion(read):
+    (example,) = read(json.dumps({"prompt": "in ", "completion": "the end"})).examples
+    assert example.ids[example.labels == IGNORED].tolist() == tiny_model().tokenizer.encode("in ")
+
+
+def test_there_is_one_bos_and_no_invented_space(read, tmp_path):
+    model = el.models.load(write_checkpoint(tmp_path / "model", tokenizer=sentence_piece))
+    data = read(json.dumps({"prompt": "a c", "completion": "at"}), model=model)
+    assert model.tokenizer.decode(data.examples[0].ids) == "<s> a cat</s>"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n \r\n"),
+        CLEAN.replace("\n", "\r").rstrip("\r"),
+        "".join(f"\ufeff{line}\n" for line in LINES),
+        CLEAN.encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.encode("utf-32"),
+        json.dumps(RECORDS, indent=2),
+        CLEAN.replace('"role": "user"', '"Role": "USER"').replace('"text"', '"messages": null, "id": 3, "Text"'),
+    ],
+    ids=["windows", "old mac", "joined", "utf-16", "utf-16-be", "utf-32", "array", "letter case"],
+)
+@pytest.mark.parametrize("name", ["data.jsonl", "data.txt"])
+def test_files_as_people_save_them(read, content, name):
+    assert read(content, name).fingerprint() == read(CLEAN).fingerprint()
+
+
+def test_plain_text_has_each_token_predicted_once(read):
+    text = "[1] A loom weaves.\n\n{Warp} and weft.\n" * 3
+    data = read(text.replace("\n", "\r\n"), "book.txt", max_length=16)
+    assert "".join(targets(data)) == text[1:] + "</s>" and (data.truncated, data.skipped) == (0, 0)
+
+
+def test_records_are_cut_or_skipped_and_counted(read):
+    data = read(CLEAN + '{"text": " "}\n{"messages": []}\n', max_length=5)
+    assert (targets(data), data.truncated, data.skipped) == (["ne</s>", " "], 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "a"', "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b'"a"', "JSON object"),
+        (b'{"question": "a"}', "question"),
+        (b'{"prompt": "a"}', "completion"),
+        (b'{"text": 3}', "must be a string"),
+        (b'{"text": "a", "TEXT": "b"}', "letter case"),
+        (b'{"text": "\\ud800"}', "Unicode"),
+        (b'{"text": "caf\xe9"}', "UTF-8"),
+        (b'{"text": "\0"}', "NUL"),
+        (b'{"messages": "a"}', "list of messages"),
+        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "gpt"),
+        (b'{"messages": [{"role": "user"}]}', "content"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_record_is_named_by_file_and_line(read, line, cause):
+    with pytest.raises(el.DataError, match=rf"data\.jsonl:5: .*{cause}"):
+        read(CLEAN.encode() + b"\n" + line)
+
+
+def test_a_broken_item_of_an_array_is_named_by_its_line(read):
+    with pytest.raises(el.DataError, match=r"data\.json:5: "):
+        read('\n[{"text":\n "a"} ,\n {"text": "b"},\n {"txt": "c"}]', "data.json")
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "cause"),
+    [("\n", "a.jsonl", "no records"), ("", "a.txt", "nothing to predict"), ("text\na", "a.csv", "table")],
+)
+def test_a_file_without_anything_to_learn_is_refused(read, content, name, cause):
+    with pytest.raises(el.DataError, match=cause):
+        read(content, name)

@@ -61,7 +61,6 @@ def test_chat_stops_at_piped_input_that_is_not_utf8():
         (["a", "--quantize", "q8_0"], "quantize='q8_0' is not supported"),
         (["a", "--precision", "bfloat16"], "precision="),
         (["a", "--device", "cuda"], "device="),
-        (["a", "--shards", "2"], "shards="),
         (["a", "--adapter", "folder"], "no adapter folder"),
     ],
 )

@@ -71,7 +71,7 @@ def test_broken_files_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "argument", [{"quantize": "q8_0"}, {"precision": "bfloat16"}, {"device": "cuda"}, {"shards": 2}, {"adapter": "a"}]
+    "argument", [{"quantize": "q8_0"}, {"precision": "bfloat16"}, {"device": "cuda"}]
 )
 def test_an_argument_that_is_not_implemented_is_refused(argument):
     with pytest.raises(el.Error, match=f"{next(iter(argument))}=.* is not supported"):

@@ -42,15 +42,16 @@ def test_accumulating_unequal_batches_equals_the_one_large_batch(full):
 
 def test_a_step_is_one_native_call_in_place_and_leaves_packed_weights_packed():
     def blocks(*trees):
-        return {weight._value.stored().block() for weight in el.tree.flatten(trees)[0] if weight.ndim}
+        found = [weight._value.stored().block() for weight in el.tree.flatten(trees)[0] if weight.ndim]
+        return {block.address: block.layout for block in found}
 
     model = el.models.load(tiny_folder())
     before = model.logits(IDS).numpy()
-    trainer = Trainer(model._with_new_adapter(4, 8, ["all-linear"], 0), el.optim.adamw())
+    trainer = Trainer(model._with_new_adapter(4, 8, ["all-linear"], 0), el.optim.adamw(clip_norm=1))
     trainer.step([make_batch(IDS)])
     frozen, trained, counts = blocks(trainer.frozen), blocks(trainer.trained, trainer.state), el.stats()
     trainer.step([make_batch(IDS[:3, :7])])
     assert (el.stats().native_calls, el.stats().traces) == (counts.native_calls + 1, counts.traces)
-    assert any(block.layout for block in frozen) and blocks(trainer.frozen) == frozen
+    assert any(frozen.values()) and blocks(trainer.frozen) == frozen
     assert blocks(trainer.trained, trainer.state) == trained
     assert np.array_equal(model.logits(IDS), before)

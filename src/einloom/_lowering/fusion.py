@@ -15,13 +15,14 @@ from einloom._ir.extents import Shape, largest_size
 from einloom._lowering.access import Access, Buffer, mergeable_runs
 from einloom._lowering.dataflow import Copy, Node, Product, Region, Repeat
 from einloom._lowering.legalize import LONG_REDUCTION
-from einloom._ops.elementwise import Pointwise
+from einloom._ops.elementwise import Pointwise, add
 from einloom._ops.indexing import Gather, Scatter, index_axes
 from einloom._ops.reductions import Reduce
 from einloom._ops.rules import other_axes
 
 _MOST_NODES = 64  # keeps LLVM's time linear in the size of the program
 _MOST_PRODUCTS = 3
+_MOST_SEPARATE_REDUCTIONS = 2  # more would only keep their operands alive for longer
 
 Rows = tuple[Shape, tuple[int, ...]]  # a shape, and the axes of it that are reduced
 
@@ -135,7 +136,11 @@ class _Fuser:
             else:
                 return False
         if levels == {"full"} and not isinstance(node.primitive, Reduce):
-            return True
+            # As an epilogue, a sum of products is stored once, where a row's loop would load every term.
+            return not (group.reduced and self._sums_products(node))
+        reductions = sum(isinstance(other.primitive, Reduce) for other in group.nodes)
+        if levels == {"row"} and isinstance(node.primitive, Reduce) and reductions >= _MOST_SEPARATE_REDUCTIONS:
+            return False
         if levels == {"full"}:
             # What looked like the whole loop turns out to be the finishing touch to each row of this reduction.
             if group.reduced or rows is None or any(isinstance(n.primitive, Scatter) for n in group.nodes):
@@ -152,6 +157,10 @@ class _Fuser:
             group.reduced = rows[1]
         group.per_row.add(node)
         return True
+
+    def _sums_products(self, node: Node) -> bool:
+        writers = [self._sole_writer(access) for access in node.reads] if node.primitive is add else [None]
+        return all(writer and (writer.primitive is add or isinstance(writer.primitive, Product)) for writer in writers)
 
     def _absorb_producers(self, group: Group) -> None:
         producers = self._producers(group)
@@ -232,10 +241,10 @@ def _new_group(node: Node) -> Group:
     match node.primitive:
         case Reduce(_, axes):
             return Group([node], node.reads[0].shape, axes, {node})
-        case Scatter(axis, add):
+        case Scatter(axis, adds):
             # Additions to one element must not race, so each thread takes all the indices for its own columns.
             shape = node.reads[0].shape
-            return Group([node], shape, tuple(index_axes(axis, len(node.writes[0].shape), len(shape))) if add else ())
+            return Group([node], shape, tuple(index_axes(axis, len(node.writes[0].shape), len(shape))) if adds else ())
         case Pointwise() | Gather() | Product():
             return Group([node], node.writes[0].shape)
     return Group([node], None)

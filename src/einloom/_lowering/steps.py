@@ -95,7 +95,7 @@ class _Writer:
         self.computed: dict[object, int] = {}  # the term that holds each buffer made inside the kernel
         self._terms: dict[Term, int] = {}
         self._runs: Sequence[Sequence[int]] = ()
-        self._spread: list[Access] = []
+        self._spread: list[tuple[Access, bool]] = []
 
     def _argument(self, argument: StepArgument) -> Argument:
         if argument not in self.arguments:
@@ -126,7 +126,7 @@ class _Writer:
         assert shape is not None
         if per_row:
             access = access.broadcast(shape, other_axes(len(shape), self._group.reduced))
-        self._spread.append(access)
+        self._spread.append((access, per_row))
         return merged(access, self._runs)
 
     def _term(self, term: Term) -> int:
@@ -195,14 +195,16 @@ class _Writer:
         # A trial run finds every access, from which follow the axes that can merge and the one to vectorise.
         trial = _Writer(group, self._layouts)
         trial._body()
-        layouts = [access.strides for access in trial._spread]
+        layouts = [access.strides for access, _ in trial._spread]
+        walked = [access.strides for access, per_row in trial._spread if not per_row and access.source is not None]
         kept = mergeable_runs(group.shape, layouts, other_axes(len(group.shape), group.reduced))
         reduced = mergeable_runs(group.shape, layouts, group.reduced)
-        like = trial._spread[0]
+        like = trial._spread[0][0]
 
-        def merit(run: list[int]) -> tuple[bool, int, int]:
+        def merit(run: list[int]) -> tuple[bool, int, int, int]:
             long_enough = upper_bound(merged(like, [run]).shape[0]) >= 4
-            return long_enough, sum({0: 1, 1: 2}.get(upper_bound(s[run[-1]]), 0) for s in layouts), run[-1]
+            steps = [abs(upper_bound(strides[run[-1]])) for strides in walked]
+            return long_enough, -sum(step > 1 for step in steps), steps.count(1), run[-1]
 
         best = max(kept + reduced, key=merit, default=None)
         along_rows = best in reduced

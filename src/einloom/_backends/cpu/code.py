@@ -201,6 +201,11 @@ def is_static(index: Index, value: int) -> bool:
     return isinstance(index, int) and index == value
 
 
+def fitting(widths: Sequence[int], count: Index) -> Sequence[int]:
+    """Leave out the narrower vectors if a static count has no tail for them."""
+    return next((widths[: i + 1] for i, w in enumerate(widths) if isinstance(count, int) and count % w == 0), widths)
+
+
 def unravel(flat: Index, sizes: Sequence[Index]) -> list[Index]:
     """The position in a row-major grid, which must not be empty."""
     indices: list[Index] = []

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from einloom._backends.cpu.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.code import Index, Val, Variable, ceil_divide, product, smaller
+from einloom._backends.cpu.code import Index, Val, Variable, ceil_divide, fitting, product, smaller
 from einloom._backends.cpu.elements import IN_REGISTER, convert, rounded
 from einloom._backends.cpu.functions import maximum, minimum
 from einloom._backends.cpu.target import Target
@@ -47,7 +47,7 @@ def generate(code: KernelCode, kernel: LoopKernel) -> None:
                     _Row(code, kernel, [*[*indices, row][: len(outer)], column], lanes, widths).run()
         return
     for indices, start, stop in code.runs(*code.share(product(grid)), grid):
-        for column, lanes in code.spans(smaller(stop * chunk, last) - start * chunk, _fitting(widths, last)):
+        for column, lanes in code.spans(smaller(stop * chunk, last) - start * chunk, fitting(widths, last)):
             _Row(code, kernel, [*indices, start * chunk + column], lanes, widths).run()
 
 
@@ -55,11 +55,6 @@ def _widths(kernel: LoopKernel, target: Target) -> list[int]:
     lanes = target.lanes(dtypes.FLOAT32)
     light = cycles_per_element(kernel.body) < 8
     return [min(2 * lanes, 32) if light else lanes, 4, 1]
-
-
-def _fitting(widths: Sequence[int], count: Index) -> Sequence[int]:
-    """Leave out the narrower vectors if a static count has no tail for them."""
-    return next((widths[: i + 1] for i, w in enumerate(widths) if isinstance(count, int) and count % w == 0), widths)
 
 
 class _Row:
@@ -104,7 +99,7 @@ class _Row:
         terms = {number: self._terms[number] for number in numbers}
         widths = [self._lanes]
         if self._kernel.along_rows:
-            widths = list(_fitting(self._widths, self._code.size(self._kernel.reduced[-1])))
+            widths = list(fitting(self._widths, self._code.size(self._kernel.reduced[-1])))
         totals = {(n, lanes): Variable(self._identity(term, lanes)) for n, term in terms.items() for lanes in widths}
         for evaluation, lanes in self._elements():
             for number, term in terms.items():

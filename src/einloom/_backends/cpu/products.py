@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from einloom._backends.cpu.blocking import STREAMED_ROWS, STREAMS, STRIP_LANES, Blocking, packs_left, plan_blocking
 from einloom._backends.cpu.calling import Demand, KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.code import (
     Condition,
@@ -17,6 +18,7 @@ from einloom._backends.cpu.code import (
     Val,
     ceil_divide,
     dot,
+    fitting,
     is_static,
     larger,
     product,
@@ -29,62 +31,14 @@ from einloom._backends.cpu.terms import Evaluation, cycles_per_element
 from einloom._backends.cpu.tiles import Matrix, Tile, pack_lines, pack_matrix
 from einloom._lowering.kernels import Argument, PackKernel, ProductKernel, Ref
 
-_DEPTH_BLOCK = 768  # a strip of the left operand this deep fits in L1
-_BLOCK_BYTES = 224 << 10  # of packed panels, to share L2 with what streams past
-_MOST_COLUMNS = 256
-_MOST_ROWS = 576
-_STREAMED_ROWS = 24
-_STREAMS = 4
 _LOOK_AHEAD_BYTES = 512
-_STRIP_LANES = 8  # a packed strip of the left operand has its rows as the lanes of one panel
-
-
-class _Blocking(NamedTuple):
-    """Computed alike from ints, for the demand, and from run-time values, in the kernel."""
-
-    width: int
-    panels: Any
-    rows: Any  # in a block
-    row_blocks: Any
-    depths: list[Any]  # of a block, for each product
-    depth_blocks: Any
-    block_panels: Any
-    result_rows: Any  # how many rows of partial results are alive at once
-    result_columns: Any
-
-
-def _blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, depths: list[Index]) -> _Blocking:
-    width, tile = target.panel_width(kernel.dtype), target.tile_rows
-    panels = ceil_divide(n, width)
-    # A narrow product has few panels to share among threads, and packs them cheaply, so it takes fewer rows at a time.
-    row_blocks = larger(ceil_divide(m, smaller(larger(panels * (2 * width), 48), _MOST_ROWS)), 1)
-    rows = larger(ceil_divide(ceil_divide(m, row_blocks), tile), 1) * tile
-    deepest: Index = 1
-    for depth in depths:
-        deepest = larger(deepest, depth)
-    depth_blocks = ceil_divide(deepest, _DEPTH_BLOCK)
-    block_depths = [larger(ceil_divide(ceil_divide(depth, depth_blocks), width), 1) * width for depth in depths]
-    fitting = _BLOCK_BYTES // (sum(block_depths) * (width * kernel.dtype.itemsize))
-    block_panels = larger(smaller(smaller(fitting, _MOST_COLUMNS // width), panels), 1)
-    block_panels = select(m <= _STREAMED_ROWS, ceil_divide(block_panels, _STREAMS) * _STREAMS, block_panels)
-    result_rows = larger(select(depth_blocks > 1, rows, tile), _STREAMED_ROWS)
-    result_columns = ceil_divide(block_panels, _STREAMS) * (_STREAMS * width)
-    return _Blocking(
-        width, panels, rows, ceil_divide(m, rows), block_depths, depth_blocks, block_panels, result_rows, result_columns
-    )
-
-
-def _scratch_parts(blocking: _Blocking, depth: Any) -> tuple[Any, Any, Any]:
-    """Elements for one product's packed block, packed strip and partial results."""
-    block = depth * blocking.block_panels * blocking.width
-    return block, depth * _STRIP_LANES, blocking.result_rows * blocking.result_columns
 
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
     m, n, entries = size(kernel.m), size(kernel.n), math.prod(map(size, kernel.batch))
     depths = [size(factors.k) for factors in kernel.products]
-    blocking = _blocking(kernel, target, m, n, [*depths])
-    parts = [part for depth in blocking.depths for part in _scratch_parts(blocking, depth)]
+    blocking = plan_blocking(kernel, target, m, n, [*depths])
+    parts = [part for depth in blocking.depths for part in blocking.scratch_parts(depth)]
     cost = (
         entries * n * (sum(depths) * (m + 6) / (2 * target.lanes(kernel.dtype)) + m * cycles_per_element(kernel.body))
     )
@@ -93,9 +47,9 @@ def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
 
 def generate(code: KernelCode, kernel: ProductKernel) -> None:
     m, n, batch = code.size(kernel.m), code.size(kernel.n), code.sizes(kernel.batch)
-    blocking = _blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
+    blocking = plan_blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
     products = [_Product(code, kernel, blocking, number) for number in range(len(kernel.products))]
-    streamed: Condition = m <= _STREAMED_ROWS if all(p.packed_across for p in products) else False
+    streamed: Condition = m <= STREAMED_ROWS if all(p.packed_across for p in products) else False
     grid = [*batch, blocking.row_blocks, blocking.panels]
     for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
         top = row_block * blocking.rows
@@ -120,7 +74,7 @@ class _Block(NamedTuple):
 def _compute_block(
     code: KernelCode,
     kernel: ProductKernel,
-    blocking: _Blocking,
+    blocking: Blocking,
     products: list[_Product],
     block: _Block,
     streamed: Condition,
@@ -130,7 +84,7 @@ def _compute_block(
         for _ in code.when(~streamed if isinstance(streamed, Val) else not streamed):
             for item in products:
                 item.pack_block(block, layer)
-        for row, rows in code.blocks(0, block.height, select(streamed, _STREAMED_ROWS, code.target.tile_rows)):
+        for row, rows in code.blocks(0, block.height, select(streamed, STREAMED_ROWS, blocking.tile_rows)):
             results = [item.results.at(select(rounds > 1, row, 0)) for item in products]
             for streaming in code.branches(streamed):
                 for item, result in zip(products, results):
@@ -146,7 +100,7 @@ def _epilogue(
     code: KernelCode, kernel: ProductKernel, block: _Block, first: Index, rows: Index, results: list[Matrix]
 ) -> None:
     lanes = code.target.lanes(kernel.dtype)
-    widths = [lanes] if isinstance(kernel.n, int) and kernel.n % lanes == 0 else [lanes, 1]
+    widths = fitting([lanes, 4, 1] if lanes > 4 else [lanes, 1], code.size(kernel.n))
     terms: Any = kernel.body.terms
     for row in code.range(0, rows):
         for column, width in code.spans(block.columns, widths):
@@ -159,16 +113,16 @@ def _epilogue(
 class _Product:
     """One of a kernel's products."""
 
-    def __init__(self, code: KernelCode, kernel: ProductKernel, blocking: _Blocking, number: int) -> None:
+    def __init__(self, code: KernelCode, kernel: ProductKernel, blocking: Blocking, number: int) -> None:
         self._code, self._blocking, self._width = code, blocking, blocking.width
         self._left, self._right, k = kernel.products[number]
         self._k, self._m, self._depth = code.size(k), code.size(kernel.m), blocking.depths[number]
-        parts = [code.scratch(kernel.dtype, elements) for elements in _scratch_parts(blocking, self._depth)]
+        parts = [code.scratch(kernel.dtype, elements) for elements in blocking.scratch_parts(self._depth)]
         self._block, self._strip = parts[:2]
         self.results = Matrix(parts[2], blocking.result_columns, 1)
         self.packed_across = self._right.panel_axis == len(self._right.strides) - 1
         self._ready = self.packed_across and self._right.dtype == kernel.dtype
-        self._left_ready = self._left.dtype == kernel.dtype and self._left.strides[-1] in (0, 1)
+        self._packs_left = packs_left(kernel, kernel.products[number], code.target)
 
     def _matrix(self, ref: Ref, block: _Block) -> Matrix:
         *batch, down, across = self._code.sizes(ref.strides)
@@ -217,38 +171,40 @@ class _Product:
         """One strip of rows times the whole block."""
         start, depth = self._layer(layer)
         left = self._matrix(self._left, block).at(block.top + row, start)
-        if not self._left_ready:
+        if self._packs_left:
             left = self._pack_strip(left, rows, depth)
         panels = Matrix(self._block, self._width, self._depth * self._width)
         if self._ready:
             panels = self._matrix(self._right, block).at(start, block.panel)
         only_row = not self.packed_across and is_static(self._m, 1)
-        tile, streams = (1, _STREAMS) if only_row else (self._code.target.tile_rows, 1)
+        tile, streams = (1, STREAMS) if only_row else (self._blocking.tile_rows, 1)
         for panel in self._code.range(0, block.panels, streams):
             sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
             target = result.at(0, panel * self._width)
-            Tile(left, tile, rows, sources, self._width, depth, target, layer > 0).multiply(self._code)
+            Tile(left, tile, rows, sources, self._width, depth, target, layer > 0, width=self._width).multiply(
+                self._code
+            )
 
     def _pack_strip(self, left: Matrix, rows: Index, depth: Index) -> Matrix:
-        code, tile = self._code, self._code.target.tile_rows
+        code, tile = self._code, self._blocking.tile_rows
         whole: Condition = rows >= tile if is_static(left.row_stride, 1) else False
         for contiguous in code.branches(whole):
             if not contiguous:
                 pack_lines(
                     code,
                     self._strip,
-                    _STRIP_LANES,
+                    STRIP_LANES,
                     lambda j: left.at(smaller(j, rows - 1)).start,
                     depth,
                     left.column_stride,
                 )
                 continue
             for k in code.range(0, depth):
-                source, target = left.at(0, k).start, self._strip.at(k * _STRIP_LANES)
+                source, target = left.at(0, k).start, self._strip.at(k * STRIP_LANES)
                 source.at(3 * tile).prefetch()
                 for first, count in ((0, 4), (4, tile - 4)):
                     target.at(first).store(widened(source.at(first).load(count), target.dtype))
-        return Matrix(self._strip, 1, _STRIP_LANES)
+        return Matrix(self._strip, 1, STRIP_LANES)
 
     def stream(self, block: _Block, result: Matrix) -> None:
         """All the rows, which are few, times the block as it is stored."""
@@ -256,7 +212,7 @@ class _Product:
         vectors = code.target.tile_vectors
         for single in code.branches(m <= 1):
             if single:
-                self._stream(block, result, 1, _STREAMS if vectors < 4 else 2)
+                self._stream(block, result, 1, STREAMS if vectors < 4 else 2)
                 continue
             for few in code.branches(m <= 3):
                 self._stream(block, result, *((3, 2) if few else (code.target.tile_rows, 1)))

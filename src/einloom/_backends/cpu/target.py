@@ -52,6 +52,11 @@ class Target(NamedTuple):
         """With `tile_rows` this fills three quarters of the registers with accumulators."""
         return self.registers // 8
 
+    @property
+    def l2_bytes(self) -> int:
+        """What nearly every CPU with such vectors has for each core."""
+        return (1024 if self.vector_bytes == 64 else 512) << 10
+
     def panel_width(self, dtype: DType) -> int:
         return self.tile_vectors * self.lanes(dtype)
 

@@ -42,6 +42,7 @@ class Tile(NamedTuple):
     result: Matrix
     accumulate: Condition
     look_ahead: int = 0  # how many rows of the panels to prefetch ahead
+    width: int | None = None  # of a panel, if it is not the target's own
 
     def multiply(self, code: Code) -> None:
         starts = [self.left.at(smaller(row, self.valid_rows - 1) if row else 0).start for row in range(self.rows)]
@@ -50,7 +51,7 @@ class Tile(NamedTuple):
 
 def _multiply(code: Code, tile: Tile, starts: Sequence[Pointer]) -> None:
     dtype = tile.result.start.dtype
-    lanes, width = code.target.lanes(dtype), code.target.panel_width(dtype)
+    lanes, width = code.target.lanes(dtype), tile.width or code.target.panel_width(dtype)
     columns = [panel.at(offset) for panel in tile.panels for offset in range(0, width, lanes)]
     sums = [[Variable(code.constant(0, IN_REGISTER[dtype], lanes)) for _ in columns] for _ in starts]
     unrolled = _UNROLLED if len(tile.panels) == 1 else 2

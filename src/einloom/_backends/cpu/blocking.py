@@ -1,0 +1,81 @@
+"""How a product is cut into register tiles and cache blocks."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from einloom._backends.cpu.code import Index, ceil_divide, larger, select, smaller
+from einloom._backends.cpu.target import Target
+from einloom._lowering.kernels import Factors, ProductKernel
+
+STREAMED_ROWS = 24
+STREAMS = 4
+STRIP_LANES = 8  # a packed strip of the left operand has its rows as the lanes of one panel
+_MOST_ROWS = 576
+
+
+class _Limits(NamedTuple):
+    depth: int
+    columns: int
+    bytes: int  # of packed panels, which share L2 with what streams past
+
+
+class Blocking(NamedTuple):
+    """Computed alike from ints, for the demand, and from run-time values, in the kernel."""
+
+    tile_rows: int
+    width: int
+    panels: Any
+    rows: Any  # in a block
+    row_blocks: Any
+    depths: list[Any]  # of a block, for each product
+    depth_blocks: Any
+    block_panels: Any
+    result_rows: Any  # how many rows of partial results are alive at once
+    result_columns: Any
+
+    def scratch_parts(self, depth: Any) -> tuple[Any, Any, Any]:
+        """Elements for one product's packed block, packed strip and partial results."""
+        return depth * self.block_panels * self.width, depth * STRIP_LANES, self.result_rows * self.result_columns
+
+
+def is_narrow(kernel: ProductKernel, target: Target) -> bool:
+    """Whether one vector holds a whole row of the result, as for a low-rank adapter."""
+    fits = isinstance(kernel.n, int) and kernel.n <= target.lanes(kernel.dtype)
+    return fits and all(factors.right.panel_axis is None for factors in kernel.products)
+
+
+def packs_left(kernel: ProductKernel, factors: Factors, target: Target) -> bool:
+    direct = factors.left.dtype == kernel.dtype and factors.left.strides[-1] in (0, 1)
+    return not direct and not is_narrow(kernel, target)
+
+
+def _limits(kernel: ProductKernel, target: Target) -> _Limits:
+    if any(factors.left.strides[-1] not in (0, 1) for factors in kernel.products):
+        # A transposed strip is gathered again for each block, so blocks are wide and shallow.
+        return _Limits(320, 512, target.l2_bytes * 5 // 8)
+    return _Limits(768, 256, 224 << 10)  # a strip this deep fits in L1
+
+
+def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, depths: list[Index]) -> Blocking:
+    tile, width = target.tile_rows, target.panel_width(kernel.dtype)
+    if is_narrow(kernel, target):
+        tile, width = STRIP_LANES, target.lanes(kernel.dtype)
+    limits, panels = _limits(kernel, target), ceil_divide(n, width)
+    # Few panels are hard to share among threads, and cheap to pack, so they take fewer rows at a time.
+    row_blocks = larger(ceil_divide(m, smaller(larger(panels * (2 * width), 96), _MOST_ROWS)), 1)
+    rows = larger(ceil_divide(ceil_divide(m, row_blocks), tile), 1) * tile
+    deepest: Index = 1
+    for depth in depths:
+        deepest = larger(deepest, depth)
+    depth_blocks = ceil_divide(deepest, limits.depth)
+    # Whole panels deep, since a packed weight that is read transposed is contiguous only within one.
+    step = target.panel_width(kernel.dtype)
+    block_depths = [larger(ceil_divide(ceil_divide(depth, depth_blocks), step), 1) * step for depth in depths]
+    fitting = limits.bytes // (sum(block_depths) * (width * kernel.dtype.itemsize))
+    block_panels = larger(smaller(smaller(fitting, limits.columns // width), panels), 1)
+    block_panels = select(m <= STREAMED_ROWS, ceil_divide(block_panels, STREAMS) * STREAMS, block_panels)
+    result_rows = larger(select(depth_blocks > 1, rows, tile), STREAMED_ROWS)
+    result_columns = ceil_divide(block_panels, STREAMS) * (STREAMS * width)
+    sizes = panels, rows, ceil_divide(m, rows), block_depths, depth_blocks, block_panels, result_rows, result_columns
+    return Blocking(tile, width, *sizes)

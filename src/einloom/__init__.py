@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from einloom import _launcher
 from einloom._counters import stats
 from einloom._errors import (
     CheckpointError,
@@ -51,7 +52,7 @@ from einloom._transforms.programs import Executable, Program, compile, spec, tra
 from einloom._transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:
-    from einloom import models, nn, optim, random, tree
+    from einloom import models, nn, optim, parallel, random, tree
     from einloom._checkpoints.tree_file import load, save
 
 __all__ = [
@@ -113,6 +114,7 @@ __all__ = [
     "ones_like",
     "optim",
     "pad",
+    "parallel",
     "pullback",
     "random",
     "reshape",
@@ -146,7 +148,9 @@ __all__ = [
     "zeros_like",
 ]
 
-_SUBMODULES = ("models", "nn", "optim", "random", "tree")
+_SUBMODULES = ("models", "nn", "optim", "parallel", "random", "tree")
+
+_launcher.end_job_on_uncaught_exceptions()
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -123,7 +123,7 @@ def test_an_occupied_folder_is_left_as_it_is(finetune, tmp_path):
     assert "--resume" in refusal(*finetune(out))
     for place in (foreign, foreign / "config.json"):
         assert "not empty" in refusal(*finetune(place)) and "not empty" in refusal(*finetune(place, "--resume"))
-    with RunFolder(out).locked():
+    with RunFolder(out).claimed(resume=True):
         assert "another process" in refusal(*finetune(out, "--resume"))
     assert (contents(out), contents(foreign)) == before
 

@@ -14,11 +14,7 @@ def borrowed(tensor: Tensor) -> NDArray[Any]:
     """The values, valid until the tensor is donated. After `.numpy()`, donating it would have to copy it."""
     if tensor._value.scope is not None:
         return tensor.numpy()  # which explains that a traced tensor has no values
-    storage = tensor._value.stored()
-    exclusive = storage.exclusive
-    array = storage.view()
-    storage.exclusive = exclusive
-    return array
+    return tensor._value.stored().peek()
 
 
 def deferred(tensor: Tensor) -> Deferred:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
@@ -13,7 +12,7 @@ from pathlib import Path
 from einloom._checkpoints import hub, layout
 from einloom._checkpoints.config import Settings
 from einloom._checkpoints.files import as_path, parse_object, read_document, replacing
-from einloom._checkpoints.tensor_file import Deferred, StoredTensor, read_tensor_file, write_tensor_file
+from einloom._checkpoints.tensor_file import Deferred, StoredTensor, fingerprint, read_tensor_file, write_tensor_file
 from einloom._errors import CheckpointError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -51,13 +50,7 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Tells models apart by their weights' bytes and their config, wherever and however the files are stored."""
-        digest = hashlib.sha256(json.dumps(self.settings(layout.CONFIG).values, sort_keys=True).encode())
-        for name, weight in sorted(self.map_weights().items()):
-            digest.update(name.encode(errors="replace"))
-            with memoryview(weight.mapping) as view:
-                digest.update(view[weight.start : weight.stop])
-            weight.release()
-        return digest.hexdigest()
+        return fingerprint(self.settings(layout.CONFIG).values, self.map_weights())
 
     def save(self, folder: Path, weights: Mapping[str, Deferred], **config_changes: object) -> None:
         """Write these documents with other weights. Each file is replaced in one step, the config last."""
@@ -75,22 +68,37 @@ class Checkpoint:
                 scratch.write_bytes(content)
 
 
-def open_checkpoint(source: str | os.PathLike[str], check_config: Callable[[Settings], object]) -> Checkpoint:
-    """Open a folder or a hub id. Before a download, `check_config` can refuse the model by raising."""
+def _local_folder(source: str | os.PathLike[str]) -> Path | None:
+    """None for a hub id."""
     folder = as_path(source, "the model's source")
-    name_or_path = os.path.abspath(folder) if os.path.isdir(folder) else str(source)
     if source == "":
         raise CheckpointError("the model's source is empty; give a folder or a Hugging Face id (owner/name)")
-    if not os.path.isdir(folder):
-        if folder.suffix.lower() == ".gguf":
-            raise layout.gguf_error(source)
-        if os.path.exists(folder):
-            raise CheckpointError(f"{source} is a file; give the folder that holds {layout.CONFIG} and the weights")
-        if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
-            raise CheckpointError(f"there is no folder {source}; give a folder or a Hugging Face id (owner/name)")
-        origin = f"{source}/{layout.CONFIG}"
-        folder = hub.fetch(source, lambda path: check_config(Settings(parse_object(read_document(path), path), origin)))
+    if os.path.isdir(folder):
+        return folder
+    if folder.suffix.lower() == ".gguf":
+        raise layout.gguf_error(source)
+    if os.path.exists(folder):
+        raise CheckpointError(f"{source} is a file; give the folder that holds {layout.CONFIG} and the weights")
+    if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
+        raise CheckpointError(f"there is no folder {source}; give a folder or a Hugging Face id (owner/name)")
+    return None
 
+
+def _config(path: Path, source: object) -> Settings:
+    return Settings(parse_object(read_document(path), path), f"{source}/{layout.CONFIG}")
+
+
+def open_config(source: str | os.PathLike[str]) -> Settings:
+    """The config alone, which is all that is downloaded."""
+    folder = _local_folder(source)
+    return _config(hub.fetch_config(str(source)) if folder is None else folder / layout.CONFIG, source)
+
+
+def open_checkpoint(source: str | os.PathLike[str], check_config: Callable[[Settings], object]) -> Checkpoint:
+    """Open a folder or a hub id. Before a download, `check_config` can refuse the model by raising."""
+    local = _local_folder(source)
+    name_or_path = str(source) if local is None else os.path.abspath(local)
+    folder = local or hub.fetch(str(source), lambda path: check_config(_config(path, source)))
     try:
         names = {entry.name for entry in folder.iterdir() if entry.is_file()}
     except OSError as error:

@@ -24,17 +24,29 @@ def fetch(repo_id: str, check_config: Callable[[Path], object]) -> Path:
     if cached and ((cached / layout.TOKENIZER).is_file() or _absence_marker(cached, layout.TOKENIZER).exists()):
         return cached
 
+    return _explained(repo_id, lambda: _download(repo_id, check_config), fallback=cached)
+
+
+def fetch_config(repo_id: str) -> Path:
+    if (snapshot := _main_snapshot(repo_id)) and (snapshot / layout.CONFIG).is_file():
+        return snapshot / layout.CONFIG
+    from huggingface_hub import hf_hub_download
+
+    return _explained(repo_id, lambda: Path(hf_hub_download(repo_id, layout.CONFIG)), fallback=None)
+
+
+def _explained(repo_id: str, download: Callable[[], Path], fallback: Path | None) -> Path:
     from huggingface_hub.errors import HFValidationError
 
     try:
-        return _download(repo_id, check_config)
+        return download()
     except CheckpointError:
         raise
     except HFValidationError as error:
         raise CheckpointError(f"{repo_id} is neither a folder nor a valid Hugging Face id (owner/name)") from error
     except Exception as error:  # the client's failures, from HTTP, Xet and the disk, share no narrower base
-        if cached:
-            return cached
+        if fallback:
+            return fallback
         raise CheckpointError(_explain(repo_id, error)) from error
 
 
@@ -44,15 +56,18 @@ def _repository_cache(repo_id: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
 
 
-def _cached_snapshot(repo_id: str) -> Path | None:
-    """The cached main revision, if it has the config and all the weights.
-
-    This reads the cache's documented layout directly, because importing the client takes longer than loading a model.
-    """
+def _main_snapshot(repo_id: str) -> Path | None:
+    """This reads the cache's documented layout, because importing the client takes longer than loading a model."""
     repository = _repository_cache(repo_id)
     try:
-        snapshot = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except (OSError, ValueError):
+        return None
+
+
+def _cached_snapshot(repo_id: str) -> Path | None:
+    """The cached main revision, if it has the config and all the weights."""
+    if (snapshot := _main_snapshot(repo_id)) is None:
         return None
     needed = {layout.WEIGHTS}
     if not (snapshot / layout.WEIGHTS).is_file() and (snapshot / layout.WEIGHTS_INDEX).is_file():

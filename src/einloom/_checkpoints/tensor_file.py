@@ -6,6 +6,7 @@ directions are done here.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import mmap
@@ -35,6 +36,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _DATA_ALIGNMENT = 64
+_HASHED_AT_ONCE = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,17 @@ def read_tensor_file(path: Path) -> TensorFile:
     if len(mapping) > end:
         raise _damaged(path, f"{len(mapping) - end:,} bytes follow the last tensor")
     return TensorFile(tensors, metadata)
+
+
+def fingerprint(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> str:
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(name.encode(errors="replace"))
+        with memoryview(tensor.mapping) as view:
+            for start in range(tensor.start, tensor.stop, _HASHED_AT_ONCE):
+                digest.update(view[start : min(start + _HASHED_AT_ONCE, tensor.stop)])
+                tensor.release()
+    return digest.hexdigest()
 
 
 def write_tensor_file(path: Path, arrays: Mapping[str, Deferred], metadata: dict[str, str]) -> None:

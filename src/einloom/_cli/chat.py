@@ -30,9 +30,12 @@ def chat(load_model: ModelLoader, options: Options) -> None:
     """
     from einloom._generation.chat import Conversation
 
-    conversation = Conversation(load_model()._generator, options)
-    interactive = sys.stdin.isatty()
-    for question in _typed_lines() if interactive else _piped_lines():
+    generator = load_model()._generator
+    conversation, transport = Conversation(generator, options), generator.transport
+    # Ranks cannot agree on where an answer was interrupted, so with them Ctrl-C ends the chat.
+    interactive = sys.stdin.isatty() and not transport.is_distributed
+    lines = iter(()) if not transport.leads else _typed_lines() if interactive else _piped_lines()
+    while (question := transport.exchange("waits for a question", next(lines, None))[0]) is not None:
         if not question.strip():
             continue
         try:

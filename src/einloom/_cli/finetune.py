@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +60,7 @@ def finetune(
     MODEL is a Hugging Face id or a folder. Each record has "text", "prompt" and "completion", or "messages".
     Ctrl-C saves and stops.
     """
+    from einloom._runtime.transports import job
     from einloom._training.plot import plot_losses
     from einloom._training.run import Run
     from einloom._training.run_folder import RunFolder
@@ -68,10 +69,9 @@ def finetune(
     given = {name: value for name, value in options.items() if value is not None}
     check_given(given, has_adapter=load_model.adapter is not None)
     folder = RunFolder(out.expanduser())
-    folder.check_usable(resume)
-    with folder.locked():
-        folder.check_usable(resume)  # again, now that nobody else can change it
-        resumed = folder.saved()
+    with ExitStack() as stack:
+        saved = stack.enter_context(folder.claimed(resume)) if job().leads else None
+        resumed = job().exchange("starts a run", saved)[0]  # other hosts may not see the folder
         settings = settle(given, resumed.settings if resumed else None)
         model = load_model()
         dataset = load_dataset(data, model, settings.max_length)

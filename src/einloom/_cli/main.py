@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
+from einloom import _launcher
 from einloom._cli.chat import chat
 from einloom._cli.evaluate import evaluate
 from einloom._cli.finetune import finetune
@@ -18,10 +19,11 @@ from einloom._cli.generate import generate
 from einloom._cli.info import info
 from einloom._cli.merge import merge
 from einloom._cli.options import debug_option, debugging
-from einloom._cli.terminal import note
+from einloom._cli.plan import plan
+from einloom._cli.terminal import harmless, note
 from einloom._errors import Error
 
-_COMMANDS = generate, chat, finetune, evaluate, merge, info
+_COMMANDS = generate, chat, finetune, evaluate, merge, plan, info
 _FAILED = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -33,19 +35,14 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             _discard_output()
-            ctx.exit(_PIPE_CLOSED)
+            _launcher.end_job("", _PIPE_CLOSED)
         except KeyboardInterrupt:
-            if debugging(ctx):
-                traceback.print_exc()
-            ctx.exit(_INTERRUPTED)
+            _launcher.end_job(traceback.format_exc().rstrip() if debugging(ctx) else "", _INTERRUPTED)
         except (Error, OSError) as error:
-            if debugging(ctx):
-                traceback.print_exc()
-            else:
-                note(f"einloom: {error}")
             if isinstance(error, OSError):
                 _discard_output()
-            ctx.exit(_FAILED)
+            cause = traceback.format_exc().rstrip() if debugging(ctx) else f"einloom: {error}"
+            _launcher.end_job(harmless(cause), _FAILED)
 
 
 @click.group(cls=_Commands, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
@@ -59,10 +56,12 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model may write any character, whatever the locale can encode.
         sys.stdout.reconfigure(errors="replace")
+    if _launcher.rank():
+        _discard_output()
     warnings.showwarning = lambda message, *_, **__: note(f"einloom: warning: {message}")
     einloom.main(prog_name="einloom")
 
 
 def _discard_output() -> None:
-    """Python flushes stdout once more at exit, which would fail again, and loudly."""
+    """After a failure too: Python flushes stdout once more at exit, which would fail again, and loudly."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

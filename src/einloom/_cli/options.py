@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from einloom._launcher import world_size
+
 if TYPE_CHECKING:
     from einloom.models._language_model import LanguageModel
 
@@ -56,6 +58,10 @@ def model_options(command: Command) -> Command:
         settings = {name: arguments.pop(name) for name in ("adapter", "quantize", "precision", "device", "shards")}
         if threads is not None:
             os.environ["EINLOOM_THREADS"] = str(threads)
+        if world_size() > 1:
+            from einloom._runtime.transports import transport_for
+
+            transport_for(settings["shards"])  # refuses even one shard, since the ranks would all do the same
         command(load_model=ModelLoader(model, **settings), **arguments)
 
     return _decorate(
@@ -68,7 +74,9 @@ def model_options(command: Command) -> Command:
         click.option("--quantize", metavar="FORMAT", help="Quantise the weights (not supported yet)."),
         click.option("--precision", default="float32", metavar="DTYPE", help="What to compute in (only float32 yet)."),
         click.option("--device", default="cpu", metavar="NAME", help="Where to run (only cpu yet)."),
-        click.option("--shards", default=1, metavar="N", help="Parts to split the model into (only 1 yet)."),
+        click.option(
+            "--shards", default=1, metavar="N", help="Parts to split the model into; under mpiexec, the ranks."
+        ),
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from einloom._cli.terminal import note
+from einloom._launcher import rank
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -16,7 +17,7 @@ Advance = Callable[[int, str], None]  # with the count so far, and a remark
 
 @contextmanager
 def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[Advance]:
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or rank():
         yield _lines(unit, total)
         return
     from rich import progress

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import sys
 
+from einloom._launcher import rank
+
 # A control sequence (CSI), or a control string (OSC, DCS and their like), short of its terminator.
 _SEQUENCE = r"(?:\x1b\[|\x9b)[0-?]*[ -/]*"
 _STRING = r"(?:\x1b[\]PX^_]|[\x90\x98\x9d-\x9f])[^\x07\x1b\x9c\n]*"
@@ -29,8 +31,13 @@ class ControlFilter:
 
 
 def note(message: str) -> None:
-    """A line on stderr."""
-    print(_CONTROL.sub("", message), file=sys.stderr, flush=True)
+    """A line on stderr, from the first rank only."""
+    if rank() == 0:
+        print(harmless(message), file=sys.stderr, flush=True)
+
+
+def harmless(text: str) -> str:
+    return _CONTROL.sub("", text)
 
 
 def counted(count: int, noun: str) -> str:

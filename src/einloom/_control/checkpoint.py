@@ -40,18 +40,18 @@ class Checkpoint(Call):
         results = emit(self, *operands)
         with Builder() as builder:
             slopes = push_forward(self.body, operands, tangents)[1]
-        return results, _as_checkpoint(builder, slopes)
+        return results, as_checkpoint(builder, slopes)
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         with Builder() as builder:
             pulled = iter(Transposer(self.body, operands).pull_back(cotangents))
-        return _as_checkpoint(builder, [next(pulled) if isinstance(operand, Linear) else None for operand in operands])
+        return as_checkpoint(builder, [next(pulled) if isinstance(operand, Linear) else None for operand in operands])
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(Checkpoint(self._vectorized_body(operands, mapped, size)), *operands)
 
 
-def _as_checkpoint(builder: Builder, outputs: Tangents) -> Tangents:
+def as_checkpoint(builder: Builder, outputs: Tangents) -> Tangents:
     """Emit what `builder` recorded as one checkpoint, whose operands are the outside values that it needs."""
     graph = builder.finish(output for output in outputs if output is not None).pruned()
     used = {operand for operation in graph.operations for operand in operation.operands} | set(graph.outputs)

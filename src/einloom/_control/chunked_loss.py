@@ -10,18 +10,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 from einloom._control.checkpoint import Checkpoint
 from einloom._ir.builder import Builder, build, emit, origin
 from einloom._ir.extents import largest_size
 from einloom._ir.graph import Graph, Operation, Value, types_of
+from einloom._ir.sharding import Cut, planned_sharding
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
 from einloom._ops.contraction import Contract
 from einloom._ops.softmax import CrossEntropy, finite_or_zero, peak_and_mass, pick
 
-_CHUNK = 4096  # a multiple of every panel width, so chunks of a packed weight stay packed
+_CHUNK = 4096
+_NARROWEST = 256  # a multiple of every panel width, so chunks of a packed weight stay packed
 _MOST_CHUNKS = 32
 _FEWEST_LOGITS = 1 << 21
 
@@ -98,19 +101,28 @@ class _Recipe:
         large = isinstance(classes, int) and classes > _CHUNK and largest_size(self._logits.shape) >= _FEWEST_LOGITS
         return large and any(isinstance(operation.primitive, Contract) for operation, _, _ in self._steps)
 
+    def _windows(self) -> list[list[range]]:
+        """For each shard, its classes in each chunk. Every chunk takes some from every shard, so that all have work."""
+        classes, sharding = largest_size(self._logits.shape[-1:]), planned_sharding()
+        name = self._logits.names[-1] if self._logits.names else ""
+        spans = Cut(0, sharding.sizes_of(name, classes) if sharding and name in sharding.granules else (classes,)).spans
+        longest, unit = max(map(len, spans)), max(_CHUNK >> (len(spans) - 1).bit_length(), _NARROWEST)
+        width = -(-longest // (unit * _MOST_CHUNKS)) * unit
+        return [[span[start : start + width] for start in range(0, longest, width)] for span in spans]
+
     def loss(self, leaves: Sequence[Value], targets: Value) -> Sequence[Value]:
-        classes = largest_size(self._logits.shape[-1:])
-        width = -(-classes // (_CHUNK * _MOST_CHUNKS)) * _CHUNK
-        starts = range(0, classes, width)
-        sizes = tuple(min(width, classes - start) for start in starts)
+        windows = self._windows()
+        count, sizes = len(windows[0]), tuple(len(window) for own in windows for window in own)
         pieces = [
-            [leaf] * len(sizes) if axis is None else emit(shapes.Split(axis, sizes), leaf)
+            None if axis is None else emit(shapes.Split(axis, sizes), leaf)
             for leaf, (_, axis) in zip(leaves, self.leaves)
         ]
         chunks: dict[int, Checkpoint] = {}
         summaries = []
-        for i, (start, size) in enumerate(zip(starts, sizes)):
-            operands = [ew.subtract(targets, start), *[piece[i] for piece in pieces]]
+        for i, column in enumerate(zip(*windows)):
+            size, operands = sum(map(len, column)), [_places_among(column, targets)]
+            for leaf, piece, (_, axis) in zip(leaves, pieces, self.leaves):
+                operands.append(leaf if piece is None or axis is None else shapes.concat(piece[i::count], axis))
             if size not in chunks:
                 chunks[size] = Checkpoint(build(lambda *v, size=size: self._summarize(size, *v), types_of(operands)))
             summaries.append(emit(chunks[size], *operands))
@@ -130,3 +142,13 @@ class _Recipe:
         logits = values[self._logits, last]
         top = ew.stop_gradient(reductions.reduce("max", logits, [last]))
         return top, peak_and_mass(logits, [last])[1], pick(logits, targets)
+
+
+def _places_among(windows: Sequence[range], targets: Value) -> Value:
+    """Where each target is when the windows are laid end to end, or some number outside them."""
+    places, offset = ew.subtract(targets, windows[0].start), 0
+    for before, window in pairwise(windows):
+        offset += len(before)
+        moved = ew.select(ew.less(targets, window.start), -1, ew.add(targets, offset - window.start))
+        places = ew.select(ew.less(targets, before.stop), places, moved)
+    return places

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from einloom._generation.options import Options
 from einloom._generation.prompts import PromptEncoder
 from einloom._generation.sampling import Sampler
 from einloom._generation.stepper import MAX_ROWS, Params, Stepper
+from einloom._partition.collectives import Transport
 
 # Room for an answer is reserved up to this many tokens; a longer one grows the cache.
 _ANSWER_ROOM = 128
@@ -27,6 +29,7 @@ class Generator:
     params: Params
     prompts: PromptEncoder
     eos_ids: frozenset[int]
+    transport: Transport
 
     def begin(self, prompt: object, options: Options) -> Answer:
         """Check and encode a prompt; nothing runs yet."""
@@ -63,8 +66,11 @@ class Generator:
         """
         rows: list[tuple[Answer, Sampler]] = []
         filled = []
+        if self.transport.is_distributed:
+            request = repr([(answer.prompt_ids, answer.options) for answer in answers]).encode()
+            self.transport.agree(f"generates for the prompts and options {hashlib.sha256(request).hexdigest()[:12]}")
         for answer, cache in zip(answers, caches):
-            sampler = Sampler(answer.options)
+            sampler = Sampler(answer.options, self.transport)
             spare = min(answer.max_tokens, _ANSWER_ROOM)
             yield answer.accept(sampler.pick(self.stepper.prefill(self.params, cache, answer.prompt_ids, spare), 0))
             if answer.finish_reason is None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import einloom as el
 from einloom import Tensor
+from einloom._transforms.pieces import piecewise
 
 _AXES = ("batch", "kv_heads", "key", "dim")
 
@@ -91,18 +92,22 @@ def join(caches: Sequence[KVCache]) -> KVCache:
     capacity = max(cache.capacity for cache in caches)
     for _ in range(joined.shape.layers):
         keys_and_values = zip(*(cache.layers.pop(0) for cache in caches))
-        parts = (el.concat([_extend(row, capacity) for row in rows], axis="batch") for rows in keys_and_values)
+        parts = (_stacked([_extend(row, capacity) for row in rows]) for rows in keys_and_values)
         joined.layers.append(LayerCache(*parts))
     return joined
 
 
 def _extend(part: Tensor, capacity: int) -> Tensor:
     missing = capacity - part.sizes["key"]
-    return el.pad(part, {"key": (0, missing)}) if missing else part
+    return piecewise(lambda x: el.pad(x, {"key": (0, missing)}), [part]) if missing else part
+
+
+def _stacked(rows: Sequence[Tensor]) -> Tensor:
+    return piecewise(lambda *xs: el.concat(xs, axis="batch"), rows)
 
 
 def _select(part: Tensor, rows: Sequence[int]) -> Tensor:
     """Copies each run of consecutive rows as a block, which is several times quicker than a gather."""
     starts = [row for row in rows if row - 1 not in rows]
     stops = [row + 1 for row in rows if row + 1 not in rows]
-    return el.concat([part[{"batch": slice(*run)}] for run in zip(starts, stops)], axis="batch")
+    return piecewise(lambda x: el.concat([x[{"batch": slice(*run)}] for run in zip(starts, stops)], "batch"), [part])

@@ -10,6 +10,7 @@ import einloom as el
 from einloom import Tensor
 from einloom._generation.options import Options
 from einloom._generation.stepper import MAX_ROWS, Prediction
+from einloom._partition.collectives import Transport
 
 # Enough halvings of the range of the logits to reach the resolution of float32.
 _BISECTIONS = 32
@@ -20,8 +21,8 @@ _COLDEST, _HOTTEST = 1e-30, 1e30
 class Sampler:
     """The choices of one sequence. It has its own random stream, so that its batch mates do not matter."""
 
-    def __init__(self, options: Options) -> None:
-        self._greedy = options.temperature == 0
+    def __init__(self, options: Options, transport: Transport) -> None:
+        self._greedy, self._transport = options.temperature == 0, transport
         if self._greedy:
             return
         seed = int.from_bytes(os.urandom(7)) if options.seed is None else int(options.seed)
@@ -34,6 +35,10 @@ class Sampler:
     def pick(self, prediction: Prediction, row: int) -> int:
         if self._greedy:
             return prediction.likeliest[row]
+        prediction.logits.numpy()  # every rank takes part in gathering them, and then the first decides for all
+        return self._transport.exchange("samples", self._draw(prediction, row) if self._transport.leads else 0)[0]
+
+    def _draw(self, prediction: Prediction, row: int) -> int:
         token, self._key = _draw_compiled(
             prediction.logits, el.tensor(np.int32(row)), self._key, self._temperature, self._top_k, self._top_p
         )

@@ -11,6 +11,8 @@ import numpy as np
 import einloom as el
 from einloom import Tensor
 from einloom._generation.kv_cache import CacheShape, KVCache, LayerCache
+from einloom._ir.sharding import Sharding
+from einloom._transforms.jit import Jitted
 
 PREFILL_CHUNK = 512
 MAX_ROWS = 32
@@ -39,7 +41,7 @@ class Prediction:
 class Stepper:
     """Holds no weights and no state of a sequence, so threads and models of one architecture can share it."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, sharding: Sharding | None = None) -> None:
         def step(
             params: Params, cache: list[LayerCache], ids: Tensor, start: Tensor
         ) -> tuple[Tensor, Tensor, list[LayerCache]]:
@@ -48,7 +50,7 @@ class Stepper:
 
         self.cache_shape = network.cache_shape
         bounds = {"batch": MAX_ROWS, "seq": PREFILL_CHUNK, "key": self.cache_shape.context_length}
-        self._step = el.jit(step, donate_argnums=(1,), dynamic=bounds)
+        self._step = Jitted(step, donated=(1,), bounds=bounds, sharding=sharding)
 
     def prefill(self, params: Params, cache: KVCache, ids: Sequence[int], spare: int) -> Prediction:
         """Bring a one-row cache to hold `ids`, with room for `spare` more, reusing what it shares with them."""

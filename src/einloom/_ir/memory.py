@@ -16,6 +16,7 @@ from einloom._ir.dtypes import Array, DType
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
+_WORTH_MAPPING = 128 << 10
 _BYTE = np.dtype(np.uint8)
 
 
@@ -63,15 +64,27 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
 
 
+def allocate_pages(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Like `allocate`, for a copy that may soon be replaced: the heap would not give its memory back."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_MAPPING or not hasattr(mmap, "MAP_PRIVATE"):
+        return allocate(shape, dtype)
+    return np.ndarray(shape, dtype, _map(size, f"{dtype}{list(shape)}"))
+
+
+def _map(size: int, what: str) -> mmap.mmap:
+    require_room(what, size)
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise too_large(what, size) from None
+
+
 def allocate_region(size: int, what: str) -> Array:
     """Long-lived bytes, on huge pages where the system has them, and returned to the system when dropped."""
     if size < _HUGE_PAGE or not hasattr(mmap, "MAP_PRIVATE"):
         return allocate((size,), _BYTE)
-    require_room(what, size)
-    try:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    except OSError:
-        raise too_large(what, size) from None
+    mapping = _map(size + _HUGE_PAGE, what)
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     raw = np.frombuffer(mapping, _BYTE)

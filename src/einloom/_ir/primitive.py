@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from einloom._errors import DifferentiationError
 from einloom._ir.dtypes import DType
@@ -29,6 +29,26 @@ class Linear(NamedTuple):
 
 
 Operands: TypeAlias = Sequence[Value | Linear]
+
+
+class Labels(NamedTuple):
+    """A label for each axis of the operands and the results, or None for an axis that must stay whole.
+
+    Axes with one label can be cut at the same places, and each piece computed by itself. A result that lacks the
+    label is then the sum, or the `kind`, of what the pieces give.
+    """
+
+    operands: Sequence[Sequence[Hashable]]
+    results: Sequence[Sequence[Hashable]]
+    kind: Literal["sum", "max", "min"] = "sum"
+
+
+class Piece(NamedTuple):
+    """One shard's share of an operation."""
+
+    label: Hashable
+    start: int  # along the first axis with that label
+    results: Sequence[TensorType]
 
 
 class NotLinear(DifferentiationError):
@@ -58,6 +78,14 @@ class Primitive:
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         """Emit the results with a new first axis of `size`, which the `mapped` operands already have."""
         raise NotImplementedError
+
+    def labels(self, *operands: Any, **_: Any) -> Labels | None:
+        """How it can be split over shards. With None, every shard computes all of it."""
+        return None
+
+    def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value] | None:
+        """Emit a piece from its parts of the operands, unless the primitive as it is does that."""
+        return None
 
 
 class Composite(Primitive):

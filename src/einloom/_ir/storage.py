@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from einloom._ir.dtypes import Array
 from einloom._ir.memory import address_of, allocate
+from einloom._ir.sharding import Cut
 
 
 class Panels(NamedTuple):
@@ -54,13 +55,16 @@ class Storage:
 
     `exclusive` says that nothing else can see the memory, so that donating may overwrite it.
     `volatile` marks the outputs of a bound executable, which each run overwrites.
+    `pager` drops the memory from the resident set, if it is mapped from a file and so can come back.
+    `parts` are the same values as the local shards hold them.
     """
 
-    __slots__ = ("_held", "_release", "exclusive", "shape", "volatile")
+    __slots__ = ("_held", "exclusive", "pager", "parts", "shape", "volatile")
 
-    def __init__(self, held: Array | Block, exclusive: bool = False, release: Callable[[], None] | None = None) -> None:
+    def __init__(self, held: Array | Block, exclusive: bool = False, pager: Callable[[], None] | None = None) -> None:
         self._held = held
-        self._release = release
+        self.pager = pager
+        self.parts: tuple[Cut, Sequence[Storage]] | None = None
         self.shape: tuple[int, ...] = held.array.shape if isinstance(held, Block) else held.shape
         self.exclusive = exclusive
         self.volatile = False
@@ -73,6 +77,10 @@ class Storage:
     def view(self) -> Array:
         """The logical array, sharing memory where it can."""
         self.exclusive = False
+        return self.peek()
+
+    def peek(self) -> Array:
+        """The logical array, valid only until the tensor is donated."""
         held = self._held
         if not isinstance(held, Block):
             return held
@@ -95,6 +103,9 @@ class Storage:
 
     def repack(self, packed: Block) -> None:
         self._held, self.exclusive = packed, False
-        release, self._release = self._release, None
-        if release is not None:
-            release()
+        self.drop_pages()
+        self.pager = None
+
+    def drop_pages(self) -> None:
+        if self.pager is not None:
+            self.pager()

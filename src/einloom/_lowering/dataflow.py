@@ -19,6 +19,7 @@ from einloom._ops.attention import AttentionFamily
 from einloom._ops.contraction import Contract
 from einloom._ops.elementwise import Cast, Pointwise
 from einloom._ops.indexing import Gather, Scatter
+from einloom._ops.mpi import MpiCall
 from einloom._ops.reductions import Reduce, identity
 
 _NARROW = 4  # a product with no more columns than this wastes most of each vector
@@ -128,6 +129,8 @@ class _Translator:
             return [operands[0].window(part.axis, part.start, part.size) for part in primitive.slices()]
         if isinstance(primitive, Scan):
             return self._scan(primitive, operands, operation.results)
+        if isinstance(primitive, MpiCall):
+            operands = [operand if operand.is_whole() else self._copy(operand) for operand in operands]
         result = operation.results[0]
         single = self._view(primitive, operands) or self._fusable(primitive, operands, result.dtype, result.shape)
         if single is not None:

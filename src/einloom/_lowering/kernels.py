@@ -140,4 +140,14 @@ class PackKernel(NamedTuple):
     layout: Panels
 
 
-Kernel: TypeAlias = LoopKernel | ProductKernel | AttentionKernel | RowKernel | PackKernel
+class CollectiveKernel(NamedTuple):
+    """Calls MPI on contiguous buffers. See `MpiCall`."""
+
+    function: str
+    handles: tuple[Argument, ...]
+    elements: Size
+    source: Ref
+    target: Ref
+
+
+Kernel: TypeAlias = CollectiveKernel | LoopKernel | ProductKernel | AttentionKernel | RowKernel | PackKernel

@@ -19,6 +19,7 @@ from einloom._lowering.layouts import Paneled, in_panels
 from einloom._ops.attention import AttentionFamily, AttentionGradient
 from einloom._ops.elementwise import CheckIndex
 from einloom._ops.indexing import Gather, Scatter, index_axes
+from einloom._ops.mpi import MpiCall
 from einloom._ops.reductions import CumulativeSum, Reduce, TopIndices
 from einloom._ops.rules import other_axes
 
@@ -63,6 +64,8 @@ def describe(group: Group, layouts: Layouts) -> Step:
         work = writer.product_kernel() if group.products() else writer.loop_kernel()
     elif isinstance(first.primitive, AttentionFamily):
         work = writer.attention_kernel(first.primitive, first)
+    elif isinstance(first.primitive, MpiCall):
+        work = writer.collective_kernel(first.primitive, first)
     elif isinstance(first.primitive, CumulativeSum | TopIndices):
         work = writer.row_kernel(first)
     else:
@@ -260,3 +263,11 @@ class _Writer:
         source, target = node.reads[0], node.writes[0]
         *rows, length, count = self._sizes((*source.shape, target.shape[-1]))
         return kernels.RowKernel(node.primitive.name, tuple(rows), length, count, self._ref(source), self._ref(target))
+
+    def collective_kernel(self, call: MpiCall, node: Node) -> kernels.CollectiveKernel:
+        (token, source), (next_token, target) = node.reads, node.writes
+        for access in (token, next_token):
+            self._argument(access.buffer)  # never touched, but a buffer lives only as long as it is an argument
+        handles = tuple(map(self._argument, call.handles))
+        refs = [self._ref(access.select(())) for access in (source, target)]
+        return kernels.CollectiveKernel(call.function, handles, self._size(source.buffer.size), *refs)

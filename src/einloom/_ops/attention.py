@@ -11,9 +11,9 @@ Operands, where `shared` and `group` are any number of axes:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from einloom._ir.builder import emit, emit_one
 from einloom._ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, widens
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Value
-from einloom._ir.primitive import Composite, Operands, Tangents
+from einloom._ir.primitive import Composite, Labels, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ops import elementwise as ew
 from einloom._ops.contraction import contract
@@ -48,6 +48,9 @@ class AttentionFamily(Composite):
     scale: float
     biased: bool = False
     segmented: bool = False
+    # What the further operands and the results are shaped like: q, k, or one number for each row of q.
+    further: ClassVar[str] = ""
+    gives: ClassVar[str] = "q"
 
     def unpack(self, operands: Sequence[T]) -> Inputs[T]:
         q, k, v, limit, *rest = operands
@@ -57,6 +60,13 @@ class AttentionFamily(Composite):
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(self, *map_all(operands, mapped, size))
+
+    def labels(self, q: TensorType, k: TensorType, *_: TensorType) -> Labels:
+        rows, shared = range(len(q.shape) - 1), range(len(k.shape) - 2)
+        like: dict[str, Sequence[Hashable]] = {"q": [*rows, None], "k": [*shared, None, None], "r": rows}
+        like["s"] = [*shared, None]
+        operands = "qkkr" + "q" * self.biased + "rs" * self.segmented + self.further
+        return Labels([like[kind] for kind in operands], [like[kind] for kind in self.gives])
 
     def _output_type(self, operands: Sequence[TensorType]) -> TensorType:
         q, k, v, limit, bias, segments, _ = self.unpack(operands)
@@ -123,6 +133,7 @@ class AttentionWithLogSumExp(AttentionFamily):
     """Also gives each row's logsumexp (0 for an empty row), from which the backward pass rebuilds the scores."""
 
     name = "attention_with_logsumexp"
+    gives = "qr"
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
         output = self._output_type(operands)
@@ -170,6 +181,7 @@ class AttentionTangent(AttentionFamily):
     """Further operands: the output, the logsumexp, and the tangents of q, k and v, in which it is linear."""
 
     name = "attention_tangent"
+    further = "qrqkk"
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self._output_type(operands)
@@ -192,6 +204,7 @@ class AttentionGradient(AttentionFamily):
     """Further operands: the output, the logsumexp and the output's cotangent. Gives the cotangents of q, k and v."""
 
     name = "attention_gradient"
+    further, gives = "qrq", "qkk"
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
         dtype = self._output_type(operands).dtype

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ from einloom._ir.builder import emit, emit_one
 from einloom._ir.dtypes import Array, DType
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Value
-from einloom._ir.primitive import Linear, Operands, Primitive, Tangents
+from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ops.elementwise import cast, total
-from einloom._ops.rules import known, present, require
+from einloom._ops.rules import addition, known, present, require
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,12 @@ class Contract(Primitive):
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         left, right = ["*" * has + letters for has, letters in zip(mapped, (self.left, self.right))]
         return [contract(operands[0], left, operands[1], right, "*" + self.result, self.dtype)]
+
+    def labels(self, a: TensorType, b: TensorType) -> Labels:
+        return Labels([tuple(self.left), tuple(self.right)], [tuple(self.result)], addition(self.dtype))
+
+    def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value]:
+        return emit(replace(self, dtype=piece.results[0].dtype), *operands)
 
 
 def contract(

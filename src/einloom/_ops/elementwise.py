@@ -16,9 +16,9 @@ from einloom._ir.builder import current_location, emit, emit_one
 from einloom._ir.dtypes import BOOL, FLOATS, INT64, INTEGERS, Array, DType
 from einloom._ir.extents import Extent, Polynomial
 from einloom._ir.graph import Value
-from einloom._ir.primitive import Linear, NotLinear, Operands, Primitive, Tangents
+from einloom._ir.primitive import Labels, Linear, NotLinear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
-from einloom._ops.rules import known, present, require
+from einloom._ops.rules import all_but, known, present, require
 from einloom._ops.shapes import ExtentValue, broadcast, full, map_all, or_zeros
 from einloom._ops.threefry import threefry
 
@@ -44,6 +44,9 @@ class Pointwise(Primitive):
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(self, *map_all(operands, mapped, size))
+
+    def labels(self, *operands: TensorType) -> Labels:
+        return all_but(None, *operands)
 
 
 class Elementwise(Pointwise):

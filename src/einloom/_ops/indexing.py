@@ -6,7 +6,7 @@ They are broadcast to it, which copies nothing, and `CheckIndex` has already put
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,10 +15,14 @@ from einloom._ir.builder import emit, emit_one
 from einloom._ir.dtypes import BOOL, INT64, Array
 from einloom._ir.extents import Extent, Shape
 from einloom._ir.graph import Value
-from einloom._ir.primitive import Linear, Operands, Primitive, Tangents
+from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType
-from einloom._ops.rules import LinearMap, known, present, require
+from einloom._ops import elementwise as ew
+from einloom._ops.rules import LinearMap, addition, known, present, require
 from einloom._ops.shapes import full, map_all, move_axis, or_zeros
+
+_INDEXED = "indexed"
+_NOTHING = -0.0  # adding it changes no number, not even another -0.0
 
 
 def index_axes(axis: int, table_rank: int, indices_rank: int) -> range:
@@ -35,6 +39,19 @@ def _fits(axis: int, table: TensorType, indices: TensorType) -> bool:
 def _positions(axis: int, table: Shape, indices: Array) -> tuple[Array, ...]:
     grid = np.indices(indices.shape, sparse=True)
     return (*grid[:axis], indices, *grid[index_axes(axis, len(table), indices.ndim).stop :])
+
+
+def _labels(axis: int, table: TensorType, indices: TensorType) -> tuple[list[Hashable], list[Hashable]]:
+    own = index_axes(axis, len(table.shape), len(indices.shape))
+    of_indices: list[Hashable] = list(range(len(indices.shape)))
+    return [*of_indices[:axis], _INDEXED, *of_indices[own.stop :]], of_indices
+
+
+def _within_part(indices: Value, start: int, size: Extent) -> tuple[Value, Value]:
+    """Which indices fall into a part of the table, and all of them as positions inside it."""
+    moved = ew.subtract(indices, start)
+    inside = ew.bitwise_and(ew.less_equal(0, moved), ew.less(moved, size))
+    return inside, ew.select(inside, moved, 0)
 
 
 @dataclass(frozen=True)
@@ -57,6 +74,19 @@ class Gather(LinearMap):
         if mapped[0]:
             return emit(Gather(self.axis + 1), *map_all(operands, mapped, size))
         return [move_axis(emit_one(self, operands[0], move_axis(operands[1], 0, self.axis)), self.axis, 0)]
+
+    def labels(self, table: TensorType, indices: TensorType) -> Labels:
+        of_table, of_indices = _labels(self.axis, table, indices)
+        return Labels([of_table, of_indices], [of_indices], addition(table.dtype))
+
+    def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value] | None:
+        (table, indices), (result,) = operands, piece.results
+        if piece.label != _INDEXED:
+            return None
+        if table.shape[self.axis] == 0:
+            return [full(_NOTHING, result)]
+        inside, positions = _within_part(indices, piece.start, table.shape[self.axis])
+        return [ew.select(inside, ew.cast(emit_one(self, table, positions), result.dtype), _NOTHING)]
 
 
 @dataclass(frozen=True)
@@ -98,3 +128,18 @@ class Scatter(Primitive):
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(replace(self, axis=self.axis + 1), *map_all(operands, mapped, size))
+
+    def labels(self, table: TensorType, indices: TensorType, updates: TensorType) -> Labels:
+        of_table, of_indices = _labels(self.axis, table, indices)
+        shared = [label if label in of_table else None for label in of_indices]
+        of_table[self.axis] = _INDEXED if self.add else None
+        return Labels([of_table, shared, shared], [of_table])
+
+    def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value] | None:
+        table, indices, updates = operands
+        if piece.label != _INDEXED:
+            return None
+        if table.shape[self.axis] == 0:
+            return [table]
+        inside, positions = _within_part(indices, piece.start, table.shape[self.axis])
+        return emit(self, table, positions, ew.select(inside, updates, _NOTHING))

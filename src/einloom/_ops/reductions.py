@@ -13,10 +13,10 @@ from einloom._ir.builder import emit, emit_one
 from einloom._ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, Array, DType
 from einloom._ir.extents import Extent, product
 from einloom._ir.graph import Value
-from einloom._ir.primitive import NotLinear, Operands, Primitive, Tangents
+from einloom._ir.primitive import Labels, NotLinear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType, select_axes
 from einloom._ops.elementwise import bitwise_or, cast, divide, equal, not_equal, scale, select, widen
-from einloom._ops.rules import LinearMap, other_axes, present, require, shifted
+from einloom._ops.rules import LinearMap, all_but, other_axes, present, require, shifted
 from einloom._ops.shapes import expand, flip, iota, with_extent
 
 Kind = Literal["sum", "max", "min"]
@@ -69,6 +69,12 @@ class Reduce(Primitive):
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(replace(self, axes=shifted(self.axes)), *operands)
 
+    def labels(self, x: TensorType) -> Labels:
+        return Labels([range(len(x.shape))], [other_axes(len(x.shape), self.axes)], self.kind)
+
+    def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value]:
+        return emit(self, cast(operands[0], piece.results[0].dtype))
+
 
 @dataclass(frozen=True)
 class CumulativeSum(LinearMap):
@@ -89,6 +95,9 @@ class CumulativeSum(LinearMap):
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(self, *operands)
+
+    def labels(self, x: TensorType) -> Labels:
+        return all_but(len(x.shape) - 1, x)
 
 
 @dataclass(frozen=True)
@@ -112,6 +121,9 @@ class TopIndices(Primitive):
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(self, *operands)
+
+    def labels(self, x: TensorType) -> Labels:
+        return all_but(len(x.shape) - 1, x)
 
 
 def reduce(kind: Kind, x: Value, axes: Iterable[int]) -> Value:

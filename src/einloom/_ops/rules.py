@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from einloom._errors import ShapeError, located
 from einloom._ir.builder import current_location, emit
+from einloom._ir.dtypes import BOOL, DType
 from einloom._ir.graph import Value
-from einloom._ir.primitive import Linear, NotLinear, Primitive, Tangents
+from einloom._ir.primitive import Labels, Linear, NotLinear, Primitive, Tangents
+from einloom._ir.types import TensorType
 
 
 class LinearMap(Primitive):
@@ -38,6 +41,16 @@ def known(operand: Value | Linear) -> Value:
 def shifted(axes: Iterable[int]) -> tuple[int, ...]:
     """Axis numbers after a batch axis is put in front."""
     return tuple(axis + 1 for axis in axes)
+
+
+def all_but(axis: int | None, *operands: TensorType, results: int = 1) -> Labels:
+    """For operands and results of one rank, in which every axis but `axis` only repeats the work."""
+    labels = [None if own == axis else own for own in range(len(operands[0].shape))]
+    return Labels([labels] * len(operands), [labels] * results)
+
+
+def addition(dtype: DType) -> Literal["sum", "max"]:
+    return "max" if dtype == BOOL else "sum"
 
 
 def other_axes(rank: int, axes: Iterable[int]) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from einloom._ir.builder import emit, emit_one
 from einloom._ir.dtypes import INT64, Array, DType
 from einloom._ir.extents import Extent, Shape, product
 from einloom._ir.graph import Value, scalar
-from einloom._ir.primitive import Operands, Primitive, Tangents
+from einloom._ir.primitive import Labels, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import Names, TensorType, select_axes
-from einloom._ops.rules import LinearMap, other_axes, present, require, shifted
+from einloom._ops.rules import LinearMap, all_but, other_axes, present, require, shifted
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,12 @@ class Broadcast(LinearMap):
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return [broadcast(operands[0], (size, *self.shape), (0, *shifted(self.axes)))]
 
+    def labels(self, x: TensorType) -> Labels:
+        return Labels([self.axes], [range(len(self.shape))])
+
+    def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value]:
+        return emit(replace(self, shape=piece.results[0].shape), *operands)
+
 
 @dataclass(frozen=True)
 class Reshape(LinearMap):
@@ -63,6 +69,43 @@ class Reshape(LinearMap):
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return [reshape(operands[0], (size, *self.shape))]
 
+    def labels(self, x: TensorType) -> Labels:
+        pairs = {} if 0 in x.shape else _corresponding_axes(x, self.infer(x))
+        inputs = [pairs.get(axis) for axis in range(len(x.shape))]
+        return Labels([inputs], [[axis if axis in inputs else None for axis in range(len(self.shape))]])
+
+    def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value]:
+        return emit(replace(self, shape=piece.results[0].shape), *operands)
+
+
+def _corresponding_axes(before: TensorType, after: TensorType) -> dict[int, int]:
+    """Pairs of axes with the same number of elements outside them, of which one extent divides the other."""
+
+    def by_outer_size(type_: TensorType) -> dict[Extent, list[int]]:
+        groups: dict[Extent, list[int]] = {}
+        for axis in range(len(type_.shape)):
+            groups.setdefault(product(type_.shape[:axis]), []).append(axis)
+        return groups
+
+    pairs: dict[int, int] = {}
+    candidates = by_outer_size(after)
+    for outer, own in by_outer_size(before).items():
+        # A group has several axes only where all but the last have one element.
+        other = candidates.get(outer, [])
+        if len(own) == len(other):
+            pairs.update(zip(own, other))
+        elif before.names and after.names:
+            kept = {a: b for a in own for b in other if before.names[a] == after.names[b]}
+            first = zip([a for a in own if a not in kept], [b for b in other if b not in kept.values()])
+            pairs.update(kept | dict(islice(first, 1)))
+        else:
+            pairs.update(zip(own[-1:], other[-1:]))
+
+    def nested(a: Extent, b: Extent) -> bool:
+        return a == b or (isinstance(a, int) and isinstance(b, int) and max(a, b) % min(a, b) == 0)
+
+    return {a: b for a, b in pairs.items() if nested(before.shape[a], after.shape[b])}
+
 
 @dataclass(frozen=True)
 class Permute(LinearMap):
@@ -81,6 +124,9 @@ class Permute(LinearMap):
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return [permute(operands[0], (0, *shifted(self.order)))]
+
+    def labels(self, x: TensorType) -> Labels:
+        return Labels([range(len(x.shape))], [self.order])
 
 
 def _window(axis: int, start: Any, step: int, size: Any) -> tuple[slice, ...]:
@@ -125,6 +171,9 @@ class Slice(LinearMap):
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(replace(self, axis=self.axis + 1), *operands)
 
+    def labels(self, x: TensorType) -> Labels:
+        return all_but(self.axis, x)
+
 
 @dataclass(frozen=True)
 class Pad(LinearMap):
@@ -151,6 +200,9 @@ class Pad(LinearMap):
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(replace(self, axis=self.axis + 1), *operands)
 
+    def labels(self, x: TensorType) -> Labels:
+        return all_but(self.axis, x)
+
 
 @dataclass(frozen=True)
 class Concat(Primitive):
@@ -174,6 +226,9 @@ class Concat(Primitive):
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(Concat(self.axis + 1), *map_all(operands, mapped, size))
+
+    def labels(self, *parts: TensorType) -> Labels:
+        return all_but(self.axis, *parts)
 
 
 @dataclass(frozen=True)
@@ -200,6 +255,9 @@ class Split(LinearMap):
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(replace(self, axis=self.axis + 1), *operands)
+
+    def labels(self, x: TensorType) -> Labels:
+        return all_but(self.axis, x, results=len(self.sizes))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from einloom._errors import ArgumentError
+from einloom._launcher import ranks_on_this_host
 
 _MOST_THREADS = 1024
 
@@ -27,11 +28,19 @@ def _quota() -> float:
     return _MOST_THREADS
 
 
+def _cores(process: int) -> set[int]:
+    with contextlib.suppress(AttributeError, OSError):
+        return os.sched_getaffinity(process)
+    return set(range(os.cpu_count() or 1))
+
+
 def thread_count() -> int:
     setting = os.environ.get("EINLOOM_THREADS", "").strip()
     if not setting:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return max(1, min(cores, math.ceil(_quota())))
+        own, ranks = _cores(0), ranks_on_this_host()
+        # The launcher has all the cores of the job, whether or not it has bound each rank to some.
+        shared = own | _cores(os.getppid()) if ranks > 1 else own
+        return max(1, min(len(own), min(len(shared), math.ceil(_quota())) // ranks))
     if not setting.isdecimal() or not 1 <= int(setting) <= _MOST_THREADS:
         raise ArgumentError(f"EINLOOM_THREADS={setting} must be a whole number from 1 to {_MOST_THREADS}, or unset")
     return int(setting)

@@ -21,7 +21,7 @@ from einloom._ir.dtypes import INT64, Array
 from einloom._ir.extents import Binding, Extent, Symbol, evaluate
 from einloom._ir.memory import ALIGNMENT, address_of, allocate_region, too_large
 from einloom._lowering.access import Buffer
-from einloom._lowering.kernels import Kernel, Size
+from einloom._lowering.kernels import CollectiveKernel, Kernel, Size
 from einloom._lowering.memory import in_order
 from einloom._lowering.plan import Plan
 from einloom._lowering.steps import HostCall, Loop, Step, StepArgument
@@ -97,7 +97,7 @@ class Schedule:
         self.table = np.zeros((len(steps), Entry.WORDS), INT64)
         address = address_of(self._slots)
         for row, step, words in zip(self.table, steps, slots):
-            row[:] = self._entry(step, address, words)
+            row[:] = *self._entry(step, address, words), isinstance(step.work, CollectiveKernel)
             address += len(words) * INT64.itemsize
 
     def _entry(self, step: Step, slots: int, words: list[int]) -> tuple[int, int, int, int]:

@@ -64,7 +64,7 @@ def _stacked(items: Sequence[Any]) -> Tensor:
 def adopt(array: Array, names: NamesArgument = None, release: Callable[[], None] | None = None) -> Tensor:
     """A tensor over `array` itself, which must never change. `release` is called once it is no longer read."""
     type_ = TensorType(as_dtype(array.dtype), array.shape, as_names("tensor", names, array.shape))
-    return Tensor(Value(type_, None, Storage(array, release=release)))
+    return Tensor(Value(type_, None, Storage(array, pager=release)))
 
 
 def full(

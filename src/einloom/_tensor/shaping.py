@@ -68,7 +68,7 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
     return Tensor(fit("broadcast_to", value, TensorType(value.dtype, target, value.names)))
 
 
-def _in_one_order(operation: str, tensors: Iterable[Operand]) -> list[Value]:
+def in_one_order(operation: str, tensors: Iterable[Operand]) -> list[Value]:
     listed = list(tensors)
     if not listed:
         raise shape_error(f"{operation} needs at least one tensor")
@@ -82,7 +82,7 @@ def _in_one_order(operation: str, tensors: Iterable[Operand]) -> list[Value]:
 
 
 def concat(tensors: Iterable[Operand], axis: Axis | None = 0) -> Tensor:
-    values = _in_one_order("concat", tensors if axis is not None else [reshape(x, -1) for x in tensors])
+    values = in_one_order("concat", tensors if axis is not None else [reshape(x, -1) for x in tensors])
     along = axis_of("concat", values[0], axis or 0)
     for value in values:
         if shapes.with_extent(value.type, along, 0) != shapes.with_extent(values[0].type, along, 0):
@@ -92,7 +92,7 @@ def concat(tensors: Iterable[Operand], axis: Axis | None = 0) -> Tensor:
 
 def stack(tensors: Iterable[Operand], axis: Axis = 0) -> Tensor:
     """Join along a new axis. For named tensors `axis` is its name, and it goes first."""
-    values = _in_one_order("stack", tensors)
+    values = in_one_order("stack", tensors)
     first = values[0]
     for value in values:
         if value.shape != first.shape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -11,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import einloom as el
+from einloom import Tensor
 from einloom._checkpoints.borrowing import borrowed
 from einloom._errors import ArgumentError, CheckpointError, Error
 from einloom._generation.stepper import Params
 from einloom._optim import Schedule
+from einloom._tensor.creation import adopt
 from einloom._training.checkpoint import TrainingCheckpoint
 from einloom._training.examples import Dataset, Example, batches
 from einloom._training.run_folder import LogEntry, RunFolder
@@ -37,7 +40,7 @@ class Run:
         settings: Settings,
         data: Dataset,
         held_out: Dataset | None,
-        folder: RunFolder,
+        folder: RunFolder,  # which only the leading rank touches
         resumed: TrainingCheckpoint | None,
     ) -> None:
         self._settings, self._data, self._held_out, self._folder = settings, data, held_out, folder
@@ -46,6 +49,9 @@ class Run:
             "data": data.fingerprint(),
             "adapter": json.dumps(model._adapter and model._adapter.config.settings.values, sort_keys=True),
         }
+        self._transport = model._transport
+        terms = repr((settings, self._sources, held_out and held_out.fingerprint())).encode()
+        self._transport.agree(f"trains with the data and options {hashlib.sha256(terms).hexdigest()[:12]}")
         self._model = _trainable(model, settings)
         self.total = settings.total_steps(len(data.examples))
         self.step = self._saved_step = resumed.step if resumed else 0
@@ -56,9 +62,11 @@ class Run:
         optimizer = el.optim.adamw(self._rate, weight_decay=0, clip_norm=_CLIP_NORM)
         state = (resumed.trained, resumed.optimizer) if resumed and resumed.trained and resumed.optimizer else None
         self._trainer = Trainer(self._model, optimizer, state)
-        if not self.step:
-            TrainingCheckpoint(settings, self._sources).write(folder.checkpoint)
-        self.history = folder.rewind_log(self.step)
+        self.history: list[LogEntry] = []
+        if self._transport.leads:
+            if not self.step:
+                TrainingCheckpoint(settings, self._sources).write(folder.checkpoint)
+            self.history = folder.rewind_log(self.step)
 
     @property
     def trained_count(self) -> int:
@@ -71,8 +79,8 @@ class Run:
 
     def steps(self, interrupted: Callable[[], bool]) -> Iterator[LogEntry]:
         """Train to the end, or until `interrupted`. Either way the last step is saved."""
-        if self.step == self.total:
-            self._export()  # the process may have died between the checkpoint and this
+        if self.step == self.total and self._transport.leads:
+            self._export(self._trainer.trained)  # the process may have died between the checkpoint and this
         while self.step < self.total:
             parts = list(batches(self._examples(), self._settings.batch_size))
             rate, result = self._rate(self.step).item(), self._trainer.step(parts)
@@ -84,9 +92,10 @@ class Run:
             if due and (loss := self.held_out_loss()) is not None:
                 self._require_finite("held-out loss", loss)
                 entry["eval_loss"] = loss
-            stopping = interrupted()
-            self._folder.log(entry, durable=due or stopping)
-            self.history.append(entry)
+            stopping = any(self._transport.exchange("ends a step", interrupted()))
+            if self._transport.leads:
+                self._folder.log(entry, durable=due or stopping)
+                self.history.append(entry)
             if due or stopping:
                 self._save(parts[0])
             yield entry
@@ -103,18 +112,28 @@ class Run:
         trainer = self._trainer
         # A step's own loss comes from before its update, and so cannot vouch for these weights.
         self._require_finite("loss after the update", trainer.summed_loss(probe))
-        for tensor in el.tree.flatten((trainer.trained, trainer.state))[0]:
-            self._require_finite("update", float(borrowed(tensor).sum(dtype=np.float64)))
-        checkpoint = TrainingCheckpoint(self._settings, self._sources, self.step, trainer.trained, trainer.state)
-        checkpoint.write(self._folder.checkpoint)
+        trained, state = el.tree.map(self._for_writing, (trainer.trained, trainer.state))
+        if self._transport.leads:
+            for tensor in el.tree.flatten((trained, state))[0]:
+                self._require_finite("update", float(borrowed(tensor).sum(dtype=np.float64)))
+            TrainingCheckpoint(self._settings, self._sources, self.step, trained, state).write(self._folder.checkpoint)
+            self._export(trained)
+        self._transport.agree("has saved")
         self._saved_step = self.step
-        self._export()
 
-    def _export(self) -> None:
+    def _for_writing(self, tensor: Tensor) -> Tensor | None:
+        """Every rank takes part in gathering a tensor, and the leading one keeps it."""
+        if not self._transport.is_distributed:
+            return tensor
+        whole = adopt(borrowed(tensor), tensor.names)
+        return whole if self._transport.leads else None
+
+    def _export(self, trained: Params) -> None:
+        params = self._trainer.frozen | trained
         if self._model._adapter:
-            self._model._adapter.save(self._folder.path, self._trainer.params)
+            self._model._adapter.save(self._folder.path, params)
         else:
-            self._model.with_params(self._trainer.params).save(self._folder.path)
+            self._model.with_params(params).save(self._folder.path)
 
     def _require_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):

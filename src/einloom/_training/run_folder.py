@@ -31,7 +31,7 @@ class RunFolder:
         self.plot = path / "loss.png"
         self._log = path / "log.jsonl"
 
-    def check_usable(self, resume: bool) -> None:
+    def _check_usable(self, resume: bool) -> None:
         if self.checkpoint.exists():
             if not resume:
                 raise CheckpointError(f"{self.path} already holds a run; add --resume to go on, or use another --out")
@@ -42,15 +42,17 @@ class RunFolder:
         return read_checkpoint(self.checkpoint) if self.checkpoint.exists() else None
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system drops the lock when the process ends, however it does."""
+    def claimed(self, resume: bool) -> Iterator[TrainingCheckpoint | None]:
+        """Lock the folder and give its checkpoint. The system drops the lock when the process ends, however it does."""
+        self._check_usable(resume)
         created = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             with _exclusive(self.path):
+                self._check_usable(resume)  # again, now that nobody else can change it
                 for leftover in filter(is_scratch, list(self.path.rglob("*"))):
                     leftover.unlink()
-                yield
+                yield self.saved()
         finally:
             if created and not self.checkpoint.exists():
                 with suppress(OSError):

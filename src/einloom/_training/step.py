@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import einloom as el
 from einloom import Tensor
-from einloom._checkpoints.borrowing import borrowed
 from einloom._errors import DataError
 from einloom._generation.stepper import Params
 from einloom._optim import Optimizer, State, joint_norm
-from einloom.models._decoder import Decoder
+from einloom._transforms.jit import Jitted
 from einloom.models._language_model import LanguageModel
 
 IGNORED = -100
@@ -55,12 +54,12 @@ class StepResult(NamedTuple):
 class Scorer:
     """The loss of held-out batches."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, model: LanguageModel) -> None:
         def total(frozen: Params, trained: Params, batch: Batch) -> tuple[Tensor, Params]:
-            return decoder.summed_loss(frozen | trained, *batch), trained
+            return model._decoder.summed_loss(frozen | trained, *batch), trained
 
         # Donating the trained weights and taking them back keeps them in the layout that the step overwrites.
-        self._total = el.jit(total, donate_argnums=1, dynamic=_bounds(decoder))
+        self._total = _compiled(model, total, donated=(1,))
 
     def summed_loss(self, frozen: Params, trained: Params, batch: Batch) -> float:
         """`trained` is refilled in place, with the same values."""
@@ -81,12 +80,14 @@ class Trainer:
         names = trained_names(model)
         self.frozen = {name: weight for name, weight in params.items() if name not in names}
         if resumed is None:
-            self.trained = {name: _master_copy(params[name]) for name in params if name in names}
-            self.state: State = el.jit(optimizer.init)(self.trained)
+            self.trained: Params = _compiled(model, _widened)({name: params[name] for name in sorted(names)})
+            for name in names:
+                params[name]._value.stored().drop_pages()
+            self.state: State = _compiled(model, optimizer.init)(self.trained)
         else:
             self.trained, self.state = resumed
         self._sums: Params | None = None
-        self._scorer = Scorer(decoder)
+        self._scorer = Scorer(model)
 
         def gradients(frozen: Params, trained: Params, batch: Batch, count: Tensor) -> tuple[Tensor, Params]:
             def share_of_loss(trained: Params) -> Tensor:
@@ -113,14 +114,10 @@ class Trainer:
         def spend(trained: Params, state: State, sums: Params) -> tuple[Params, State, Tensor, Params]:
             return *update(trained, state, sums), _zeros(sums)
 
-        self._step = el.jit(step, donate_argnums=(1, 2), dynamic=_bounds(decoder))
-        self._accumulate = el.jit(accumulate, donate_argnums=(1, 2), dynamic=_bounds(decoder))
-        self._spend = el.jit(spend, donate_argnums=(0, 1, 2))
-
-    @property
-    def params(self) -> Params:
-        """All weights, valid until the next step."""
-        return self.frozen | self.trained
+        self._step = _compiled(model, step, donated=(1, 2))
+        self._accumulate = _compiled(model, accumulate, donated=(1, 2))
+        self._spend = _compiled(model, spend, donated=(0, 1, 2))
+        self._zeros = _compiled(model, _zeros)
 
     def step(self, batches: Sequence[Batch]) -> StepResult:
         """One update on the mean loss over all targets, which is the same however they are split into batches."""
@@ -128,7 +125,7 @@ class Trainer:
         if len(batches) == 1:
             self.trained, self.state, norm, loss = self._step(self.frozen, self.trained, self.state, batches[0], count)
             return StepResult(loss.item(), norm.item())
-        sums, total = self._sums or el.jit(_zeros)(self.trained), 0.0
+        sums, total = self._sums or self._zeros(self.trained), 0.0
         for batch in batches:
             self.trained, sums, loss = self._accumulate(self.frozen, self.trained, sums, batch, count)
             total += loss.item()
@@ -143,12 +140,13 @@ def trained_names(model: LanguageModel) -> frozenset[str]:
     return model._adapter.trained if model._adapter else frozenset(model.params)
 
 
-def _bounds(decoder: Decoder) -> dict[str, int]:
-    return {"batch": MAX_ROWS, "seq": decoder.context_length, "target": _MAX_TARGETS}
+def _compiled(model: LanguageModel, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> Jitted:
+    bounds = {"batch": MAX_ROWS, "seq": model._decoder.context_length, "target": _MAX_TARGETS}
+    return Jitted(function, donated=donated, bounds=bounds, sharding=model._sharding)
 
 
-def _master_copy(weight: Tensor) -> Tensor:
-    return el.tensor(borrowed(weight), names=weight.names, dtype="float32")
+def _widened(params: Params) -> Params:
+    return {name: weight.astype("float32") for name, weight in params.items()}
 
 
 def _zeros(like: Params) -> Params:

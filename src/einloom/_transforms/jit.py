@@ -13,6 +13,7 @@ from einloom._errors import ArgumentError, ShardingError
 from einloom._ir.builder import context, foreign_value
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Value
+from einloom._ir.sharding import Sharding, planning, shard_count
 from einloom._ir.storage import Storage
 from einloom._ir.types import TensorType
 from einloom._tensor.devices import check_device
@@ -32,6 +33,7 @@ from einloom._trees import Node, count_leaves, flatten_into, map_trees, rebuild
 
 if TYPE_CHECKING:
     from einloom._runtime.compiled import Compiled, Source
+    from einloom._runtime.sharded import Sharded
 
 _MOST_REMEMBERED = 4096
 _MOST_PROGRAMS = 256
@@ -49,19 +51,32 @@ def jit(
 
     Static arguments stay Python values. Donated ones may be overwritten by the results, and raise if used again.
     `dynamic` gives named axes an upper bound, up to which every extent runs the same machine code.
+    `shard` splits named axes over a number of workers. Results stay split, and are gathered when they are read.
     """
     require_callable("jit", f)
     check_device(device)
-    if shard and set(shard.values()) != {1}:
-        raise ShardingError(f"shard={shard} is not available: this version of einloom does not split programs")
     static, donated = as_numbers("static_argnums", static_argnums), as_numbers("donate_argnums", donate_argnums)
-    call = _Jitted(f, static, donated, dynamic_bounds(dynamic)).call
+    bounds = dynamic_bounds(dynamic)
+    call = Jitted(f, static, donated, bounds, _sharding(shard, bounds)).call
 
     @functools.wraps(f, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
         return call(args, kwargs)
 
     return jitted
+
+
+def _sharding(shard: Mapping[str, int] | None, bounds: Mapping[str, int]) -> Sharding | None:
+    if shard is None:
+        return None
+    if not isinstance(shard, Mapping) or not all(isinstance(name, str) for name in shard):
+        raise ShardingError(f'shard must map axis names to a number of shards, as in {{"mlp": 2}}, not {shard!r}')
+    counts = set(map(shard_count, shard.values()))
+    if len(counts) > 1:
+        raise ShardingError(f"shard={shard} splits its axes over the same workers, so the counts must be equal")
+    if both := sorted(set(shard) & set(bounds)):
+        raise ShardingError(f'the axis "{both[0]}" cannot be both dynamic and split; leave it out of one')
+    return None if counts <= {1} else Sharding(counts.pop(), dict.fromkeys(shard, 1), checks_names=True)
 
 
 class _Kind(NamedTuple):
@@ -78,7 +93,7 @@ class _Seen(NamedTuple):
 
 
 class _Program(NamedTuple):
-    compiled: Compiled
+    compiled: Compiled | Sharded
     names: tuple[str, ...]  # of its symbols
     donated: list[int]
     result: Node
@@ -91,15 +106,24 @@ def _static_key(value: Any) -> Any:
     return type(value), repr(value) if isinstance(value, float | np.floating) else value
 
 
-class _Jitted:
+class Jitted:
     def __init__(
-        self, function: Callable[..., Any], static: tuple[int, ...], donated: tuple[int, ...], bounds: dict[str, int]
+        self,
+        function: Callable[..., Any],
+        static: tuple[int, ...] = (),
+        donated: tuple[int, ...] = (),
+        bounds: Mapping[str, int] | None = None,
+        sharding: Sharding | None = None,
     ) -> None:
-        self._function, self._static, self._donated, self._bounds = function, static, donated, bounds
+        self._function, self._static, self._donated, self._bounds = function, static, donated, bounds or {}
+        self._sharding = sharding
         self._kinds: dict[_Kind, int] = {}
         self._seen: dict[Hashable, _Seen] = {}
         self._programs: dict[Hashable, _Program] = {}
         self._lock = threading.RLock()
+
+    def __call__(self, *args: Any) -> Any:
+        return self.call(args, {})
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         static = self._static and positions("static_argnums", self._static, len(args))
@@ -177,6 +201,7 @@ class _Jitted:
 
     def _compile(self, key: Any, args: Sequence[Any], static: Sequence[int], dynamic: Sequence[str]) -> _Program:
         from einloom._runtime.compiled import Compiled  # loading LLVM is slow, and eager code never needs it
+        from einloom._runtime.sharded import Sharded
 
         (of_args, of_kwargs), numbers, _ = key
         donated = positions("donate_argnums", self._donated, len(args))
@@ -194,12 +219,14 @@ class _Jitted:
                 return self._programs[key]
             all_kinds = list(self._kinds)
             kinds = [all_kinds[number] for number in numbers]
-            traced = trace_values(function, [kind.type for kind in kinds])
+            with planning(self._sharding):
+                traced = trace_values(function, [kind.type for kind in kinds])
             if traced.captures:
                 raise foreign_value(traced.captures[0])
             names = tuple(sorted(dynamic))
             leaves = [leaf for leaf, owner in enumerate(owners) if owner in donated]
-            compiled = Compiled(traced.graph, [Symbol(name, self._bounds[name]) for name in names], leaves)
+            parts = traced.graph, [Symbol(name, self._bounds[name]) for name in names], leaves
+            compiled = Sharded(*parts, self._sharding) if self._sharding else Compiled(*parts)
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             program = self._programs[key] = _Program(compiled, names, leaves, traced.structure._node)

@@ -104,6 +104,11 @@ class Decoder(ABC):
     def cache_shape(self) -> CacheShape:
         return CacheShape(self.layers, self.kv_heads, self.dim, self.context_length)
 
+    @property
+    def split_axes(self) -> dict[str, int]:
+        """The axes that shards divide, and in steps of how many elements: a KV head stays with all its query heads."""
+        return {"kv_heads": 1, "q_dim": self.group * self.dim, "kv_dim": self.dim, "mlp": 1, "vocab": 1}
+
     def param_shapes(self) -> Iterator[ParamShape]:
         yield f"{self.EMBEDDING}.weight", {"vocab": self.vocab, "embed": self.embed}
         for layer in range(self.layers):
@@ -117,11 +122,11 @@ class Decoder(ABC):
 
     def adaptable_layers(self) -> Iterator[Layer]:
         vocab, embed = {"vocab": self.vocab}, {"embed": self.embed}
-        yield Layer(self.EMBEDDING, embed, vocab, in_block=False, is_embedding=True)
+        yield Layer(self.EMBEDDING, "token_embd", embed, vocab, in_block=False, is_embedding=True)
         for number in range(self.layers):
             for layer in self.block_linears():
-                yield replace(layer, name=f"{self.BLOCKS}.{number}.{layer.name}")
-        yield Layer(self.HEAD, vocab, embed, in_block=False)
+                yield replace(layer, name=f"{self.BLOCKS}.{number}.{layer.name}", role=f"blk.{number}.{layer.role}")
+        yield Layer(self.HEAD, "output", vocab, embed, in_block=False)
 
     @property
     def aliases(self) -> dict[str, str]:

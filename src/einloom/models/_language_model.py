@@ -5,14 +5,13 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-import einloom as el
 from einloom import Tensor
 from einloom._checkpoints import layout
 from einloom._checkpoints.adapter import StoredAdapter
@@ -27,7 +26,10 @@ from einloom._generation.generator import Generator
 from einloom._generation.options import Options, stop_strings
 from einloom._generation.prompts import PromptEncoder, as_lists, is_prompt_list
 from einloom._generation.stepper import Params, Stepper
+from einloom._ir.sharding import Sharding
+from einloom._partition.collectives import Transport
 from einloom._tensor.creation import adopt
+from einloom._transforms.jit import Jitted
 from einloom.models._adapter import Adapter, attach_new, attach_stored, fold
 from einloom.models._decoder import Decoder
 from einloom.models._params import WEIGHT_DTYPES, conform_params, map_params
@@ -43,7 +45,7 @@ _APPLY_DTYPES = (*WEIGHT_DTYPES, "float64")
 class LanguageModel:
     """A decoder with its weights and tokenizer. It never changes, and threads may share it."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder) -> None:
+    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, transport: Transport) -> None:
         decoder, params = map_params(checkpoint, decoder)
         tokenizer = read_tokenizer(checkpoint)
         prompts = PromptEncoder(
@@ -57,8 +59,11 @@ class LanguageModel:
         self._adapter: Adapter | None = None
         self._decoder = decoder
         self._config = Config(checkpoint.settings(layout.CONFIG).values)
-        self._generator = Generator(Stepper(decoder), params, prompts, read_eos_ids(checkpoint, tokenizer))
-        self._logits = _compile_logits(decoder)
+        self._transport = transport
+        self._sharding = Sharding(transport.count, decoder.split_axes) if transport.count > 1 else None
+        eos_ids = read_eos_ids(checkpoint, tokenizer)
+        self._generator = Generator(Stepper(decoder, self._sharding), params, prompts, eos_ids, transport)
+        self._logits = _compile_logits(decoder, self._sharding)
 
     @property
     def config(self) -> Config:
@@ -196,10 +201,10 @@ class LanguageModel:
 
     def _rebuilt(self, adapter: Adapter | None, decoder: Decoder, params: Params) -> LanguageModel:
         model = copy.copy(self)
-        model._adapter, model._decoder, model._logits = adapter, decoder, _compile_logits(decoder)
-        model._generator = dataclasses.replace(self._generator, stepper=Stepper(decoder), params=params)
+        model._adapter, model._decoder, model._logits = adapter, decoder, _compile_logits(decoder, self._sharding)
+        model._generator = dataclasses.replace(self._generator, stepper=Stepper(decoder, self._sharding), params=params)
         return model
 
 
-def _compile_logits(decoder: Decoder) -> Callable[[Params, Tensor], Tensor]:
-    return el.jit(decoder.logits, dynamic={"batch": _MAX_LOGITS_ROWS, "seq": decoder.context_length})
+def _compile_logits(decoder: Decoder, sharding: Sharding | None) -> Jitted:
+    return Jitted(decoder.logits, bounds={"batch": _MAX_LOGITS_ROWS, "seq": decoder.context_length}, sharding=sharding)

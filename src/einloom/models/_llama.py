@@ -37,13 +37,13 @@ class Llama(Decoder):
     def block_linears(self) -> Iterator[Layer]:
         embed, mlp = {"embed": self.embed}, {"mlp": self.mlp}
         q_dim, kv_dim = {"q_dim": self.kv_heads * self.group * self.dim}, {"kv_dim": self.kv_heads * self.dim}
-        yield Layer("self_attn.q_proj", q_dim, embed)
-        yield Layer("self_attn.k_proj", kv_dim, embed)
-        yield Layer("self_attn.v_proj", kv_dim, embed)
-        yield Layer("self_attn.o_proj", embed, q_dim)
-        yield Layer("mlp.gate_proj", mlp, embed)
-        yield Layer("mlp.up_proj", mlp, embed)
-        yield Layer("mlp.down_proj", embed, mlp)
+        yield Layer("self_attn.q_proj", "attn_q", q_dim, embed)
+        yield Layer("self_attn.k_proj", "attn_k", kv_dim, embed)
+        yield Layer("self_attn.v_proj", "attn_v", kv_dim, embed)
+        yield Layer("self_attn.o_proj", "attn_output", embed, q_dim)
+        yield Layer("mlp.gate_proj", "ffn_gate", mlp, embed)
+        yield Layer("mlp.up_proj", "ffn_up", mlp, embed)
+        yield Layer("mlp.down_proj", "ffn_down", embed, mlp)
 
     def block_shapes(self) -> Iterator[ParamShape]:
         yield "input_layernorm.weight", {"embed": self.embed}

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Callable
 
 from einloom._checkpoints import layout
-from einloom._checkpoints.adapter import open_adapter
-from einloom._checkpoints.checkpoint import open_checkpoint
+from einloom._checkpoints.adapter import StoredAdapter, open_adapter
+from einloom._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from einloom._checkpoints.config import Settings
-from einloom._errors import ArgumentError, DeviceError, ShardingError
+from einloom._checkpoints.tensor_file import fingerprint
+from einloom._errors import ArgumentError, DeviceError
+from einloom._ir.sharding import shard_count
+from einloom._partition.collectives import Threads
+from einloom._runtime.transports import transport_for
 from einloom.models._decoder import Decoder
 from einloom.models._language_model import LanguageModel
 from einloom.models._llama import read_llama
@@ -28,7 +33,8 @@ def load(
 ) -> LanguageModel:
     """Open a Hugging Face checkpoint, given as a folder or a hub id. A cached model loads without the network.
 
-    `adapter` is the folder of a LoRA adapter in PEFT's format.
+    `adapter` is the folder of a LoRA adapter in PEFT's format. `shards` splits the model over threads or, under
+    `mpiexec`, over the ranks.
 
     No code from the checkpoint is run and no pickle is opened.
     """
@@ -36,17 +42,27 @@ def load(
         ("quantize", quantize, None, ArgumentError),
         ("precision", precision, "float32", ArgumentError),
         ("device", device, "cpu", DeviceError),
-        ("shards", shards, 1, ShardingError),
     ):
         if value != supported:
             raise error(f"{name}={value!r} is not supported by this version of einloom; leave {name} out")
+    transport = Threads(1) if shard_count(shards) == 1 else transport_for(int(shards))
     stored_adapter = None if adapter is None else open_adapter(adapter)
-    checkpoint = open_checkpoint(source, check_config=_read_decoder)
-    model = LanguageModel(checkpoint, _read_decoder(checkpoint.settings(layout.CONFIG)))
+    checkpoint = open_checkpoint(source, check_config=read_decoder)
+    if transport.is_distributed:
+        transport.agree(f"loads the checkpoint {_identity(checkpoint, stored_adapter)}")
+    model = LanguageModel(checkpoint, read_decoder(checkpoint.settings(layout.CONFIG)), transport)
     return model if stored_adapter is None else model._with_stored_adapter(stored_adapter)
 
 
-def _read_decoder(config: Settings) -> Decoder:
+def _identity(checkpoint: Checkpoint, adapter: StoredAdapter | None) -> str:
+    """Of every byte that matters, since fine-tuned copies of one model differ in nothing but their weights."""
+    digest = hashlib.sha256(b"".join(checkpoint.documents.values()) + checkpoint.fingerprint().encode())
+    if adapter is not None:
+        digest.update(fingerprint(adapter.config.settings.values, adapter.tensors).encode())
+    return digest.hexdigest()[:12]
+
+
+def read_decoder(config: Settings) -> Decoder:
     family = config.text("model_type")
     config.allow_only("model_type", *_FAMILIES)
     architectures = config.values.get("architectures") or ["ForCausalLM"]

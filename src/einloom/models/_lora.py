@@ -19,6 +19,7 @@ class Layer:
     """A matrix that an adapter can update: that of a linear layer, or an embedding table."""
 
     name: str
+    role: str  # its name in a plan, which is the same in every family
     outputs: Mapping[str, int]
     inputs: Mapping[str, int]
     in_block: bool = True

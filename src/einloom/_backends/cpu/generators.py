@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from einloom._backends.cpu import attention, attention_gradient, loops, products, rows
+from einloom._backends.cpu import attention, attention_gradient, collectives, loops, products, rows
 from einloom._backends.cpu.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.code import module_text
 from einloom._backends.cpu.target import Target
-from einloom._lowering.kernels import AttentionKernel, Kernel, LoopKernel, PackKernel, ProductKernel, RowKernel
+from einloom._lowering.kernels import (
+    AttentionKernel,
+    CollectiveKernel,
+    Kernel,
+    LoopKernel,
+    PackKernel,
+    ProductKernel,
+    RowKernel,
+)
 
 
 class _Generator(NamedTuple):
@@ -22,6 +30,7 @@ _GENERATORS = {
     ProductKernel: _Generator(products.generate, products.demand),
     PackKernel: _Generator(products.generate_packing, products.packing_demand),
     AttentionKernel: _Generator(attention.generate, attention.demand),
+    CollectiveKernel: _Generator(collectives.generate, collectives.demand),
     RowKernel: _Generator(rows.generate, rows.demand),
 }
 

@@ -24,7 +24,8 @@ class Entry(IntEnum):
     SLOTS = BODY = 1
     TASKS = 2  # where in the frame that count is
     WAITS = 3
-    WORDS = 4
+    ALWAYS = 4  # runs even after an error, since other processes wait for it
+    WORDS = 5
 
 
 class Job(IntEnum):
@@ -118,7 +119,7 @@ def _take_tasks(
         cursor.set(_Cursor.STAGE, first)
     for _ in code.repeat_while(lambda: cursor.get(_Cursor.TICKET) < first + tasks):
         _wait_while(code, lambda _: job.observe(Job.DONE) < cursor.get(_Cursor.STAGE))
-        for _ in code.when(frame.observe(0).equals(0)):
+        for _ in code.when(frame.observe(0).equals(0) | entry.get(Entry.ALWAYS).differs(0)):
             task = cursor.get(_Cursor.TICKET) - first
             code.run(entry.get(Entry.FUNCTION, PTR), [frame.address, entry.get(Entry.SLOTS, PTR), task, tasks, scratch])
         job.add(Job.DONE, 1)

@@ -1,0 +1,75 @@
+"""Which named axes are split over how many shards, and where an axis is cut."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from numbers import Integral
+from typing import NamedTuple
+
+from einloom._errors import ShardingError
+
+MOST_SHARDS = 4096
+_REMAINDERS = ("spread", "last")
+
+
+class Cut(NamedTuple):
+    """An axis in consecutive parts, one for each shard. Parts may be empty."""
+
+    axis: int
+    sizes: tuple[int, ...]
+
+    @property
+    def spans(self) -> list[range]:
+        return [range(start, stop) for start, stop in pairwise([0, *accumulate(self.sizes)])]
+
+
+def shard_count(count: object) -> int:
+    if not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= int(count) <= MOST_SHARDS:
+        raise ShardingError(f"the number of shards must be a whole number from 1 to {MOST_SHARDS}, not {count!r}")
+    return int(count)
+
+
+def split(total: int, shards: int, remainder: str = "spread") -> list[range]:
+    """`range(total)` in consecutive parts. Extras go one each to the last shards, or with "last" all to the last."""
+    count = shard_count(shards)
+    if not isinstance(total, Integral) or isinstance(total, bool) or total < 0:
+        raise ShardingError(f"split needs a whole number of items, 0 or more, not {total!r}")
+    if remainder not in _REMAINDERS:
+        raise ShardingError(f'remainder must be "spread" or "last", not {remainder!r}')
+    each, extra = divmod(int(total), count)
+    extras = [0] * (count - 1) + [extra] if remainder == "last" else [0] * (count - extra) + [1] * extra
+    return Cut(0, tuple(each + more for more in extras)).spans
+
+
+@dataclass(frozen=True, eq=False)
+class Sharding:
+    count: int
+    granules: Mapping[str, int]  # for each axis to split, how many neighbouring elements must stay together
+    remainder: str = "spread"
+    gathers_results: bool = False
+    checks_names: bool = False  # that the program has each of the axes
+
+    def sizes(self, extent: int, units: int) -> tuple[int, ...]:
+        """The parts of an axis that consists of `units` equal blocks."""
+        return tuple(len(span) * (extent // max(units, 1)) for span in split(units, self.count, self.remainder))
+
+    def sizes_of(self, name: str, extent: int) -> tuple[int, ...]:
+        return self.sizes(extent, extent // self.granules[name])
+
+
+# The sharding of the function being traced, for rewrites that come before the partition pass and must suit it.
+_planned: ContextVar[Sharding | None] = ContextVar("planned_sharding", default=None)
+planned_sharding = _planned.get
+
+
+@contextmanager
+def planning(sharding: Sharding | None) -> Iterator[None]:
+    token = _planned.set(sharding)
+    try:
+        yield
+    finally:
+        _planned.reset(token)

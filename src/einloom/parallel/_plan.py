@@ -1,0 +1,86 @@
+"""Which layers are split which way, and what that leaves each shard to hold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from einloom._errors import ShardingError
+from einloom._ir.dtypes import as_dtype
+from einloom._ir.sharding import shard_count
+
+if TYPE_CHECKING:
+    from einloom.parallel._model_plan import ModelPlan
+
+_MODES = ("column", "row")
+_BLOCK = {
+    **dict.fromkeys(["attn_q", "attn_k", "attn_v"], "column"),
+    "attn_output": "row",
+    **dict.fromkeys(["ffn_gate", "ffn_up"], "column"),
+    "ffn_down": "row",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    mode: str  # "column" splits a layer's outputs, and "row" its inputs
+    shards: int
+
+
+class Plan(Mapping[str, Entry]):
+    """An ordered map from a layer's name to how it is split."""
+
+    def __init__(self, shards: int) -> None:
+        self.shards = shard_count(shards)
+        self._entries: dict[str, Entry] = {}
+
+    @staticmethod
+    def transformer(shards: int, layers: int) -> Plan:
+        """The standard plan, with two all-reduces in each block."""
+        plan = Plan(shards)
+        for block in range(_size("layers", layers)):
+            for name, mode in _BLOCK.items():
+                plan.add(f"blk.{block}.{name}", mode)
+        return plan
+
+    @staticmethod
+    def for_model(source: str | os.PathLike[str], shards: int) -> ModelPlan:
+        """The plan that `el.models.load(source, shards=shards)` runs, from the config alone."""
+        from einloom.parallel._model_plan import ModelPlan
+
+        return ModelPlan(source, shards)
+
+    def add(self, name: str, mode: str) -> Plan:
+        """Add a layer or change its mode, and return the plan."""
+        if not isinstance(name, str) or mode not in _MODES:
+            raise ShardingError(f'add needs a name and the mode "column" or "row", not {name!r} and {mode!r}')
+        self._entries[name] = Entry(name, mode, self.shards)
+        return self
+
+    def weight_bytes(self, hidden: int, intermediate: int, dtype: Any = "float32") -> int:
+        """Roughly, for each shard: a layer with "ffn" in its name counts as hidden × intermediate, others as square."""
+        hidden, intermediate = _size("hidden", hidden), _size("intermediate", intermediate)
+        elements = sum(hidden * (intermediate if "ffn" in name else hidden) for name in self)
+        return elements * as_dtype(dtype).itemsize // self.shards
+
+    def __getitem__(self, name: str) -> Entry:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<plan of {len(self)} layers in {self.shards} shards>"
+
+
+def _size(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or value < 0:
+        raise ShardingError(f"{name} must be a whole number, 0 or more, not {value!r}")
+    return int(value)

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 import einloom as el
-from benchmarks.harness import MODEL, Comparison, interleave, rate, seconds
+from benchmarks.harness import MODEL, Comparison, interleave, prompt, rate, seconds
 
 PREFILLED = 512
 DECODED = 64
 
 Generate = Callable[[list[int], int], list[int]]
-
-
-def prompt(length: int) -> list[int]:
-    return np.random.default_rng(0).integers(1000, 20000, length).tolist()
 
 
 def prefill_seconds(generate: Generate) -> float:

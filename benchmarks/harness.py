@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SETTLE_SECONDS = 0.3  # for the other side's threads to stop spinning
 
@@ -20,15 +22,19 @@ class Comparison:
     ours: list[float]  # seconds, or another cost, for each round
     theirs: list[float]
     show: Callable[[float], str]
-    goal: float
+    goal: float | None
 
     def __str__(self) -> str:
         ratios = sorted(theirs / ours for ours, theirs in zip(self.ours, self.theirs))
         ratio = statistics.median(ratios)
         ours, theirs = [self.show(statistics.median(side)) for side in (self.ours, self.theirs)]
-        verdict = "" if ratio >= self.goal else " (short)"
+        goal = "" if self.goal is None else f"{self.goal}×" + " (short)" * (ratio < self.goal)
         spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-        return f"| {self.work} | {ours} | {self.peer}, {theirs} | {ratio:.2f}× ({spread}) | {self.goal}×{verdict} |"
+        return f"| {self.work} | {ours} | {self.peer}, {theirs} | {ratio:.2f}× ({spread}) | {goal} |"
+
+
+def prompt(length: int) -> list[int]:
+    return np.random.default_rng(0).integers(1000, 20000, length).tolist()
 
 
 def seconds(function: Callable[[], object]) -> float:

@@ -6,6 +6,7 @@ import einloom as el
 from einloom._generation.options import Options
 from einloom._generation.sampling import Sampler, filtered_scores
 from einloom._generation.stepper import Prediction
+from einloom._partition.collectives import Threads
 from tests.support.checkpoints import VOCAB
 from tests.support.models import tiny_model
 
@@ -41,7 +42,7 @@ def test_top_k_tells_neighbouring_floats_apart_and_keeps_ties():
 def test_draws_follow_the_distribution():
     draws = 2000
     prediction = Prediction(el.tensor(np.stack([-LOGITS, LOGITS]), names=("batch", "vocab")), [0, 0])
-    sampler = Sampler(Options(temperature=1.5, top_k=12, top_p=0.9, seed=0))
+    sampler = Sampler(Options(temperature=1.5, top_k=12, top_p=0.9, seed=0), Threads(1))
     counts = np.bincount([sampler.pick(prediction, row=1) for _ in range(draws)], minlength=VOCAB)
     expected = draws * probabilities_by_sorting(LOGITS, 1.5, 12, 0.9)
     assert np.all(np.abs(counts - expected) <= 4 * np.sqrt(expected))

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+import einloom as el
+from einloom.parallel import Plan
+from tests.support.checkpoints import CONFIG, write_checkpoint, write_json
+from tests.support.commands import refusal, succeed
+
+
+def test_a_plan_by_hand_keeps_its_order():
+    plan = Plan(2).add("b", "row").add("a.ffn", "column")
+    assert [(name, entry.mode, entry.shards) for name, entry in plan.items()] == [
+        ("b", "row", 2),
+        ("a.ffn", "column", 2),
+    ]
+    assert plan.get("c") is None and plan.weight_bytes(hidden=4, intermediate=6, dtype="bfloat16") == 16 + 24
+    with pytest.raises(el.ShardingError, match="diagonal"):
+        plan.add("c", "diagonal")
+
+
+@pytest.mark.parametrize("shards", [2, 3])
+def test_a_model_has_the_standard_plan_and_its_shards_hold_what_that_says(tmp_path, shards):
+    folder = write_checkpoint(tmp_path, attention_bias=True, mlp_bias=True)
+    plan, model = Plan.for_model(folder, shards), el.models.load(folder, shards=shards)
+    assert {name: entry for name, entry in plan.items() if "blk" in name} == dict(Plan.transformer(shards, layers=2))
+    cache = model._generator.new_cache()
+    model._generator.stepper.prefill(model.params, cache, [5, 6, 7], spare=0)
+
+    def held(tensors, shard):
+        storages = [tensor._value.stored() for tensor in el.tree.flatten(tensors)[0]]
+        return sum((storage.parts[1][shard] if storage.parts else storage).peek().nbytes for storage in storages)
+
+    assert plan.weights == tuple(held(model.params, shard) for shard in range(shards))
+    assert plan.kv_cache_per_token == tuple(held(cache.layers, shard) // 3 for shard in range(shards))
+
+
+def test_the_command_needs_only_the_config(tmp_path):
+    write_json(tmp_path / "config.json", CONFIG)
+    facts = json.loads(succeed("plan", tmp_path, "--shards", 3, "--json", "--context", 10).stdout)
+    assert facts["layers"][1] == {
+        "name": "blk.0.attn_q",
+        "mode": "column",
+        "shards": 3,
+        "axis": "q_dim",
+        "sizes": [0, 32, 32],
+    }
+    assert [shard["kv_cache_bytes"] for shard in facts["memory"]] == [0, *[10 * 2 * 2 * 16 * 4] * 2]
+    rows = [line.split() for line in succeed("plan", tmp_path, "--shards", 3).stdout.splitlines()]
+    assert rows.count(["blk.N.ffn_down", "row", "mlp", "3", "×", "32"]) == 1
+    assert "number of shards" in refusal("plan", tmp_path, "--shards", 0)

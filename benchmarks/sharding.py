@@ -2,9 +2,11 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,6 @@ from einloom._runtime.transports import job
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PREFILLED, DECODED = 512, 32
-_WORK = {"decode": DECODED, "prefill": PREFILLED}
 
 
 class _Server:
@@ -39,29 +40,58 @@ class _Server:
         self._process.communicate()
 
 
-def _resident_bytes() -> int:
-    """Of the process's own memory and of the checkpoint's file, but not of libraries."""
-    total, counts = 0, False
+def _resident_weight_bytes(model) -> int:
+    """What is resident of the checkpoint's file, and of every mapping that holds a weight or a part of one."""
+    storages = [weight._value.stored() for weight in model.params.values()]
+    storages += [part for storage in storages if storage.parts for part in storage.parts[1]]
+    addresses, total, holds_weights = np.array([storage.backing().ctypes.data for storage in storages]), 0, False
     for line in Path("/proc/self/smaps").read_text().splitlines():
-        key, value, *rest = line.split()
+        key, value = line.split()[:2]
         if not key.endswith(":"):
-            counts = len(rest) < 4 or rest[3] == "[heap]" or "blobs" in rest[3]
-        elif key == "Rss:" and counts:
+            start, stop = (int(end, 16) for end in key.split("-"))
+            holds_weights = ((start <= addresses) & (addresses < stop)).any()
+        elif key == "Rss:" and holds_weights:
             total += 1024 * int(value)
     return total
 
 
-def _all_reduce_seconds(rows: int, embed: int) -> float:
-    repeats, x = 64, el.zeros((job().count, rows, embed), names=("shard", "seq", "embed"))
-    chain = el.jit(
-        lambda x: el.scan(lambda x, _: (x.sum("shard").expand_like(x).transpose(*x.names), None), x, length=repeats)[0],
-        shard={"shard": job().count},
-    )
-    return min(seconds(lambda: chain(x)) for _ in range(5)) / repeats
+def _typical_seconds(function, *arguments) -> float:
+    compiled = el.jit(function, shard={"shard": job().count})
+    return statistics.median([seconds(lambda: compiled(*arguments)) for _ in range(8)][1:])
+
+
+class _Rates:
+    """The cost model's inputs, from programs that have nothing to do with the model. All ranks work at once."""
+
+    def __init__(self) -> None:
+        def weight(outputs: int) -> el.Tensor:
+            return el.tensor(np.ones((job().count * outputs, 1024), "bfloat16"), ("shard", "embed"))
+
+        self._streamed, self._multiplied = weight(128 << 10), weight(8 << 10)
+
+    def product_seconds(self, rows: int, weight: el.Tensor) -> float:
+        x = el.tensor(np.ones((rows, 1024), np.float32), ("seq", "embed"))
+        return _typical_seconds(lambda x, weight: el.contract(x, weight, "embed"), x, weight)
+
+    def all_reduce_seconds(self, rows: int, embed: int) -> float:
+        def chain(x):
+            return el.scan(lambda x, _: (x.sum("shard").expand_like(x).transpose(*x.names), None), x, length=64)[0]
+
+        return _typical_seconds(chain, el.zeros((job().count, rows, embed), names=("shard", "seq", "embed"))) / 64
+
+    def predict(self, config, rows: int) -> dict[str, float]:
+        """Seconds for one pass over `rows` tokens."""
+        plan, count = el.parallel.Plan.for_model(MODEL, job().count), job().count
+        bandwidth = 2 * self._streamed.size / count / self.product_seconds(1, self._streamed)
+        flops = 2 * PREFILLED * self._multiplied.size / count / self.product_seconds(PREFILLED, self._multiplied)
+        collective, held = self.all_reduce_seconds(rows, config.hidden_size), max(plan.weights)
+        in_blocks = held / 2 - config.vocab_size * config.hidden_size / count
+        total = max(held / bandwidth, 2 * rows * in_blocks / flops) + (2 * config.num_hidden_layers + 1) * collective
+        return {"seconds": total, "bandwidth": bandwidth, "flops": flops, "collective": collective}
 
 
 def _serve() -> None:
-    ranks, before = job(), _resident_bytes()
+    ranks, rates = job(), cache(_Rates)
     model = el.models.load(MODEL, shards=ranks.count)
 
     def generate(length: int, count: int) -> list[int]:
@@ -69,11 +99,11 @@ def _serve() -> None:
 
     answers = {
         "tokens": lambda: generate(16, DECODED),
-        "memory": lambda: ranks.exchange("measures", _resident_bytes() - before),
+        "memory": lambda: ranks.exchange("measures", _resident_weight_bytes(model)),
         "decode": lambda: seconds(lambda: generate(1, DECODED)),
         "prefill": lambda: seconds(lambda: generate(PREFILLED, 1)),
-        "all-reduce": lambda: [_all_reduce_seconds(rows, model.config.hidden_size) for rows in (1, PREFILLED)],
-        "layers": lambda: model.config.num_hidden_layers,
+        "predict decode": lambda: rates().predict(model.config, 1),
+        "predict prefill": lambda: rates().predict(model.config, PREFILLED),
     }
     while request := ranks.exchange("waits", sys.stdin.readline().strip() if ranks.leads else "")[0]:
         answer = answers[request]()
@@ -84,29 +114,22 @@ def _serve() -> None:
 def compare() -> Iterator[Comparison]:
     whole = _Server(ranks=1, threads=2)
     wanted = whole.ask("tokens")
-    split, alone = _Server(ranks=2, threads=1), _Server(ranks=1, threads=1)
-    assert split.ask("tokens") == alone.ask("tokens") == wanted, "the shards disagree on the tokens"
-    weights = el.parallel.Plan.for_model(MODEL, 1).weights[0]
-    memory = [max(split.ask("memory"))], [0.6 * weights]
-    yield Comparison(
-        "memory that a rank gains by loading and running", "0.6 of the weights", *memory, megabytes, goal=1
-    )
-
-    largest_share = max(el.parallel.Plan.for_model(MODEL, 2).weights) / weights
-    collectives = dict(zip(_WORK, np.array(split.ask("all-reduce")) * (2 * split.ask("layers") + 1)))
-    for work, tokens in _WORK.items():
-        show = rate(tokens, "tok/s")
-        timings = interleave(lambda work=work: split.ask(work), lambda work=work: whole.ask(work), rounds=7)
-        yield Comparison(f"{work} on 2 ranks", "1 process", *timings, show, goal=0.85)
-        measured, single = interleave(lambda work=work: split.ask(work), lambda work=work: alone.ask(work), rounds=3)
-        passes = DECODED if work == "decode" else 1
-        predicted = [largest_share * time + passes * collectives[work] for time in single]
-        each = collectives[work] / (2 * split.ask("layers") + 1)
-        yield Comparison(
-            f"the same, at {each * 1e6:,.0f} µs an all-reduce", "cost model", measured, predicted, show, None
+    split = _Server(ranks=2, threads=1)
+    assert split.ask("tokens") == wanted, "the shards disagree on the tokens"
+    memory = [max(split.ask("memory"))], [0.6 * el.parallel.Plan.for_model(MODEL, 1).weights[0]]
+    yield Comparison("resident weights of the larger of 2 ranks", "0.6 of all", *memory, megabytes, goal=1)
+    for work, tokens, passes in (("decode", DECODED, DECODED), ("prefill", PREFILLED, 1)):
+        measure, show = partial(split.ask, work), rate(tokens, "tok/s")
+        timings = interleave(measure, partial(whole.ask, work), rounds=9)
+        yield Comparison(f"{work} on 2 ranks", "one process", *timings, show, goal=0.85)
+        measured, models = interleave(measure, partial(split.ask, f"predict {work}"), rounds=3)
+        bandwidth, flops, collective = (
+            statistics.median(model[key] for model in models) for key in ("bandwidth", "flops", "collective")
         )
-    for server in (whole, split, alone):
-        server.close()
+        peer = f"cost model with {bandwidth / 1e9:.0f} GB/s, {flops / 1e9:.0f} GFLOP/s and {collective * 1e6:.0f} µs"
+        yield Comparison("the same", peer, measured, [passes * model["seconds"] for model in models], show, goal=None)
+    whole.close()
+    split.close()
 
 
 if __name__ == "__main__":

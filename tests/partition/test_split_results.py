@@ -28,9 +28,10 @@ def test_a_split_result_works_anywhere(tmp_path):
         return el.jit(lambda x: x * 2, shard={"mlp": 3})(el.tensor(X, NAMES))
 
     el.save(tmp_path / "x", split())
+    closed_over = split()
     others = [{}, {"shard": {"mlp": 2}}, {"shard": {"row": 3}}, {"donate_argnums": 0}]
     results = [el.jit(lambda x: x + 0, **options)(split()) for options in others]
-    for result in (*results, split() + 0, el.load(tmp_path / "x"), el.jit(lambda x=split(): x * 1)()):
+    for result in (*results, split() + 0, el.load(tmp_path / "x"), el.jit(lambda: closed_over * 1)()):
         assert result.names == NAMES
         assert_array_equal(result, 2 * X)
 

@@ -46,7 +46,8 @@ def test_generated_programs_and_a_loop_on_three_ranks():
 def test_layers_and_collectives_work_in_the_script_that_threads_run():
     program = script("""
         p, weight, bias, x = el.parallel, np.arange(15.0).reshape(5, 3), np.arange(5.0), np.ones((2, 3))
-        for layer, combine in ((p.column_parallel(weight, bias, 2), p.all_gather), (p.row_parallel(weight, bias, 2), p.all_reduce)):
+        for make, combine in ((p.column_parallel, p.all_gather), (p.row_parallel, p.all_reduce)):
+            layer = make(weight, bias, shards=2)
             for result in (layer(x), combine([s(x) for s in layer.shards]), combine([layer.shards[rank](x)])):
                 assert np.array_equal(result, x @ weight.T + bias)
         assert p.all_reduce(el.full((), rank + 1, "bfloat16")).item() == 3
@@ -166,6 +167,9 @@ def two_hosts():
         for step in steps:
             if (done := subprocess.run(["ip", *step.split()], capture_output=True, text=True)).returncode:
                 pytest.skip(f"cannot make network namespaces here: ip {step}: {done.stderr.strip()}")
+        for name in names:  # libfabric ignores a link until it is running, which takes up to a second
+            while "state UP" not in subprocess.check_output(["ip", "-n", name, "link", "show", name], text=True):
+                time.sleep(0.05)
         yield names
     finally:
         for name in names:

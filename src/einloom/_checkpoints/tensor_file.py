@@ -37,6 +37,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _DATA_ALIGNMENT = 64
 _HASHED_AT_ONCE = 16 << 20
+_MAPPED_AT_ONCE = 2 << 20  # touching one page of a file can make this much around it resident
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,10 @@ class StoredTensor:
         return (view if view.flags.aligned else view.copy()).reshape(self.shape)
 
     def release(self) -> None:
-        """Drop the tensor's pages from the resident set. Reading it again brings them back from the file."""
+        """Drop the pages in and around the tensor from the resident set. Reading brings them back."""
         if hasattr(mmap, "MADV_DONTNEED") and self.stop > self.start:
-            first_page = self.start - self.start % mmap.PAGESIZE
-            self.mapping.madvise(mmap.MADV_DONTNEED, first_page, self.stop - first_page)
+            start = max(self.start - self.start % _MAPPED_AT_ONCE - _MAPPED_AT_ONCE, 0)
+            self.mapping.madvise(mmap.MADV_DONTNEED, start, self.stop + 2 * _MAPPED_AT_ONCE - start)
 
 
 @dataclass(frozen=True)

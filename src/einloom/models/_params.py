@@ -21,6 +21,7 @@ WEIGHT_DTYPES = ("float16", "bfloat16", "float32")
 
 # Older versions of Transformers saved these, although they follow from the config.
 _LEFTOVER_BUFFERS = (".rotary_emb.inv_freq",)
+_SMALLEST_MAPPED = 64 << 10  # a norm's weight, left in the file, would keep megabytes around it resident
 _SAME_MODEL = "the weights and the config must come from the same model"
 
 
@@ -54,7 +55,11 @@ def stored_weight(weight: StoredTensor, axes: Mapping[str, int], authority: str,
     if array.dtype.name not in WEIGHT_DTYPES:
         choices = ", ".join(WEIGHT_DTYPES)
         raise CheckpointError(f"{weight.path}: {weight.name!r} is {array.dtype}; use {choices} weights")
-    return adopt(array, names=tuple(axes), release=weight.release)
+    if array.nbytes >= _SMALLEST_MAPPED:
+        return adopt(array, names=tuple(axes), release=weight.release)
+    copy = el.tensor(array, names=tuple(axes))
+    weight.release()
+    return copy
 
 
 def conform_params(params: object, decoder: Decoder, dtypes: tuple[str, ...]) -> Params:

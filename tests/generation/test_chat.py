@@ -3,6 +3,7 @@ import pytest
 import einloom as el
 from einloom._generation.chat import Conversation
 from einloom._generation.options import Options
+from einloom._runtime.schedule import Workspace
 from tests.support.checkpoints import CONTEXT
 from tests.support.models import tiny_model
 
@@ -33,24 +34,21 @@ def test_later_turns_match_a_fresh_run(conversation):
 def test_only_tokens_past_the_common_prefix_run(conversation, monkeypatch):
     first = say(conversation, "a long question " * 10)
     stepper, fed = tiny_model()._generator.stepper, []
-    step = stepper._step
-    monkeypatch.setattr(stepper, "_step", lambda *arguments: fed.append(arguments[2].shape[1]) or step(*arguments))
+    feed = stepper.feed
+    monkeypatch.setattr(stepper, "feed", lambda *given, **room: fed.append(len(given[2][0])) or feed(*given, **room))
     second = say(conversation, "more")
     assert fed[0] <= len(second.prompt_ids) - len(first.prompt_ids)
 
 
 def test_an_interrupted_step_does_not_end_the_conversation(conversation, monkeypatch):
-    stepper = tiny_model()._generator.stepper
-    step = stepper._step
-
-    def interrupted(*arguments):
-        step(*arguments)
+    def interrupted(workspace, run=Workspace.run):
+        run(workspace)
         raise KeyboardInterrupt
 
     partial, pieces = conversation.ask("one")
     next(pieces)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stepper, "_step", interrupted)
+        patch.setattr(Workspace, "run", interrupted)
         next(pieces)
     assert say(conversation, "two").text == answer_afresh("one", partial.text, "two")
 

@@ -89,3 +89,8 @@ def test_a_large_vocabulary_is_never_gathered(shards):
 def test_misuse_is_explained(options, cause):
     with pytest.raises(el.ShardingError, match=cause):
         el.jit(el.exp, **options)(el.tensor(X, NAMES))
+
+
+def test_one_absent_axis_among_others_is_a_warning():
+    with pytest.warns(UserWarning, match='"heads"'):
+        assert_array_equal(el.jit(abs, shard={"mlp": 2, "heads": 2})(el.tensor(X, NAMES)), X)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import einloom as el
 from einloom import Tensor
-from einloom._transforms.pieces import piecewise
+from einloom._transforms.pieces import addresses_of, piecewise
 
 _AXES = ("batch", "kv_heads", "key", "dim")
 
@@ -45,15 +45,20 @@ class KVCache:
         self.shape = shape
         self.layers: list[LayerCache] = []
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
+        self.last_step: object = None  # the stepper's, valid while the storage stays where it is
 
     @property
     def capacity(self) -> int:
         return int(self.layers[0].keys.sizes["key"]) if self.layers else 0
 
+    def addresses(self) -> list[int | None]:
+        return [address for layer in self.layers for part in layer for address in addresses_of(part)]
+
     def reserve(self, positions: int) -> None:
         """Make room for this many positions in each row. Doubling keeps the copying linear in the final length."""
         if positions <= self.capacity:
             return
+        self.last_step = None
         capacity = min(max(positions, 2 * self.capacity), self.shape.context_length)
         if not self.layers:
             extents = (len(self.tokens), self.shape.kv_heads, capacity, self.shape.dim)
@@ -74,12 +79,12 @@ class KVCache:
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         """Drop all but these rows, which are given in order."""
-        self.tokens = [self.tokens[row] for row in rows]
+        self.tokens, self.last_step = [self.tokens[row] for row in rows], None
         for index, layer in enumerate(self.layers):
             self.layers[index] = LayerCache(*(_select(part, rows) for part in layer))
 
     def clear(self) -> None:
-        self.layers = []
+        self.layers, self.last_step = [], None
         self.tokens = [[] for _ in self.tokens]
 
 
@@ -90,6 +95,8 @@ def join(caches: Sequence[KVCache]) -> KVCache:
     joined = KVCache(caches[0].shape)
     joined.tokens = [row for cache in caches for row in cache.tokens]
     capacity = max(cache.capacity for cache in caches)
+    for cache in caches:
+        cache.last_step = None
     for _ in range(joined.shape.layers):
         keys_and_values = zip(*(cache.layers.pop(0) for cache in caches))
         parts = (_stacked([_extend(row, capacity) for row in rows]) for rows in keys_and_values)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 
 import numpy as np
+from numpy.typing import NDArray
 
 import einloom as el
 from einloom import Tensor
 from einloom._generation.options import Options
-from einloom._generation.stepper import MAX_ROWS, Prediction
+from einloom._generation.stepper import Prediction
 from einloom._partition.collectives import Transport
 
 # Enough halvings of the range of the logits to reach the resolution of float32.
@@ -35,13 +36,11 @@ class Sampler:
     def pick(self, prediction: Prediction, row: int) -> int:
         if self._greedy:
             return prediction.likeliest[row]
-        prediction.logits.numpy()  # every rank takes part in gathering them, and then the first decides for all
-        return self._transport.exchange("samples", self._draw(prediction, row) if self._transport.leads else 0)[0]
+        logits = prediction.rows[row]  # every rank takes part in gathering them, and then the first decides for all
+        return self._transport.exchange("samples", self._draw(logits) if self._transport.leads else 0)[0]
 
-    def _draw(self, prediction: Prediction, row: int) -> int:
-        token, self._key = _draw_compiled(
-            prediction.logits, el.tensor(np.int32(row)), self._key, self._temperature, self._top_k, self._top_p
-        )
+    def _draw(self, logits: NDArray[np.float32]) -> int:
+        token, self._key = _draw_compiled(logits, self._key, self._temperature, self._top_k, self._top_p)
         return int(token.item())
 
 
@@ -70,14 +69,14 @@ def _cutoff(logits: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
 
 
 def _draw(
-    logits: Tensor, row: Tensor, key: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
+    logits: Tensor, key: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     now, later = el.random.split(key)
-    scores = filtered_scores(el.take(logits, row, axis="batch"), temperature, top_k, top_p)
+    scores = filtered_scores(logits.named("vocab"), temperature, top_k, top_p)
     return el.random.categorical(now, scores, axis="vocab"), later
 
 
-_draw_compiled = el.jit(_draw, dynamic={"batch": MAX_ROWS})
+_draw_compiled = el.jit(_draw)
 
 
 def _scalar(value: float) -> Tensor:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 import einloom as el
 from einloom import Tensor
+from einloom._checkpoints.borrowing import borrowed
 from einloom._generation.kv_cache import CacheShape, KVCache, LayerCache
 from einloom._ir.sharding import Sharding
+from einloom._tensor.creation import adopt
 from einloom._transforms.jit import Jitted
 
 PREFILL_CHUNK = 512
@@ -34,8 +38,23 @@ class Network(Protocol):
 
 @dataclass(frozen=True)
 class Prediction:
-    logits: Tensor
+    logits: Tensor  # the next step overwrites them
     likeliest: list[int]
+
+    @cached_property
+    def rows(self) -> NDArray[np.float32]:
+        return borrowed(self.logits)
+
+
+class _Step(NamedTuple):
+    """A compiled call that reads `ids` and `start` afresh each time it runs."""
+
+    params: Params
+    ids: NDArray[np.int32]
+    start: NDArray[np.int32]
+    logits: Tensor
+    likeliest: Tensor
+    again: Callable[[], None]
 
 
 class Stepper:
@@ -65,16 +84,26 @@ class Stepper:
         lengths = [len(row) for row in cache.tokens]
         try:
             cache.reserve(max(room, max(lengths) + len(ids[0])))
-            logits, likeliest, cache.layers = self._step(
-                params,
-                cache.layers,
-                el.tensor(np.array(ids, np.int32), names=("batch", "seq")),
-                el.tensor(np.array(lengths, np.int32), names=("batch",)),
-            )
+            last = cache.last_step
+            if isinstance(last, _Step) and last.params is params and last.ids.shape == (len(ids), len(ids[0])):
+                last.ids[...], last.start[...] = ids, lengths
+                last.again()
+            else:
+                last = self._call(params, cache, np.array(ids, np.int32), np.array(lengths, np.int32))
             for row, new in zip(cache.tokens, ids):
                 row.extend(new)
         except BaseException:
             # An interrupted step may have used up the donated storage, and a chat goes on with this cache.
             cache.clear()
             raise
-        return Prediction(logits, likeliest.numpy().tolist())
+        return Prediction(last.logits, borrowed(last.likeliest).tolist())
+
+    def _call(self, params: Params, cache: KVCache, ids: NDArray[np.int32], start: NDArray[np.int32]) -> _Step:
+        cache.last_step, before = None, cache.addresses()
+        arguments = params, cache.layers, adopt(ids, ("batch", "seq")), adopt(start, ("batch",))
+        (logits, likeliest, cache.layers), call = self._step.call(arguments, {})
+        assert call is not None
+        step = _Step(params, ids, start, logits, likeliest, call.run)
+        # Passing hundreds of weights costs a tenth of a token, so a step that updated the cache in place is kept.
+        cache.last_step = step if ids.shape[1] == 1 and cache.addresses() == before else None
+        return step

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -39,9 +40,8 @@ def partition(graph: Graph, sharding: Sharding, transport: Transport) -> Partiti
     with planning(sharding):
         graph = chunk_losses(graph).pruned()
     axes = SplitAxes(graph, sharding)
-    if sharding.checks_names and (missing := sorted(set(sharding.granules) - axes.names)):
-        found = f"its axes are {', '.join(sorted(axes.names))}" if axes.names else "name its tensors' axes"
-        raise ShardingError(f'shard= splits the axis "{missing[0]}", which the function does not have; {found}')
+    if sharding.checks_names:
+        _check_names(set(sharding.granules), axes.names)
     inputs = [axes.cut(value) for value in graph.inputs]
     outputs = [None if sharding.gathers_results else axes.cut(value) for value in graph.outputs]
     with Builder() as builder:
@@ -49,6 +49,16 @@ def partition(graph: Graph, sharding: Sharding, transport: Transport) -> Partiti
         results = splitter.walk(graph, splitter.add_inputs(builder, graph.inputs, inputs))
         parts = splitter.flattened(results, outputs)
         return Partitioned(closed(builder, [*parts, splitter.convert.token]).pruned(), inputs, outputs)
+
+
+def _check_names(wanted: set[str], present: set[str]) -> None:
+    """One `shard=` may well serve several functions, each with only some of the axes."""
+    if missing := sorted(wanted - present):
+        found = f"its axes are {', '.join(sorted(present))}" if present else "name its tensors' axes"
+        message = f'shard= splits the axis "{missing[0]}", which the function does not have; {found}'
+        if wanted.isdisjoint(present):
+            raise ShardingError(message)
+        warnings.warn(message, stacklevel=1)
 
 
 class _Choice(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from einloom._backends.cpu.target import host_target
 from einloom._ir.dtypes import Array
@@ -35,20 +35,19 @@ class _Variant:
         self.overwritten = sorted({positions[home] for home in map(plan.homes.of, plan.homes) if home in positions})
 
 
-class Call(NamedTuple):
-    """Everything that a run touches, held for as long as it may run."""
+class Call:
+    """Everything that a run touches, held for as long as it may run. Each run overwrites the results."""
 
-    variant: _Variant
-    workspace: Workspace
-    blocks: list[Block]
-    results: list[Value]
+    __slots__ = ("_blocks", "results", "variant", "workspace")
 
-    def run_once(self) -> list[Value]:
-        try:
-            self.workspace.run()
-        finally:
-            self.variant.idle.append(self.workspace)
-        return self.results
+    def __init__(self, variant: _Variant, workspace: Workspace, blocks: list[Block], results: list[Value]) -> None:
+        self.variant, self.workspace, self._blocks, self.results = variant, workspace, blocks, results
+
+    def run(self) -> None:
+        self.workspace.run()
+
+    def __del__(self) -> None:
+        self.variant.idle.append(self.workspace)
 
 
 class Compiled:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
 
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph, Value, types_of
@@ -46,20 +45,17 @@ class Sharded:
         return ShardedCall(self, self._compiled.prepare(sources, extents), activity)
 
 
-class ShardedCall(NamedTuple):
-    program: Sharded
-    call: Call
-    activity: str
-
-    def run_once(self) -> list[Value]:
-        transport = self.program.transport
-        values = iter(transport.together(self.activity, self.call.run_once))
-        return [
-            joined(list(islice(values, len(transport.local))), cut, names, transport)
-            if cut
-            else _named(next(values), names)
-            for cut, names in zip(self.program.partitioned.outputs, self.program.output_names)
+class ShardedCall:
+    def __init__(self, program: Sharded, call: Call, activity: str) -> None:
+        self._transport, self._call, self._activity = program.transport, call, activity
+        values, count = iter(call.results), len(program.transport.local)
+        self.results = [
+            joined(list(islice(values, count)), cut, names, program.transport) if cut else _named(next(values), names)
+            for cut, names in zip(program.partitioned.outputs, program.output_names)
         ]
+
+    def run(self) -> None:
+        self._transport.together(self._activity, self._call.run)
 
 
 def _named(result: Value, names: Names) -> Value:

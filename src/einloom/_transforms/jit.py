@@ -32,8 +32,8 @@ from einloom._transforms.tracing import (
 from einloom._trees import Node, count_leaves, flatten_into, map_trees, rebuild
 
 if TYPE_CHECKING:
-    from einloom._runtime.compiled import Compiled, Source
-    from einloom._runtime.sharded import Sharded
+    from einloom._runtime.compiled import Call, Compiled, Source
+    from einloom._runtime.sharded import Sharded, ShardedCall
 
 _MOST_REMEMBERED = 4096
 _MOST_PROGRAMS = 256
@@ -61,7 +61,7 @@ def jit(
 
     @functools.wraps(f, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
-        return call(args, kwargs)
+        return call(args, kwargs)[0]
 
     return jitted
 
@@ -123,15 +123,16 @@ class Jitted:
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any) -> Any:
-        return self.call(args, {})
+        return self.call(args, {})[0]
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Call | ShardedCall | None]:
+        """The result and, outside a trace, the call itself, which can run again on the very same memory."""
         static = self._static and positions("static_argnums", self._static, len(args))
         traced = tuple(with_arguments(args, static, [None] * len(static))) if static else args
         if context.builder is not None:
             tensors, keywords = map_trees(lambda leaf: leaf_tensor(leaf, "an argument of jit"), (traced, kwargs))
             result = self._function(*with_arguments(tensors, static, [args[i] for i in static]), **keywords)
-            return map_trees(lambda leaf: leaf_tensor(leaf, "the function's result"), result)
+            return map_trees(lambda leaf: leaf_tensor(leaf, "the function's result"), result), None
         leaves: list[Any] = []
         structure = flatten_into(traced, leaves), flatten_into(kwargs, leaves) if kwargs else None
         sources, seen = self._inspect(leaves)
@@ -149,7 +150,8 @@ class Jitted:
         for position in program.donated:
             if type(leaves[position]) is Tensor:
                 leaves[position]._value.storage = leaves[position]._exact = None
-        return rebuild(program.result, map(Tensor, call.run_once()))
+        call.run()
+        return rebuild(program.result, map(Tensor, call.results)), call
 
     def _inspect(self, leaves: Sequence[Any]) -> tuple[list[Source], list[_Seen]]:
         """This is the hot path: a model passes hundreds of weights for every token."""

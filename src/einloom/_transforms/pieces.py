@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from einloom._ir.graph import Value
+from einloom._ir.memory import address_of
 from einloom._ops.shapes import with_extent
 from einloom._runtime.split_storage import SplitStorage, joined
 from einloom._tensor.tensor import Tensor
@@ -22,3 +23,10 @@ def piecewise(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Ten
         parts = [Tensor(Value(type_, None, storage.own_parts[i].share())) for type_, storage in zip(types, split)]
         results.append(function(*parts)._value)
     return Tensor(joined(results, cut, results[0].names, transport))
+
+
+def addresses_of(tensor: Tensor) -> list[int | None]:
+    """Where the tensor or each of its local parts lies in memory; None for an empty one."""
+    storage = tensor._value.stored()
+    arrays = [part.backing() for part in (storage.own_parts if isinstance(storage, SplitStorage) else [storage])]
+    return [address_of(array) if array.size else None for array in arrays]

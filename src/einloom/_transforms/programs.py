@@ -127,7 +127,9 @@ class Executable:
     def __call__(self, *arrays: Any) -> tuple[Tensor, ...]:
         if tracing():
             return self._program(*arrays)
-        return tuple(map(Tensor, self._prepare(arrays).run_once()))
+        call = self._prepare(arrays)
+        call.run()
+        return tuple(map(Tensor, call.results))
 
     def bind(self, *arrays: Any) -> Bound:
         """Fix the arguments. NumPy arrays are kept, not copied, and each run reads them afresh."""
@@ -164,7 +166,6 @@ class Bound:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._run = call.workspace.run
         for value in call.results:
             array = value.stored().backing()
             array[...] = 0
@@ -178,4 +179,4 @@ class Bound:
         return self._outputs
 
     def run(self) -> None:
-        self._run()
+        self._call.workspace.run()

@@ -1,3 +1,4 @@
+import itertools
 import operator
 
 from hypothesis import given, settings
@@ -40,3 +41,9 @@ def test_symbolic_arithmetic_agrees_with_integers_and_stays_in_its_bounds(case):
 def test_equal_polynomials_compare_equal():
     assert (S - 1 + 1, (S + T) * (S - T), S * 6 // 3, S - S) == (S, S * S - T * T, 2 * S, 0)
     assert (exact_quotient(S * T + S, T + 1), exact_quotient(S, 2)) == (S, None)
+
+
+def test_a_product_of_sliced_extents_is_known_not_to_be_negative():
+    sliced = [S - 1, T - 1, 7 - S, T // 2, extents.minimum(S, 3), extents.minimum(T, 2) - 1, extents.maximum(S - 4, 0)]
+    for factors in itertools.combinations_with_replacement(sliced, 3):
+        assert lower_bound(extents.product(factors)) >= 0, factors

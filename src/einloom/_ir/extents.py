@@ -5,6 +5,7 @@ Equality is structural. Polynomials are kept in a canonical form, so that `seq -
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -245,23 +246,54 @@ def _positive_part(extent: Extent) -> Extent:
 
 @lru_cache(maxsize=4096)
 def _interval(polynomial: Polynomial) -> tuple[int, int]:
+    atoms = [atom for monomial, _ in polynomial.terms for atom in dict.fromkeys(monomial)]
+    shared = next((atom for atom in atoms if atoms.count(atom) > 1), None)
+    low, high = _termwise_interval(polynomial) if shared is None else _bernstein_interval(polynomial, shared)
+    clamp = next((atom for atom in atoms if isinstance(atom, _PositivePart)), None)
+    if clamp is None:
+        return low, high
+    # max(p, 0) is p or 0, and at least both, which is tighter than bounding p and max(p, 0) separately.
+    factors = _factors_of_powers(polynomial, clamp)
+    cases = factors[0], sum(factor * product([clamp.argument] * power) for power, factor in enumerate(factors))
+    lows, highs = [lower_bound(case) for case in cases], [upper_bound(case) for case in cases]
+    rises = len(factors) == 2 and lower_bound(factors[1]) >= 0
+    falls = len(factors) == 2 and upper_bound(factors[1]) <= 0
+    return max(low, max(lows) if rises else min(lows)), min(high, min(highs) if falls else max(highs))
+
+
+def _termwise_interval(polynomial: Polynomial) -> tuple[int, int]:
     low = high = 0
     for monomial, coefficient in polynomial.terms:
         corners = [coefficient]
         for atom in monomial:
             corners = [corner * end for corner in (min(corners), max(corners)) for end in _atom_interval(atom)]
         low, high = low + min(corners), high + max(corners)
-    # max(p, 0) is at least p, which is tighter than bounding p and max(p, 0) separately.
-    for monomial, coefficient in polynomial.terms:
-        if len(monomial) == 1 and isinstance(monomial[0], _PositivePart):
-            argument = monomial[0].argument
-            rest = polynomial - coefficient * _of_atom(monomial[0])
-            cases = rest, rest + coefficient * argument
-            lows, highs = [lower_bound(c) for c in cases], [upper_bound(c) for c in cases]
-            if coefficient > 0:
-                return max(low, *lows), min(high, max(highs))
-            return max(low, min(lows)), min(high, *highs)
     return low, high
+
+
+def _bernstein_interval(polynomial: Polynomial, atom: _Atom) -> tuple[int, int]:
+    """A polynomial lies between its Bernstein coefficients. Unlike term-by-term bounds, these see that a product of
+    non-negative factors, such as `(s - 1) * t` multiplied out, is non-negative."""
+    factors = _factors_of_powers(polynomial, atom)
+    degree, (start, end) = len(factors) - 1, _atom_interval(atom)
+    lows, highs = [], []
+    for index in range(degree + 1):
+        scaled: Extent = 0
+        for power, factor in enumerate(factors):
+            choices = itertools.combinations([end] * index + [start] * (degree - index), power)
+            scaled += factor * sum(map(math.prod, choices)) * math.factorial(power) * math.factorial(degree - power)
+        lows.append(-(-lower_bound(scaled) // math.factorial(degree)))
+        highs.append(upper_bound(scaled) // math.factorial(degree))
+    return min(lows), max(highs)
+
+
+def _factors_of_powers(polynomial: Polynomial, atom: _Atom) -> list[Extent]:
+    """What multiplies `atom ** 0`, `atom ** 1` and so on."""
+    degree = max(monomial.count(atom) for monomial, _ in polynomial.terms)
+    return [
+        _canonical((tuple(a for a in m if a != atom), c) for m, c in polynomial.terms if m.count(atom) == power)
+        for power in range(degree + 1)
+    ]
 
 
 def _atom_interval(atom: _Atom) -> tuple[int, int]:

@@ -82,7 +82,7 @@ def finetune(
             _train(run)
         finally:
             if run.history and not plot_losses(run.history, folder.plot):
-                note("For a plot of the loss, install einloom[plot].")
+                note("For a plot of the loss, install matplotlib (einloom's plot extra).")
     if run.step < run.total:
         note(f"Stopped and saved at step {run.step} of {run.total}; add --resume to go on.")
         raise KeyboardInterrupt

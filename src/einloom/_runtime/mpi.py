@@ -42,7 +42,9 @@ class Mpi(Transport):
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
-            raise ShardingError(f"running under mpiexec needs einloom[mpi] to be installed ({error})") from error
+            raise ShardingError(
+                f"running under mpiexec needs mpi4py and an MPI library, as in einloom's mpi extra ({error})"
+            ) from error
         world = MPI.COMM_WORLD
         if world.size != _launcher.world_size():
             raise ShardingError(

@@ -28,7 +28,7 @@ def memory_stats(device: str = "cpu") -> MemoryStats:
     # Counted when asked, so that making and dropping tensors pays nothing for it.
     sizes: dict[int, int] = {}
     for storage in gc.get_objects():
-        if type(storage) is Storage:
+        if issubclass(type(storage), Storage) and storage.backing().size:
             low, high = np.lib.array_utils.byte_bounds(storage.backing())
             sizes[low] = max(sizes.get(low, 0), high - low)
     return MemoryStats(len(sizes), sum(sizes.values()))

@@ -124,4 +124,7 @@ def test_every_primitive_has_a_sample():
     kinds = {k for k in _kinds(Primitive) if "name" in vars(k) and not k.__module__.startswith("einloom._lowering")}
     instances = {value for value in vars(elementwise).values() if isinstance(value, elementwise.Elementwise)}
     # These have no forward mode, or need a dynamic axis; tests/transforms covers them.
-    assert {p.name for p in (kinds | instances) - sampled} == {"custom_vjp", "custom_vjp_tangent", "extent"}
+    elsewhere = {"custom_vjp", "custom_vjp_tangent", "extent"}
+    # Partitioning emits these after every transform has run; tests/partition and tests/runtime cover them.
+    elsewhere |= {"all_reduce", "all_gather", "mpi"}
+    assert {p.name for p in (kinds | instances) - sampled} == elsewhere

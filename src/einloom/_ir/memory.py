@@ -72,6 +72,12 @@ def allocate_pages(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, _map(size, f"{dtype}{list(shape)}"))
 
 
+def paged_copy(array: Array) -> Array:
+    copy = allocate_pages(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def _map(size: int, what: str) -> mmap.mmap:
     require_room(what, size)
     try:

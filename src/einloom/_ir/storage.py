@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from einloom._ir import quantised
 from einloom._ir.dtypes import Array
 from einloom._ir.memory import address_of, allocate
 from einloom._ir.sharding import Cut
@@ -16,19 +17,27 @@ class Panels(NamedTuple):
     """A matrix laid out for contraction: `[ceil(outputs / width), depth, width]`, the last panel padded.
 
     Logically the elements form `[outputs, depth]` if `outputs_first`, else `[depth, outputs]`.
+    With a `format` they are float32, held as `[panels, blocks, bytes]`; see `quantised`.
     """
 
     outputs: int
     depth: int
     width: int
     outputs_first: bool
+    format: str | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return -(-self.outputs // self.width), self.depth, self.width
+        panels = -(-self.outputs // self.width)
+        if self.format is None:
+            return panels, self.depth, self.width
+        return panels, self.depth // quantised.BLOCK, self.width * quantised.block_bytes(self.format)
 
     def unpack(self, packed: Array) -> Array:
-        matrix = packed.transpose(0, 2, 1).reshape(-1, self.depth)[: self.outputs]
+        if self.format is None:
+            matrix = packed.transpose(0, 2, 1).reshape(-1, self.depth)[: self.outputs]
+        else:
+            matrix = quantised.dequantise(quantised.rows_of(packed, self.width, self.outputs), self.format)
         return np.ascontiguousarray(matrix if self.outputs_first else matrix.T)
 
 

@@ -27,6 +27,7 @@ class Ref(NamedTuple):
     dtype: DType
     strides: tuple[Size, ...]
     panel_axis: int | None = None
+    format: str | None = None  # of quantised panels
 
 
 class Indexed(NamedTuple):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from einloom._ir.dtypes import DType
+from einloom._ir.dtypes import FLOAT32, DType
 from einloom._ir.extents import lower_bound
+from einloom._ir.quantised import BLOCK
 from einloom._ir.storage import Panels
 from einloom._lowering.access import Access, Buffer
 from einloom._lowering.dataflow import Node, Product
@@ -24,12 +25,15 @@ class Paneled(NamedTuple):
     access: Access
     axis: int
     width: int
+    format: str | None
 
 
 def in_panels(node: Node, position: int, layout: Panels, panel_width: Callable[[DType], int]) -> Paneled | None:
     """How the node reads an operand that is stored in `layout`, or None if it cannot."""
     access = node.reads[position]
     rank = len(access.shape)
+    if layout.format and (node.writes[0].dtype != FLOAT32 or layout.width != panel_width(FLOAT32)):
+        return None
     if isinstance(node.primitive, Product) and position == 1 and layout.width == panel_width(node.writes[0].dtype):
         pairs = [(rank - 1, rank - 2), (rank - 2, rank - 1)]
     elif isinstance(node.primitive, Gather) and position == 0 and rank == 2:
@@ -49,10 +53,13 @@ def in_panels(node: Node, position: int, layout: Panels, panel_width: Callable[[
             continue
         if not (isinstance(outputs, int) and isinstance(depths, int)) or output % layout.width:
             continue
+        if layout.format and (depth % BLOCK or depths % BLOCK):
+            continue
         if output + outputs <= layout.outputs and depth + depths <= layout.depth:
             strides = {across: layout.depth * layout.width, down: layout.width}
             moved = access._replace(offset=output * layout.depth + depth * layout.width)
-            return Paneled(moved._replace(strides=tuple(strides.get(a, 0) for a in range(rank))), across, layout.width)
+            moved = moved._replace(strides=tuple(strides.get(axis, 0) for axis in range(rank)))
+            return Paneled(moved, across, layout.width, layout.format)
     return None
 
 
@@ -73,6 +80,8 @@ class LayoutChooser:
         """The layout in which the program will read a buffer that is now in `current`."""
         reads = self._reads.get(buffer, [])
         layout = current
+        if layout is not None and layout.width == 1:  # quantised rows
+            layout = layout._replace(width=self._panel_width(FLOAT32))
         if layout is None and may_repack:
             # A weight that is also read transposed is being trained through, and may be a new one each call.
             products = [read for read in reads if isinstance(read[0].primitive, Product)]

@@ -172,8 +172,9 @@ class _Writer:
                 continue
             detail: tuple[object, ...] = ()
             if isinstance(primitive, Gather):
-                table, _, width = self._paneled(node, 0) or (node.reads[0], 0, 0)
-                detail = self._indexed(table, node.reads[1], primitive.axis, per_row, width)
+                table, _, width, format_ = self._paneled(node, 0) or (node.reads[0], 0, 0, None)
+                start, indexed = self._indexed(table, node.reads[1], primitive.axis, per_row, width)
+                detail = start._replace(format=format_), indexed
                 operands = (self._term(Term("lookup", table.buffer.dtype, (), detail, per_row)),)
                 term = self._term(Term("astype", written.dtype, operands, (), per_row))
             elif isinstance(primitive, Copy):
@@ -226,6 +227,7 @@ class _Writer:
         for node in nodes:
             left, paneled = node.reads[0], self._paneled(node, 1)
             right = self._ref(node.reads[1]) if paneled is None else self._ref(paneled.access, paneled.axis)
+            right = right._replace(format=paneled.format) if paneled else right
             factors.append(kernels.Factors(self._ref(left), right, self._size(left.shape[-1])))
         result = nodes[0].writes[0]
         *batch, m, n = self._sizes(merged(result, self._runs).shape)

@@ -102,7 +102,7 @@ class Compiled:
         if all(block.layout == layout for block, layout in zip(blocks, layouts)):
             self._choices[states] = layouts, variant
             return variant, blocks
-        unpacked = [(s, layout) for s, b, layout in zip(sources, states, layouts) if layout and b is True]
+        unpacked = [(s, layout) for s, state, layout in zip(sources, states, layouts) if layout and state != layout]
         if unpacked:
             del blocks  # they would keep the originals alive
             repack([(s, layout) for s, layout in unpacked if isinstance(s, Storage)], self._target, self._pool)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from einloom._backends.cpu.target import Target
 from einloom._ir.dtypes import DType
 from einloom._ir.memory import ALIGNMENT, allocate_region
+from einloom._ir.quantised import interleave
 from einloom._ir.storage import Block, Panels, Storage
 from einloom._lowering.access import Buffer
 from einloom._lowering.kernels import PackKernel
@@ -32,15 +33,17 @@ def repack(weights: Sequence[tuple[Storage, Panels]], target: Target, pool: Pool
     start = 0
     for (storage, layout), size in zip(weights, sizes):
         source = storage.block()
-        if source.layout is not None:  # passed twice, or another thread was quicker
+        if source.layout is not None and source.layout.width > 1:  # passed twice, or another thread was quicker
             continue
         dtype = source.array.dtype
-        if (dtype, layout) not in packers:
-            packers[dtype, layout] = _packer(dtype, layout, target, pool)
-        schedule = packers[dtype, layout]
         packed = Block(region[start : start + size].view(dtype).reshape(layout.shape), layout)
-        workspace = Workspace(schedule)
-        workspace.prepare(schedule.sizing(()), [source.address, packed.address])
-        workspace.run()
+        if layout.format:
+            interleave(source.array, packed.array, layout.width)
+        else:
+            if (dtype, layout) not in packers:
+                packers[dtype, layout] = _packer(dtype, layout, target, pool)
+            workspace = Workspace(packers[dtype, layout])
+            workspace.prepare(packers[dtype, layout].sizing(()), [source.address, packed.address])
+            workspace.run()
         storage.repack(packed)
         start += -(-size // ALIGNMENT) * ALIGNMENT

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from einloom._backends.cpu.code import Index, ceil_divide, larger, select, smaller
 from einloom._backends.cpu.target import Target
+from einloom._ir.quantised import BLOCK
 from einloom._lowering.kernels import Factors, ProductKernel
 
 STREAMED_ROWS = 24
 STREAMS = 4
 STRIP_LANES = 8  # a packed strip of the left operand has its rows as the lanes of one panel
-_MOST_ROWS = 576
+_FEWEST_ROWS, _MOST_ROWS = 96, 576  # that a block may have, if there are that many
+_BLOCK_BYTES = 224 << 10
 
 
 class _Limits(NamedTuple):
@@ -50,11 +52,18 @@ def packs_left(kernel: ProductKernel, factors: Factors, target: Target) -> bool:
     return not direct and not is_narrow(kernel, target)
 
 
+def in_integers(factors: Factors) -> bool:
+    """A quantised weight that is read transposed has its blocks along the columns, and is dequantised instead."""
+    return factors.right.format is not None and factors.right.panel_axis == len(factors.right.strides) - 1
+
+
 def _limits(kernel: ProductKernel, target: Target) -> _Limits:
     if any(factors.left.strides[-1] not in (0, 1) for factors in kernel.products):
         # A transposed strip is gathered again for each block, so blocks are wide and shallow.
         return _Limits(320, 512, target.l2_bytes * 5 // 8)
-    return _Limits(768, 256, 224 << 10)  # a strip this deep fits in L1
+    if any(map(in_integers, kernel.products)):
+        return _Limits(3072, 256, 4 * _BLOCK_BYTES)  # as if its bytes were floats
+    return _Limits(768, 256, _BLOCK_BYTES)  # a strip this deep fits in L1
 
 
 def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, depths: list[Index]) -> Blocking:
@@ -63,14 +72,17 @@ def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, dep
         tile, width = STRIP_LANES, target.lanes(kernel.dtype)
     limits, panels = _limits(kernel, target), ceil_divide(n, width)
     # Few panels are hard to share among threads, and cheap to pack, so they take fewer rows at a time.
-    row_blocks = larger(ceil_divide(m, smaller(larger(panels * (2 * width), 96), _MOST_ROWS)), 1)
+    # So do integer products, since each task quantises all of its rows.
+    most_rows = _FEWEST_ROWS if any(map(in_integers, kernel.products)) else _MOST_ROWS
+    row_blocks = larger(ceil_divide(m, smaller(larger(panels * (2 * width), _FEWEST_ROWS), most_rows)), 1)
     rows = larger(ceil_divide(ceil_divide(m, row_blocks), tile), 1) * tile
     deepest: Index = 1
     for depth in depths:
         deepest = larger(deepest, depth)
     depth_blocks = ceil_divide(deepest, limits.depth)
-    # Whole panels deep, since a packed weight that is read transposed is contiguous only within one.
-    step = target.panel_width(kernel.dtype)
+    # Whole panels deep, since a packed weight that is read transposed is contiguous only within one,
+    # and whole blocks of a quantised one.
+    step = max(target.panel_width(kernel.dtype), BLOCK)
     block_depths = [larger(ceil_divide(ceil_divide(depth, depth_blocks), step), 1) * step for depth in depths]
     fitting = limits.bytes // (sum(block_depths) * (width * kernel.dtype.itemsize))
     block_panels = larger(smaller(smaller(fitting, limits.columns // width), panels), 1)

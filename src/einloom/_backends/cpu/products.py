@@ -10,7 +10,15 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from einloom._backends.cpu.blocking import STREAMED_ROWS, STREAMS, STRIP_LANES, Blocking, packs_left, plan_blocking
+from einloom._backends.cpu.blocking import (
+    STREAMED_ROWS,
+    STREAMS,
+    STRIP_LANES,
+    Blocking,
+    in_integers,
+    packs_left,
+    plan_blocking,
+)
 from einloom._backends.cpu.calling import Demand, KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.code import (
     Condition,
@@ -26,10 +34,13 @@ from einloom._backends.cpu.code import (
     smaller,
 )
 from einloom._backends.cpu.elements import Pointer, widened
+from einloom._backends.cpu.quantised_products import ACTIVATION_BYTES, Activations, QuantisedProduct
+from einloom._backends.cpu.quantised_weights import QuantisedWeights
 from einloom._backends.cpu.target import Target
 from einloom._backends.cpu.terms import Evaluation, cycles_per_element
 from einloom._backends.cpu.tiles import Matrix, Tile, pack_lines, pack_matrix
-from einloom._lowering.kernels import Argument, PackKernel, ProductKernel, Ref
+from einloom._ir.quantised import BLOCK, WORD_BYTES
+from einloom._lowering.kernels import Argument, PackKernel, ProductKernel, Ref, Size
 
 _LOOK_AHEAD_BYTES = 512
 
@@ -39,6 +50,11 @@ def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
     depths = [size(factors.k) for factors in kernel.products]
     blocking = plan_blocking(kernel, target, m, n, [*depths])
     parts = [part for depth in blocking.depths for part in blocking.scratch_parts(depth)]
+    parts += [
+        blocking.rows * depth // BLOCK * ACTIVATION_BYTES // 4
+        for depth, own in zip(depths, kernel.products)
+        if in_integers(own)
+    ]
     cost = (
         entries * n * (sum(depths) * (m + 6) / (2 * target.lanes(kernel.dtype)) + m * cycles_per_element(kernel.body))
     )
@@ -48,12 +64,15 @@ def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
 def generate(code: KernelCode, kernel: ProductKernel) -> None:
     m, n, batch = code.size(kernel.m), code.size(kernel.n), code.sizes(kernel.batch)
     blocking = plan_blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
-    products = [_Product(code, kernel, blocking, number) for number in range(len(kernel.products))]
+    quantised: dict[tuple[Ref, Size, str], Activations] = {}  # products of the same rows share them
+    products = [_Product(code, kernel, blocking, number, quantised) for number in range(len(kernel.products))]
     streamed: Condition = m <= STREAMED_ROWS if all(p.packed_across for p in products) else False
     grid = [*batch, blocking.row_blocks, blocking.panels]
     for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
         top = row_block * blocking.rows
         height = m if is_static(blocking.row_blocks, 1) else smaller(m - top, blocking.rows)
+        for (ref, _, _), activations in quantised.items():
+            activations.fill(_matrix(code, ref, entry).at(top), height)
         even = ceil_divide(stop - start, larger(ceil_divide(stop - start, blocking.block_panels), 1))
         for panel, panels in code.blocks(start, stop, select(streamed, blocking.block_panels, even)):
             left = panel * blocking.width
@@ -110,10 +129,22 @@ def _epilogue(
             Evaluation(code, kernel.body, position, len(position) - 1, width, supplied.get).store(kernel.body.stores)
 
 
+def _matrix(code: KernelCode, ref: Ref, entry: list[Index]) -> Matrix:
+    *batch, down, across = code.sizes(ref.strides)
+    return Matrix(code.pointer(ref).at(dot(entry, batch)), down, across)
+
+
 class _Product:
     """One of a kernel's products."""
 
-    def __init__(self, code: KernelCode, kernel: ProductKernel, blocking: Blocking, number: int) -> None:
+    def __init__(
+        self,
+        code: KernelCode,
+        kernel: ProductKernel,
+        blocking: Blocking,
+        number: int,
+        quantised: dict[tuple[Ref, Size, str], Activations],
+    ) -> None:
         self._code, self._blocking, self._width = code, blocking, blocking.width
         self._left, self._right, k = kernel.products[number]
         self._k, self._m, self._depth = code.size(k), code.size(kernel.m), blocking.depths[number]
@@ -123,10 +154,14 @@ class _Product:
         self.packed_across = self._right.panel_axis == len(self._right.strides) - 1
         self._ready = self.packed_across and self._right.dtype == kernel.dtype
         self._packs_left = packs_left(kernel, kernel.products[number], code.target)
+        self._integers: QuantisedProduct | None = None
+        if self._right.format and self.packed_across:
+            if (key := (self._left, k, self._right.format)) not in quantised:
+                quantised[key] = Activations(code, blocking, self._k, self._right.format)
+            self._integers = QuantisedProduct(code, QuantisedWeights(code, self._right), quantised[key])
 
     def _matrix(self, ref: Ref, block: _Block) -> Matrix:
-        *batch, down, across = self._code.sizes(ref.strides)
-        return Matrix(self._code.pointer(ref).at(dot(block.entry, batch)), down, across)
+        return _matrix(self._code, ref, block.entry)
 
     def _layer(self, layer: Index) -> tuple[Index, Index]:
         """Where a block of the depth starts, and how deep it is."""
@@ -143,6 +178,9 @@ class _Product:
         code, width, right = self._code, self._width, self._matrix(self._right, block)
         (start, depth), size = self._layer(layer), self._depth * width
         if self._ready:
+            return
+        if self._right.format:
+            self._dequantise_block(block, start, depth, right.row_stride)
             return
         if self._right.panel_axis is None:
             pack_matrix(code, self._block, width, right.at(start, block.left), depth, block.columns, size)
@@ -167,9 +205,25 @@ class _Product:
 
             pack_lines(code, target, width, line, depth, 1, lambda k: k // width * right.row_stride + k % width)
 
+    def _dequantise_block(self, block: _Block, start: Index, depth: Index, panel_stride: Index) -> None:
+        """For the transposed product, in which the depth runs along the weight's outputs."""
+        code, width, weights = self._code, self._width, QuantisedWeights(self._code, self._right)
+        for column in code.range(0, block.panels * width, WORD_BYTES):
+            target = self._block.at(column // width * (self._depth * width) + column % width)
+            source = (block.left + smaller(column, block.columns - WORD_BYTES)) * width
+            for k in code.range(0, depth):
+                position = (start + k) // width * panel_stride + source + (start + k) % width
+                target.at(k * width).store(weights.values(position, WORD_BYTES))
+
     def sweep(self, block: _Block, layer: Index, row: Index, rows: Index, result: Matrix) -> None:
         """One strip of rows times the whole block."""
         start, depth = self._layer(layer)
+        if self._integers is not None:
+            stride, tile = self._code.size(self._right.strides[-1]), self._blocking.tile_rows
+            for panel in self._code.range(0, block.panels):
+                positions, target = [(block.panel + panel) * stride], result.at(0, panel * self._width)
+                self._integers.multiply(row, rows, positions, (start, depth), target, tile, streaming=False)
+            return
         left = self._matrix(self._left, block).at(block.top + row, start)
         if self._packs_left:
             left = self._pack_strip(left, rows, depth)
@@ -212,10 +266,10 @@ class _Product:
         vectors = code.target.tile_vectors
         for single in code.branches(m <= 1):
             if single:
-                self._stream(block, result, 1, STREAMS if vectors < 4 else 2)
+                self._stream(block, result, 1, STREAMS if vectors < 4 and not self._integers else 2)
                 continue
             for few in code.branches(m <= 3):
-                self._stream(block, result, *((3, 2) if few else (code.target.tile_rows, 1)))
+                self._stream(block, result, *((3, 1 if self._integers else 2) if few else (code.target.tile_rows, 1)))
 
     def _stream(self, block: _Block, result: Matrix, tile: int, streams: int) -> None:
         code, left, right = self._code, self._matrix(self._left, block), self._matrix(self._right, block)
@@ -227,6 +281,10 @@ class _Product:
                 sources = [right.at(start, number).start for number in numbers]
                 for row, rows in code.blocks(0, self._m, tile) if tile == code.target.tile_rows else [(0, self._m)]:
                     target = result.at(row, panel * self._width)
+                    if self._integers is not None:
+                        positions = [number * right.column_stride for number in numbers]
+                        self._integers.multiply(row, rows, positions, (start, depth), target, tile, streaming=True)
+                        continue
                     Tile(
                         left.at(row, start), tile, rows, sources, self._width, depth, target, layer > 0, ahead
                     ).multiply(code)
@@ -237,7 +295,7 @@ def packing_demand(kernel: PackKernel, _: Target, __: Resolve) -> Demand:
 
 
 def generate_packing(code: KernelCode, kernel: PackKernel) -> None:
-    outputs, depth, width, outputs_first = kernel.layout
+    outputs, depth, width, outputs_first, _ = kernel.layout
     source, target = [code.pointer(Ref(Argument(number), 0, kernel.dtype, ())) for number in range(2)]
     matrix = Matrix(source, 1, depth) if outputs_first else Matrix(source, outputs, 1)
     first, last = code.share(kernel.layout.shape[0])

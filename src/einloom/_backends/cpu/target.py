@@ -13,17 +13,22 @@ from einloom._ir.dtypes import DType
 
 _AVX2 = ("avx", "avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_VNNI = (*_AVX512, "avx512vnni")
 # LLVM does not tell what a name implies, and aborts on some that it does not know.
 _NAMED_CPUS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
         **dict.fromkeys(["x86-64", "x86-64-v2", "core2", "nehalem", "westmere"], ()),
         **dict.fromkeys(["sandybridge", "ivybridge"], ("avx",)),
-        **dict.fromkeys(["x86-64-v3", "haswell", "broadwell", "skylake", "alderlake"], _AVX2),
+        **dict.fromkeys(["x86-64-v3", "haswell", "broadwell", "skylake"], _AVX2),
+        "alderlake": (*_AVX2, "avxvnni"),
         **dict.fromkeys(["znver1", "znver2", "znver3"], _AVX2),
-        **dict.fromkeys(["x86-64-v4", "skylake-avx512", "cascadelake", "icelake-server", "sapphirerapids"], _AVX512),
-        **dict.fromkeys(["znver4", "znver5"], _AVX512),
+        **dict.fromkeys(["x86-64-v4", "skylake-avx512"], _AVX512),
+        **dict.fromkeys(["cascadelake", "icelake-server", "sapphirerapids", "znver4", "znver5"], _VNNI),
     },
-    "aarch64": dict.fromkeys(["generic", "cortex-a72", "neoverse-n1", "neoverse-v1", "neoverse-v2", "apple-m1"], ()),
+    "aarch64": {
+        **dict.fromkeys(["generic", "cortex-a72"], ()),
+        **dict.fromkeys(["neoverse-n1", "neoverse-v1", "neoverse-v2", "apple-m1"], ("dotprod",)),
+    },
 }
 
 
@@ -53,6 +58,15 @@ class Target(NamedTuple):
         return self.registers // 8
 
     @property
+    def integer_dot(self) -> str | None:
+        """The best instruction for sums of byte products."""
+        if ("avx512vnni" if self.vector_bytes == 64 else "avxvnni") in self.present and self.vector_bytes > 16:
+            return "vnni"
+        if "avx2" in self.present and self.vector_bytes > 16:
+            return "pairs"
+        return "sdot" if "dotprod" in self.present else None
+
+    @property
     def l2_bytes(self) -> int:
         """What nearly every CPU with such vectors has for each core."""
         return (1024 if self.vector_bytes == 64 else 512) << 10
@@ -68,9 +82,9 @@ def _architecture(triple: str) -> str:
 
 def describe_cpu(triple: str, cpu: str, present: tuple[str, ...], features: str = "") -> Target:
     if _architecture(triple) == "aarch64":
-        return Target(triple, cpu, features, 16, 32, True, ("neon",))
-    used = tuple(name for name in _AVX512 if name in present)
-    if used == _AVX512:
+        return Target(triple, cpu, features, 16, 32, True, ("neon", *[name for name in present if name == "dotprod"]))
+    used = tuple(name for name in (*_AVX512, "avx512vnni", "avxvnni") if name in present)
+    if set(_AVX512) <= set(used):
         return Target(triple, cpu, features, 64, 32, True, used)
     return Target(triple, cpu, features, 32 if "avx" in used else 16, 16, "f16c" in used, used)
 

@@ -9,6 +9,7 @@ from einloom._backends.cpu.calling import KernelCode
 from einloom._backends.cpu.code import BITS, I64, Index, Val, dot, is_static, larger, select, smaller
 from einloom._backends.cpu.elements import IN_MEMORY, Pointer, convert, decode, rounded
 from einloom._backends.cpu.functions import FUNCTIONS
+from einloom._backends.cpu.quantised_weights import QuantisedWeights
 from einloom._lowering.kernels import Body, Indexed, Ref, Store, Term
 
 _COSTLY = {"exp": 2, "sigmoid": 3, "silu": 3, "log": 3, "log1p": 4, "tanh": 4, "erf": 4, "random_bits": 8}
@@ -16,7 +17,9 @@ _COSTLY |= dict.fromkeys(["sin", "cos", "power", "floor_divide", "remainder"], 2
 
 
 def cycles_per_element(body: Body) -> float:
-    return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores)
+    details: list[Any] = [term.detail for term in body.terms if term.operation == "lookup"]
+    dequantising = 8 * sum(bool(ref.format) for ref, _ in details)
+    return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores) + dequantising
 
 
 class Evaluation:
@@ -57,18 +60,19 @@ class Evaluation:
         strides = self._code.sizes(ref.strides)
         return self._code.pointer(ref).at(dot(self._position, strides)), strides[self._axis]
 
+    def _indexed_position(self, ref: Ref, indexed: Indexed, lane: int) -> Index:
+        strides, (indices, step) = self._code.sizes(ref.strides), self._place(indexed.indices)
+        index = indices.at(step * lane).load().convert("sext", I64)
+        index = larger(smaller(index, self._code.size(indexed.extent) - 1), 0)
+        jump, width = self._code.size(indexed.stride), indexed.panel_width
+        moved: Index = index // width * jump + index % width if width else index * jump
+        return dot(self._position, strides) + strides[self._axis] * lane + moved
+
     def _indexed(self, ref: Ref, indexed: Indexed) -> list[tuple[Pointer, Index]]:
         """One place for all lanes if they share their index and lie apart, and else one place for each lane."""
-        (start, stride), (indices, step) = self._place(ref), self._place(indexed.indices)
-
-        def moved(lane: int) -> Pointer:
-            index = indices.at(step * lane).load().convert("sext", I64)
-            index = larger(smaller(index, self._code.size(indexed.extent) - 1), 0)
-            jump, width = self._code.size(indexed.stride), indexed.panel_width
-            return start.at(stride * lane + (index // width * jump + index % width if width else index * jump))
-
-        together = is_static(step, 0) and not is_static(stride, 0)
-        return [(moved(lane), stride) for lane in range(1 if together else self._lanes)]
+        stride, step = (self._code.size(own.strides[self._axis]) for own in (ref, indexed.indices))
+        lanes = 1 if is_static(step, 0) and not is_static(stride, 0) else self._lanes
+        return [(self._code.pointer(ref).at(self._indexed_position(ref, indexed, i)), stride) for i in range(lanes)]
 
     def _compute(self, term: Term) -> Val:
         code, lanes = self._code, self._lanes
@@ -78,6 +82,11 @@ class Evaluation:
             case "load":
                 pointer, stride = self._place(detail[0])
                 return pointer.load(lanes, stride)
+            case "lookup" if detail[0].format:
+                weights, positions = QuantisedWeights(code, detail[0]), range(lanes)
+                return code.vector(
+                    [weights.values(self._indexed_position(detail[0], detail[1], i), 1) for i in positions]
+                )
             case "lookup":
                 places = self._indexed(*detail)
                 if len(places) == 1:

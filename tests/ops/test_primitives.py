@@ -121,10 +121,8 @@ def test_every_primitive_has_a_sample():
             f, xs = derive(_tupled(sample.function), sample.draw())
             sampled.update(_primitives_in(el.trace(f, *xs)._graph))
         sampled.update(_primitives_in(el.trace(sample.function, *sample.draw())._graph))
-    kinds = {k for k in _kinds(Primitive) if "name" in vars(k) and not k.__module__.startswith("einloom._lowering")}
+    after_transforms = "einloom._lowering", "einloom._partition", "einloom._ops.mpi"
+    kinds = {k for k in _kinds(Primitive) if "name" in vars(k) and not k.__module__.startswith(after_transforms)}
     instances = {value for value in vars(elementwise).values() if isinstance(value, elementwise.Elementwise)}
     # These have no forward mode, or need a dynamic axis; tests/transforms covers them.
-    elsewhere = {"custom_vjp", "custom_vjp_tangent", "extent"}
-    # Partitioning emits these after every transform has run; tests/partition and tests/runtime cover them.
-    elsewhere |= {"all_reduce", "all_gather", "mpi"}
-    assert {p.name for p in (kinds | instances) - sampled} == elsewhere
+    assert {p.name for p in (kinds | instances) - sampled} == {"custom_vjp", "custom_vjp_tangent", "extent"}

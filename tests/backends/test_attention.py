@@ -51,9 +51,14 @@ def test_masks_with_an_empty_row(queries):
         assert not output.numpy()[:, 0, 0].any()
 
 
-def test_segments():
-    segments = np.stack([np.repeat([0, 1, 2], [100, 1, 110]), np.arange(211) % 2])
-    check(with_gradients(segments=segments, causal=True), *operands(211, 211), tolerance=5e-5)
+@pytest.mark.parametrize(("dtype", "causal"), [("int64", True), ("int32", False)])
+def test_segments(dtype, causal):
+    def f(segments, filled, *operands):
+        return with_gradients(segments=segments, kv_length=filled, causal=causal)(*operands)
+
+    segments = np.stack([np.repeat([7, -1, 2, 3], [100, 1, 70, 40]), np.arange(211) % 2]).astype(dtype)
+    for queries in (211, 2):
+        check(f, segments, np.array(211, dtype), *operands(queries, 211), tolerance=5e-5)
 
 
 def test_float64():

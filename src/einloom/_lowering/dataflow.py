@@ -140,7 +140,9 @@ class _Translator:
         if attention:
             # Results lie in memory as their operands do, so that undoing a transposition of heads is free.
             results = [_ordered_like(result, like) for result, like in zip(results, operands)]
-        self._add(primitive, [self._stored(operand, narrower=attention) for operand in operands], *results)
+        self._add(
+            primitive, [self._stored(x, narrower=attention and x.dtype in dtypes.FLOATS) for x in operands], *results
+        )
         return results
 
     def _view(self, primitive: Primitive, operands: list[Access]) -> Access | None:

@@ -175,24 +175,30 @@ class RowBlock(Addressing):
     def key_blocks(self) -> Iterator[tuple[Index, Index]]:
         """Each block of keys that some row sees, with its masked scores in `self.scores`."""
         keys = self.by_keys(self.kernel.k, self.entry)
-        for start, count in self.code.blocks(0, self._longest, KEY_BLOCK):
-            for _ in self.code.when(self._shares_segment(start, count)):
-                self.multiply(keys.at(start), count, self.dim, self.queries, self.scores, add=False)
-                self._mask(start, count)
-                yield start, count
+        for start, count in self.code.blocks(*self._keys_in_reach(), KEY_BLOCK):
+            self.multiply(keys.at(start), count, self.dim, self.queries, self.scores, add=False)
+            self._mask(start, count)
+            yield start, count
 
-    def _key_segment(self, key: Index) -> Val:
+    def _key_segments(self, key: Index, lanes: int = 1) -> Val:
         assert self.kernel.segments is not None
-        return self.locate(self.kernel.segments[1], [*self.entry, key]).load()
+        of_keys = self.kernel.segments[1]
+        return self.locate(of_keys, [*self.entry, key]).load(lanes, self.last_stride(of_keys))
 
-    def _shares_segment(self, start: Index, count: Index) -> Val | bool:
+    def _keys_in_reach(self) -> tuple[Index, Index]:
+        """With segments, only from the first key to the last whose segment lies between those of the rows."""
         if self.kernel.segments is None:
-            return True
-        found = Variable(self.code.constant(0, I1))
-        for key in self.code.range(start, start + count):
-            matches = self._segments.load(self.height).equals(self._key_segment(key))
-            found.set(found.get() | matches.fold(lambda a, b: a | b))
-        return found.get()
+            return 0, self._longest
+        code, own = self.code, self._segments.load(self.height)
+        lowest, highest = own.fold(smaller), own.fold(larger)
+        first, stop = Variable(code.index(self._longest)), Variable(code.index(0))
+        for key, width in code.spans(self._longest, [8, 1]):
+            segments = self._key_segments(key, width)
+            inside, keys = (segments >= lowest) & (segments <= highest), code.lane_numbers(width) + key
+            for _ in code.when(inside.fold(lambda a, b: a | b)):
+                first.set(smaller(first.get(), select(inside, keys, self._longest).fold(smaller)))
+                stop.set(select(inside, keys + 1, 0).fold(larger))
+        return first.get(), stop.get()
 
     def _mask(self, start: Index, count: Index) -> None:
         code, kernel, lanes = self.code, self.kernel, self.lanes
@@ -212,7 +218,7 @@ class RowBlock(Addressing):
                     scores = self.biased(scores, decode(bits, kernel.bias.dtype))
                 seen = code.index(key).convert("sitofp", scores.kind) < self._visible.at(lane).load(lanes)
                 if kernel.segments is not None:
-                    seen &= self._segments.at(lane).load(lanes).equals(self._key_segment(start + key))
+                    seen &= self._segments.at(lane).load(lanes).equals(self._key_segments(start + key))
                 place.store(select(seen, scores, -math.inf))
 
 

@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences how a loom works.
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/product
 	$(BIN)/einloom generate "$(MODEL)" "$(PROMPT)"
 
 test: $(VENV)/development
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --ignore tests/engines
+
+test-all: test $(VENV)/engines
+	$(BIN)/pytest -q tests/engines
 
 lint: $(VENV)/development
 	$(BIN)/ruff check .
@@ -19,7 +22,7 @@ lint: $(VENV)/development
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/development
+bench: $(VENV)/engines
 	$(BIN)/python -m benchmarks
 
 $(VENV)/product: pyproject.toml
@@ -31,4 +34,9 @@ $(VENV)/product: pyproject.toml
 $(VENV)/development: $(VENV)/product
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable ".[dev,peers]"
+	touch $@
+
+# llama.cpp is built for this machine's CPU, which takes a C++ compiler and some minutes.
+$(VENV)/engines: $(VENV)/development
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --editable ".[engines]"
 	touch $@

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -22,6 +23,14 @@ def caller_location() -> Location | None:
             return path, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into einloom."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def located(message: str, location: Location | None) -> str:

@@ -5,7 +5,7 @@ import pytest
 
 import einloom as el
 from einloom._checkpoints.chat_template import ChatTemplate, read_chat_template
-from einloom._checkpoints.checkpoint import open_checkpoint
+from einloom._checkpoints.sources import open_checkpoint
 from tests.support.checkpoints import write_checkpoint, write_json
 
 MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
@@ -29,7 +29,7 @@ def render(source, messages=MESSAGES):
 
 
 def template_of(folder):
-    return read_chat_template(open_checkpoint(folder, check_config=lambda config: None))
+    return read_chat_template(open_checkpoint(folder, lambda config: ()))
 
 
 def test_renders_as_transformers_does(tmp_path):

@@ -1,14 +1,14 @@
 import pytest
 
 import einloom as el
-from einloom._checkpoints.checkpoint import open_checkpoint
+from einloom._checkpoints.sources import open_checkpoint
 from einloom._checkpoints.tokenizer import read_eos_ids, read_tokenizer
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
 from tests.support.tokenizers import EOS, byte_level
 
 
 def opened(source):
-    return open_checkpoint(source, check_config=lambda config: None)
+    return open_checkpoint(source, lambda config: ())
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ def opened(source):
         (["model.safetensors"], "no config.json"),
         (["config.json", "training_args.bin"], "no weights"),
         (["config.json", "pytorch_model.bin"], r"pickle \(pytorch_model.bin\).*save_pretrained"),
-        (["model-q4.gguf"], "GGUF.*not supported yet"),
+        (["model-q4.gguf"], r"GGUF files, such as model-q4.gguf; give the path of one"),
         (["adapter_config.json", "adapter_model.safetensors"], "an adapter"),
     ],
 )

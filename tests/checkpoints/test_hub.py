@@ -10,8 +10,9 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 import einloom as el
-from einloom._checkpoints.checkpoint import open_checkpoint
-from tests.support.checkpoints import random_weights, split_weights, write_checkpoint
+from einloom._checkpoints.sources import open_checkpoint
+from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
+from tests.support.families import copy_of
 
 COMMIT = "0123456789" * 4
 
@@ -20,11 +21,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
-        name = path.rpartition("/")[2]
+        name = path.split("/", 5)[-1]
         if hub.broken:
             self.reply(400)
         elif path == "/api/models/acme/tiny":
-            siblings = [{"rfilename": file.name} for file in hub.folder.iterdir()]
+            siblings = [{"rfilename": file.relative_to(hub.folder).as_posix()} for file in hub.folder.rglob("*.*")]
             self.reply(200, json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).encode())
         elif not path.startswith("/acme/tiny/resolve/"):
             self.reply(404, error="RepoNotFound")
@@ -72,7 +73,7 @@ def hub(tmp_path, monkeypatch):
     server.server_close()
 
 
-def opened(source="acme/tiny", check_config=lambda config: None):
+def opened(source="acme/tiny", check_config=lambda config: ["tokenizer.json"]):
     return open_checkpoint(source, check_config)
 
 
@@ -108,9 +109,20 @@ def test_weights_that_another_library_cached_get_their_tokenizer_when_the_hub_an
     for name in ("config.json", "model.safetensors"):
         hf_hub_download("acme/tiny", name)
     hub.broken = True
-    assert opened().documents.keys() == {"config.json"}
+    with pytest.warns(UserWarning, match="cannot be asked whether acme/tiny has tokenizer.json"):
+        assert opened().documents.keys() == {"config.json"}
     hub.broken = False
     assert "tokenizer.json" in opened().documents
+
+
+def test_an_encoder_that_transformers_cached_still_gets_its_pooling_and_then_needs_no_request(hub):
+    (copy_of("bert", hub.folder) / "1_Pooling").mkdir()
+    write_json(hub.folder / "1_Pooling" / "config.json", {"pooling_mode": ["cls", "max"]})
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download("acme/tiny", name)
+    assert el.models.load("acme/tiny").embed("a").shape == (256,)
+    hub.requests.clear()
+    assert el.models.load("acme/tiny").embed("a").shape == (256,) and hub.requests == []
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub):

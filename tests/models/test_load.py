@@ -70,7 +70,7 @@ def test_broken_files_are_named(tmp_path):
         el.models.load(tmp_path)
 
 
-@pytest.mark.parametrize("argument", [{"quantize": "q8_0"}, {"precision": "bfloat16"}, {"device": "cuda"}])
+@pytest.mark.parametrize("argument", [{"precision": "bfloat16"}, {"device": "cuda"}])
 def test_an_argument_that_is_not_implemented_is_refused(argument):
     with pytest.raises(el.Error, match=f"{next(iter(argument))}=.* is not supported"):
         el.models.load(tiny_folder(), **argument)

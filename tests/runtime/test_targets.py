@@ -7,6 +7,7 @@ from einloom._backends.cpu.generators import kernel_text
 from einloom._backends.cpu.native import compile_object
 from einloom._backends.cpu.scheduler import scheduler_text
 from einloom._backends.cpu.target import describe_cpu
+from einloom._ir.storage import Panels
 from einloom._lowering.plan import Lowered
 
 
@@ -21,6 +22,16 @@ def test_every_kind_of_kernel_compiles_for_aarch64():
     kernels = {step.work for step in lowered.plan([None] * len(lowered.inputs), ()).steps}
     for text in [scheduler_text(target), *[kernel_text(kernel, target) for kernel in kernels]]:
         assert int.from_bytes(compile_object(text, target)[18:20], "little") == 183  # ELF's EM_AARCH64
+
+
+@pytest.mark.parametrize("format_", ["q8_0", "q4_0"])
+def test_integer_products_compile_to_neon_s_dot_product(format_):
+    target = describe_cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ("dotprod",))
+    graph = el.trace(lambda x, w: x @ w.T, el.spec("float32", (40, 64)), el.spec("float32", (30, 64)))._graph
+    layout = Panels(30, 64, target.panel_width(np.dtype("float32")), True, format_)
+    (step,) = Lowered(graph, target.panel_width).plan([None, layout], ()).steps
+    text = kernel_text(step.work, target)
+    assert "neon.sdot" in text and compile_object(text, target)
 
 
 def test_an_unknown_cpu_is_refused_before_llvm_sees_it(monkeypatch):

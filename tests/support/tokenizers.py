@@ -1,4 +1,4 @@
-"""Small tokenizers of the two kinds that Llama checkpoints have."""
+"""Small tokenizers of the kinds that checkpoints have."""
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -29,4 +29,18 @@ def sentence_piece():
     )
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return tokenizer
+
+
+def word_piece():
+    """As BERT's: a text is framed by two special tokens. The presets are ones that must not be followed."""
+    letters = "abcdefghijklmnopqrstuvwxyzABC"
+    pieces = [*SPECIAL_TOKENS, *letters, *(f"##{letter}" for letter in letters), "the", "loom", ".", ":"]
+    tokenizer = Tokenizer(models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    framing = [("<s>", BOS), ("</s>", EOS)]
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=framing)
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.enable_truncation(9)
+    tokenizer.enable_padding(length=9)
     return tokenizer

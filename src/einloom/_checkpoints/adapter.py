@@ -136,7 +136,6 @@ def write_adapter(folder: Path, config: Mapping[str, Any], tensors: Mapping[str,
 def _refuse_other_mathematics(settings: Settings) -> None:
     settings.text("peft_type")
     settings.allow_only("peft_type", "LORA")
-    settings.allow_only("task_type", "CAUSAL_LM")
     # The other initialisations (PiSSA, OLoRA, LoftQ and their like) also rewrite the base model's weights.
     settings.allow_only("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
     for key, value in settings.values.items():

@@ -1,21 +1,18 @@
-"""A Hugging Face checkpoint: finding it, opening its files, and writing one."""
+"""A Hugging Face checkpoint: opening its files and writing one."""
 
 from __future__ import annotations
 
 import json
 import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from einloom._checkpoints import hub, layout
+from einloom._checkpoints import layout
 from einloom._checkpoints.config import Settings
-from einloom._checkpoints.files import as_path, parse_object, read_document, replacing
+from einloom._checkpoints.files import parse_object, replacing
 from einloom._checkpoints.tensor_file import Deferred, StoredTensor, fingerprint, read_tensor_file, write_tensor_file
 from einloom._errors import CheckpointError
-
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -66,43 +63,3 @@ class Checkpoint:
         for name, content in documents.items():
             with replacing(folder / name) as scratch:
                 scratch.write_bytes(content)
-
-
-def _local_folder(source: str | os.PathLike[str]) -> Path | None:
-    """None for a hub id."""
-    folder = as_path(source, "the model's source")
-    if source == "":
-        raise CheckpointError("the model's source is empty; give a folder or a Hugging Face id (owner/name)")
-    if os.path.isdir(folder):
-        return folder
-    if folder.suffix.lower() == ".gguf":
-        raise layout.gguf_error(source)
-    if os.path.exists(folder):
-        raise CheckpointError(f"{source} is a file; give the folder that holds {layout.CONFIG} and the weights")
-    if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
-        raise CheckpointError(f"there is no folder {source}; give a folder or a Hugging Face id (owner/name)")
-    return None
-
-
-def _config(path: Path, source: object) -> Settings:
-    return Settings(parse_object(read_document(path), path), f"{source}/{layout.CONFIG}")
-
-
-def open_config(source: str | os.PathLike[str]) -> Settings:
-    """The config alone, which is all that is downloaded."""
-    folder = _local_folder(source)
-    return _config(hub.fetch_config(str(source)) if folder is None else folder / layout.CONFIG, source)
-
-
-def open_checkpoint(source: str | os.PathLike[str], check_config: Callable[[Settings], object]) -> Checkpoint:
-    """Open a folder or a hub id. Before a download, `check_config` can refuse the model by raising."""
-    local = _local_folder(source)
-    name_or_path = str(source) if local is None else os.path.abspath(local)
-    folder = local or hub.fetch(str(source), lambda path: check_config(_config(path, source)))
-    try:
-        names = {entry.name for entry in folder.iterdir() if entry.is_file()}
-    except OSError as error:
-        raise CheckpointError(f"cannot read {folder}: {error.strerror}") from error
-    layout.require_checkpoint(source, names)
-    documents = {name: read_document(folder / name) for name in layout.DOCUMENTS if name in names}
-    return Checkpoint(name_or_path, folder, documents)

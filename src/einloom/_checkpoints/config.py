@@ -42,6 +42,21 @@ class Settings:
             self.invalid(key, "a number")
         return float(value)
 
+    def reals(self, key: str, default: float | None = None) -> list[float]:
+        value = self._get(key, default)
+        numbers = value if isinstance(value, list) else [value]
+        if not all(type(number) in (int, float) and abs(number) < _MAX_NUMBER for number in numbers):
+            self.invalid(key, "a number or a list of them")
+        return list(map(float, numbers))
+
+    def height_and_width(self, key: str, default: int | None = None) -> tuple[int, int]:
+        value = self._get(key, default)
+        sides = [value.get("height"), value.get("width")] if isinstance(value, dict) else value
+        sides = sides if isinstance(sides, list) else [sides] * 2
+        if len(sides) != 2 or not all(type(side) is int and 0 < side <= _MAX_INTEGER for side in sides):
+            self.invalid(key, "a positive integer, or a height and a width")
+        return sides[0], sides[1]
+
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):
@@ -75,6 +90,10 @@ class Settings:
         if not isinstance(value, dict):
             self.invalid(key, "an object")
         return Settings(value, self._origin, f"{self._prefix}{key}.")
+
+    def with_defaults(self, **defaults: object) -> Settings:
+        """For keys that are absent. A null stays, since Transformers does not read it as the default either."""
+        return Settings({**defaults, **self.values}, self._origin, self._prefix)
 
     def allow_only(self, key: str, *implemented: object) -> None:
         """Refuse an option that changes the mathematics, unless it is absent or has an implemented value."""

@@ -39,12 +39,16 @@ def decode_text(content: bytes, origin: object) -> str:
         raise CheckpointError(f"{origin} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
 
 
-def parse_object(content: bytes, origin: object) -> dict[str, Any]:
-    """Parse a JSON object. `origin` says in messages where it came from."""
+def parse_json(content: bytes, origin: object) -> object:
+    """`origin` says in messages where it came from."""
     try:
-        parsed = json.loads(content)
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{origin} is not valid JSON ({error}); repair it or fetch it again") from error
+
+
+def parse_object(content: bytes, origin: object) -> dict[str, Any]:
+    parsed = parse_json(content, origin)
     if not isinstance(parsed, dict):
         raise CheckpointError(f"{origin} must hold a JSON object, not {type(parsed).__name__}")
     return parsed

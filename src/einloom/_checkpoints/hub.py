@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 from einloom._checkpoints import layout
-from einloom._errors import CheckpointError
+from einloom._errors import CheckpointError, warn
 
 _LISTING_TIMEOUT_SECONDS = 20
 
 
-def fetch(repo_id: str, check_config: Callable[[Path], object]) -> Path:
+def fetch(repo_id: str, needed_documents: Callable[[Path], Collection[str]]) -> Path:
     """The folder of a repository, downloaded unless it is cached.
 
-    `check_config` sees the path of config.json first, and raises if the rest is not worth downloading.
+    `needed_documents` sees the path of config.json first, and raises if the rest is not worth downloading.
     """
-    cached = _cached_snapshot(repo_id)
-    # Another library may have cached the weights without the tokenizer.
-    if cached and ((cached / layout.TOKENIZER).is_file() or _absence_marker(cached, layout.TOKENIZER).exists()):
+    if (cached := _cached_snapshot(repo_id)) is None:
+        return _explained(repo_id, lambda: _download(repo_id, needed_documents), fallback=None)
+    # Another library may have cached the weights without, say, the tokenizer or the way of pooling.
+    if not _unsettled(cached, needed_documents(cached / layout.CONFIG)):
         return cached
+    folder = _explained(repo_id, lambda: _download(repo_id, needed_documents), fallback=cached)
+    if folder is cached and (unknown := _unsettled(cached, needed_documents(cached / layout.CONFIG))):
+        message = f"the hub cannot be asked whether {repo_id} has {', '.join(unknown)}; loading its cached copy without"
+        warn(message)
+    return folder
 
-    return _explained(repo_id, lambda: _download(repo_id, check_config), fallback=cached)
+
+def _unsettled(snapshot: Path, names: Collection[str]) -> list[str]:
+    return [name for name in names if not (snapshot / name).is_file() and not _absence_marker(snapshot, name).exists()]
 
 
 def fetch_config(repo_id: str) -> Path:
@@ -101,9 +109,9 @@ def _download(repo_id: str, check_config: Callable[[Path], object]) -> Path:
     for name in layout.DOCUMENTS:
         if name in names:
             download(name)
-    if layout.TOKENIZER not in names:
+            continue
         with suppress(OSError):
-            marker = _absence_marker(snapshot, layout.TOKENIZER)
+            marker = _absence_marker(snapshot, name)
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
 

@@ -14,13 +14,28 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+PREPROCESSOR = "preprocessor_config.json"
+MODULES = "modules.json"
+POOLING = "1_Pooling/config.json"
+SENTENCE_ENCODER = "sentence_bert_config.json"
+SENTENCE_MODEL = "config_sentence_transformers.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
+SENTENCE_DOCUMENTS = (MODULES, POOLING, SENTENCE_ENCODER, SENTENCE_MODEL)
 # Everything that is read besides the weights. Only the config is required.
-DOCUMENTS = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOKENIZER)
+DOCUMENTS = (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    CHAT_TEMPLATE,
+    TOKENIZER,
+    PREPROCESSOR,
+    *SENTENCE_DOCUMENTS,
+)
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
@@ -30,8 +45,11 @@ def require_checkpoint(source: object, names: Collection[str]) -> None:
     has_weights = WEIGHTS in names or WEIGHTS_INDEX in names
     if has_weights and CONFIG in names:
         return
-    if not has_weights and any(name.lower().endswith(".gguf") for name in names):
-        raise gguf_error(source)
+    if not has_weights and (files := sorted(name for name in names if name.lower().endswith(".gguf"))):
+        raise CheckpointError(
+            f"{source} holds GGUF files, such as {files[0]}; give the path of one, "
+            "which for a repository `hf download ID FILE` prints"
+        )
     if CONFIG not in names and ADAPTER_CONFIG in names:
         raise CheckpointError(f"{source} has no {CONFIG}: it is an adapter, not a model; give its base model")
     if CONFIG not in names:
@@ -43,12 +61,6 @@ def require_checkpoint(source: object, names: Collection[str]) -> None:
             "if you trust it, load it in Transformers and call save_pretrained() to write safetensors"
         )
     raise CheckpointError(f"{source} has no weights: it needs {WEIGHTS} or {WEIGHTS_INDEX}")
-
-
-def gguf_error(source: object) -> CheckpointError:
-    return CheckpointError(
-        f"{source} is in GGUF format, which is not supported yet; use the model's safetensors checkpoint"
-    )
 
 
 def read_index(path: Path) -> dict[str, str]:

@@ -64,15 +64,32 @@ class StoredTensor:
     start: int
     stop: int
 
-    def array(self) -> NDArray[Any]:
-        """A read-only view of the file, or a copy if its writer left the tensor misaligned."""
+    @property
+    def dtype(self) -> np.dtype[Any]:
         # Checked here and not with the header, so that a leftover buffer of an odd type does no harm.
         if self.dtype_code not in _DTYPES:
             raise CheckpointError(
                 f"{self.path}: {self.name!r} is stored as {self.dtype_code}, which einloom does not read; "
                 f"use a file whose types are among {', '.join(_DTYPES)}"
             )
-        view = np.frombuffer(self.mapping, _DTYPES[self.dtype_code], math.prod(self.shape), self.start)
+        return _DTYPES[self.dtype_code]
+
+    @property
+    def block_format(self) -> str | None:
+        """The quantised format that kernels can read it in, if it is stored in one."""
+        return None
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether it is stored in a format that no kernel reads."""
+        return False
+
+    def raw(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.mapping, np.uint8, self.stop - self.start, self.start)
+
+    def array(self) -> NDArray[Any]:
+        """A read-only view of the file, or a copy if its writer left the tensor misaligned."""
+        view = self.raw().view(self.dtype)
         return (view if view.flags.aligned else view.copy()).reshape(self.shape)
 
     def release(self) -> None:
@@ -89,14 +106,12 @@ class TensorFile:
 
 
 def read_tensor_file(path: Path) -> TensorFile:
-    mapping = _map(path)
+    mapping = map_file(path)
     header_bytes = int.from_bytes(mapping[:_LENGTH_BYTES], "little")
-    if mapping[:12] == b"version http":
-        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
     if header_bytes > MAX_DOCUMENT_BYTES:
         raise _damaged(path, "it does not start with a safetensors header")
     data_start = _LENGTH_BYTES + header_bytes
-    _require_size(path, len(mapping), data_start)
+    require_size(path, len(mapping), data_start)
 
     header = parse_object(mapping[_LENGTH_BYTES:data_start], f"the header of {path}")
     metadata = header.pop("__metadata__", None) or {}
@@ -109,7 +124,7 @@ def read_tensor_file(path: Path) -> TensorFile:
         if tensor.start != end:
             raise _damaged(path, f"{tensor.name!r} does not start where the tensor before it ends")
         end = tensor.stop
-    _require_size(path, len(mapping), end)
+    require_size(path, len(mapping), end)
     if len(mapping) > end:
         raise _damaged(path, f"{len(mapping) - end:,} bytes follow the last tensor")
     return TensorFile(tensors, metadata)
@@ -148,13 +163,16 @@ def write_tensor_file(path: Path, arrays: Mapping[str, Deferred], metadata: dict
             del values
 
 
-def _map(path: Path) -> mmap.mmap:
+def map_file(path: Path) -> mmap.mmap:
     try:
         with path.open("rb") as file:
-            _require_size(path, os.fstat(file.fileno()).st_size, _LENGTH_BYTES)
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            require_size(path, os.fstat(file.fileno()).st_size, _LENGTH_BYTES)
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    if mapping[:12] == b"version http":
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
+    return mapping
 
 
 def _locate(path: Path, name: str, entry: object, mapping: mmap.mmap, data_start: int) -> StoredTensor:
@@ -171,7 +189,7 @@ def _locate(path: Path, name: str, entry: object, mapping: mmap.mmap, data_start
     raise _damaged(path, f"{name!r} has no valid dtype, shape and data_offsets in the header")
 
 
-def _require_size(path: Path, size: int, needed: int) -> None:
+def require_size(path: Path, size: int, needed: int) -> None:
     if size < needed:
         raise CheckpointError(
             f"{path} is truncated: it has {size:,} bytes and needs at least {needed:,}; delete it and fetch it again"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 from einloom._checkpoints import layout
 from einloom._checkpoints.checkpoint import Checkpoint
@@ -32,14 +32,7 @@ class Tokenizer:
         """The ids of `text`, with those that the checkpoint puts around a text (such as BOS) unless told otherwise."""
         if not isinstance(text, str):
             raise DTypeError(f"encode takes a string, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise DataError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from error
-        try:
-            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
-        except Exception as error:
-            raise DataError(f"the checkpoint's tokenizer cannot encode this text: {error}") from error
+        return list(self._encodings([text], add_special_tokens)[0].ids)
 
     def decode(self, ids: Iterable[SupportsIndex], skip_special_tokens: bool = False) -> str:
         """The text of `ids`. Models often pad their vocabulary, so an id past the tokenizer's gives no text."""
@@ -50,6 +43,42 @@ class Tokenizer:
             raise DTypeError(f"decode takes a sequence of integer token ids: {error}") from error
         except OverflowError as error:
             raise OutOfRangeError("decode takes token ids from 0 up to the size of the vocabulary") from error
+
+    def _encode_cut(self, texts: list[str], limit: int, keeps: Literal["start", "end"]) -> tuple[list[list[int]], int]:
+        """The ids of each text, at most `limit` with its special tokens, and how many texts that cut."""
+        room = limit - self._backend.num_special_tokens_to_add(False)
+        if room < 1:
+            raise CheckpointError(f"the checkpoint's maximum length, {limit}, leaves no room for text")
+        encodings = self._encodings(texts, add_special_tokens=False)
+        cut = [encoding for encoding in encodings if len(encoding) > room]
+        for encoding in cut:
+            # The second cut drops the first one's overflow, which would otherwise be post-processed piece by piece.
+            for length in (room + 1, room):
+                encoding.truncate(length, direction="right" if keeps == "start" else "left")
+        rows = [self._backend.post_process(encoding).ids for encoding in encodings]
+        if not all(rows):
+            raise DataError("this checkpoint's tokenizer gives no token for an empty text; leave such texts out")
+        return rows, len(cut)
+
+    def _encodings(self, texts: list[str], add_special_tokens: bool) -> list[Any]:
+        try:
+            for text in texts:
+                text.encode()
+        except UnicodeEncodeError as error:
+            raise DataError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from error
+        try:
+            return [self._backend.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+        except Exception as error:
+            raise DataError(f"the checkpoint's tokenizer cannot encode this text: {error}") from error
+
+
+def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise CheckpointError(
+            "this checkpoint has no tokenizer.json, so it works on token ids only; "
+            "to use text, write that file with Transformers' AutoTokenizer.save_pretrained()"
+        )
+    return tokenizer
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:

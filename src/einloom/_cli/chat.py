@@ -26,11 +26,12 @@ if TYPE_CHECKING:
 def chat(load_model: ModelLoader, options: Options) -> None:
     """Hold a conversation with a model.
 
-    MODEL is a Hugging Face id or a folder. Each line of input is a turn. Ctrl-C stops an answer; Ctrl-D leaves.
+    MODEL is a Hugging Face id, a folder or a GGUF file. Each line of input is a turn.
+    Ctrl-C stops an answer; Ctrl-D leaves.
     """
     from einloom._generation.chat import Conversation
 
-    generator = load_model()._generator
+    generator = load_model.language_model()._generator
     conversation, transport = Conversation(generator, options), generator.transport
     # Ranks cannot agree on where an answer was interrupted, so with them Ctrl-C ends the chat.
     interactive = sys.stdin.isatty() and not transport.is_distributed

@@ -28,14 +28,14 @@ if TYPE_CHECKING:
 def evaluate(load_model: ModelLoader, data: Path, batch_size: int, max_length: int | None) -> None:
     """Show the loss and perplexity on a data file.
 
-    MODEL is a Hugging Face id or a folder. With --adapter, they are shown before and after it is applied.
+    MODEL is a Hugging Face id, a folder or a GGUF file. With --adapter, they are shown before and after it is applied.
     """
-    model = load_model()
+    model = load_model.language_model()
     dataset = load_dataset(data, model, max_length)
     if load_model.adapter is None:
         click.echo(_score(model, dataset, batch_size))
         return
-    click.echo("before: " + _score(dataclasses.replace(load_model, adapter=None)(), dataset, batch_size))
+    click.echo("before: " + _score(dataclasses.replace(load_model, adapter=None).language_model(), dataset, batch_size))
     click.echo("after:  " + _score(model, dataset, batch_size))
 
 
@@ -43,7 +43,7 @@ def _score(model: LanguageModel, data: Dataset, batch_size: int) -> str:
     from einloom._training.examples import batches
     from einloom._training.step import Scorer
 
-    scorer, params, total = Scorer(model), model.params, 0.0
+    scorer, params, total = Scorer(model), model._params, 0.0
     with progress_bar("batch", -(-len(data.examples) // batch_size)) as advance:
         for number, batch in enumerate(batches(data.examples, batch_size), 1):
             total += scorer.summed_loss(params, {}, batch)

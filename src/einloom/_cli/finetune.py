@@ -57,8 +57,8 @@ def finetune(
 ) -> None:
     """Train a LoRA adapter, or with --full all weights.
 
-    MODEL is a Hugging Face id or a folder. Each record has "text", "prompt" and "completion", or "messages".
-    Ctrl-C saves and stops.
+    MODEL is a Hugging Face id, a folder or a GGUF file. Each record has "text", "prompt" and "completion",
+    or "messages". Ctrl-C saves and stops.
     """
     from einloom._runtime.transports import job
     from einloom._training.plot import plot_losses
@@ -67,13 +67,13 @@ def finetune(
     from einloom._training.settings import check_given, settle
 
     given = {name: value for name, value in options.items() if value is not None}
-    check_given(given, has_adapter=load_model.adapter is not None)
+    check_given(given, load_model.adapter is not None, load_model.quantize)
     folder = RunFolder(out.expanduser())
     with ExitStack() as stack:
         saved = stack.enter_context(folder.claimed(resume)) if job().leads else None
         resumed = job().exchange("starts a run", saved)[0]  # other hosts may not see the folder
         settings = settle(given, resumed.settings if resumed else None)
-        model = load_model()
+        model = load_model.language_model()
         dataset = load_dataset(data, model, settings.max_length)
         settings = dataclasses.replace(settings, max_length=dataset.max_length)
         held_out = load_dataset(eval_data, model, settings.max_length) if eval_data else None

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 def generate(load_model: ModelLoader, prompt: str, raw: bool, options: Options) -> None:
     """Stream a model's answer to PROMPT.
 
-    MODEL is a Hugging Face id or a folder. The answer goes to stdout, and everything else to stderr.
+    MODEL is a Hugging Face id, a folder or a GGUF file. The answer goes to stdout, and everything else to stderr.
     """
-    generator = load_model()._generator
+    generator = load_model.language_model()._generator
     generator.prompts.require_tokenizer()
     if not raw and generator.prompts.chat_template is None:
         note("This model has no chat template, so it continues the prompt as it is.")

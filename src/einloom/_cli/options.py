@@ -6,14 +6,16 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from einloom._launcher import world_size
 
 if TYPE_CHECKING:
+    from einloom.models._image_classifier import ImageClassifier
     from einloom.models._language_model import LanguageModel
+    from einloom.models._text_encoder import TextEncoder
 
 Command = Callable[..., None]
 
@@ -28,6 +30,7 @@ def _remember_debug(ctx: click.Context, _: click.Parameter, given: bool) -> None
 debug_option = click.option(
     "--debug", is_flag=True, expose_value=False, callback=_remember_debug, help="Show the traceback of an error."
 )
+quantize_option = click.option("--quantize", metavar="FORMAT", help="Hold the weights as q8_0 or q4_0.")
 
 
 def debugging(ctx: click.Context) -> bool:
@@ -44,10 +47,21 @@ class ModelLoader:
     device: str
     shards: int
 
-    def __call__(self) -> LanguageModel:
+    def language_model(self) -> LanguageModel:
+        return cast("LanguageModel", self._able_to("generate"))
+
+    def text_encoder(self) -> TextEncoder:
+        return cast("TextEncoder", self._able_to("embed"))
+
+    def image_classifier(self) -> ImageClassifier:
+        return cast("ImageClassifier", self._able_to("classify"))
+
+    def _able_to(self, task: str) -> object:
         from einloom.models import load
 
-        return load(**vars(self))
+        model = load(**vars(self))
+        getattr(model, task)  # another kind of model raises an error that says what it can do
+        return model
 
 
 def model_options(command: Command) -> Command:
@@ -71,7 +85,7 @@ def model_options(command: Command) -> Command:
             "--threads", type=click.IntRange(min=1), metavar="N", help="Worker threads; by default all cores."
         ),
         click.option("--adapter", metavar="DIR", help="A LoRA adapter in PEFT's format."),
-        click.option("--quantize", metavar="FORMAT", help="Quantise the weights (not supported yet)."),
+        quantize_option,
         click.option("--precision", default="float32", metavar="DTYPE", help="What to compute in (only float32 yet)."),
         click.option("--device", default="cpu", metavar="NAME", help="Where to run (only cpu yet)."),
         click.option(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from einloom._cli.options import debug_option
+from einloom._cli.options import debug_option, quantize_option
 
 if TYPE_CHECKING:
     from einloom.parallel._model_plan import ModelPlan
@@ -21,15 +21,16 @@ if TYPE_CHECKING:
 @click.option("--shards", type=int, required=True, metavar="N", help="Parts to split the model into.")
 @click.option("--context", type=click.IntRange(min=1), metavar="N", help="Tokens in the KV cache.  [default: all]")
 @click.option("--json", "as_json", is_flag=True, help="Print every layer, as JSON.")
+@quantize_option
 @debug_option
-def plan(model: str, shards: int, context: int | None, as_json: bool) -> None:
+def plan(model: str, shards: int, context: int | None, as_json: bool, quantize: str | None) -> None:
     """Show how a model is split, and each shard's memory.
 
-    MODEL is a Hugging Face id or a folder. Only its config.json is read.
+    MODEL is a Hugging Face id, a folder or a GGUF file. No weights are read.
     """
     from einloom.parallel import Plan
 
-    found = Plan.for_model(model, shards)
+    found = Plan.for_model(model, shards, quantize)
     click.echo((_json if as_json else _tables)(found, context or found.context_length))
 
 

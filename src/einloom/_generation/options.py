@@ -47,5 +47,11 @@ def stop_strings(stop: object) -> tuple[str, ...]:
     return strings
 
 
+def positive_count(name: str, value: Any) -> int:
+    if not (_is_a(value, Integral) and value >= 1):
+        raise ArgumentError(f"{name} must be an integer, 1 or more, not {value!r}")
+    return int(value)
+
+
 def _is_a(value: object, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)

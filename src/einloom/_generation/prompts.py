@@ -11,8 +11,8 @@ import numpy as np
 
 from einloom import Tensor
 from einloom._checkpoints.chat_template import ChatTemplate, Message
-from einloom._checkpoints.tokenizer import Tokenizer
-from einloom._errors import CheckpointError, DataError, OutOfRangeError
+from einloom._checkpoints.tokenizer import Tokenizer, require_tokenizer
+from einloom._errors import DataError, OutOfRangeError
 
 _FORMS = 'a string, a list of {"role", "content"} messages or a list of integer token ids'
 
@@ -56,12 +56,7 @@ class PromptEncoder:
         return Prompt(ids, is_chat)
 
     def require_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise CheckpointError(
-                "this checkpoint has no tokenizer.json, so it works on token ids only; "
-                "to use text, write that file with Transformers' AutoTokenizer.save_pretrained()"
-            )
-        return self.tokenizer
+        return require_tokenizer(self.tokenizer)
 
     def require_chat_template(self) -> ChatTemplate:
         self.require_tokenizer()

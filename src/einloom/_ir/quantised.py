@@ -47,11 +47,12 @@ def quantise(matrix: Array, format_: str) -> Array:
     return rows
 
 
-def dequantise(rows: Array, format_: str) -> Array:
-    (outputs, blocks, _), (quants, kind) = rows.shape, _ggml(format_)
-    matrix = allocate_pages((outputs, blocks * BLOCK), FLOAT32)
-    for chunk in _chunks(*matrix.shape) if blocks else ():
-        matrix[chunk] = quants.dequantize(rows[chunk], kind).reshape(matrix[chunk].shape)
+def dequantise(rows: Array, format_: str, depth: int) -> Array:
+    """To `[outputs, depth]`, from rows of any of GGML's formats."""
+    (quants, kind), matrix = _ggml(format_), allocate_pages((len(rows), depth), FLOAT32)
+    for chunk in _chunks(*matrix.shape) if depth else ():
+        with np.errstate(all="ignore"):
+            matrix[chunk] = quants.dequantize(rows[chunk], kind).reshape(matrix[chunk].shape)
     return matrix
 
 

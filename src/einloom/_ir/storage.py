@@ -37,7 +37,7 @@ class Panels(NamedTuple):
         if self.format is None:
             matrix = packed.transpose(0, 2, 1).reshape(-1, self.depth)[: self.outputs]
         else:
-            matrix = quantised.dequantise(quantised.rows_of(packed, self.width, self.outputs), self.format)
+            matrix = quantised.dequantise(quantised.rows_of(packed, self.width, self.outputs), self.format, self.depth)
         return np.ascontiguousarray(matrix if self.outputs_first else matrix.T)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from einloom._control.checkpoint import Checkpoint, as_checkpoint
 from einloom._control.chunked_loss import chunk_losses
 from einloom._control.scan import Scan
-from einloom._errors import ShardingError
+from einloom._errors import ShardingError, warn
 from einloom._ir import dtypes
 from einloom._ir.builder import Builder, closed, emit, origin
 from einloom._ir.extents import largest_size
@@ -58,7 +57,7 @@ def _check_names(wanted: set[str], present: set[str]) -> None:
         message = f'shard= splits the axis "{missing[0]}", which the function does not have; {found}'
         if wanted.isdisjoint(present):
             raise ShardingError(message)
-        warnings.warn(message, stacklevel=1)
+        warn(message)
 
 
 class _Choice(NamedTuple):

@@ -45,7 +45,7 @@ class Run:
     ) -> None:
         self._settings, self._data, self._held_out, self._folder = settings, data, held_out, folder
         self._sources = {
-            "model": model._checkpoint.fingerprint(),
+            "model": model._checkpoint.fingerprint() + (model._quantize or ""),
             "data": data.fingerprint(),
             "adapter": json.dumps(model._adapter and model._adapter.config.settings.values, sort_keys=True),
         }
@@ -133,7 +133,7 @@ class Run:
         if self._model._adapter:
             self._model._adapter.save(self._folder.path, params)
         else:
-            self._model.with_params(params).save(self._folder.path)
+            self._model._with_params(params).save(self._folder.path)
 
     def _require_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):
@@ -152,7 +152,7 @@ class Run:
                 )
         if self.step > self.total:
             raise ArgumentError(f"the run has already taken {self.step} steps, more than the {self.total} asked for")
-        params = self._model.params
+        params = self._model._params
         if resumed.trained and _shapes(resumed.trained) != _shapes({n: params[n] for n in trained_names(self._model)}):
             raise CheckpointError(f"{self._folder.checkpoint} is damaged: its tensors do not fit the model")
 

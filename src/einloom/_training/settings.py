@@ -43,7 +43,11 @@ class Settings:
         return self.steps or (self.epochs or 1) * self.steps_per_epoch(examples)
 
 
-def check_given(given: Mapping[str, Any], has_adapter: bool) -> None:
+def check_given(given: Mapping[str, Any], has_adapter: bool, quantize: str | None) -> None:
+    if given.get("full") and quantize:
+        raise ArgumentError(
+            "--full trains every weight in float32, so --quantize does not apply; leave one of them out"
+        )
     if all(name in given for name in _LENGTH):
         raise ArgumentError("give --steps or --epochs, not both")
     for name in _LORA:

@@ -56,7 +56,7 @@ class Scorer:
 
     def __init__(self, model: LanguageModel) -> None:
         def total(frozen: Params, trained: Params, batch: Batch) -> tuple[Tensor, Params]:
-            return model._decoder.summed_loss(frozen | trained, *batch), trained
+            return model._architecture.summed_loss(frozen | trained, *batch), trained
 
         # Donating the trained weights and taking them back keeps them in the layout that the step overwrites.
         self._total = _compiled(model, total, donated=(1,))
@@ -76,7 +76,7 @@ class Trainer:
     """
 
     def __init__(self, model: LanguageModel, optimizer: Optimizer, resumed: tuple[Params, State] | None = None) -> None:
-        decoder, params = model._decoder, model.params
+        decoder, params = model._architecture, model._params
         names = trained_names(model)
         self.frozen = {name: weight for name, weight in params.items() if name not in names}
         if resumed is None:
@@ -137,11 +137,11 @@ class Trainer:
 
 
 def trained_names(model: LanguageModel) -> frozenset[str]:
-    return model._adapter.trained if model._adapter else frozenset(model.params)
+    return model._adapter.trained if model._adapter else frozenset(model._params)
 
 
 def _compiled(model: LanguageModel, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> Jitted:
-    bounds = {"batch": MAX_ROWS, "seq": model._decoder.context_length, "target": _MAX_TARGETS}
+    bounds = {"batch": MAX_ROWS, "seq": model._architecture.context_length, "target": _MAX_TARGETS}
     return Jitted(function, donated=donated, bounds=bounds, sharding=model._sharding)
 
 

@@ -1,4 +1,4 @@
-"""Putting an adapter on a decoder, a stored one or a new one, and folding it into the weights."""
+"""Putting an adapter on an architecture, a stored one or a new one, and folding it into the weights."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from einloom._checkpoints.borrowing import deferred
 from einloom._checkpoints.tensor_file import Deferred
 from einloom._errors import ArgumentError, CheckpointError
 from einloom._generation.stepper import Params
-from einloom.models._decoder import Decoder
+from einloom.models._architecture import Architecture
 from einloom.models._lora import LowRank
 from einloom.models._params import stored_weight
 
@@ -36,24 +36,27 @@ class Adapter:
         write_adapter(folder, self.config.settings.values, tensors)
 
 
-def attach_stored(stored: StoredAdapter, decoder: Decoder, params: Params) -> tuple[Adapter, Decoder, Params]:
+def attach_stored(
+    stored: StoredAdapter, architecture: Architecture, params: Params
+) -> tuple[Adapter, Architecture, Params]:
     """Whole weights that the adapter carries, such as `modules_to_save`, take the place of the base model's."""
     config = stored.config
-    if decoder.tied_head:
-        ends = decoder.EMBEDDING, decoder.HEAD
-        if any(config.saves_whole(end) or config.targets(end, in_block=False) for end in ends):
-            config.settings.allow_only("ensure_weight_tying", False)
-        if any(map(config.saves_whole, ends)):
-            decoder, params = _untied(decoder, params)
-    decoder = dataclasses.replace(decoder, updates=_updates(config, decoder))
+    ends = _tied_layers(architecture)
+    if any(config.saves_whole(end) or config.targets(end, in_block=False) for end in ends):
+        config.settings.allow_only("ensure_weight_tying", False)
+    if any(map(config.saves_whole, ends)):
+        architecture, params = _untied(architecture, params)
+    architecture = dataclasses.replace(architecture, updates=_updates(config, architecture))
 
-    shapes, params = dict(decoder.param_shapes()), dict(params)
-    factors = [name for update in decoder.updates.values() for name in update.shapes()]
+    shapes, params = dict(architecture.param_shapes()), dict(params)
+    factors = [name for update in architecture.updates.values() for name in update.shapes()]
     whole = [name for name in shapes if name not in factors and config.saves_whole(name.rpartition(".")[0])]
     names = {}
     for key, tensor in stored.tensors.items():
+        if architecture.is_other_head(key.removeprefix(PREFIX)):
+            continue
         name = key if key in shapes else key.removeprefix(PREFIX).replace(".base_layer.", ".")
-        name = names[key] = decoder.aliases.get(name, name)
+        name = names[key] = architecture.aliases.get(name, name)
         if name not in shapes or not key.startswith(PREFIX):
             raise CheckpointError(
                 f"{tensor.path} has {key!r}, for which neither its config nor this model has a place; {_OTHER_BASE}"
@@ -64,55 +67,56 @@ def attach_stored(stored: StoredAdapter, decoder: Decoder, params: Params) -> tu
     if not names:
         raise CheckpointError(f"{stored.folder} adapts none of this model's layers; {_OTHER_BASE}")
     biases = [name for name in names.values() if name.endswith(".bias")]
-    return Adapter(config, names, frozenset([*factors, *whole, *biases])), decoder, params
+    return Adapter(config, names, frozenset([*factors, *whole, *biases])), architecture, params
 
 
 def attach_new(
-    base: str, decoder: Decoder, params: Params, rank: int, alpha: float, targets: Sequence[str], seed: int
-) -> tuple[Adapter, Decoder, Params]:
+    base: str, architecture: Architecture, params: Params, rank: int, alpha: float, targets: Sequence[str], seed: int
+) -> tuple[Adapter, Architecture, Params]:
     """An adapter that changes nothing yet. `targets` are ends of layers' names, or "all-linear" for the blocks'."""
-    layers = list(decoder.adaptable_layers())
+    layers = list(architecture.matrices())
     in_blocks = [layer.name.rpartition(".")[2] for layer in layers if layer.in_block]
     ends = sorted({end for target in targets for end in (in_blocks if target == ALL_LINEAR else [target])})
     for end in ends:
         if not any(f".{layer.name}".endswith(f".{end}") for layer in layers):
             choices = ", ".join(dict.fromkeys(layer.name.rpartition(".")[2] for layer in layers))
             raise ArgumentError(f"the LoRA target {end!r} names no layer of this model; choose among {choices}")
-    inputs_first = any(
-        params[f"{layer.name}.weight"].names == (*layer.inputs, *layer.outputs) for layer in layers if layer.in_block
-    )
-    config = new_config(base, rank, alpha, ends, fan_in_fan_out=inputs_first)
-    updates = _updates(config, decoder)
+    config = new_config(base, rank, alpha, ends, fan_in_fan_out=any(layer.inputs_first for layer in layers))
+    updates = _updates(config, architecture)
     rng = np.random.default_rng(seed)
     factors = {name: factor for update in updates.values() for name, factor in update.initial(rng).items()}
     adapter = Adapter(config, {name: name for name in factors}, frozenset(factors))
-    return adapter, dataclasses.replace(decoder, updates=updates), params | factors
+    return adapter, dataclasses.replace(architecture, updates=updates), params | factors
 
 
-def fold(decoder: Decoder, params: Params) -> tuple[Decoder, dict[str, Deferred]]:
-    """The plain decoder and weights that compute the same. Each is worked out only when it is read."""
-    if decoder.tied_head and {decoder.EMBEDDING, decoder.HEAD} & set(decoder.updates):
-        decoder, params = _untied(decoder, params)
-    plain = dataclasses.replace(decoder, updates={})
+def fold(architecture: Architecture, params: Params) -> tuple[Architecture, dict[str, Deferred]]:
+    """The plain architecture and weights that compute the same. Each is worked out only when it is read."""
+    if _tied_layers(architecture) & set(architecture.updates):
+        architecture, params = _untied(architecture, params)
+    plain = dataclasses.replace(architecture, updates={})
     weights = {name: deferred(params[name]) for name, _ in plain.param_shapes()}
 
     def folded(name: str, update: LowRank) -> NDArray[np.float32]:
         return update.folded_into(params[name], params).numpy()
 
-    for layer, update in decoder.updates.items():
+    for layer, update in architecture.updates.items():
         name = f"{layer}.weight"
         weights[name] = Deferred(weights[name].shape, np.dtype(np.float32), partial(folded, name, update))
     return plain, weights
 
 
-def _updates(config: AdapterConfig, decoder: Decoder) -> dict[str, LowRank]:
+def _updates(config: AdapterConfig, architecture: Architecture) -> dict[str, LowRank]:
     return {
         layer.name: LowRank(layer, config.rank(layer.name), config.scale(layer.name))
-        for layer in decoder.adaptable_layers()
+        for layer in architecture.matrices()
         if config.targets(layer.name, layer.in_block)
     }
 
 
-def _untied(decoder: Decoder, params: Params) -> tuple[Decoder, Params]:
-    copies = {alias: params[name] for alias, name in decoder.aliases.items()}
-    return dataclasses.replace(decoder, tied_head=False), params | copies
+def _tied_layers(architecture: Architecture) -> set[str]:
+    return {name.removesuffix(".weight") for pair in architecture.aliases.items() for name in pair}
+
+
+def _untied(architecture: Architecture, params: Params) -> tuple[Architecture, Params]:
+    copies = {alias: params[name] for alias, name in architecture.aliases.items()}
+    return architecture.untied(), params | copies

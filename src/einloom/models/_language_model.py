@@ -2,100 +2,70 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, overload
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from einloom import Tensor
 from einloom._checkpoints import layout
-from einloom._checkpoints.adapter import StoredAdapter
 from einloom._checkpoints.chat_template import Message, read_chat_template
 from einloom._checkpoints.checkpoint import Checkpoint
-from einloom._checkpoints.config import Config
-from einloom._checkpoints.files import as_path
-from einloom._checkpoints.tokenizer import Tokenizer, read_eos_ids, read_special_tokens, read_tokenizer
+from einloom._checkpoints.tokenizer import read_eos_ids, read_special_tokens
 from einloom._errors import DataError
 from einloom._generation.answer import Completion
 from einloom._generation.generator import Generator
 from einloom._generation.options import Options, stop_strings
 from einloom._generation.prompts import PromptEncoder, as_lists, is_prompt_list
-from einloom._generation.stepper import Params, Stepper
-from einloom._ir.sharding import Sharding
+from einloom._generation.stepper import Stepper
 from einloom._partition.collectives import Transport
-from einloom._tensor.creation import adopt
-from einloom._transforms.jit import Jitted
-from einloom.models._adapter import Adapter, attach_new, attach_stored, fold
 from einloom.models._decoder import Decoder
-from einloom.models._params import WEIGHT_DTYPES, conform_params, map_params
+from einloom.models._model import MAX_BATCH, Model
 from einloom.models._token_ids import named_ids, named_labels
 
 OnePrompt = str | Sequence[Message] | Sequence[int]
 
-_MAX_LOGITS_ROWS = 65_536
-# Derivatives are checked in float64.
-_APPLY_DTYPES = (*WEIGHT_DTYPES, "float64")
 
+class LanguageModel(Model[Decoder]):
+    _KIND = "a language model"
+    _DOCUMENTS = (layout.TOKENIZER,)
+    _ADAPTER_TASKS = ("CAUSAL_LM",)
 
-class LanguageModel:
-    """A decoder with its weights and tokenizer. It never changes, and threads may share it."""
-
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, transport: Transport) -> None:
-        decoder, params = map_params(checkpoint, decoder)
-        tokenizer = read_tokenizer(checkpoint)
-        prompts = PromptEncoder(
-            tokenizer,
-            read_chat_template(checkpoint),
-            read_special_tokens(checkpoint),
-            decoder.vocab,
-            decoder.context_length,
+    def __init__(
+        self, checkpoint: Checkpoint, architecture: Decoder, transport: Transport, quantize: str | None
+    ) -> None:
+        super().__init__(checkpoint, architecture, transport, quantize)
+        template, special = read_chat_template(checkpoint), read_special_tokens(checkpoint)
+        self._prompts = PromptEncoder(
+            self._tokenizer, template, special, architecture.vocab, architecture.context_length
         )
-        self._checkpoint = checkpoint
-        self._adapter: Adapter | None = None
-        self._decoder = decoder
-        self._config = Config(checkpoint.settings(layout.CONFIG).values)
-        self._transport = transport
-        self._sharding = Sharding(transport.count, decoder.split_axes) if transport.count > 1 else None
-        eos_ids = read_eos_ids(checkpoint, tokenizer)
-        self._generator = Generator(Stepper(decoder, self._sharding), params, prompts, eos_ids, transport)
-        self._logits = _compile_logits(decoder, self._sharding)
+        self._eos_ids = read_eos_ids(checkpoint, self._tokenizer)
+
+    def _compile(self) -> None:
+        decoder = self._architecture
+        self._stepper = Stepper(decoder, self._sharding)
+        self._logits = self._jit(decoder.logits, batch=MAX_BATCH, seq=decoder.context_length)
 
     @property
-    def config(self) -> Config:
-        """The contents of config.json, by key or by attribute."""
-        return self._config
-
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        """Has `encode` and `decode`; None if the checkpoint has no tokenizer.json."""
-        return self._generator.prompts.tokenizer
-
-    @property
-    def params(self) -> Params:
-        """A new dict of the weights: named tensors in their stored dtype and shape, keyed by checkpoint name."""
-        return dict(self._generator.params)
+    def _generator(self) -> Generator:
+        return Generator(self._stepper, self._params, self._prompts, self._eos_ids, self._transport)
 
     def logits(self, ids: Tensor | ArrayLike) -> Tensor:
         """From integer ids [batch, seq] to float32 logits [batch, seq, vocab], compiled."""
-        logits: Tensor = self._logits(self._generator.params, named_ids(ids, self._decoder))
+        logits: Tensor = self._logits(self._params, named_ids(ids, self._architecture))
         return logits
 
     def apply(self, params: Mapping[str, Tensor], ids: Tensor | ArrayLike) -> Tensor:
         """The logits as a pure function of the weights, for use under the transforms."""
-        return self._decoder.logits(conform_params(params, self._decoder, _APPLY_DTYPES), named_ids(ids, self._decoder))
+        return self._architecture.logits(self._traceable(params), named_ids(ids, self._architecture))
 
     def loss(
         self, params: Mapping[str, Tensor], ids: Tensor | ArrayLike, labels: Tensor | ArrayLike | None = None
     ) -> Tensor:
         """The mean next-token loss, a pure function too. `labels` line up with `ids`; one of -100 is ignored."""
-        named = named_ids(ids, self._decoder)
-        targets = named_labels(labels, named, self._decoder)
-        return self._decoder.loss(conform_params(params, self._decoder, _APPLY_DTYPES), named, targets)
+        named = named_ids(ids, self._architecture)
+        targets = named_labels(labels, named, self._architecture)
+        return self._architecture.loss(self._traceable(params), named, targets)
 
     # A string is also a sequence of strings, so the first match has to decide.
     @overload
@@ -161,50 +131,3 @@ class LanguageModel:
             raise DataError("stream takes one prompt; for a list of prompts use generate, or a stream for each")
         self._generator.prompts.require_tokenizer()
         return self._generator.stream(self._generator.begin(prompt, options))
-
-    def with_params(self, params: Mapping[str, Tensor]) -> LanguageModel:
-        """The same model with other weights. It shares this one's compiled code."""
-        model = copy.copy(self)
-        model._generator = dataclasses.replace(
-            self._generator, params=conform_params(params, self._decoder, WEIGHT_DTYPES)
-        )
-        return model
-
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a checkpoint that einloom and Transformers open, replacing files of the same names.
-
-        An adapter is folded into the weights.
-        """
-        self._save(as_path(folder, "save's folder"))
-
-    def __repr__(self) -> str:
-        adapted = " with an adapter" if self._adapter else ""
-        return f"<{type(self._decoder).__name__} model from {self._checkpoint.folder}{adapted}>"
-
-    def _save(self, folder: Path, dtype: np.dtype[Any] | None = None) -> None:
-        decoder, weights = fold(self._decoder, self._generator.params)
-        if dtype is not None:
-            weights = {name: weight.astype(dtype) for name, weight in weights.items()}
-        self._checkpoint.save(folder, weights, tie_word_embeddings=decoder.tied_head)
-
-    def _with_stored_adapter(self, stored: StoredAdapter) -> LanguageModel:
-        return self._rebuilt(*attach_stored(stored, self._decoder, self._generator.params))
-
-    def _with_new_adapter(self, rank: int, alpha: float, targets: Sequence[str], seed: int) -> LanguageModel:
-        base = self._checkpoint.source
-        return self._rebuilt(*attach_new(base, self._decoder, self._generator.params, rank, alpha, targets, seed))
-
-    def _with_adapter_folded(self) -> LanguageModel:
-        decoder, weights = fold(self._decoder, self._generator.params)
-        params = {name: adopt(weights[name].read(), names=tuple(axes)) for name, axes in decoder.param_shapes()}
-        return self._rebuilt(None, decoder, params)
-
-    def _rebuilt(self, adapter: Adapter | None, decoder: Decoder, params: Params) -> LanguageModel:
-        model = copy.copy(self)
-        model._adapter, model._decoder, model._logits = adapter, decoder, _compile_logits(decoder, self._sharding)
-        model._generator = dataclasses.replace(self._generator, stepper=Stepper(decoder, self._sharding), params=params)
-        return model
-
-
-def _compile_logits(decoder: Decoder, sharding: Sharding | None) -> Jitted:
-    return Jitted(decoder.logits, bounds={"batch": _MAX_LOGITS_ROWS, "seq": decoder.context_length}, sharding=sharding)

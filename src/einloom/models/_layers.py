@@ -2,13 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
-from einloom import Tensor, contract, nn, take
+from einloom import Tensor, arange, contract, nn, take
+from einloom._checkpoints.config import Settings
 from einloom.models._lora import RANK, LowRank
 
 Axes = str | tuple[str, ...]
+Activation = Callable[[Tensor], Tensor]
+
+_tanh_gelu = partial(nn.gelu, approximate=True)
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": nn.gelu,
+    "gelu_new": _tanh_gelu,
+    "gelu_fast": _tanh_gelu,
+    "gelu_pytorch_tanh": _tanh_gelu,
+    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
+    "relu": nn.relu,
+    "silu": nn.silu,
+    "swish": nn.silu,
+}
+
+
+class _Window(NamedTuple):
+    axis: str
+    part: int
+    names: tuple[str, ...]  # of all the equal parts
+
+    def of(self, weight: Tensor) -> Tensor:
+        if self.axis not in weight.sizes:
+            return weight
+        size = weight.sizes[self.axis] // len(self.names)
+        own = weight[{self.axis: slice(self.part * size, (self.part + 1) * size)}]
+        return own.rename(**{self.axis: self.names[self.part]})
 
 
 @dataclass(frozen=True)
@@ -24,6 +53,7 @@ class Weights:
     aliases: Mapping[str, str]
     updates: Mapping[str, LowRank]
     prefix: str = ""
+    window: _Window | None = None
 
     def __truediv__(self, name: str | int) -> Weights:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -36,10 +66,15 @@ class Weights:
 
     def by_full_name(self, name: str) -> Tensor:
         weight = self.params[self.aliases.get(name, name)]
+        weight = self.window.of(weight) if self.window else weight
         for axis in weight.names or ():
             if axis in self.merged_axes:
                 weight = weight.split_axis(axis, **self.merged_axes[axis])
         return weight
+
+    def split(self, axis: str, *names: str) -> list[Weights]:
+        """A fused layer as the layers that lie one after another along `axis`, which each has under its own name."""
+        return [replace(self, window=_Window(axis, part, names)) for part in range(len(names))]
 
     @property
     def update(self) -> LowRank | None:
@@ -62,6 +97,23 @@ def embedding(p: Weights, ids: Tensor, over: str) -> Tensor:
         low = _widened(take(p.by_full_name(update.down), ids, axis=over))
         x = x + contract(low * update.scale, p.by_full_name(update.up), RANK)
     return x
+
+
+def positions_of(ids: Tensor) -> Tensor:
+    return arange(ids.sizes["seq"], dtype="int32", names=("seq",))
+
+
+def layer_norm(p: Weights, x: Tensor, eps: float) -> Tensor:
+    return nn.layer_norm(x, p["weight"], p["bias"], axis="embed", eps=eps)
+
+
+def mlp(up: Weights, down: Weights, x: Tensor, activation: Activation) -> Tensor:
+    return linear(down, activation(linear(up, x, "embed")), "mlp")
+
+
+def read_activation(config: Settings, key: str, default: str) -> Activation:
+    config.allow_only(key, *_ACTIVATIONS)
+    return _ACTIVATIONS[config.text(key, default)]
 
 
 def gated_mlp(p: Weights, x: Tensor) -> Tensor:

@@ -4,58 +4,68 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from einloom import Tensor, nn
 from einloom._checkpoints.config import Settings
-from einloom.models._decoder import HEAD_AXES, Decoder, ParamShape, SelfAttention
+from einloom.models._architecture import HEAD_AXES
+from einloom.models._decoder import Decoder, SelfAttention
 from einloom.models._layers import Weights, gated_mlp, linear
-from einloom.models._lora import Layer
+from einloom.models._lora import Layer, ParamShape
 from einloom.models._rope import read_rope
 
 
 @dataclass(frozen=True)
 class Llama(Decoder):
+    ROOT = "model."
     EMBEDDING = "model.embed_tokens"
     BLOCKS = "model.layers"
     FINAL_NORM = "model.norm"
     HEAD = "lm_head"
+    LEFTOVERS = (".rotary_emb.inv_freq",)
 
-    mlp: int
-    norm_eps: float
-    attention_bias: bool
+    qkv_bias: bool
+    output_bias: bool
     mlp_bias: bool
 
     def block(self, p: Weights, x: Tensor, attend: SelfAttention) -> Tensor:
-        h = self.norm(p / "input_layernorm", x)
-        q, k, v = (linear(p / "self_attn" / name, h, "embed") for name in ("q_proj", "k_proj", "v_proj"))
+        q, k, v = self.project(p / "self_attn", self.norm(p / "input_layernorm", x))
         x = x + linear(p / "self_attn" / "o_proj", attend(q, k, v), HEAD_AXES)
         return x + gated_mlp(p / "mlp", self.norm(p / "post_attention_layernorm", x))
+
+    def project(self, p: Weights, x: Tensor) -> list[Tensor]:
+        return [linear(p / name, x, "embed") for name in ("q_proj", "k_proj", "v_proj")]
 
     def norm(self, p: Weights, x: Tensor) -> Tensor:
         return nn.rms_norm(x, p["weight"], axis="embed", eps=self.norm_eps)
 
     def block_linears(self) -> Iterator[Layer]:
         embed, mlp = {"embed": self.embed}, {"mlp": self.mlp}
-        q_dim, kv_dim = {"q_dim": self.kv_heads * self.group * self.dim}, {"kv_dim": self.kv_heads * self.dim}
-        yield Layer("self_attn.q_proj", "attn_q", q_dim, embed)
-        yield Layer("self_attn.k_proj", "attn_k", kv_dim, embed)
-        yield Layer("self_attn.v_proj", "attn_v", kv_dim, embed)
-        yield Layer("self_attn.o_proj", "attn_output", embed, q_dim)
-        yield Layer("mlp.gate_proj", "ffn_gate", mlp, embed)
-        yield Layer("mlp.up_proj", "ffn_up", mlp, embed)
-        yield Layer("mlp.down_proj", "ffn_down", embed, mlp)
+        yield Layer("self_attn.q_proj", "attn_q", self.q_dim, embed, bias=self.qkv_bias)
+        yield Layer("self_attn.k_proj", "attn_k", self.kv_dim, embed, bias=self.qkv_bias)
+        yield Layer("self_attn.v_proj", "attn_v", self.kv_dim, embed, bias=self.qkv_bias)
+        yield Layer("self_attn.o_proj", "attn_output", embed, self.q_dim, bias=self.output_bias)
+        yield Layer("mlp.gate_proj", "ffn_gate", mlp, embed, bias=self.mlp_bias)
+        yield Layer("mlp.up_proj", "ffn_up", mlp, embed, bias=self.mlp_bias)
+        yield Layer("mlp.down_proj", "ffn_down", embed, mlp, bias=self.mlp_bias)
 
-    def block_shapes(self) -> Iterator[ParamShape]:
+    def block_norms(self) -> Iterator[ParamShape]:
         yield "input_layernorm.weight", {"embed": self.embed}
         yield "post_attention_layernorm.weight", {"embed": self.embed}
-        for layer in self.block_linears():
-            yield f"{layer.name}.weight", {**layer.outputs, **layer.inputs}
-            if self.mlp_bias if layer.name.startswith("mlp.") else self.attention_bias:
-                yield f"{layer.name}.bias", dict(layer.outputs)
+
+    def outer_shapes(self) -> Iterator[ParamShape]:
+        yield f"{self.FINAL_NORM}.weight", {"embed": self.embed}
 
 
 def read_llama(config: Settings) -> Llama:
-    """Absent options take Transformers' defaults."""
+    shared, biased = read_llama_like(config), config.flag("attention_bias", False)
+    if config.size("sliding_window", shared["context_length"]) < shared["context_length"]:
+        config.unsupported("sliding_window", "einloom attends to the whole context")
+    return Llama(**shared, qkv_bias=biased, output_bias=biased, mlp_bias=config.flag("mlp_bias", False))
+
+
+def read_llama_like(config: Settings) -> dict[str, Any]:
+    """The fields that Llama's relatives read alike. Absent options take Transformers' defaults for Llama."""
     config.allow_only("hidden_act", "silu", "swish")
     embed, heads = config.size("hidden_size"), config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
@@ -67,20 +77,16 @@ def read_llama(config: Settings) -> Llama:
     if dim % 2:
         config.invalid("head_dim", "even")
     context_length = config.size("max_position_embeddings", 2048)
-    if config.size("sliding_window", context_length) < context_length:
-        config.unsupported("sliding_window", "einloom attends to the whole context")
-    return Llama(
-        vocab=config.size("vocab_size"),
-        embed=embed,
-        layers=config.size("num_hidden_layers"),
-        kv_heads=kv_heads,
-        group=heads // kv_heads,
-        dim=dim,
-        context_length=context_length,
-        tied_head=config.flag("tie_word_embeddings", False),
-        rope=read_rope(config, dim, context_length),
-        mlp=config.size("intermediate_size"),
-        norm_eps=config.number("rms_norm_eps", 1e-6),
-        attention_bias=config.flag("attention_bias", False),
-        mlp_bias=config.flag("mlp_bias", False),
-    )
+    return {
+        "vocab": config.size("vocab_size"),
+        "embed": embed,
+        "layers": config.size("num_hidden_layers"),
+        "kv_heads": kv_heads,
+        "group": heads // kv_heads,
+        "dim": dim,
+        "mlp": config.size("intermediate_size"),
+        "context_length": context_length,
+        "tied_head": config.flag("tie_word_embeddings", False),
+        "rope": read_rope(config, dim, context_length),
+        "norm_eps": config.number("rms_norm_eps", 1e-6),
+    }

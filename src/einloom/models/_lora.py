@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,9 @@ from einloom._checkpoints.adapter import PREFIX
 
 RANK = "rank"
 
+# A parameter's name in the checkpoint, and its axes in their stored order.
+ParamShape = tuple[str, dict[str, int]]
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -22,8 +25,18 @@ class Layer:
     role: str  # its name in a plan, which is the same in every family
     outputs: Mapping[str, int]
     inputs: Mapping[str, int]
+    bias: bool = False
+    inputs_first: bool = False  # in a linear layer's stored matrix
     in_block: bool = True
     is_embedding: bool = False
+
+    def shapes(self) -> Iterator[ParamShape]:
+        first, second = (
+            (self.inputs, self.outputs) if self.inputs_first or self.is_embedding else (self.outputs, self.inputs)
+        )
+        yield f"{self.name}.weight", {**first, **second}
+        if self.bias:
+            yield f"{self.name}.bias", dict(self.outputs)
 
 
 @dataclass(frozen=True)

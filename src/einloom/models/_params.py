@@ -1,10 +1,9 @@
-"""Matching tensors, from a checkpoint or from the caller, to the parameters that a decoder needs."""
+"""Matching tensors, from a checkpoint or from the caller, to the parameters that an architecture needs."""
 
 from __future__ import annotations
 
-import dataclasses
-import warnings
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,49 +11,104 @@ import einloom as el
 from einloom import Tensor
 from einloom._checkpoints.checkpoint import Checkpoint
 from einloom._checkpoints.tensor_file import StoredTensor
-from einloom._errors import ArgumentError, CheckpointError, DTypeError, ShapeError
+from einloom._errors import ArgumentError, CheckpointError, DTypeError, ShapeError, warn
 from einloom._generation.stepper import Params
+from einloom._ir.dtypes import FLOAT32
+from einloom._ir.graph import Value
+from einloom._ir.quantised import BLOCK
+from einloom._ir.storage import Panels
+from einloom._ir.types import TensorType
+from einloom._runtime.quantised_storage import QuantisedStorage
 from einloom._tensor.creation import adopt
-from einloom.models._decoder import Decoder
+from einloom.models._architecture import Architecture
+from einloom.models._quantising import Quantised, choose_formats, quantised_as
 
 WEIGHT_DTYPES = ("float16", "bfloat16", "float32")
 
-# Older versions of Transformers saved these, although they follow from the config.
-_LEFTOVER_BUFFERS = (".rotary_emb.inv_freq",)
 _SMALLEST_MAPPED = 64 << 10  # a norm's weight, left in the file, would keep megabytes around it resident
 _SAME_MODEL = "the weights and the config must come from the same model"
 
 
-def map_params(checkpoint: Checkpoint, decoder: Decoder) -> tuple[Decoder, Params]:
-    """The checkpoint's weights, still in their file, and the decoder with its head tied as they say."""
-    stored = checkpoint.map_weights()
-    if decoder.tied_head:
-        decoder = _settle_tied_head(decoder, stored)
-    params = {}
-    for name, axes in decoder.param_shapes():
-        if name not in stored:
-            raise CheckpointError(
-                f"{checkpoint.folder} lacks the tensor {name!r}, which its config.json calls for; {_SAME_MODEL}"
-            )
-        params[name] = stored_weight(stored.pop(name), axes, "config.json", _SAME_MODEL)
+class Mapped(NamedTuple):
+    architecture: Architecture  # with its head tied, and its shards' steps, as the weights say
+    params: Params  # still in their file
+    stored_names: dict[str, str]
+    other_heads: dict[str, StoredTensor]
 
-    if unused := [name for name in stored if not name.endswith(_LEFTOVER_BUFFERS)]:
-        message = f"{checkpoint.folder}: config.json has no use for {len(unused)} stored tensors, such as {unused[0]!r}"
-        warnings.warn(message, stacklevel=4)
-    return decoder, params
+
+def map_params(checkpoint: Checkpoint, architecture: Architecture, quantize: str | None) -> Mapped:
+    stored = checkpoint.map_weights()
+    architecture = _settle_ties(architecture, stored)
+    found, stored_names = {}, {}
+    for name, axes in architecture.param_shapes():
+        if (spelling := _spelling(architecture, name, stored)) is None:
+            raise CheckpointError(
+                f"{checkpoint.folder} lacks the tensor {name!r}, which its config calls for; {_SAME_MODEL}"
+            )
+        found[name], stored_names[name] = stored.pop(spelling), spelling
+        _check(found[name], axes, "its config", _SAME_MODEL)
+
+    formats = choose_formats(architecture, quantize, found)
+    params = {
+        name: _quantised(found[name], axes, formats[name]) if name in formats else _floats(found[name], axes)
+        for name, axes in architecture.param_shapes()
+    }
+    if converted := sorted({tensor.dtype_code for tensor in found.values() if tensor.is_converted}):
+        outcome = f"and then quantised as {quantize}" if quantize else 'in memory; quantize="q8_0" keeps them small'
+        message = f"{checkpoint.folder}: its {', '.join(converted)} tensors are converted to float32 {outcome}"
+        warn(message)
+
+    heads = {name: tensor for name, tensor in stored.items() if architecture.is_other_head(name)}
+    if unused := [name for name in stored if name not in heads and not name.endswith(architecture.LEFTOVERS)]:
+        message = f"{checkpoint.folder}: its config has no use for {len(unused)} stored tensors, such as {unused[0]!r}"
+        warn(message)
+    return Mapped(quantised_as(architecture, formats), params, stored_names, heads)
 
 
 def stored_weight(weight: StoredTensor, axes: Mapping[str, int], authority: str, way_out: str) -> Tensor:
     """The tensor, still in its file, if it has the shape that `authority` calls for."""
+    _check(weight, axes, authority, way_out)
+    return _floats(weight, axes)
+
+
+def conform_params(
+    params: object, architecture: Architecture, stored_names: Mapping[str, str], dtypes: tuple[str, ...]
+) -> Params:
+    """The caller's parameters, checked, under the architecture's names and with their axes named and in order."""
+    if not isinstance(params, Mapping):
+        raise DTypeError(f"params must be a dict like model.params, not {type(params).__name__}")
+    shapes = {stored_names.get(name, name): (name, axes) for name, axes in architecture.param_shapes()}
+    if unknown := [key for key in params if key not in shapes]:
+        raise ArgumentError(f"params has {unknown[0]!r}, which this model does not; use the keys of model.params")
+    conformed = {}
+    for key, (name, axes) in shapes.items():
+        if key not in params:
+            raise ArgumentError(f"params lacks {key!r}; to change only some, pass model.params | changes")
+        weight = params[key] if isinstance(params[key], Tensor) else el.tensor(params[key])
+        if weight.names is None and weight.shape == tuple(axes.values()):
+            weight = weight.named(*axes)
+        if weight.names is None or dict(weight.sizes) != axes:
+            found = list(weight.shape) if weight.names is None else _describe(weight.sizes)
+            raise ShapeError(f"params[{key!r}] is {found}, but the model needs {_describe(axes)}")
+        if weight.dtype.name not in dtypes:
+            raise DTypeError(f"params[{key!r}] is {weight.dtype}; convert it to one of {', '.join(dtypes)}")
+        conformed[name] = weight if weight.names == tuple(axes) else weight.transpose(*axes)
+    return conformed
+
+
+def _check(weight: StoredTensor, axes: Mapping[str, int], authority: str, way_out: str) -> None:
     if weight.shape != tuple(axes.values()):
         raise CheckpointError(
             f"{weight.path}: {weight.name!r} has shape {list(weight.shape)}, but {authority} calls for "
             f"{_describe(axes)}; {way_out}"
         )
-    array = weight.array()
-    if array.dtype.name not in WEIGHT_DTYPES:
+    if weight.dtype.name not in WEIGHT_DTYPES:
         choices = ", ".join(WEIGHT_DTYPES)
-        raise CheckpointError(f"{weight.path}: {weight.name!r} is {array.dtype}; use {choices} weights")
+        raise CheckpointError(f"{weight.path}: {weight.name!r} is {weight.dtype}; use {choices} weights")
+
+
+def _floats(weight: StoredTensor, axes: Mapping[str, int]) -> Tensor:
+    array = weight.array()
     if array.nbytes >= _SMALLEST_MAPPED:
         return adopt(array, names=tuple(axes), release=weight.release)
     copy = el.tensor(array, names=tuple(axes))
@@ -62,45 +116,35 @@ def stored_weight(weight: StoredTensor, axes: Mapping[str, int], authority: str,
     return copy
 
 
-def conform_params(params: object, decoder: Decoder, dtypes: tuple[str, ...]) -> Params:
-    """The caller's parameters, checked and with their axes named and ordered as in the checkpoint."""
-    if not isinstance(params, Mapping):
-        raise DTypeError(f"params must be a dict like model.params, not {type(params).__name__}")
-    shapes = dict(decoder.param_shapes())
-    if unknown := [name for name in params if name not in shapes]:
-        raise ArgumentError(f"params has {unknown[0]!r}, which this model does not; use the keys of model.params")
-    conformed = {}
-    for name, axes in shapes.items():
-        if name not in params:
-            raise ArgumentError(f"params lacks {name!r}; to change only some, pass model.params | changes")
-        weight = params[name] if isinstance(params[name], Tensor) else el.tensor(params[name])
-        if weight.names is None and weight.shape == tuple(axes.values()):
-            weight = weight.named(*axes)
-        if weight.names is None or dict(weight.sizes) != axes:
-            found = list(weight.shape) if weight.names is None else _describe(weight.sizes)
-            raise ShapeError(f"params[{name!r}] is {found}, but the model needs {_describe(axes)}")
-        if weight.dtype.name not in dtypes:
-            raise DTypeError(f"params[{name!r}] is {weight.dtype}; convert it to one of {', '.join(dtypes)}")
-        conformed[name] = weight if weight.names == tuple(axes) else weight.transpose(*axes)
-    return conformed
+def _quantised(weight: StoredTensor, axes: Mapping[str, int], how: Quantised) -> Tensor:
+    outputs, depth = weight.shape if how.depth_last else weight.shape[::-1]
+    source = weight.raw().reshape(outputs, depth // BLOCK, -1) if weight.block_format == how.format else weight.array()
+    storage = QuantisedStorage(source, Panels(outputs, depth, 1, how.depth_last, how.format), weight.release)
+    if source.flags.writeable:
+        storage.block()  # a converted copy must not wait in memory with all the others
+    return Tensor(Value(TensorType(FLOAT32, weight.shape, tuple(axes)), None, storage))
 
 
-def _settle_tied_head(decoder: Decoder, stored: dict[str, StoredTensor]) -> Decoder:
+def _spelling(architecture: Architecture, name: str, stored: Mapping[str, StoredTensor]) -> str | None:
+    return next((spelling for spelling in architecture.spellings(name) if spelling in stored), None)
+
+
+def _settle_ties(architecture: Architecture, stored: dict[str, StoredTensor]) -> Architecture:
     """A tied matrix may be stored under either name or both. Two that differ stay untied, as in Transformers."""
-    embedding_name, head_name = f"{decoder.EMBEDDING}.weight", f"{decoder.HEAD}.weight"
-    if head_name not in stored:
-        return decoder
-    embedding = stored.setdefault(embedding_name, stored[head_name])
-    if embedding is not stored[head_name] and not _same_values(embedding, stored[head_name]):
-        return dataclasses.replace(decoder, tied_head=False)
-    del stored[head_name]
-    return decoder
+    for alias, name in architecture.aliases.items():
+        if (head := _spelling(architecture, alias, stored)) is None:
+            continue
+        table = stored.setdefault(_spelling(architecture, name, stored) or name, stored[head])
+        if table is not stored[head] and not _same_values(table, stored[head]):
+            return architecture.untied()
+        del stored[head]
+    return architecture
 
 
 def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
     if (first.dtype_code, first.shape) != (second.dtype_code, second.shape):
         return False
-    a, b = (tensor.array().reshape(-1).view(np.uint8) for tensor in (first, second))
+    a, b = first.raw(), second.raw()
     block = 1 << 22
     for start in range(0, a.size, block):
         same = np.array_equal(a[start : start + block], b[start : start + block])

@@ -1,4 +1,4 @@
-"""The [batch, seq] arrays of ids and labels that callers pass, checked and named."""
+"""The [batch, seq] arrays of ids, labels and masks that callers pass, checked and named."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ import einloom as el
 from einloom import Tensor
 from einloom._errors import DTypeError, ShapeError
 from einloom._generation.prompts import check_length, check_token_range
+from einloom.models._bert import Bert
 from einloom.models._decoder import Decoder
 
 _AXES = ("batch", "seq")
 _IGNORED_LABEL = -100
 
 
-def named_ids(ids: object, decoder: Decoder) -> Tensor:
-    named = _named(ids, "ids", decoder.vocab, ignored=None)
+def named_ids(ids: object, network: Decoder | Bert) -> Tensor:
+    named = _named(ids, "ids", network.vocab, ignored=None)
     if isinstance(length := named.sizes["seq"], int):
-        check_length(length, decoder.context_length)
+        check_length(length, network.context_length)
     return named
 
 
@@ -30,6 +31,16 @@ def named_labels(labels: object, ids: Tensor, decoder: Decoder) -> Tensor:
     if named.shape != ids.shape:
         raise ShapeError(f"labels {named.shape} must have the shape of ids {ids.shape}; loss does the shifting itself")
     return named
+
+
+def named_mask(mask: object, ids: Tensor) -> Tensor:
+    given = mask if isinstance(mask, Tensor) else el.tensor(mask)
+    given = given.transpose(*_AXES) if set(given.names or ()) == set(_AXES) else given
+    if given.shape != ids.shape:
+        raise ShapeError(
+            f"mask {given.shape} must have the shape of ids {ids.shape}, with 1 for a token and 0 for padding"
+        )
+    return given.unnamed().named(*_AXES).astype("bool")
 
 
 def _named(values: object, what: str, vocab: int, ignored: int | None) -> Tensor:

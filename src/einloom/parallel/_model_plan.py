@@ -1,18 +1,27 @@
-"""A real model's plan, read off the partition pass's own analysis of its decoding step."""
+"""A real model's plan, read off the partition pass's own analysis of its program."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import einloom as el
-from einloom._checkpoints.checkpoint import open_config
+from einloom._checkpoints.sources import open_config
 from einloom._generation.kv_cache import LayerCache
+from einloom._ir.dtypes import as_dtype
 from einloom._ir.extents import largest_size
-from einloom._ir.graph import Value
+from einloom._ir.graph import Graph, Value
+from einloom._ir.quantised import BLOCK, WORDS, block_bytes
 from einloom._ir.sharding import Cut, Sharding
 from einloom._partition.axes import SplitAxes
-from einloom.models._load import read_decoder
+from einloom.models._architecture import Architecture
+from einloom.models._bert import Bert
+from einloom.models._decoder import Decoder
+from einloom.models._families import read_architecture
 from einloom.models._params import WEIGHT_DTYPES
+from einloom.models._quantising import check_format, choose_formats, quantised_as
+from einloom.models._vit import Vit
 from einloom.parallel._plan import Plan
 
 
@@ -22,33 +31,56 @@ class ModelPlan(Plan):
     `parts` gives each layer's split axis and the shards' extents along it.
     """
 
-    def __init__(self, source: str | os.PathLike[str], shards: int) -> None:
+    def __init__(self, source: str | os.PathLike[str], shards: int, quantize: str | None) -> None:
         super().__init__(shards)
-        config = open_config(source)
-        decoder, key = read_decoder(config), "dtype" if "dtype" in config else "torch_dtype"
+        check_format(quantize)
+        config, file = open_config(source)
+        architecture, key = read_architecture(config), "dtype" if "dtype" in config else "torch_dtype"
         config.allow_only(key, *WEIGHT_DTYPES)
-        self.dtype, self.context_length = config.text(key, "float32"), decoder.context_length
+        stored = file.map_weights() if file else {}
+        formats = choose_formats(architecture, quantize, stored)
+        architecture = quantised_as(architecture, formats)
+        shapes, usual = dict(architecture.param_shapes()), config.text(key, "float32")
+        held_as = dict.fromkeys(shapes, usual) | {name: stored[name].dtype.name for name in shapes if name in stored}
+        held_as |= {name: how.format for name, how in formats.items()}
+        self.dtype = " and ".join(sorted({held_as[name] for name, axes in shapes.items() if len(axes) > 1}))
+        self.context_length = architecture.context_length
 
-        params = {name: el.spec(self.dtype, **axes) for name, axes in decoder.param_shapes()}
-        entries = el.spec("float32", batch=1, kv_heads=decoder.kv_heads, key=1, dim=decoder.dim)
-        cache = [LayerCache(entries, entries)] * decoder.layers  # type: ignore[arg-type]
-        ids, start = el.spec("int32", batch=1, seq=1), el.spec("int32", batch=1)
-        graph = el.trace(lambda p, c, i, s: decoder.next_logits(p, i, c, s), params, cache, ids, start)._graph
-        axes = SplitAxes(graph, Sharding(self.shards, decoder.split_axes))
-        weights, cached = dict(zip(sorted(params), graph.inputs)), graph.inputs[len(params) : -2]
+        graph, cached = _trace(architecture, {name: el.spec("float32", **axes) for name, axes in shapes.items()})
+        axes = SplitAxes(graph, Sharding(self.shards, architecture.split_axes))
+        weights = dict(zip(sorted(shapes), graph.inputs))
 
-        def held(values: list[Value]) -> tuple[int, ...]:
-            return tuple(map(sum, zip(*[self._bytes(value, axes.cut(value)) for value in values])))
+        def held(values: list[tuple[Value, str]]) -> tuple[int, ...]:
+            each = [self._bytes(value, format_, axes.cut(value)) for value, format_ in values]
+            return tuple(sum(sizes[shard] for sizes in each) for shard in range(self.shards))
 
-        self.weights, self.kv_cache_per_token = held([*weights.values()]), held([*cached])
+        self.weights = held([(value, held_as[name]) for name, value in weights.items()])
+        self.kv_cache_per_token = held([(value, "float32") for value in cached])
         self.parts: dict[str, tuple[str, tuple[int, ...]]] = {}
-        for layer in decoder.adaptable_layers():
+        for layer in architecture.matrices():
             name = f"{layer.name}.weight"
-            weight = weights[decoder.aliases.get(name, name)]
+            weight = weights[architecture.aliases.get(name, name)]
             if (cut := axes.cut(weight)) and weight.names:
                 self.add(layer.role, "column" if weight.names[cut.axis] in layer.outputs else "row")
                 self.parts[layer.role] = weight.names[cut.axis], cut.sizes
 
-    def _bytes(self, value: Value, cut: Cut | None) -> list[int]:
-        whole = largest_size(value.shape) * value.dtype.itemsize
+    def _bytes(self, value: Value, format_: str, cut: Cut | None) -> list[int]:
+        count = largest_size(value.shape)
+        whole = count // BLOCK * block_bytes(format_) if format_ in WORDS else count * as_dtype(format_).itemsize
         return [whole] * self.shards if cut is None else [whole * size // sum(cut.sizes) for size in cut.sizes]
+
+
+def _trace(architecture: Architecture, params: dict[str, Any]) -> tuple[Graph, Sequence[Value]]:
+    """The program that the model runs, with the weights as its first inputs, and the inputs that are its KV cache."""
+    ids, start = el.spec("int32", batch=1, seq=1), el.spec("int32", batch=1)
+    if isinstance(architecture, Decoder):
+        entries = el.spec("float32", batch=1, kv_heads=architecture.kv_heads, key=1, dim=architecture.dim)
+        cache = [LayerCache(entries, entries)] * architecture.layers  # type: ignore[arg-type]
+        graph = el.trace(lambda p, c, i, s: architecture.next_logits(p, i, c, s), params, cache, ids, start)._graph
+        return graph, graph.inputs[len(params) : -2]
+    if isinstance(architecture, Bert):
+        return el.trace(architecture.hidden_states, params, ids)._graph, ()
+    assert isinstance(architecture, Vit)
+    height, width = architecture.image
+    pixels = el.spec("float32", batch=1, channel=architecture.channels, height=height, width=width)
+    return el.trace(architecture.hidden_states, params, pixels)._graph, ()

@@ -48,11 +48,11 @@ class Plan(Mapping[str, Entry]):
         return plan
 
     @staticmethod
-    def for_model(source: str | os.PathLike[str], shards: int) -> ModelPlan:
-        """The plan that `el.models.load(source, shards=shards)` runs, from the config alone."""
+    def for_model(source: str | os.PathLike[str], shards: int, quantize: str | None = None) -> ModelPlan:
+        """The plan that `el.models.load(source, quantize, shards=shards)` runs, from the config alone."""
         from einloom.parallel._model_plan import ModelPlan
 
-        return ModelPlan(source, shards)
+        return ModelPlan(source, shards, quantize)
 
     def add(self, name: str, mode: str) -> Plan:
         """Add a layer or change its mode, and return the plan."""

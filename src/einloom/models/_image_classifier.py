@@ -1,0 +1,88 @@
+"""The object that `load` returns for a ViT."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import einloom as el
+from einloom import Tensor, nn
+from einloom._checkpoints import layout
+from einloom._checkpoints.images import ImageSource, Preprocessor, read_preprocessor
+from einloom._errors import CheckpointError, DTypeError, ShapeError
+from einloom._generation.options import positive_count
+from einloom.models._model import MAX_BATCH, Model
+from einloom.models._vit import Vit
+
+_AXES = ("batch", "channel", "height", "width")
+
+
+class ImageClassifier(Model[Vit]):
+    _KIND = "an image model"
+    _DOCUMENTS = (layout.PREPROCESSOR,)
+    _ADAPTER_TASKS = ()
+
+    def _compile(self) -> None:
+        self._logits = self._jit(self._architecture.logits, batch=MAX_BATCH)
+        self._hidden_states = self._jit(self._architecture.hidden_states, batch=MAX_BATCH)
+
+    def classify(self, image: ImageSource, top: int = 5) -> list[tuple[str, float]]:
+        """The `top` likeliest labels of a path or a PIL image, each with its probability."""
+        count, config = positive_count("top", top), self._checkpoint.settings(layout.CONFIG)
+        config.allow_only("problem_type", "single_label_classification", "multi_label_classification")
+        logits = self.logits(self.preprocess(image)[np.newaxis]).numpy()[0].astype(np.float64)
+        independent = len(logits) == 1 or config.values.get("problem_type") == "multi_label_classification"
+        probabilities = np.exp(logits - (np.logaddexp(0, logits) if independent else np.logaddexp.reduce(logits)))
+        labels, order = config.section("id2label"), np.argsort(-logits, kind="stable")[:count]
+        return [(labels.text(str(index), f"LABEL_{index}"), float(probabilities[index])) for index in order]
+
+    def preprocess(self, image: ImageSource) -> NDArray[np.float32]:
+        """The pixels [channel, height, width] that the model takes, made as preprocessor_config.json says."""
+        return self._preprocessor(image)
+
+    def logits(self, pixels: Tensor | ArrayLike) -> Tensor:
+        """From pixels [batch, channel, height, width] to [batch, label], compiled."""
+        self._require_head()
+        logits: Tensor = self._logits(self._params, self._named(pixels))
+        return logits
+
+    def hidden_states(self, pixels: Tensor | ArrayLike) -> Tensor:
+        """The last layer, [batch, seq, embed]: the class token, and then the patches row by row."""
+        states: Tensor = self._hidden_states(self._params, self._named(pixels))
+        return states
+
+    def apply(self, params: Mapping[str, Tensor], pixels: Tensor | ArrayLike) -> Tensor:
+        """The logits, or without a classifier the hidden states, as a pure function of the weights."""
+        vit = self._architecture
+        return (vit.logits if vit.classes else vit.hidden_states)(self._traceable(params), self._named(pixels))
+
+    def loss(self, params: Mapping[str, Tensor], pixels: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> Tensor:
+        """The mean cross-entropy for one integer label per image, pure too."""
+        self._require_head()
+        return nn.cross_entropy(self.apply(params, pixels).unnamed(), el.tensor(labels).unnamed())
+
+    @cached_property
+    def _preprocessor(self) -> Preprocessor:
+        return read_preprocessor(self._checkpoint, self._architecture.channels, self._architecture.image)
+
+    def _require_head(self) -> None:
+        if not self._architecture.classes:
+            raise CheckpointError(
+                f"{self._checkpoint.source} has no classifier; use hidden_states, or a ViTForImageClassification"
+            )
+
+    def _named(self, pixels: Tensor | ArrayLike) -> Tensor:
+        tensor = pixels if isinstance(pixels, Tensor) else el.tensor(pixels)
+        tensor = tensor.transpose(*_AXES) if set(tensor.names or ()) == set(_AXES) else tensor
+        wanted = self._architecture.channels, *self._architecture.image
+        if tensor.shape[1:] != wanted or tensor.shape[0] == 0:
+            raise ShapeError(
+                f"pixels must be [batch, channel={wanted[0]}, height={wanted[1]}, width={wanted[2]}], not of shape "
+                f"{tensor.shape}; stack what model.preprocess gives"
+            )
+        if tensor.dtype.kind in "iub":
+            raise DTypeError(f"pixels must be normalised floats, not {tensor.dtype}; model.preprocess makes them")
+        return tensor.unnamed().named(*_AXES).astype("float32")

@@ -1,0 +1,142 @@
+"""What the objects that `load` returns have in common: their weights, and saving and adapting them."""
+
+from __future__ import annotations
+
+import copy
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVar, cast
+
+import numpy as np
+
+from einloom import Tensor
+from einloom._checkpoints import layout
+from einloom._checkpoints.adapter import StoredAdapter
+from einloom._checkpoints.checkpoint import Checkpoint
+from einloom._checkpoints.config import Config
+from einloom._checkpoints.files import as_path
+from einloom._checkpoints.tensor_file import Deferred
+from einloom._checkpoints.tokenizer import Tokenizer, read_tokenizer
+from einloom._errors import CheckpointError
+from einloom._generation.stepper import Params
+from einloom._ir.sharding import Sharding
+from einloom._partition.collectives import Transport
+from einloom._tensor.creation import adopt
+from einloom._transforms.jit import Jitted
+from einloom.models._adapter import Adapter, attach_new, attach_stored, fold
+from einloom.models._architecture import Architecture
+from einloom.models._params import WEIGHT_DTYPES, conform_params, map_params
+
+A = TypeVar("A", bound=Architecture)
+
+MAX_BATCH = 65_536
+_TASKS = ("generate", "stream", "logits", "loss", "embed", "hidden_states", "classify", "preprocess")
+
+
+class WrongKindError(CheckpointError, AttributeError):
+    """A model was asked for what another kind of model does."""
+
+
+class Model(ABC, Generic[A]):
+    """An architecture with its weights. It never changes, and threads may share it."""
+
+    _KIND: ClassVar[str]
+    _DOCUMENTS: ClassVar[tuple[str, ...]]  # a cached copy is complete once it is known whether it has these
+    _ADAPTER_TASKS: ClassVar[tuple[str, ...]]  # PEFT's task types
+
+    def __init__(self, checkpoint: Checkpoint, architecture: A, transport: Transport, quantize: str | None) -> None:
+        settled, self._params, self._stored_names, self._other_heads = map_params(checkpoint, architecture, quantize)
+        self._architecture = cast(A, settled)
+        self._checkpoint, self._transport, self._quantize = checkpoint, transport, quantize
+        self._adapter: Adapter | None = None
+        self._config = Config(checkpoint.settings(layout.CONFIG).values)
+        self._tokenizer = read_tokenizer(checkpoint)
+        self._sharding = Sharding(transport.count, settled.split_axes) if transport.count > 1 else None
+        self._compile()
+
+    @abstractmethod
+    def _compile(self) -> None:
+        """Make the architecture's compiled functions, which take the weights as an argument."""
+
+    @property
+    def config(self) -> Config:
+        """The contents of config.json, by key or by attribute."""
+        return self._config
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """Has `encode` and `decode`; None if the checkpoint has no tokenizer.json."""
+        return self._tokenizer
+
+    @property
+    def params(self) -> Params:
+        """A new dict of the weights: named tensors in their stored dtype and shape, keyed by checkpoint name."""
+        return {self._stored_names.get(name, name): weight for name, weight in self._params.items()}
+
+    def with_params(self, params: Mapping[str, Tensor]) -> Self:
+        """The same model with other weights. It shares this one's compiled code."""
+        return self._with_params(conform_params(params, self._architecture, self._stored_names, WEIGHT_DTYPES))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a checkpoint that einloom and Transformers open, replacing files of the same names.
+
+        An adapter is folded into the weights, and quantised weights are written as float32.
+        """
+        self._save(as_path(folder, "save's folder"))
+
+    def __repr__(self) -> str:
+        adapted = " with an adapter" if self._adapter else ""
+        return f"<{type(self._architecture).__name__} model from {self._checkpoint.folder}{adapted}>"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name in _TASKS:
+                self._refuse(name)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _refuse(self, task: str) -> NoReturn:
+        offered = ", ".join(name for name in _TASKS if hasattr(type(self), name))
+        raise WrongKindError(f"{self._checkpoint.source} is {self._KIND}, which has no {task}; it has {offered}")
+
+    def _traceable(self, params: Mapping[str, Tensor]) -> Params:
+        """Derivatives are checked in float64, so the pure functions take that too."""
+        return conform_params(params, self._architecture, self._stored_names, (*WEIGHT_DTYPES, "float64"))
+
+    def _jit(self, function: Callable[..., Any], **bounds: int) -> Jitted:
+        return Jitted(function, bounds=bounds, sharding=self._sharding)
+
+    def _with_params(self, params: Params) -> Self:
+        model = copy.copy(self)
+        model._params = params
+        return model
+
+    def _save(self, folder: Path, dtype: np.dtype[Any] | None = None) -> None:
+        plain, folded = fold(self._architecture, self._params)
+        weights = {name: Deferred(head.shape, head.dtype, head.array) for name, head in self._other_heads.items()}
+        weights |= {self._stored_names.get(name, name): weight for name, weight in folded.items()}
+        if dtype is not None:
+            weights = {name: weight.astype(dtype) for name, weight in weights.items()}
+        ties = {"tie_word_embeddings": plain.tied_head} if hasattr(plain, "tied_head") else {}
+        self._checkpoint.save(folder, weights, **ties)
+
+    def _with_stored_adapter(self, stored: StoredAdapter) -> Self:
+        stored.config.settings.allow_only("task_type", *self._ADAPTER_TASKS)
+        return self._rebuilt(*attach_stored(stored, self._architecture, self._params))
+
+    def _with_new_adapter(self, rank: int, alpha: float, targets: Sequence[str], seed: int) -> Self:
+        base = self._checkpoint.source
+        return self._rebuilt(*attach_new(base, self._architecture, self._params, rank, alpha, targets, seed))
+
+    def _with_adapter_folded(self) -> Self:
+        plain, weights = fold(self._architecture, self._params)
+        params = {name: adopt(weights[name].read(), names=tuple(axes)) for name, axes in plain.param_shapes()}
+        return self._rebuilt(None, plain, params)
+
+    def _rebuilt(self, adapter: Adapter | None, architecture: Architecture, params: Params) -> Self:
+        model = self._with_params(params)
+        model._adapter, model._architecture = adapter, cast(A, architecture)
+        model._compile()
+        return model

@@ -1,0 +1,112 @@
+"""The object that `load` returns for a BERT."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from einloom import Tensor
+from einloom._checkpoints import layout
+from einloom._checkpoints.borrowing import borrowed
+from einloom._checkpoints.sentence_settings import SentenceSettings, read_sentence_settings
+from einloom._checkpoints.tokenizer import require_tokenizer
+from einloom._errors import DTypeError
+from einloom._generation.options import positive_count
+from einloom._generation.prompts import check_token_range
+from einloom._tensor.creation import adopt
+from einloom.models._bert import Bert
+from einloom.models._model import MAX_BATCH, Model
+from einloom.models._pooling import pool, pooled_width
+from einloom.models._token_ids import named_ids, named_mask
+
+_PACK_TOKENS = 1024  # enough rows for the products, and few enough for the activations to stay in the caches
+_TOKENIZED_AT_ONCE = 1024
+
+
+class Embedded(NamedTuple):
+    vectors: NDArray[np.float32]
+    cut: int  # how many of the texts were longer than the model takes
+
+
+class TextEncoder(Model[Bert]):
+    _KIND = "a text encoder"
+    _DOCUMENTS = (layout.TOKENIZER, layout.TOKENIZER_CONFIG, *layout.SENTENCE_DOCUMENTS)
+    _ADAPTER_TASKS = ("FEATURE_EXTRACTION",)
+
+    def _compile(self) -> None:
+        bert = self._architecture
+        self._hidden_states = self._jit(bert.hidden_states, batch=MAX_BATCH, seq=bert.context_length)
+        self._packed_states = self._jit(bert.packed_states, seq=max(bert.context_length, _PACK_TOKENS))
+
+    def embed(self, texts: str | Iterable[str], batch_size: int = 32) -> NDArray[np.float32]:
+        """A vector for each text, pooled as the checkpoint says: [n, dim], or [dim] for one string.
+
+        Up to `batch_size` texts run at once. A text is cut to the checkpoint's maximum length.
+        """
+        if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
+            raise DTypeError(f"embed takes a string or a list of strings, not {type(texts).__name__}")
+        parts = [part.vectors for part in self._embedded([texts] if isinstance(texts, str) else texts, batch_size)]
+        vectors = np.concatenate(parts) if parts else np.empty((0, self._width), np.float32)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def hidden_states(self, ids: Tensor | ArrayLike, mask: Tensor | ArrayLike | None = None) -> Tensor:
+        """From ids [batch, seq] to the last layer, [batch, seq, embed], compiled. `mask` is 0 at padding."""
+        states: Tensor = self._hidden_states(self._params, *self._inputs(ids, mask))
+        return states
+
+    def apply(
+        self, params: Mapping[str, Tensor], ids: Tensor | ArrayLike, mask: Tensor | ArrayLike | None = None
+    ) -> Tensor:
+        """The hidden states as a pure function of the weights, for use under the transforms."""
+        return self._architecture.hidden_states(self._traceable(params), *self._inputs(ids, mask))
+
+    def _inputs(self, ids: object, mask: object) -> tuple[Tensor, Tensor | None]:
+        named = named_ids(ids, self._architecture)
+        return named, None if mask is None else named_mask(mask, named)
+
+    @cached_property
+    def _sentences(self) -> SentenceSettings:
+        """Read on first use, so that a pipeline which is refused still leaves `hidden_states`."""
+        return read_sentence_settings(self._checkpoint, self._architecture.context_length)
+
+    @property
+    def _width(self) -> int:
+        return pooled_width(self._architecture.embed, self._sentences)
+
+    def _embedded(self, texts: Iterable[str], batch_size: int) -> Iterator[Embedded]:
+        """In the order of `texts`, of which only a few are held at a time."""
+        batch_size = positive_count("batch_size", batch_size)
+        tokenizer, settings, remaining = require_tokenizer(self._tokenizer), self._sentences, iter(texts)
+        while group := list(islice(remaining, _TOKENIZED_AT_ONCE)):
+            if wrong := [text for text in group if not isinstance(text, str)]:
+                raise DTypeError(f"embed takes strings, but one of the texts is {wrong[0]!r:.80}")
+            rows, cut = tokenizer._encode_cut(list(map(settings.prepared, group)), settings.max_length, settings.keeps)
+            for pack in _packs(rows, batch_size):
+                yield Embedded(self._embed_pack(pack), cut)
+                cut = 0
+
+    def _embed_pack(self, rows: list[list[int]]) -> NDArray[np.float32]:
+        lengths = np.array([len(row) for row in rows])
+        ids = np.fromiter(chain.from_iterable(rows), np.int32)
+        check_token_range(int(ids.min()), int(ids.max()), self._architecture.vocab)
+        positions = np.arange(len(ids)) - np.repeat(lengths.cumsum() - lengths, lengths)
+        texts = np.repeat(np.arange(len(rows)), lengths)
+        states = self._packed_states(self._params, *(adopt(x.astype(np.int32), "seq") for x in (ids, positions, texts)))
+        return pool(borrowed(states), lengths, self._sentences)
+
+
+def _packs(rows: list[list[int]], most_rows: int) -> Iterator[list[list[int]]]:
+    pack: list[list[int]] = []
+    tokens = 0
+    for row in rows:
+        if pack and (len(pack) == most_rows or tokens + len(row) > _PACK_TOKENS):
+            yield pack
+            pack, tokens = [], 0
+        pack.append(row)
+        tokens += len(row)
+    yield pack

@@ -1,0 +1,88 @@
+"""The same GGUF file in einloom and in llama.cpp."""
+
+import random
+import warnings
+
+import numpy as np
+import pytest
+
+import einloom as el
+from benchmarks.gguf_export import export, requantise
+from tests.support.checkpoints import write_checkpoint
+from tests.support.families import inputs_of, write_family
+from tests.support.models import smol_model
+from tests.support.tokenizers import sentence_piece
+
+llama_cpp = pytest.importorskip("llama_cpp", reason="`make test-all` builds it")
+
+PARTS = [
+    "the",
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "I'LL",
+    "'s",
+    "don't",
+    "12345",
+    "3.14",
+    "é",
+    "e\u0301",
+    "你好",
+    "🧵",
+    "...",
+    "$<+",
+]
+PARTS += ["<|im_end|>", "</s>", " a", "cat", "\u00a0", "_", "²"]
+
+
+def peer_of(path, **options):
+    return llama_cpp.Llama(str(path), n_ctx=80, logits_all=True, verbose=False, **options)
+
+
+def peer_logits(path, ids):
+    peer = peer_of(path)
+    peer.eval(ids)
+    return peer.scores[: len(ids)].copy()
+
+
+@pytest.mark.parametrize("pre", ["smollm", "gpt-2", "qwen2", "llama-bpe", "default", "SentencePiece"])
+def test_token_ids(tmp_path, pre):
+    folder = smol_model()._checkpoint.folder
+    if pre == "SentencePiece":
+        folder = write_checkpoint(tmp_path, tokenizer=sentence_piece)
+    path, rng = export(folder, tmp_path / "m.gguf", "F16", pre), random.Random(0)
+    ours, theirs = el.models.load(path).tokenizer, peer_of(path, vocab_only=True)
+    for text in ("".join(rng.choices(PARTS, k=rng.randrange(12))) for _ in range(1000)):
+        assert ours.encode(text) == theirs.tokenize(text.encode(), special=True), repr(text)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
+def test_logits_are_as_near_to_the_dequantised_model_as_llama_cpp_s(tmp_path, family, kind):
+    folder, ids = write_family(tmp_path, family, hidden_size=256, head_dim=64), inputs_of(family)[0].tolist()
+    path = requantise(export(folder, tmp_path / "whole.gguf"), tmp_path / "m.gguf", kind)
+    with warnings.catch_warnings(action="ignore"):
+        model = el.models.load(path)
+    exact = model.apply(model.params, [ids]).numpy()[0]
+    ours, theirs = (
+        np.linalg.norm(x - exact) / np.linalg.norm(exact)
+        for x in (model.logits([ids]).numpy()[0], peer_logits(path, ids))
+    )
+    # llama.cpp rounds activations to 16 bits, or to 8 in blocks of 32 or 256. A misread weight is off by about 1.
+    assert theirs < 0.08 and ours < 1.25 * theirs
+
+
+def test_a_real_model_answers_alike(tmp_path):
+    whole = export(smol_model()._checkpoint.folder, tmp_path / "whole.gguf", "BF16")
+    path, chat = (
+        requantise(whole, tmp_path / "m.gguf", "Q8_0"),
+        [{"role": "user", "content": "What is the capital of France?"}],
+    )
+    theirs = peer_of(path).create_chat_completion(chat, temperature=0, max_tokens=7)
+    model = el.models.load(path)
+    assert len(model._prompts.encode(chat).ids) == theirs["usage"]["prompt_tokens"]
+    assert (
+        model.generate(chat, 7).text == theirs["choices"][0]["message"]["content"] == "The capital of France is Paris."
+    )

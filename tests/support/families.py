@@ -1,0 +1,84 @@
+"""A tiny random checkpoint of each family, written by Transformers."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.checkpoints import VOCAB, write_json
+from tests.support.tokenizers import BOS, EOS, byte_level, word_piece
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+CONTEXT = 80
+_SIZES = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+_TEXT = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS}
+_DECODER = _SIZES | _TEXT | {"max_position_embeddings": CONTEXT}
+# The class, and its config.
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", _DECODER | {"num_key_value_heads": 2}),
+    "qwen2": ("Qwen2ForCausalLM", _DECODER | {"num_key_value_heads": 2}),
+    "qwen3": ("Qwen3ForCausalLM", _DECODER | {"num_key_value_heads": 2, "head_dim": 48}),
+    "gpt_neox": ("GPTNeoXForCausalLM", _DECODER),
+    "gpt2": ("GPT2LMHeadModel", _TEXT | {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
+    "bert": ("BertModel", _SIZES | {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "pad_token_id": None}),
+    "vit": ("ViTForImageClassification", _SIZES | {"image_size": 24, "patch_size": 8, "num_labels": 7}),
+}
+DECODERS = list(FAMILIES)[:5]
+
+
+def write_family(folder, family, class_name=None, **changes):
+    usual_class, config = FAMILIES[family]
+    kind = getattr(transformers, class_name or usual_class)
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**(config | changes))).requires_grad_(False)
+    # Fresh norms and biases are all ones or zeros, which would hide a mix-up among them.
+    for name, weight in model.named_parameters():
+        is_scale = weight.ndim == 1 and name.endswith("weight")
+        weight.uniform_(0.5, 1.5) if is_scale else weight.normal_(0, 0.1)
+    model.save_pretrained(folder)
+    if family == "vit":
+        write_json(folder / "preprocessor_config.json", {"image_processor_type": "ViTImageProcessor", "size": 24})
+    else:
+        (word_piece if family == "bert" else byte_level)().save(str(folder / "tokenizer.json"))
+        write_json(folder / "tokenizer_config.json", {"tokenizer_class": "TokenizersBackend", "pad_token": "<unk>"})
+    return folder
+
+
+@cache
+def family_folder(family):
+    folder = Path(tempfile.mkdtemp(prefix=f"einloom-{family}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return write_family(folder, family)
+
+
+def copy_of(family, folder, **config_changes):
+    """A change to ... removes the key."""
+    shutil.copytree(family_folder(family), folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | config_changes
+    write_json(folder / "config.json", {key: value for key, value in config.items() if value is not ...})
+    return folder
+
+
+def peer_of(folder):
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def inputs_of(family):
+    rng = np.random.default_rng(0)
+    return rng.standard_normal((2, 3, 24, 24), np.float32) if family == "vit" else rng.integers(0, VOCAB, (2, 37))
+
+
+def compiled_output(model, inputs):
+    return (model.logits if hasattr(model, "logits") else model.hidden_states)(inputs).numpy()
+
+
+def peer_output(peer, inputs):
+    return peer(torch.tensor(inputs))[0]

@@ -5,16 +5,21 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences how a loom works.
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-gpu lint bench
 
 demo: $(VENV)/product
 	$(BIN)/einloom generate "$(MODEL)" "$(PROMPT)"
 
 test: $(VENV)/development
-	$(BIN)/pytest -q --ignore tests/engines
+	$(BIN)/pytest -q --ignore tests/devices --ignore tests/engines
 
 test-all: test $(VENV)/engines
-	$(BIN)/pytest -q tests/engines
+	$(BIN)/pytest -q tests/devices tests/engines
+
+test-gpu: $(VENV)/development
+	test "$$(uname)" = Darwin || $(BIN)/pip install --quiet --editable ".[cuda]"
+	$(BIN)/pytest -q --hardware tests/devices/test_operations.py tests/devices/test_residency.py tests/devices/test_models.py
+	$(BIN)/python -m benchmarks gpu
 
 lint: $(VENV)/development
 	$(BIN)/ruff check .

@@ -13,8 +13,8 @@ _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def main(names: list[str]) -> None:
-    if unknown := set(names) - set(NAMES):
-        sys.exit(f"there is no benchmark {', '.join(unknown)}; choose from {', '.join(NAMES)}")
+    if unknown := set(names) - {*NAMES, "gpu"}:
+        sys.exit(f"there is no benchmark {', '.join(unknown)}; choose from {', '.join(NAMES)} and gpu")
     if "BENCHMARK_PROCESS" in os.environ:
         for comparison in importlib.import_module(f"benchmarks.{names[0]}").compare():
             print(comparison, flush=True)

@@ -25,8 +25,9 @@ def decode_seconds(generate: Generate) -> float:
     return seconds(lambda: generate(prompt(16), DECODED + 1)) - seconds(lambda: generate(prompt(16), 1))
 
 
-def compare() -> Iterator[Comparison]:
-    model, peer = el.models.load(MODEL), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+def compare(device: str = "cpu", peer_device: str = "cpu") -> Iterator[Comparison]:
+    model = el.models.load(MODEL, device=device)
+    peer = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(peer_device)
     peer.generation_config.eos_token_id = None
 
     def ours(ids: list[int], count: int) -> list[int]:
@@ -34,7 +35,8 @@ def compare() -> Iterator[Comparison]:
 
     @torch.inference_mode()
     def theirs(ids: list[int], count: int) -> list[int]:
-        return peer.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
+        given = torch.tensor([ids], device=peer_device)
+        return peer.generate(given, max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
 
     for length, count in ((16, DECODED + 1), (PREFILLED, 1)):
         assert ours(prompt(length), count) == theirs(prompt(length), count), "the two disagree on the tokens"

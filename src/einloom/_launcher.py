@@ -31,6 +31,11 @@ def rank() -> int:
     return (_count("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK") or 0) if world_size() > 1 else 0
 
 
+def rank_on_this_host() -> int:
+    names = "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"
+    return (_count(*names) or 0) if world_size() > 1 else 0
+
+
 def ranks_on_this_host() -> int:
     names = "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"
     return (_count(*names) or 1) if world_size() > 1 else 1

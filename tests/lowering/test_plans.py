@@ -6,11 +6,13 @@ import pytest
 import einloom as el
 from einloom import nn
 from einloom._backends.cpu.target import host_target
-from einloom._lowering.plan import Lowered
+from einloom._lowering.plan import Lowered, for_kernels
 
 
 def lowered(f, *shapes):
-    return Lowered(el.trace(f, *[el.spec("float32", shape) for shape in shapes])._graph, host_target().panel_width)
+    return Lowered(
+        for_kernels(el.trace(f, *[el.spec("float32", shape) for shape in shapes])._graph), host_target().panel_width
+    )
 
 
 def operations(f, *shapes):

@@ -70,10 +70,9 @@ def test_broken_files_are_named(tmp_path):
         el.models.load(tmp_path)
 
 
-@pytest.mark.parametrize("argument", [{"precision": "bfloat16"}, {"device": "cuda"}])
-def test_an_argument_that_is_not_implemented_is_refused(argument):
-    with pytest.raises(el.Error, match=f"{next(iter(argument))}=.* is not supported"):
-        el.models.load(tiny_folder(), **argument)
+def test_a_precision_that_is_not_implemented_is_refused():
+    with pytest.raises(el.Error, match="precision='bfloat16' is not supported"):
+        el.models.load(tiny_folder(), precision="bfloat16")
 
 
 @pytest.mark.parametrize("stored_as", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])

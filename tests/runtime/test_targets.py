@@ -8,7 +8,7 @@ from einloom._backends.cpu.native import compile_object
 from einloom._backends.cpu.scheduler import scheduler_text
 from einloom._backends.cpu.target import describe_cpu
 from einloom._ir.storage import Panels
-from einloom._lowering.plan import Lowered
+from einloom._lowering.plan import Lowered, for_kernels
 
 
 def test_every_kind_of_kernel_compiles_for_aarch64():
@@ -18,7 +18,7 @@ def test_every_kind_of_kernel_compiles_for_aarch64():
 
     target = describe_cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ())
     graph = el.trace(el.grad(loss), el.spec("float32", (40, 20)), el.spec("float16", (20, 30)))._graph
-    lowered = Lowered(graph, target.panel_width)
+    lowered = Lowered(for_kernels(graph), target.panel_width)
     kernels = {step.work for step in lowered.plan([None] * len(lowered.inputs), ()).steps}
     for text in [scheduler_text(target), *[kernel_text(kernel, target) for kernel in kernels]]:
         assert int.from_bytes(compile_object(text, target)[18:20], "little") == 183  # ELF's EM_AARCH64
@@ -29,7 +29,7 @@ def test_integer_products_compile_to_neon_s_dot_product(format_):
     target = describe_cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ("dotprod",))
     graph = el.trace(lambda x, w: x @ w.T, el.spec("float32", (40, 64)), el.spec("float32", (30, 64)))._graph
     layout = Panels(30, 64, target.panel_width(np.dtype("float32")), True, format_)
-    (step,) = Lowered(graph, target.panel_width).plan([None, layout], ()).steps
+    (step,) = Lowered(for_kernels(graph), target.panel_width).plan([None, layout], ()).steps
     text = kernel_text(step.work, target)
     assert "neon.sdot" in text and compile_object(text, target)
 

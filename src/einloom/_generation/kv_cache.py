@@ -51,7 +51,7 @@ class KVCache:
     def capacity(self) -> int:
         return int(self.layers[0].keys.sizes["key"]) if self.layers else 0
 
-    def addresses(self) -> list[int | None]:
+    def addresses(self) -> list[object]:
         return [address for layer in self.layers for part in layer for address in addresses_of(part)]
 
     def reserve(self, positions: int) -> None:

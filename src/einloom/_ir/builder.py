@@ -177,6 +177,9 @@ def _run(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
     for operand in operands:
         if operand.scope is not None:
             raise foreign_value(operand)
+    for operand in operands:
+        if (device := operand.stored().device) is not None:
+            return device.run_eagerly(primitive, operands)
     if isinstance(primitive, Composite):
         return primitive.decompose(*operands)
     types = result_types(primitive, types_of(operands))

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from einloom._ir import quantised
 from einloom._ir.dtypes import Array
-from einloom._ir.memory import address_of, allocate
+from einloom._ir.memory import address_of, allocate, paged_copy
 from einloom._ir.sharding import Cut
+
+if TYPE_CHECKING:
+    from einloom._ir.graph import Value
+    from einloom._ir.primitive import Primitive
+
+
+class Accelerator(Protocol):
+    name: str
+
+    def run_eagerly(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]: ...
 
 
 class Panels(NamedTuple):
@@ -66,9 +76,10 @@ class Storage:
     `volatile` marks the outputs of a bound executable, which each run overwrites.
     `pager` drops the memory from the resident set, if it is mapped from a file and so can come back.
     `parts` are the same values as the local shards hold them.
+    `device` is where the values are, and so where operations on them run, unless that is the host.
     """
 
-    __slots__ = ("_held", "exclusive", "pager", "parts", "shape", "volatile")
+    __slots__ = ("_held", "device", "exclusive", "pager", "parts", "shape", "volatile")
 
     def __init__(self, held: Array | Block, exclusive: bool = False, pager: Callable[[], None] | None = None) -> None:
         self._held = held
@@ -77,6 +88,7 @@ class Storage:
         self.shape: tuple[int, ...] = held.array.shape if isinstance(held, Block) else held.shape
         self.exclusive = exclusive
         self.volatile = False
+        self.device: Accelerator | None = None
 
     def backing(self) -> Array:
         """The memory itself, in whatever layout it has."""
@@ -115,6 +127,22 @@ class Storage:
         self.drop_pages()
         self.pager = None
 
+    def part(self, axis: int, span: range) -> Storage:
+        """The values in a range of one axis, for a shard."""
+        view = self.peek()[(*[slice(None)] * axis, slice(span.start, span.stop))]
+        if view.flags.c_contiguous:
+            self.exclusive = False
+            return Storage(view, pager=self.pager)
+        return Storage(paged_copy(view), exclusive=True)
+
+    def place(self) -> object:
+        """Equal for two storages if one has taken over the other's memory."""
+        return address_of(self.backing()) if self.backing().size else None
+
     def drop_pages(self) -> None:
         if self.pager is not None:
             self.pager()
+
+
+# An argument of a compiled program: a tensor's storage, which may be repacked or donated, or a borrowed array.
+Source: TypeAlias = Storage | Array

@@ -63,10 +63,11 @@ class Node:
     writes: Sequence[Access]
 
 
-def dataflow(graph: Graph) -> Region:
+def dataflow(graph: Graph, for_blas: bool = False) -> Region:
+    """A BLAS library takes products of any shape well, so `for_blas` they keep their result's order instead."""
     arguments = [fresh(value.dtype, value.shape) for value in graph.inputs]
     region = Region([access.buffer for access in arguments])
-    _Translator(region, {}).translate(graph, arguments)
+    _Translator(region, {}, for_blas).translate(graph, arguments)
     return region
 
 
@@ -76,8 +77,8 @@ def _filled(number: object, dtype: DType, shape: Shape) -> Access:
 
 
 class _Translator:
-    def __init__(self, region: Region, constants: dict[int, Buffer]) -> None:
-        self._region = region
+    def __init__(self, region: Region, constants: dict[int, Buffer], for_blas: bool) -> None:
+        self._region, self._for_blas = region, for_blas
         self._constants = constants
         self._written: set[Buffer] = set()
 
@@ -201,7 +202,7 @@ class _Translator:
         m, n = [largest_size(tuple(extents[letter] for letter in group)) for group in (rows, columns)]
         last = next(letter for letter in reversed(result) if letter in rows + columns and extents[letter] != 1)
         # Vectors run along the columns: take the side that is wide enough, and else the one that the result ends in.
-        if m > n if min(m, n) <= _NARROW else last in rows:
+        if m > n if min(m, n) <= _NARROW and not self._for_blas else last in rows:
             a, b, left, right, rows, columns = b, a, right, left, columns, rows
 
         def ordered(access: Access, own: str, wanted: str) -> Access:
@@ -223,7 +224,8 @@ class _Translator:
         # Folding rows from both sides of a batch axis would leave the result in another order, and so cost a copy.
         inner = "".join(takewhile(lambda c: c in down + across or extents[c] == 1, reversed(result)))
         unbroken = "".join(letter for letter in down if letter in inner)
-        if down.endswith(unbroken) and lower_bound(product(map(extents.__getitem__, unbroken))) >= _ENOUGH_ROWS:
+        fewest = lower_bound(product(map(extents.__getitem__, unbroken)))
+        if down.endswith(unbroken) and fewest >= (2 if self._for_blas else _ENOUGH_ROWS):
             down = unbroken
         outer = [letter for letter in result if letter not in down + across and extents[letter] != 1]
         order = "".join(outer) + down + across
@@ -252,7 +254,7 @@ class _Translator:
         state = [self._copy(access) for access in (_filled(0, INT64, ()), *carries, *blanks)]
         if upper_bound(scan.length) > 0:
             body = Region([access.buffer for access in state])
-            _Translator(body, self._constants).translate(scan.as_state_update(), [*state, *invariants])
+            _Translator(body, self._constants, self._for_blas).translate(scan.as_state_update(), [*state, *invariants])
             used = [read for node in body.nodes for read in node.reads]
             inner = {write.source for node in body.nodes for write in node.writes}
             self._add(Repeat(scan.length, body), state + [read for read in used if read.source not in inner], *state)

@@ -72,6 +72,13 @@ class Body(NamedTuple):
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
 
+    def passes(self) -> list[int]:
+        """How many passes over a row must be complete before each term is known."""
+        counts: list[int] = []
+        for term in self.terms:
+            counts.append(max((counts[i] for i in term.operands), default=0) + (term.operation == "reduce"))
+        return counts
+
 
 class LoopKernel(NamedTuple):
     """Threads share out the `kept` axes; the `reduced` ones are walked in order. Strides cover both, kept first.

@@ -31,16 +31,22 @@ class Plan:
     slot_sizes: list[set[Extent]]
 
 
-class Lowered:
-    """A graph fused into kernels. Plans for different layouts of its inputs all start from here."""
+def for_kernels(graph: Graph) -> Graph:
+    """The graph in terms of operations that kernels can be made of."""
+    return simplify(chunk_losses(graph), has_kernel, legalize)
 
-    def __init__(self, graph: Graph, panel_width: Callable[[DType], int]) -> None:
-        self.graph = simplify(chunk_losses(graph), has_kernel, legalize)
+
+class Lowered:
+    """Such a graph, fused into kernels. Plans for different layouts of its inputs all start from here."""
+
+    def __init__(self, graph: Graph, panel_width: Callable[[DType], int] | None) -> None:
+        """Without a `panel_width`, products are left to a BLAS library."""
+        self.graph = graph
         verify(self.graph)
-        self._region = dataflow(self.graph)
+        self._region = dataflow(self.graph, for_blas=panel_width is None)
         self._groups = fuse(self._region)
-        self._panel_width = panel_width
-        self.layouts = LayoutChooser(self._groups, panel_width)
+        self._panel_width = panel_width or (lambda _: 1)
+        self.layouts = LayoutChooser(self._groups, self._panel_width)
         self.constants = self.layouts.constants()
         self.inputs = self._region.inputs + self.constants
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from einloom._errors import OutOfRangeError
@@ -30,7 +30,7 @@ def simplify(graph: Graph, keep: Callable[[Composite], bool], legalize: Rewrite 
         return builder.finish(outputs).pruned()
 
 
-def uniform_value(value: Value, producers: dict[Value, Any]) -> Any:
+def uniform_value(value: Value, producers: Mapping[Value, Any]) -> Any:
     """The number that fills `value`, if it is a constant scalar or a broadcast of one."""
     while value in producers and isinstance(producers[value].primitive, Broadcast | Reshape):
         value = producers[value].operands[0]

@@ -10,15 +10,13 @@ from einloom._ir.dtypes import Array
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph, Value, types_of
 from einloom._ir.memory import allocate
-from einloom._ir.storage import Block, Panels, Storage, contiguous_copy
+from einloom._ir.storage import Block, Panels, Source, Storage, contiguous_copy
 from einloom._ir.types import TensorType, bind_type
-from einloom._lowering.plan import Lowered
+from einloom._lowering.plan import Lowered, for_kernels
 from einloom._runtime.packing import repack
 from einloom._runtime.pool import current_pool
 from einloom._runtime.schedule import Schedule, Sizing, Workspace
 
-# A tensor's storage, which may be repacked or donated, or an array that is only borrowed.
-Source: TypeAlias = Storage | Array
 Layouts: TypeAlias = tuple[Panels | None, ...]
 
 
@@ -53,7 +51,7 @@ class Call:
 class Compiled:
     def __init__(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int] = ()) -> None:
         self._target, self._pool = host_target(), current_pool()
-        self._lowered = Lowered(graph, self._target.panel_width)
+        self._lowered = Lowered(for_kernels(graph), self._target.panel_width)
         self._symbols, self._donated = symbols, donated
         self._output_types = types_of(graph.outputs)
         self._constants = [buffer.constant.stored() for buffer in self._lowered.constants if buffer.constant]

@@ -65,7 +65,6 @@ def describe() -> dict[str, str]:
         "features": " ".join(target.present) or "none beyond the architecture's own",
         "vectors": f"{target.registers} registers of {8 * target.vector_bytes} bits",
         "threads": str(thread_count()),
-        "devices": "cpu",
         "LLVM": llvm_version(),
         "cache folder": str(cache_folder()),
     }

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from einloom._ir import quantised
-from einloom._ir.dtypes import Array
+from einloom._ir.dtypes import FLOAT32, Array
 from einloom._ir.memory import paged_copy
 from einloom._ir.quantised import BLOCK
 from einloom._ir.storage import Block, Panels, Storage
@@ -36,11 +38,13 @@ class QuantisedStorage(Storage):
         self.block()
         return super().peek()
 
-    def part(self, axis: int, span: range) -> Storage | None:
-        """The same format for a range of one axis, unless that would cut through blocks."""
+    def part(self, axis: int, span: range) -> Storage:
+        """In the same format, unless that would cut through blocks."""
         held, along_outputs = self._held, (axis == 0) == self._rows.outputs_first
+        if not span:
+            return Storage(np.empty([0 if a == axis else extent for a, extent in enumerate(self.shape)], FLOAT32))
         if not (along_outputs or span.start % BLOCK == span.stop % BLOCK == 0):
-            return None
+            return Storage(self.peek().take(span, axis), exclusive=True)
         rows = self._rows._replace(outputs=len(span)) if along_outputs else self._rows._replace(depth=len(span))
         if not isinstance(held, Block):
             return QuantisedStorage(held[(*[slice(None)] * axis, slice(span.start, span.stop))], rows, self.pager)

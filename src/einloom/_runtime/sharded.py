@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
-from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph, Value, types_of
 from einloom._ir.printer import format_graph
 from einloom._ir.sharding import Sharding
-from einloom._ir.storage import Storage
+from einloom._ir.storage import Source, Storage
 from einloom._ir.types import Names, TensorType
 from einloom._partition.partition import partition
-from einloom._runtime.compiled import Call, Compiled, Source
+from einloom._runtime.runnable import Prepared, Runnable
 from einloom._runtime.split_storage import joined, local_parts
 from einloom._runtime.transports import transport_for
 
 
 class Sharded:
-    def __init__(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], sharding: Sharding) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        sharding: Sharding,
+        donated: Sequence[int],
+        compile_: Callable[[Graph, Sequence[int]], Runnable],
+    ) -> None:
         self.transport = transport_for(sharding.count)
         self.partitioned = split = partition(graph, sharding, self.transport)
         self.output_names = [type_.names for type_ in types_of(graph.outputs)]
         self._donated = set(donated)
         owners = [i for i, cut in enumerate(split.inputs) for _ in (self.transport.local if cut else range(1))]
-        self._compiled = Compiled(split.graph, symbols, [i for i, owner in enumerate(owners) if owner in self._donated])
+        self._compiled = compile_(split.graph, [i for i, owner in enumerate(owners) if owner in self._donated])
         text = f"{format_graph(graph)}\n{sharding}" if self.transport.is_distributed else ""
         self._digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    def arena_bytes(self, extents: tuple[int, ...]) -> int:
+        return self._compiled.arena_bytes(extents)
 
     def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> ShardedCall:
         sources: list[Source] = []
@@ -46,7 +54,7 @@ class Sharded:
 
 
 class ShardedCall:
-    def __init__(self, program: Sharded, call: Call, activity: str) -> None:
+    def __init__(self, program: Sharded, call: Prepared, activity: str) -> None:
         self._transport, self._call, self._activity = program.transport, call, activity
         values, count = iter(call.results), len(program.transport.local)
         self.results = [

@@ -8,13 +8,11 @@ import numpy as np
 
 from einloom._ir.dtypes import Array
 from einloom._ir.graph import Value
-from einloom._ir.memory import paged_copy
 from einloom._ir.sharding import Cut
 from einloom._ir.storage import Block, Storage
 from einloom._ir.types import Names, TensorType
 from einloom._ops.shapes import with_extent
 from einloom._partition.collectives import Transport
-from einloom._runtime.quantised_storage import QuantisedStorage
 
 
 class SplitStorage(Storage):
@@ -25,7 +23,7 @@ class SplitStorage(Storage):
     def __init__(self, shape: tuple[int, ...], cut: Cut, parts: Sequence[Storage], transport: Transport) -> None:
         super().__init__(_NOTHING, exclusive=True)
         self.shape, self.cut, self.transport, self._gathered = shape, cut, transport, False
-        self.parts = cut, parts
+        self.parts, self.device = (cut, parts), parts[0].device
 
     @property
     def own_parts(self) -> Sequence[Storage]:
@@ -66,7 +64,7 @@ def local_parts(source: Storage | Array, cut: Cut, transport: Transport) -> Sequ
         return known[1]
     if source.volatile or isinstance(source, SplitStorage):
         return _views(source.view(), cut, transport)
-    parts = [_part(source, cut.axis, cut.spans[shard]) for shard in transport.local]
+    parts = [source.part(cut.axis, cut.spans[shard]) for shard in transport.local]
     source.drop_pages()
     source.parts = cut, parts
     return parts
@@ -75,17 +73,3 @@ def local_parts(source: Storage | Array, cut: Cut, transport: Transport) -> Sequ
 def _views(array: Array, cut: Cut, transport: Transport) -> list[Array]:
     spans, before = cut.spans, (slice(None),) * cut.axis
     return [array[(*before, slice(spans[shard].start, spans[shard].stop))] for shard in transport.local]
-
-
-def _part(whole: Storage, axis: int, span: range) -> Storage:
-    if isinstance(whole, QuantisedStorage):
-        if not span:
-            return Storage(np.empty([0 if a == axis else extent for a, extent in enumerate(whole.shape)], np.float32))
-        if (part := whole.part(axis, span)) is not None:
-            return part
-        return Storage(whole.peek().take(span, axis), exclusive=True)
-    view = whole.peek()[(*[slice(None)] * axis, slice(span.start, span.stop))]
-    if view.flags.c_contiguous:
-        whole.exclusive = False
-        return Storage(view, pager=whole.pager)
-    return Storage(paged_copy(view), exclusive=True)

@@ -16,7 +16,7 @@ from einloom._ir.storage import Storage
 from einloom._ir.types import TensorType
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import concat, iota, rename, reshape
-from einloom._tensor.devices import check_device
+from einloom._tensor.devices import device_name, from_gpu, placed
 from einloom._tensor.dynamic import DynamicExtent, as_extent, is_extent
 from einloom._tensor.operands import (
     as_names,
@@ -37,15 +37,17 @@ NamesArgument = str | Sequence[str] | None
 
 def tensor(data: Any, names: NamesArgument = None, dtype: Any = None, device: str | None = None) -> Tensor:
     """A tensor with a copy of `data`. An array keeps its dtype; Python floats become float32."""
-    check_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
     if not _holds_tensors(data):
+        if (resident := from_gpu(data)) is not None:
+            return tensor(Tensor(resident), names, dtype, device)
         array = to_array(data, wanted)
-        return Tensor(copied(array, as_names("tensor", names, array.shape)))
+        return Tensor(placed(copied(array, as_names("tensor", names, array.shape)), device))
     source = _stacked(data) if isinstance(data, list | tuple) else as_tensor(data)
     value = source._value if wanted is None else as_type(source, wanted)
     value_names = value.names if names is None else as_names("tensor", names, value.shape)
-    return Tensor(copied(value.stored().view(), value_names) if value.scope is None else rename(value, value_names))
+    on_host = value.scope is None and value.stored().device is None
+    return Tensor(placed(copied(value.stored().view(), value_names) if on_host else rename(value, value_names), device))
 
 
 def _holds_tensors(data: Any) -> bool:
@@ -70,10 +72,12 @@ def adopt(array: Array, names: NamesArgument = None, release: Callable[[], None]
 def full(
     shape: Any, fill_value: Operand, dtype: Any = None, *, names: NamesArgument = None, device: str | None = None
 ) -> Tensor:
-    check_device(device)
     value = value_of(fill_value) if dtype is None else as_type(fill_value, as_dtype(dtype))
     extents_ = as_shape("full", shape)
-    return Tensor(fit("full", value, TensorType(value.dtype, extents_, as_names("full", names, extents_))))
+    # Placed while it is one element, so that the device does the filling.
+    return Tensor(
+        fit("full", placed(value, device), TensorType(value.dtype, extents_, as_names("full", names, extents_)))
+    )
 
 
 def zeros(shape: Any, dtype: Any = None, *, names: NamesArgument = None, device: str | None = None) -> Tensor:
@@ -86,7 +90,13 @@ def ones(shape: Any, dtype: Any = None, *, names: NamesArgument = None, device: 
 
 def _full_like(x: Operand, fill_value: int, dtype: Any, names: NamesArgument) -> Tensor:
     like = value_of(x)
-    return full(like.shape, fill_value, like.dtype if dtype is None else dtype, names=names or like.names)
+    return full(
+        like.shape,
+        fill_value,
+        like.dtype if dtype is None else dtype,
+        names=names or like.names,
+        device=device_name(like),
+    )
 
 
 def zeros_like(x: Operand, dtype: Any = None, *, names: NamesArgument = None) -> Tensor:
@@ -106,7 +116,6 @@ def arange(
     names: NamesArgument = None,
     device: str | None = None,
 ) -> Tensor:
-    check_device(device)
     start, stop = (0, start) if stop is None else (start, stop)
     start, stop, step = [x.item() if isinstance(x, Tensor | np.ndarray) else x for x in (start, stop, step)]
     if step == 0:
@@ -124,7 +133,7 @@ def arange(
     value = ew.cast(iota((count,), 0, as_names("arange", names, (count,))), exact)
     value = value if step == 1 else ew.multiply(value, step)
     value = value if start == 0 else ew.add(value, start)
-    return Tensor(ew.cast(value, default if dtype is None else as_dtype(dtype)))
+    return Tensor(placed(ew.cast(value, default if dtype is None else as_dtype(dtype)), device))
 
 
 def eye(
@@ -136,7 +145,7 @@ def eye(
     names: NamesArgument = None,
     device: str | None = None,
 ) -> Tensor:
-    check_device(device)
     shape = as_shape("eye", (N, N if M is None else M))
     rows, columns = [iota(shape, axis, as_names("eye", names, shape)) for axis in (0, 1)]
-    return Tensor(ew.cast(ew.equal(ew.add(rows, as_extent(k)), columns), FLOAT32 if dtype is None else as_dtype(dtype)))
+    diagonal = ew.equal(ew.add(rows, as_extent(k)), columns)
+    return Tensor(placed(ew.cast(diagonal, FLOAT32 if dtype is None else as_dtype(dtype)), device))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from einloom._devices import dlpack
 from einloom._errors import DTypeError, ShapeError, caller_location, located
 from einloom._ir import dtypes
 from einloom._ir.builder import emit_one
@@ -43,8 +44,7 @@ def is_operand(x: object) -> bool:
 def to_array(data: Any, dtype: DType | None = None) -> Array:
     """`data` in NumPy, copied only if need be. Python floats become float32 unless `dtype` says otherwise."""
     try:
-        foreign = not hasattr(data, "__array__") and hasattr(data, "__dlpack__")
-        array = np.from_dlpack(data) if foreign else np.asarray(data)
+        array = _foreign_array(data) if dlpack.device_of(data) else np.asarray(data)
     except ValueError as error:
         raise shape_error(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
     if array.dtype.kind in "OSU":
@@ -56,6 +56,14 @@ def to_array(data: Any, dtype: DType | None = None) -> Array:
     elif dtype in INTEGERS and array.dtype.kind in "iu" and _only_python(data) and (array.astype(dtype) != array).any():
         raise dtype_error(f"an integer does not fit in {dtype}")
     return dtypes.convert(array, dtype)
+
+
+def _foreign_array(data: Any) -> Array:
+    if isinstance(data, Tensor):
+        return data.numpy()
+    if (device := dlpack.device_of(data)) != (dlpack.HOST, 0) and not hasattr(data, "__array__"):
+        raise dtype_error(f"this {type(data).__name__} lies on DLPack's device {device}; pass it through el.tensor")
+    return dlpack.described(data) if device == (dlpack.HOST, 0) else np.asarray(data)
 
 
 def _only_python(data: Any) -> bool:

@@ -10,8 +10,9 @@ import numpy as np
 from einloom._errors import DTypeError, ShapeError, TraceError, caller_location, located
 from einloom._ir.dtypes import BOOL, INTEGERS, Array, DType, as_dtype
 from einloom._ir.graph import Value
+from einloom._ir.storage import Storage
 from einloom._ops import elementwise as ew
-from einloom._tensor.devices import check_device
+from einloom._tensor import devices
 from einloom._tensor.dynamic import present_extent
 
 Axis: TypeAlias = int | str
@@ -77,21 +78,22 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        return "cpu"
+        return devices.device_name(self._value)
 
     def to(self, device: str) -> Tensor:
-        check_device(device)
-        return self
+        """The same values on "cpu", "cuda", "cuda:N" or "mlx"."""
+        value = devices.placed(self._value, device)
+        return self if value is self._value else Tensor(value)
 
-    def _concrete(self, use: str, way_out: str = "return it from the function and look at it outside") -> Array:
+    def _stored(self, use: str, way_out: str = "return it from the function and look at it outside") -> Storage:
         if self._value.scope is not None:
             message = f"{use} needs the values of {self._value.type}, but it is being traced and has none; {way_out}"
             raise TraceError(located(message, caller_location()))
-        return self._value.stored().view()
+        return self._value.stored()
 
     def numpy(self) -> Array:
         """The values as a read-only array."""
-        array = self._concrete("converting to NumPy").view()
+        array = self._stored("converting to NumPy").view().view()
         array.flags.writeable = False
         return array
 
@@ -99,7 +101,7 @@ class Tensor:
         return self._only_element("item()", "use it as a tensor, or mark the argument static")
 
     def _only_element(self, use: str, way_out: str) -> Any:
-        array = self._concrete(use, way_out)
+        array = self._stored(use, way_out).view()
         if array.size != 1:
             raise ShapeError(f"{use} needs one element, but {self._value.type} has {array.size}; reduce it first")
         return array.item()
@@ -108,12 +110,10 @@ class Tensor:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        # Consumers that predate DLPack 1.0 cannot be told that memory is read-only, so they get a copy.
-        array = self.numpy() if options.get("max_version") else self.numpy().copy()
-        return array.__dlpack__(**options)
+        return devices.export(self._stored("DLPack"), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0
+        return devices.dlpack_device(self._value)
 
     def __bool__(self) -> bool:
         return bool(self._only_element("Python control flow", "use el.where, or mark the argument static"))
@@ -136,10 +136,11 @@ class Tensor:
         if self._value.storage is None:
             return f"Tensor({self._value.type}, {'donated' if self._value.scope is None else 'traced'})"
         values = np.array2string(self.numpy(), separator=", ")
-        return f"Tensor({self._value.type},{chr(10) if self.ndim > 1 else ' '}{values})"
+        where = "" if self.device == "cpu" else f" on {self.device}"
+        return f"Tensor({self._value.type}{where},{chr(10) if self.ndim > 1 else ' '}{values})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return creation.tensor, (self.numpy(), self.names)
+        return creation.tensor, (self.numpy(), self.names, None, self.device)
 
     def __len__(self) -> int:
         if not self.ndim:

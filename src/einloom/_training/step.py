@@ -141,8 +141,7 @@ def trained_names(model: LanguageModel) -> frozenset[str]:
 
 
 def _compiled(model: LanguageModel, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> Jitted:
-    bounds = {"batch": MAX_ROWS, "seq": model._architecture.context_length, "target": _MAX_TARGETS}
-    return Jitted(function, donated=donated, bounds=bounds, sharding=model._sharding)
+    return model._jit(function, donated, batch=MAX_ROWS, seq=model._architecture.context_length, target=_MAX_TARGETS)
 
 
 def _widened(params: Params) -> Params:

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from einloom._devices.compiling import compile_graph
+from einloom._devices.device import Device
+from einloom._devices.names import find_device, first_device, opened
 from einloom._errors import ArgumentError, ShardingError
 from einloom._ir.builder import context, foreign_value
 from einloom._ir.extents import Symbol
-from einloom._ir.graph import Value
+from einloom._ir.graph import Graph, Value
 from einloom._ir.sharding import Sharding, planning, shard_count
-from einloom._ir.storage import Storage
+from einloom._ir.storage import Source, Storage
 from einloom._ir.types import TensorType
-from einloom._tensor.devices import check_device
 from einloom._tensor.operands import python_number, shape_error, to_array, weak
 from einloom._tensor.tensor import Tensor
 from einloom._transforms.tracing import (
@@ -32,8 +34,7 @@ from einloom._transforms.tracing import (
 from einloom._trees import Node, count_leaves, flatten_into, map_trees, rebuild
 
 if TYPE_CHECKING:
-    from einloom._runtime.compiled import Call, Compiled, Source
-    from einloom._runtime.sharded import Sharded, ShardedCall
+    from einloom._runtime.runnable import Prepared, Runnable
 
 _MOST_REMEMBERED = 4096
 _MOST_PROGRAMS = 256
@@ -52,12 +53,12 @@ def jit(
     Static arguments stay Python values. Donated ones may be overwritten by the results, and raise if used again.
     `dynamic` gives named axes an upper bound, up to which every extent runs the same machine code.
     `shard` splits named axes over a number of workers. Results stay split, and are gathered when they are read.
+    `device` is where it runs and leaves its results; by default, where the first resident tensor that it uses is.
     """
     require_callable("jit", f)
-    check_device(device)
     static, donated = as_numbers("static_argnums", static_argnums), as_numbers("donate_argnums", donate_argnums)
     bounds = dynamic_bounds(dynamic)
-    call = Jitted(f, static, donated, bounds, _sharding(shard, bounds)).call
+    call = Jitted(f, static, donated, bounds, _sharding(shard, bounds), device).call
 
     @functools.wraps(f, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
@@ -93,7 +94,7 @@ class _Seen(NamedTuple):
 
 
 class _Program(NamedTuple):
-    compiled: Compiled | Sharded
+    compiled: Runnable
     names: tuple[str, ...]  # of its symbols
     donated: list[int]
     result: Node
@@ -114,9 +115,10 @@ class Jitted:
         donated: tuple[int, ...] = (),
         bounds: Mapping[str, int] | None = None,
         sharding: Sharding | None = None,
+        device: str | None = None,
     ) -> None:
         self._function, self._static, self._donated, self._bounds = function, static, donated, bounds or {}
-        self._sharding = sharding
+        self._sharding, self._device, self._follows_arguments = sharding, find_device(device), device is None
         self._kinds: dict[_Kind, int] = {}
         self._seen: dict[Hashable, _Seen] = {}
         self._programs: dict[Hashable, _Program] = {}
@@ -125,7 +127,7 @@ class Jitted:
     def __call__(self, *args: Any) -> Any:
         return self.call(args, {})[0]
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Call | ShardedCall | None]:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Prepared | None]:
         """The result and, outside a trace, the call itself, which can run again on the very same memory."""
         static = self._static and positions("static_argnums", self._static, len(args))
         traced = tuple(with_arguments(args, static, [None] * len(static))) if static else args
@@ -136,7 +138,9 @@ class Jitted:
         leaves: list[Any] = []
         structure = flatten_into(traced, leaves), flatten_into(kwargs, leaves) if kwargs else None
         sources, seen = self._inspect(leaves)
-        key = structure, tuple([leaf.kind for leaf in seen]), static and tuple([_static_key(args[i]) for i in static])
+        device = first_device(sources) if opened and self._follows_arguments else self._device
+        statics = static and tuple([_static_key(args[i]) for i in static])
+        key = structure, tuple([leaf.kind for leaf in seen]), statics, device
         try:
             program = self._programs.get(key)
         except TypeError as error:
@@ -202,10 +206,7 @@ class Jitted:
         return extents
 
     def _compile(self, key: Any, args: Sequence[Any], static: Sequence[int], dynamic: Sequence[str]) -> _Program:
-        from einloom._runtime.compiled import Compiled  # loading LLVM is slow, and eager code never needs it
-        from einloom._runtime.sharded import Sharded
-
-        (of_args, of_kwargs), numbers, _ = key
+        (of_args, of_kwargs), numbers, _, device = key
         donated = positions("donate_argnums", self._donated, len(args))
         if set(donated) & set(static):
             raise ArgumentError("jit: an argument cannot be both static and donated")
@@ -227,12 +228,19 @@ class Jitted:
                 raise foreign_value(traced.captures[0])
             names = tuple(sorted(dynamic))
             leaves = [leaf for leaf, owner in enumerate(owners) if owner in donated]
-            parts = traced.graph, [Symbol(name, self._bounds[name]) for name in names], leaves
-            compiled = Sharded(*parts, self._sharding) if self._sharding else Compiled(*parts)
+            if device is None and opened and self._follows_arguments:
+                device = _device_of_constants(traced.graph)
+            symbols = [Symbol(name, self._bounds[name]) for name in names]
+            compiled = compile_graph(traced.graph, symbols, leaves, device, self._sharding)
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             program = self._programs[key] = _Program(compiled, names, leaves, traced.structure._node)
             return program
+
+
+def _device_of_constants(graph: Graph) -> Device | None:
+    used = [*(operand for operation in graph.operations for operand in operation.operands), *graph.outputs]
+    return first_device(value.storage for value in used)
 
 
 def _share_repeated(sources: Sequence[Source]) -> None:

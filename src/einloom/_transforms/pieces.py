@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from einloom._ir.graph import Value
-from einloom._ir.memory import address_of
 from einloom._ops.shapes import with_extent
 from einloom._runtime.split_storage import SplitStorage, joined
 from einloom._tensor.tensor import Tensor
@@ -25,8 +24,7 @@ def piecewise(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Ten
     return Tensor(joined(results, cut, results[0].names, transport))
 
 
-def addresses_of(tensor: Tensor) -> list[int | None]:
-    """Where the tensor or each of its local parts lies in memory; None for an empty one."""
+def addresses_of(tensor: Tensor) -> list[object]:
+    """Where the tensor or each of its local parts lies in memory."""
     storage = tensor._value.stored()
-    arrays = [part.backing() for part in (storage.own_parts if isinstance(storage, SplitStorage) else [storage])]
-    return [address_of(array) if array.size else None for array in arrays]
+    return [part.place() for part in (storage.own_parts if isinstance(storage, SplitStorage) else [storage])]

@@ -7,24 +7,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from einloom._devices.compiling import compile_graph
+from einloom._devices.device import Device, Resident
+from einloom._devices.names import find_device
 from einloom._errors import ArgumentError
 from einloom._ir.builder import foreign_value, replay, tracing
 from einloom._ir.dtypes import as_dtype
 from einloom._ir.extents import Extent, Symbol, as_symbol, evaluate, lower_bound, upper_bound
 from einloom._ir.graph import Graph, Value, types_of
 from einloom._ir.printer import format_graph
-from einloom._ir.storage import Block, Storage
+from einloom._ir.storage import Block, Source, Storage
 from einloom._ir.types import TensorType, bind_type
 from einloom._ir.verifier import verify
 from einloom._ops.shapes import rename
-from einloom._tensor.devices import check_device
 from einloom._tensor.operands import as_names, as_shape, dtype_error, shape_error, show
 from einloom._tensor.tensor import Tensor
 from einloom._transforms.tracing import conform, dynamic_bounds, leaf_tensor, make_dynamic, require_callable, trace_tree
 from einloom._trees import flatten
 
 if TYPE_CHECKING:
-    from einloom._runtime.compiled import Call, Source
+    from einloom._runtime.runnable import Prepared
 
 
 def spec(dtype: Any, shape: Any = None, names: Any = None, **sizes: int) -> TensorType:
@@ -107,16 +109,13 @@ def require_program(operation: str, program: object) -> None:
 def compile(program: Program, device: str = "cpu") -> Executable:
     """Machine code for a program."""
     require_program("compile", program)
-    check_device(device)
-    return Executable(program)
+    return Executable(program, find_device(device))
 
 
 class Executable:
-    def __init__(self, program: Program) -> None:
-        from einloom._runtime.compiled import Compiled  # loading LLVM is slow, and eager code never needs it
-
+    def __init__(self, program: Program, device: Device | None) -> None:
         self._program = program
-        self._compiled = Compiled(program._graph, program._symbols)
+        self._compiled = compile_graph(program._graph, program._symbols, device=device)
         self._arena_bytes = self._compiled.arena_bytes(tuple(symbol.bound for symbol in program._symbols))
 
     @property
@@ -144,7 +143,7 @@ class Executable:
                 tensor._value.storage.exclusive = False  # donating it later must not overwrite what runs read
         return Bound(self._prepare(arrays))
 
-    def _prepare(self, arrays: Sequence[Any]) -> Call:
+    def _prepare(self, arrays: Sequence[Any]) -> Prepared:
         binding = self._program._binding(arrays)
         sources: list[Source] = []
         for i, (given, value) in enumerate(zip(arrays, self._program._graph.inputs)):
@@ -164,13 +163,14 @@ class Executable:
 class Bound:
     """An executable with its arguments, results and arena all in place. Run it from one thread at a time."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Prepared) -> None:
         self._call = call
         for value in call.results:
-            array = value.stored().backing()
-            array[...] = 0
-            value.storage = Storage(Block(array, owned=False))
-            value.storage.volatile = True
+            if not isinstance(value.storage, Resident):
+                array = value.stored().backing()
+                array[...] = 0
+                value.storage = Storage(Block(array, owned=False))
+            value.stored().volatile, value.stored().exclusive = True, False
         self._outputs = tuple(map(Tensor, call.results))
 
     @property
@@ -179,4 +179,4 @@ class Bound:
         return self._outputs
 
     def run(self) -> None:
-        self._call.workspace.run()
+        self._call.run()

@@ -78,7 +78,8 @@ class Decoder(Architecture):
     def next_logits(
         self, params: Params, ids: Tensor, cache: list[LayerCache], start: Tensor
     ) -> tuple[Tensor, list[LayerCache]]:
-        p, positions = self.weights(params), start.expand_like(ids) + positions_of(ids)
+        # The maximum changes nothing, but shows a back end that no position is negative.
+        p, positions = self.weights(params), el.maximum(start, 0).expand_like(ids) + positions_of(ids)
         attention = [replace(plain, cache=own, start=start) for plain, own in zip(self._attention(positions), cache)]
         x = self._blocks(p, ids, positions, attention)
         return self._head(p, x[{"seq": -1}]), [layer.cache for layer in attention if layer.cache]

@@ -12,6 +12,7 @@ from einloom._checkpoints import layout
 from einloom._checkpoints.chat_template import Message, read_chat_template
 from einloom._checkpoints.checkpoint import Checkpoint
 from einloom._checkpoints.tokenizer import read_eos_ids, read_special_tokens
+from einloom._devices.device import Device
 from einloom._errors import DataError
 from einloom._generation.answer import Completion
 from einloom._generation.generator import Generator
@@ -32,9 +33,14 @@ class LanguageModel(Model[Decoder]):
     _ADAPTER_TASKS = ("CAUSAL_LM",)
 
     def __init__(
-        self, checkpoint: Checkpoint, architecture: Decoder, transport: Transport, quantize: str | None
+        self,
+        checkpoint: Checkpoint,
+        architecture: Decoder,
+        transport: Transport,
+        quantize: str | None,
+        device: Device | None,
     ) -> None:
-        super().__init__(checkpoint, architecture, transport, quantize)
+        super().__init__(checkpoint, architecture, transport, quantize, device)
         template, special = read_chat_template(checkpoint), read_special_tokens(checkpoint)
         self._prompts = PromptEncoder(
             self._tokenizer, template, special, architecture.vocab, architecture.context_length

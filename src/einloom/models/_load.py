@@ -11,7 +11,8 @@ from einloom._checkpoints.adapter import StoredAdapter, open_adapter
 from einloom._checkpoints.checkpoint import Checkpoint
 from einloom._checkpoints.sources import open_checkpoint
 from einloom._checkpoints.tensor_file import fingerprint
-from einloom._errors import ArgumentError, DeviceError
+from einloom._devices.names import find_device
+from einloom._errors import ArgumentError
 from einloom._ir.sharding import shard_count
 from einloom._partition.collectives import Threads
 from einloom._runtime.transports import transport_for
@@ -37,25 +38,22 @@ def load(
     """Open a Hugging Face checkpoint, given as a folder or a hub id, or a GGUF file.
 
     The result is a language model, a text encoder or an image classifier, as the checkpoint says. `quantize` is "q8_0"
-    or "q4_0". `adapter` is the folder of a LoRA adapter in PEFT's format. `shards` splits the model over threads or,
-    under `mpiexec`, over the ranks.
+    or "q4_0", and `device` "cpu", "cuda", "cuda:N" or "mlx". `adapter` is the folder of a LoRA adapter in PEFT's
+    format. `shards` splits the model over threads or, under `mpiexec`, over the ranks.
 
     A cached model loads without the network. No code from the checkpoint is run and no pickle is opened.
     """
     check_format(quantize)
-    for name, value, supported, error in (
-        ("precision", precision, "float32", ArgumentError),
-        ("device", device, "cpu", DeviceError),
-    ):
-        if value != supported:
-            raise error(f"{name}={value!r} is not supported by this version of einloom; leave {name} out")
+    if precision != "float32":
+        raise ArgumentError(f"{precision=} is not supported by this version of einloom; leave precision out")
+    accelerator = find_device(device)
     transport = Threads(1) if shard_count(shards) == 1 else transport_for(int(shards))
     stored_adapter = None if adapter is None else open_adapter(adapter)
     checkpoint = open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS)
     if transport.is_distributed:
         transport.agree(f"loads the checkpoint {_identity(checkpoint, stored_adapter)} with {quantize=}")
     architecture = read_architecture(checkpoint.settings(layout.CONFIG))
-    model = _kind(architecture)(checkpoint, architecture, transport, quantize)
+    model = _kind(architecture)(checkpoint, architecture, transport, quantize, accelerator)
     return model if stored_adapter is None else model._with_stored_adapter(stored_adapter)
 
 

@@ -19,8 +19,10 @@ from einloom._checkpoints.config import Config
 from einloom._checkpoints.files import as_path
 from einloom._checkpoints.tensor_file import Deferred
 from einloom._checkpoints.tokenizer import Tokenizer, read_tokenizer
-from einloom._errors import CheckpointError
+from einloom._devices.device import Device, moved
+from einloom._errors import CheckpointError, warn
 from einloom._generation.stepper import Params
+from einloom._ir.graph import Value
 from einloom._ir.sharding import Sharding
 from einloom._partition.collectives import Transport
 from einloom._tensor.creation import adopt
@@ -46,14 +48,20 @@ class Model(ABC, Generic[A]):
     _DOCUMENTS: ClassVar[tuple[str, ...]]  # a cached copy is complete once it is known whether it has these
     _ADAPTER_TASKS: ClassVar[tuple[str, ...]]  # PEFT's task types
 
-    def __init__(self, checkpoint: Checkpoint, architecture: A, transport: Transport, quantize: str | None) -> None:
-        settled, self._params, self._stored_names, self._other_heads = map_params(checkpoint, architecture, quantize)
+    def __init__(
+        self, checkpoint: Checkpoint, architecture: A, transport: Transport, quantize: str | None, device: Device | None
+    ) -> None:
+        settled, params, self._stored_names, self._other_heads = map_params(checkpoint, architecture, quantize)
         self._architecture = cast(A, settled)
         self._checkpoint, self._transport, self._quantize = checkpoint, transport, quantize
         self._adapter: Adapter | None = None
         self._config = Config(checkpoint.settings(layout.CONFIG).values)
         self._tokenizer = read_tokenizer(checkpoint)
         self._sharding = Sharding(transport.count, settled.split_axes) if transport.count > 1 else None
+        self._device = device
+        if device is not None and settled.weights_per_block > 1:
+            warn(f"{device.name} has no kernels for quantised weights, so it holds their values as float32")
+        self._params = self._placed(params)
         self._compile()
 
     @abstractmethod
@@ -105,12 +113,25 @@ class Model(ABC, Generic[A]):
         """Derivatives are checked in float64, so the pure functions take that too."""
         return conform_params(params, self._architecture, self._stored_names, (*WEIGHT_DTYPES, "float64"))
 
-    def _jit(self, function: Callable[..., Any], **bounds: int) -> Jitted:
-        return Jitted(function, bounds=bounds, sharding=self._sharding)
+    def _jit(self, function: Callable[..., Any], donated: tuple[int, ...] = (), **bounds: int) -> Jitted:
+        device = self._device.name if self._device else "cpu"
+        return Jitted(function, donated=donated, bounds=bounds, sharding=self._sharding, device=device)
+
+    def _placed(self, params: Params) -> Params:
+        """A sharded model's weights wait, so that only each rank's part reaches its device."""
+
+        def place(weight: Tensor) -> Tensor:
+            value = weight._value
+            if value.storage is None or value.storage.device is self._device:
+                return weight
+            storage = moved(value.storage, value.dtype, self._device, lazily=self._sharding is not None)
+            return Tensor(Value(value.type, None, storage))
+
+        return {name: place(weight) for name, weight in params.items()}
 
     def _with_params(self, params: Params) -> Self:
         model = copy.copy(self)
-        model._params = params
+        model._params = self._placed(params)
         return model
 
     def _save(self, folder: Path, dtype: np.dtype[Any] | None = None) -> None:

@@ -67,9 +67,7 @@ class _Row:
         self._row = Evaluation(code, kernel.body, position, len(kept) - 1, lanes, lambda _: None)
 
     def run(self) -> None:
-        passes: list[int] = []  # how many passes over the row must be complete before each term is known
-        for term in self._terms:
-            passes.append(max((passes[i] for i in term.operands), default=0) + (term.operation == "reduce"))
+        passes = self._kernel.body.passes()
         for done in range(max(passes) + 1):
             ready = [number for number, term in enumerate(self._terms) if passes[number] == done]
             if done:

@@ -1,0 +1,1 @@
+"""A graph as MLX operations."""

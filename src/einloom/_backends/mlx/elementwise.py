@@ -1,0 +1,111 @@
+"""The elementwise primitives in MLX, with NumPy's results at the edges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from einloom._ir.dtypes import ALL, BFLOAT16, BOOL, FLOAT64, FLOATS, INTEGERS, Array, DType, convert
+from einloom._ops.threefry import rounds
+
+Lazy = Any  # an mx.array
+
+# A GPU that lacks float64 can still hold its bits.
+DTYPES = {dtype: getattr(mx, "bool_" if dtype == BOOL else dtype.name) for dtype in ALL} | {FLOAT64: mx.int64}
+_CARRIERS: dict[DType, DType] = {BFLOAT16: np.dtype(np.uint16), FLOAT64: np.dtype(np.int64)}
+
+
+def from_numpy(array: Array) -> Lazy:
+    plain = mx.array(np.require(array, requirements=("C", "A")).view(_CARRIERS.get(array.dtype) or array.dtype))
+    return plain.reshape(-1).view(mx.bfloat16).reshape(array.shape) if array.dtype == BFLOAT16 else plain
+
+
+def to_numpy(x: Lazy, dtype: DType) -> Array:
+    return np.array(x.reshape(-1).view(mx.uint16) if dtype == BFLOAT16 else x).view(dtype).reshape(x.shape)
+
+
+def constant(array: Array) -> Lazy:
+    """mx.compile would print a scalar into its kernel's source, with too few digits, so none is ever made."""
+    return from_numpy(array.reshape(array.shape or (1,))).reshape(array.shape)
+
+
+def number(value: float, dtype: DType) -> Lazy:
+    return constant(convert(np.asarray(value), dtype))
+
+
+def cast(x: Lazy, source: DType, target: DType) -> Lazy:
+    if target == BOOL:
+        return x != 0
+    if source in FLOATS and target in INTEGERS:
+        wide, limits, whole = x.astype(mx.float32), np.iinfo(target), DTYPES[target]
+        edge = number(-float(limits.min), np.dtype(np.float32))
+        inside = mx.where(mx.abs(wide) < edge, wide, 0).astype(whole)
+        return mx.where(
+            wide >= edge, number(limits.max, target), mx.where(wide <= -edge, number(limits.min, target), inside)
+        )
+    return (x.astype(mx.float32) if target in FLOATS else x).astype(DTYPES[target])
+
+
+def _is_float(x: Lazy) -> bool:
+    return bool(mx.issubdtype(x.dtype, mx.floating))
+
+
+def _scale(a: Lazy, b: Lazy) -> Lazy:
+    product = a * b
+    return mx.where(mx.isnan(product) & ((a == 0) | (b == 0)), 0, product)
+
+
+def _sigmoid(x: Lazy) -> Lazy:
+    decay = mx.exp(-mx.abs(x))
+    return mx.where(x < 0, decay, 1) / (1 + decay)
+
+
+def _remainder(a: Lazy, b: Lazy) -> Lazy:
+    return mx.remainder(a, b if _is_float(a) else mx.where((b == 0) | (b == -1), 1, b))
+
+
+def _floor_divide(a: Lazy, b: Lazy) -> Lazy:
+    rest = _remainder(a, b)
+    if not _is_float(a):
+        # Towards zero first, where the subtraction cannot overflow and the division is exact.
+        traps, steps_down = (b == 0) | (b == -1), (rest != 0) & ((a < 0) != (b < 0))
+        exact = (a - mx.where(steps_down, rest - b, rest)) // mx.where(traps, 1, b)
+        return mx.where(traps, a * b, exact - steps_down.astype(a.dtype))
+    steps_down = (rest != 0) & ((a < 0) != (b < 0))
+    towards_zero = mx.remainder(mx.abs(a), mx.abs(b)) * mx.sign(a)
+    return mx.where(b == 0, a / b, mx.round((a - towards_zero) / b) - steps_down.astype(a.dtype))
+
+
+def _power(a: Lazy, b: Lazy) -> Lazy:
+    if _is_float(a):
+        return mx.power(a, b)
+    return mx.where((b < 0) & (mx.abs(a) != 1), 0, mx.power(a, mx.where(b < 0, b & 1, b)))
+
+
+def _random_bits(key: Lazy, counter: Lazy) -> Lazy:
+    def words(x: Lazy) -> tuple[Lazy, Lazy]:
+        return x.astype(mx.uint32), (x >> 32).astype(mx.uint32)
+
+    low, high = rounds(words(key), words(counter), lambda x, bits: (x << bits) | (x >> (32 - bits)))
+    return low.astype(mx.int64) | (high.astype(mx.int64) << 32)
+
+
+_SAME_NAME = "add subtract negative multiply divide maximum minimum abs floor exp log log1p sqrt rsqrt tanh erf sin cos"
+FUNCTIONS: dict[str, Callable[..., Lazy]] = {
+    **{name: getattr(mx, name) for name in f"{_SAME_NAME} equal not_equal less less_equal where".split()},
+    "scale": _scale,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "power": _power,
+    "sign": lambda x: mx.where(x != x, x, mx.sign(x)),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "and": mx.bitwise_and,
+    "or": mx.bitwise_or,
+    "xor": mx.bitwise_xor,
+    "invert": lambda x: ~x,
+    "random_bits": _random_bits,
+}

@@ -1,0 +1,153 @@
+"""The composites that mx.fast has kernels for: attention, norms and RoPE."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from einloom._backends.mlx.elementwise import Lazy, number
+from einloom._control.chunked_loss import chunk_losses
+from einloom._ir.builder import context, emit
+from einloom._ir.dtypes import FLOAT32, INT32, INTEGERS
+from einloom._ir.extents import lower_bound
+from einloom._ir.graph import Graph, Operation, Value
+from einloom._ir.primitive import Composite, Primitive
+from einloom._ir.types import TensorType
+from einloom._lowering.legalize import legalize
+from einloom._ops import elementwise as ew
+from einloom._ops import shapes
+from einloom._ops.attention import Attention
+from einloom._ops.layers import Normalize, Rope
+from einloom._passes.simplify import simplify, uniform_value
+
+Producers = Mapping[Value, Operation]
+
+
+@dataclass(frozen=True)
+class RopeAt(Primitive):
+    """RoPE from `(x, positions, frequencies)`, which is how mx.fast.rope takes it. No position is negative."""
+
+    name = "rope_at"
+    foldable = False
+    interleaved: bool
+
+    def infer(self, x: TensorType, *_: TensorType) -> TensorType:
+        return x
+
+
+def for_mlx(graph: Graph) -> Graph:
+    return simplify(
+        chunk_losses(graph), lambda composite: isinstance(composite, Attention | Normalize | Rope), _rewrite
+    )
+
+
+def _rewrite(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:
+    if not isinstance(primitive, Composite):
+        return legalize(primitive, operands)
+    x = operands[0]
+    if x.dtype == FLOAT32 and all(lower_bound(extent) > 0 for operand in operands for extent in operand.shape):
+        if isinstance(primitive, Rope):
+            assert context.builder is not None
+            if found := _positions_and_frequencies(operands[1], operands[2], context.builder.producers):
+                return emit(RopeAt(primitive.interleaved), x, *found)
+        elif not isinstance(primitive, Normalize) or primitive.axes == (x.rank - 1,):
+            return None
+    return primitive.decompose(*operands)
+
+
+def _origin(value: Value, axes: Sequence[int], producers: Producers) -> tuple[Value, list[int]]:
+    """What `value` is a broadcast or transposition of, and which of `axes` each of its own has become."""
+    while value in producers:
+        match producers[value].primitive:
+            case shapes.Broadcast(_, own):
+                axes = [axes[axis] for axis in own]
+            case shapes.Permute(order):
+                axes = [axes[axis] for axis in shapes.inverse(order)]
+            case _:
+                break
+        value = producers[value].operands[0]
+    return value, list(axes)
+
+
+def _positions_and_frequencies(cos: Value, sin: Value, producers: Producers) -> tuple[Value, Value] | None:
+    """If the tables are the cosine and sine of whole positions times one frequency for each pair of features."""
+    last, angles = cos.rank - 1, []
+    for table, function in ((cos, ew.cos), (sin, ew.sin)):
+        source, axes = _origin(table, range(cos.rank), producers)
+        if source not in producers or producers[source].primitive is not function:
+            return None
+        angles.append(_origin(producers[source].operands[0], axes, producers))
+    angle, axes = angles[0]
+    if angles[0] != angles[1] or angle not in producers or producers[angle].primitive is not ew.multiply:
+        return None
+    factors = [_origin(factor, axes, producers) for factor in producers[angle].operands]
+    for (frequencies, along), (floats, spread) in (factors, factors[::-1]):
+        if along == [last] and last not in spread and floats in producers:
+            made = producers[floats]
+            if isinstance(made.primitive, ew.Cast) and _is_position(made.operands[0], producers):
+                ordered = shapes.permute(made.operands[0], sorted(range(len(spread)), key=spread.__getitem__))
+                return shapes.broadcast(ew.cast(ordered, INT32), cos.shape[:-1], sorted(spread)), frequencies
+    return None
+
+
+def _is_position(value: Value, producers: Producers) -> bool:
+    """Whether these are integers that cannot be negative, since Metal's kernel takes them as unsigned."""
+    if value.dtype not in INTEGERS or value not in producers:
+        return False
+    primitive, operands = producers[value].primitive, producers[value].operands
+    if primitive is ew.maximum:
+        return value.dtype == INT32 and any(uniform_value(x, producers) == 0 for x in operands)
+    if primitive is ew.add or isinstance(primitive, ew.Cast | shapes.Broadcast | shapes.Permute | shapes.Reshape):
+        return all(_is_position(operand, producers) for operand in operands)
+    return isinstance(primitive, shapes.Iota)
+
+
+def rope(primitive: RopeAt, x: Lazy, positions: Lazy, frequencies: Lazy) -> Lazy:
+    """Each position is an entry of the batch, with an offset of its own."""
+    leading = max((axis + 1 for axis, extent in enumerate(positions.shape) if extent > 1), default=0)
+    offsets = mx.broadcast_to(positions, (*x.shape[:leading], *positions.shape[leading:])).reshape(-1)
+    rows = x.reshape(offsets.size, -1, 1, x.shape[-1])
+    options = {"traditional": primitive.interleaved, "base": None, "scale": 1.0}
+    return mx.fast.rope(rows, x.shape[-1], offset=offsets, freqs=1 / frequencies, **options).reshape(x.shape)
+
+
+def normalize(primitive: Normalize, x: Lazy) -> Lazy:
+    return (
+        mx.fast.layer_norm(x, None, None, primitive.eps)
+        if primitive.centred
+        else mx.fast.rms_norm(x, None, primitive.eps)
+    )
+
+
+def attention(primitive: Attention, operands: Sequence[Lazy]) -> Lazy:
+    """Queries, keys and values have their full shapes. The rest may have 1 along axes where they do not vary."""
+    q, k, v, limit, bias, segments, _ = primitive.unpack(operands)
+    shared, groups, keys = k.shape[:-2], q.shape[k.ndim - 2 : -2], mx.arange(k.shape[-2])
+    # An unfilled cache may hold anything, and a weight of zero would not cancel NaN.
+    filled = keys[:, None] < limit.max(axis=tuple(range(len(shared), limit.ndim))).reshape(
+        *limit.shape[: len(shared)], 1, 1
+    )
+    k, v = (mx.where(filled, x.astype(mx.float32), 0) for x in (k, v))
+    mask = keys < limit[..., None]
+    if segments is not None:
+        of_keys = mx.expand_dims(segments[1], tuple(range(len(shared), q.ndim - 1)))
+        mask = mask & (segments[0][..., None] == of_keys)
+    never = number(-math.inf, FLOAT32)
+    if bias is not None:
+        mask = mask & bias if bias.dtype == mx.bool_ else mx.where(mask, bias.astype(mx.float32), never)
+    sees_any = (mask if mask.dtype == mx.bool_ else mask != never).any(axis=-1, keepdims=True)
+
+    def as_four_axes(x: Lazy, heads: Sequence[int], rows: int) -> Lazy:
+        whole = mx.broadcast_to(x, (*shared, *heads, rows, x.shape[-1]))
+        return whole.reshape(math.prod(shared), math.prod(heads), rows, x.shape[-1])
+
+    own = mask.shape[len(shared) : -2]
+    mask = as_four_axes(mask, groups if math.prod(own) > 1 else own, q.shape[-2])
+    k, v = (as_four_axes(x, (), x.shape[-2]) for x in (k, v))
+    result = mx.fast.scaled_dot_product_attention(
+        as_four_axes(q, groups, q.shape[-2]), k, v, scale=primitive.scale, mask=mask
+    )
+    return mx.where(sees_any, result.reshape(*q.shape[:-1], v.shape[-1]), 0)

@@ -1,0 +1,1 @@
+"""Accelerators: which one a tensor lives on, and running programs there."""

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, through the CUDA driver, NVRTC and cuBLAS."""

@@ -1,0 +1,34 @@
+import gc
+
+import pytest
+
+import einloom as el
+from tests.support import cuda_emulator
+
+
+@pytest.fixture(scope="package")
+def emulator(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        driver = cuda_emulator.install(tmp_path_factory.mktemp("emulator"), patch)
+        yield driver
+        gc.collect()
+
+
+@pytest.fixture(params=["cuda:0", "mlx"])
+def device(request):
+    """No test may leave a buffer alive. With --hardware, CUDA is the real one."""
+    name, hardware = request.param, request.config.getoption("--hardware")
+    if name == "cuda:0" and not hardware:
+        request.getfixturevalue("emulator")
+    if name == "mlx" and hardware and not pytest.importorskip("mlx.core").metal.is_available():
+        pytest.skip("this is no Apple GPU")
+    try:
+        before = el.memory_stats(name)
+    except el.DeviceError as error:
+        if not hardware:
+            raise
+        pytest.skip(str(error))
+    yield name
+    if el.memory_stats(name) != before:
+        gc.collect()
+    assert el.memory_stats(name) == before

@@ -1,0 +1,78 @@
+"""A kernel's CUDA C, compiled by g++ and run on the CPU."""
+
+import ctypes
+import re
+import subprocess
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+_COMPILER = ["g++", "-std=c++20", "-shared", "-fPIC", "-w", "-pipe"]
+_CHECKED = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0"]
+_EXPORTS = """
+extern "C" {
+extern char __ehdr_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
+void entry(const void* words) { kernel(*(const Words*)words); }
+extern const void* const layout[] = {__ehdr_start, _end, (const void*)sizeof(Words)};
+}
+"""
+
+
+class Fault(AssertionError):
+    """What a real GPU would refuse, or get wrong. It is no einloom error, so nothing can swallow it."""
+
+
+def require(condition, problem):
+    if not condition:
+        raise Fault(problem)
+
+
+class Compiler:
+    def __init__(self, folder):
+        self._folder, self._count = folder, 0
+        subprocess.run([*_COMPILER, "-O2", _HERE / "runtime.cpp", "-o", folder / "runtime.so"], check=True)
+        self.runtime = ctypes.CDLL(str(folder / "runtime.so"), ctypes.RTLD_GLOBAL)
+        self.runtime.run.restype = ctypes.c_char_p
+
+    def start(self, text):
+        """Returns a function that waits for the kernel."""
+        self._count += 1
+        path = self._folder / f"{self._count}.so"
+        path.with_suffix(".cpp").write_text(text.replace('extern "C" __global__', "__global__") + _EXPORTS)
+        options = [
+            "-O1",
+            "-fno-gnu-unique",
+            "-Wl,-Bsymbolic",
+            "-fvisibility-inlines-hidden",
+            "-include",
+            _HERE / "builtins.h",
+        ]
+        process = subprocess.Popen([*_COMPILER, *_CHECKED, *options, path.with_suffix(".cpp"), "-o", path])
+
+        def finish():
+            require(process.wait() == 0, f"g++ refuses {path.with_suffix('.cpp')}")
+            return Kernel(self.runtime, ctypes.CDLL(str(path)), int(re.search(r"__launch_bounds__\((\d+)\)", text)[1]))
+
+        return finish
+
+
+class Kernel:
+    def __init__(self, runtime, library, most_threads):
+        self._runtime, self._library, self.most_threads, self._runs = runtime, library, most_threads, 0
+        *self._module, self.word_bytes = (ctypes.c_int64 * 3).in_dll(library, "layout")
+
+    def run(self, heap, blocks, threads, words):
+        """Every other run takes blocks and threads backwards, since a GPU promises no order."""
+        self._runs += 1
+        parameters, entry = ctypes.create_string_buffer(words), ctypes.cast(self._library.entry, ctypes.c_void_p).value
+        fields = (
+            entry,
+            ctypes.addressof(parameters),
+            *self._module,
+            *heap.layout,
+            len(words),
+            blocks,
+            threads,
+            self._runs % 2,
+        )
+        fault = self._runtime.run((ctypes.c_int64 * len(fields))(*fields))
+        require(fault is None, fault and fault.decode())

@@ -83,10 +83,11 @@ def test_threads_is_set_before_the_model_loads(tmp_path, monkeypatch):
 
 
 def test_info_prints_every_fact():
+    from einloom._devices.names import describe_devices
     from einloom._runtime.host import describe
 
     lines = run("info").stdout.splitlines()
-    assert len(lines) == len(describe()) > 0
+    assert len(lines) == len(describe() | describe_devices()) > 0
     assert all(
         line.startswith(label) and line.endswith(value) for line, (label, value) in zip(lines, describe().items())
     )

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from transformers import AutoModelForCausalLM
 
 import einloom as el
-from benchmarks.harness import MODEL, Comparison, interleave, prompt, rate, seconds
-
-PREFILLED = 512
-DECODED = 64
-
-Generate = Callable[[list[int], int], list[int]]
-
-
-def prefill_seconds(generate: Generate) -> float:
-    return seconds(lambda: generate(prompt(PREFILLED), 1))
-
-
-def decode_seconds(generate: Generate) -> float:
-    """For the tokens after the first, which belongs to the prompt."""
-    return seconds(lambda: generate(prompt(16), DECODED + 1)) - seconds(lambda: generate(prompt(16), 1))
+from benchmarks.harness import (
+    DECODED,
+    MODEL,
+    PREFILLED,
+    Comparison,
+    decode_seconds,
+    interleave,
+    prefill_seconds,
+    prompt,
+    rate,
+)
 
 
 def compare(device: str = "cpu", peer_device: str = "cpu") -> Iterator[Comparison]:

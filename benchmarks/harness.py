@@ -12,7 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PREFILLED = 512
+DECODED = 64
 _SETTLE_SECONDS = 0.3  # for the other side's threads to stop spinning
+
+Generate = Callable[[list[int], int], list[int]]
 
 
 @dataclass
@@ -41,6 +45,15 @@ def seconds(function: Callable[[], object]) -> float:
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
+
+
+def prefill_seconds(generate: Generate) -> float:
+    return seconds(lambda: generate(prompt(PREFILLED), 1))
+
+
+def decode_seconds(generate: Generate) -> float:
+    """For the tokens after the first, which belongs to the prompt."""
+    return seconds(lambda: generate(prompt(16), DECODED + 1)) - seconds(lambda: generate(prompt(16), 1))
 
 
 def interleave(ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> tuple[list[float], list[float]]:

@@ -19,13 +19,14 @@ from einloom._cli.evaluate import evaluate
 from einloom._cli.finetune import finetune
 from einloom._cli.generate import generate
 from einloom._cli.info import info
+from einloom._cli.inspect import inspect
 from einloom._cli.merge import merge
 from einloom._cli.options import debug_option, debugging
 from einloom._cli.plan import plan
 from einloom._cli.terminal import harmless, note
 from einloom._errors import Error
 
-_COMMANDS = generate, chat, embed, classify, finetune, evaluate, merge, plan, info
+_COMMANDS = generate, chat, embed, classify, finetune, evaluate, merge, plan, inspect, info
 _FAILED = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

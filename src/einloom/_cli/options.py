@@ -56,10 +56,13 @@ class ModelLoader:
     def image_classifier(self) -> ImageClassifier:
         return cast("ImageClassifier", self._able_to("classify"))
 
-    def _able_to(self, task: str) -> object:
+    def any_model(self) -> Any:
         from einloom.models import load
 
-        model = load(**vars(self))
+        return load(**vars(self))
+
+    def _able_to(self, task: str) -> object:
+        model = self.any_model()
         getattr(model, task)  # another kind of model raises an error that says what it can do
         return model
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 import click
 
 from einloom._cli.options import debug_option, quantize_option
+from einloom._cli.terminal import aligned
 
 if TYPE_CHECKING:
     from einloom.parallel._model_plan import ModelPlan
@@ -54,9 +54,4 @@ def _tables(plan: ModelPlan, context: int) -> str:
     memory = [("shard", f"weights ({plan.dtype})", f"KV cache ({context:,} tokens)")]
     for shard, (weights, per_token) in enumerate(zip(plan.weights, plan.kv_cache_per_token)):
         memory.append((str(shard), f"{weights / 1e6:,.1f} MB", f"{per_token * context / 1e6:,.1f} MB"))
-    return f"{_aligned(list(dict.fromkeys(layers)))}\n\n{_aligned(memory)}"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return f"{aligned(list(dict.fromkeys(layers)))}\n\n{aligned(memory)}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -15,6 +15,7 @@ from einloom import Tensor
 from einloom._checkpoints.borrowing import borrowed
 from einloom._generation.kv_cache import CacheShape, KVCache, LayerCache
 from einloom._ir.sharding import Sharding
+from einloom._runtime.runnable import Prepared
 from einloom._tensor.creation import adopt
 from einloom._transforms.jit import Jitted
 
@@ -54,7 +55,7 @@ class _Step(NamedTuple):
     start: NDArray[np.int32]
     logits: Tensor
     likeliest: Tensor
-    again: Callable[[], None]
+    call: Prepared
 
 
 class Stepper:
@@ -87,7 +88,7 @@ class Stepper:
             last = cache.last_step
             if isinstance(last, _Step) and last.params is params and last.ids.shape == (len(ids), len(ids[0])):
                 last.ids[...], last.start[...] = ids, lengths
-                last.again()
+                last.call.run()
             else:
                 last = self._call(params, cache, np.array(ids, np.int32), np.array(lengths, np.int32))
             for row, new in zip(cache.tokens, ids):
@@ -98,12 +99,19 @@ class Stepper:
             raise
         return Prediction(last.logits, borrowed(last.likeliest).tolist())
 
+    def sample_calls(self, params: Params, tokens: int) -> Iterator[tuple[str, Prepared]]:
+        """A prefill and the decoding step after it, each ready to run again."""
+        cache, tokens = KVCache(self.cache_shape), min(tokens, self.cache_shape.context_length - 1)
+        for name, start, count in ((f"prefill of {tokens}", 0, tokens), (f"decoding after {tokens}", tokens, 1)):
+            cache.reserve(tokens + 1)
+            yield name, self._call(params, cache, np.ones((1, count), np.int32), np.array([start], np.int32)).call
+
     def _call(self, params: Params, cache: KVCache, ids: NDArray[np.int32], start: NDArray[np.int32]) -> _Step:
         cache.last_step, before = None, cache.addresses()
         arguments = params, cache.layers, adopt(ids, ("batch", "seq")), adopt(start, ("batch",))
         (logits, likeliest, cache.layers), call = self._step.call(arguments, {})
         assert call is not None
-        step = _Step(params, ids, start, logits, likeliest, call.run)
+        step = _Step(params, ids, start, logits, likeliest, call)
         # Passing hundreds of weights costs a tenth of a token, so a step that updated the cache in place is kept.
         cache.last_step = step if ids.shape[1] == 1 and cache.addresses() == before else None
         return step

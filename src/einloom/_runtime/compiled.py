@@ -23,8 +23,8 @@ Layouts: TypeAlias = tuple[Panels | None, ...]
 class _Variant:
     """The program for one choice of layouts."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
+    def __init__(self, graph: Graph, schedule: Schedule) -> None:
+        self.graph, self.schedule = graph, schedule
         self.idle: list[Workspace] = []  # one for each thread that has called it at the same time
         plan = schedule.plan
         positions = {buffer: i for i, buffer in enumerate(plan.inputs)}
@@ -62,7 +62,9 @@ class Compiled:
     def _variant(self, layouts: Layouts) -> _Variant:
         if layouts not in self._variants:
             plan = self._lowered.plan(layouts, self._donated)
-            self._variants[layouts] = _Variant(Schedule(plan, self._target, self._pool, self._symbols))
+            self._variants[layouts] = _Variant(
+                self._lowered.graph, Schedule(plan, self._target, self._pool, self._symbols)
+            )
         return self._variants[layouts]
 
     def _layouts(self, states: Sequence[Panels | bool]) -> Layouts:

@@ -7,6 +7,7 @@ extents and task counts. The table only holds positions in the frame, so one tab
 from __future__ import annotations
 
 import ctypes
+import time
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -170,16 +171,16 @@ class Workspace:
         self._job_address = ctypes.addressof(self._job)
         self._job[Job.TABLE], self._job[Job.STEPS] = address_of(schedule.table), len(schedule.table)
         self._memory = allocate_region(0, "")
-        self._sizing: Sizing | None = None
+        self.sizing: Sizing | None = None
         self._frame: Any = None
 
     def prepare(self, sizing: Sizing, addresses: list[int]) -> None:
-        if sizing is not self._sizing:
+        if sizing is not self.sizing:
             self._resize(sizing)
         self._frame[ERROR_WORDS : self._first_slot] = addresses
 
     def _resize(self, sizing: Sizing) -> None:
-        self._sizing = None
+        self.sizing = None
         needed = sizing.arena_bytes + sizing.scratch_bytes * self._pool.threads + ALIGNMENT
         if needed > self._memory.size:
             self._memory = allocate_region(0, "")  # so that the old and the new are never held together
@@ -192,7 +193,7 @@ class Workspace:
         self._job[Job.FRAME] = ctypes.addressof(self._frame)
         self._job[Job.SCRATCH], self._job[Job.SCRATCH_BYTES] = start + sizing.arena_bytes, sizing.scratch_bytes
         self._host_calls.bind(ctypes.addressof(self._frame), sizing.binding)
-        self._sizing, self._parallel = sizing, sizing.parallel
+        self.sizing, self._parallel = sizing, sizing.parallel
 
     def run(self) -> None:
         self._frame[0] = 0
@@ -202,3 +203,17 @@ class Workspace:
             if failure == HOST_FAILURE:
                 raise self._host_calls.take_failure(ctypes.addressof(self._frame))
             raise self._checks[failure - 1].error(index, low, high)
+
+    def time_parts(self, lengths: Sequence[int]) -> list[float]:
+        """Run the table in consecutive parts of these lengths, and give the seconds that each took."""
+        job, seconds = self._job, []
+        whole = job[Job.TABLE], job[Job.STEPS]
+        try:
+            for length in lengths:
+                job[Job.STEPS], start = length, time.perf_counter()
+                self._pool.run(self._job_address, self._parallel)
+                seconds.append(time.perf_counter() - start)
+                job[Job.TABLE] += length * Entry.WORDS * INT64.itemsize
+        finally:
+            job[Job.TABLE], job[Job.STEPS] = whole
+        return seconds

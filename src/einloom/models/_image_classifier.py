@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from einloom._checkpoints import layout
 from einloom._checkpoints.images import ImageSource, Preprocessor, read_preprocessor
 from einloom._errors import CheckpointError, DTypeError, ShapeError
 from einloom._generation.options import positive_count
+from einloom._runtime.runnable import Prepared
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._vit import Vit
 
@@ -28,6 +29,10 @@ class ImageClassifier(Model[Vit]):
     def _compile(self) -> None:
         self._logits = self._jit(self._architecture.logits, batch=MAX_BATCH)
         self._hidden_states = self._jit(self._architecture.hidden_states, batch=MAX_BATCH)
+
+    def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
+        pixels = self._named(np.zeros((1, self._architecture.channels, *self._architecture.image), np.float32))
+        yield "an image", self._hidden_states.call((self._params, pixels), {})[1]
 
     def classify(self, image: ImageSource, top: int = 5) -> list[tuple[str, float]]:
         """The `top` likeliest labels of a path or a PIL image, each with its probability."""

@@ -20,6 +20,7 @@ from einloom._generation.options import Options, stop_strings
 from einloom._generation.prompts import PromptEncoder, as_lists, is_prompt_list
 from einloom._generation.stepper import Stepper
 from einloom._partition.collectives import Transport
+from einloom._runtime.runnable import Prepared
 from einloom.models._decoder import Decoder
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._token_ids import named_ids, named_labels
@@ -51,6 +52,9 @@ class LanguageModel(Model[Decoder]):
         decoder = self._architecture
         self._stepper = Stepper(decoder, self._sharding)
         self._logits = self._jit(decoder.logits, batch=MAX_BATCH, seq=decoder.context_length)
+
+    def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
+        return self._stepper.sample_calls(self._params, tokens)
 
     @property
     def _generator(self) -> Generator:

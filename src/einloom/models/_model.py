@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVar, cast
 
@@ -25,6 +25,7 @@ from einloom._generation.stepper import Params
 from einloom._ir.graph import Value
 from einloom._ir.sharding import Sharding
 from einloom._partition.collectives import Transport
+from einloom._runtime.runnable import Prepared
 from einloom._tensor.creation import adopt
 from einloom._transforms.jit import Jitted
 from einloom.models._adapter import Adapter, attach_new, attach_stored, fold
@@ -67,6 +68,10 @@ class Model(ABC, Generic[A]):
     @abstractmethod
     def _compile(self) -> None:
         """Make the architecture's compiled functions, which take the weights as an argument."""
+
+    @abstractmethod
+    def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
+        """The model's main work on made-up input, by name, for profiling."""
 
     @property
     def config(self) -> Config:

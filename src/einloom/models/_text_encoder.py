@@ -18,6 +18,7 @@ from einloom._checkpoints.tokenizer import require_tokenizer
 from einloom._errors import DTypeError
 from einloom._generation.options import positive_count
 from einloom._generation.prompts import check_token_range
+from einloom._runtime.runnable import Prepared
 from einloom._tensor.creation import adopt
 from einloom.models._bert import Bert
 from einloom.models._model import MAX_BATCH, Model
@@ -42,6 +43,11 @@ class TextEncoder(Model[Bert]):
         bert = self._architecture
         self._hidden_states = self._jit(bert.hidden_states, batch=MAX_BATCH, seq=bert.context_length)
         self._packed_states = self._jit(bert.packed_states, seq=max(bert.context_length, _PACK_TOKENS))
+
+    def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
+        tokens = min(tokens, self._architecture.context_length)
+        columns = (adopt(x.astype(np.int32), "seq") for x in (np.zeros(tokens), np.arange(tokens), np.zeros(tokens)))
+        yield f"a text of {tokens}", self._packed_states.call((self._params, *columns), {})[1]
 
     def embed(self, texts: str | Iterable[str], batch_size: int = 32) -> NDArray[np.float32]:
         """A vector for each text, pooled as the checkpoint says: [n, dim], or [dim] for one string.

@@ -41,10 +41,10 @@ class Pointer(NamedTuple):
     def store(self, value: Val, stride: Index = 1) -> None:
         self.store_bits(encode(value, self.dtype), stride)
 
-    def prefetch(self) -> None:
-        """A hint, which never faults."""
+    def prefetch(self, level: int) -> None:
+        """A hint, which never faults. A stream from memory is best brought only as far as the L2 cache."""
         code = self.address.code
-        code.run("llvm.prefetch.p0", [self.address, *[code.constant(option, I32) for option in (0, 3, 1)]])
+        code.run("llvm.prefetch.p0", [self.address, *[code.constant(option, I32) for option in (0, 4 - level, 1)]])
 
 
 def decode(bits: Val, dtype: DType) -> Val:

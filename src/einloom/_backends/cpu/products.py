@@ -42,7 +42,7 @@ from einloom._backends.cpu.tiles import Matrix, Tile, pack_lines, pack_matrix
 from einloom._ir.quantised import BLOCK, WORD_BYTES
 from einloom._lowering.kernels import Argument, PackKernel, ProductKernel, Ref, Size
 
-_LOOK_AHEAD_BYTES = 512
+_LOOK_AHEAD_BYTES = 1024
 
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
@@ -255,7 +255,7 @@ class _Product:
                 continue
             for k in code.range(0, depth):
                 source, target = left.at(0, k).start, self._strip.at(k * STRIP_LANES)
-                source.at(3 * tile).prefetch()
+                source.at(3 * tile).prefetch(level=1)
                 for first, count in ((0, 4), (4, tile - 4)):
                     target.at(first).store(widened(source.at(first).load(count), target.dtype))
         return Matrix(self._strip, 1, STRIP_LANES)
@@ -266,7 +266,8 @@ class _Product:
         vectors = code.target.tile_vectors
         for single in code.branches(m <= 1):
             if single:
-                self._stream(block, result, 1, STREAMS if vectors < 4 and not self._integers else 2)
+                # One sequential stream is read fastest. More are only for enough chains of multiply-adds.
+                self._stream(block, result, 1, STREAMS if vectors < 4 and not self._integers else 1)
                 continue
             for few in code.branches(m <= 3):
                 self._stream(block, result, *((3, 1 if self._integers else 2) if few else (code.target.tile_rows, 1)))

@@ -75,7 +75,7 @@ def _multiply(code: Code, tile: _Tile) -> None:
         panels = [panel.at(block * size) for panel in tile.panels]
         for panel in panels if tile.prefetches else ():
             for line in range(0, size, CACHE_LINE):
-                panel.at(_LOOK_AHEAD_BYTES + line).prefetch()
+                panel.at(_LOOK_AHEAD_BYTES + line).prefetch(level=2)
         totals = [
             [_field(row, BLOCK + 4, lanes) if dot.offset else code.constant(0, I32, lanes)] * len(columns)
             for row in rows

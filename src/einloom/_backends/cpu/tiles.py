@@ -59,7 +59,7 @@ def _multiply(code: Code, tile: Tile, starts: Sequence[Pointer]) -> None:
         if count == unrolled:
             for panel in tile.panels if tile.look_ahead else ():
                 for line in range(0, count * width, CACHE_LINE // panel.dtype.itemsize):
-                    panel.at((first + tile.look_ahead) * tile.panel_stride + line).prefetch()
+                    panel.at((first + tile.look_ahead) * tile.panel_stride + line).prefetch(level=2)
         for k in (first + i for i in range(count)):
             factors = [widened(column.at(k * tile.panel_stride).load(lanes), dtype) for column in columns]
             for start, totals in zip(starts, sums):

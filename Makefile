@@ -28,6 +28,7 @@ lint: $(VENV)/development
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/engines
+	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks
 
 $(VENV)/product: pyproject.toml

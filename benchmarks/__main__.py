@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-NAMES = ("matmul", "generation", "engines", "startup", "training", "sharding", "accuracy")
+NAMES = ("matmul", "kernels", "generation", "engines", "encoder", "startup", "training", "sharding", "accuracy")
 # Some machines set these to work around old OpenBLAS builds. They would slow the peer down.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 

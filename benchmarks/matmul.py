@@ -27,4 +27,4 @@ def _product(a: np.ndarray, b: np.ndarray) -> Comparison:
         rounds=7,
     )
     work = f"matmul {len(a)} × {len(b)} × {b.shape[1]}"
-    return Comparison(work, "NumPy", *timings, rate(2e-9 * a.size * b.shape[1], "GFLOP/s"), goal=0.9)
+    return Comparison(work, "NumPy", *timings, rate(2e-9 * a.size * b.shape[1], "GFLOP/s"), goal=0.95)

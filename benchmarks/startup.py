@@ -50,9 +50,9 @@ def _cold() -> float:
 
 
 def compare() -> Iterator[Comparison]:
-    for cache, ours in (("empty", _cold), ("warm", lambda: _first_line_seconds(_OURS))):
+    for cache, ours, goal in (("empty", _cold, 1), ("warm", lambda: _first_line_seconds(_OURS), 6)):
         timings = interleave(ours, lambda: _first_line_seconds(_THEIRS), rounds=3)
-        yield Comparison(f"first token, {cache} kernel cache", "Transformers", *timings, "{:.2f} s".format, goal=1)
+        yield Comparison(f"first token, {cache} kernel cache", "Transformers", *timings, "{:.2f} s".format, goal)
     budget = os.path.getsize(hf_hub_download(MODEL, "model.safetensors")) + 300e6
     yield Comparison(
         "peak memory, short chat", "checkpoint + 300 MB", [peak_memory(_CHAT)], [budget], megabytes, goal=1

@@ -86,7 +86,10 @@ def device_of(data: Any) -> tuple[int, int] | None:
     """Where another library's array lies."""
     if isinstance(data, np.ndarray) or not hasattr(type(data), "__dlpack_device__"):
         return None
-    kind, number = data.__dlpack_device__()
+    try:
+        kind, number = data.__dlpack_device__()
+    except (TypeError, ValueError, BufferError):  # this array is of a kind that its library cannot export
+        return None
     return int(kind), int(number)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -44,7 +45,7 @@ def is_operand(x: object) -> bool:
 def to_array(data: Any, dtype: DType | None = None) -> Array:
     """`data` in NumPy, copied only if need be. Python floats become float32 unless `dtype` says otherwise."""
     try:
-        array = _foreign_array(data) if dlpack.device_of(data) else np.asarray(data)
+        array = _foreign_array(data) if not isinstance(data, Tensor) and dlpack.device_of(data) else np.asarray(data)
     except ValueError as error:
         raise shape_error(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
     if array.dtype.kind in "OSU":
@@ -59,11 +60,12 @@ def to_array(data: Any, dtype: DType | None = None) -> Array:
 
 
 def _foreign_array(data: Any) -> Array:
-    if isinstance(data, Tensor):
-        return data.numpy()
-    if (device := dlpack.device_of(data)) != (dlpack.HOST, 0) and not hasattr(data, "__array__"):
+    if hasattr(data, "__array__"):
+        with suppress(TypeError, RuntimeError, ValueError):  # as for bfloat16, which only DLPack can describe
+            return np.asarray(data)
+    if (device := dlpack.device_of(data)) != (dlpack.HOST, 0):
         raise dtype_error(f"this {type(data).__name__} lies on DLPack's device {device}; pass it through el.tensor")
-    return dlpack.described(data) if device == (dlpack.HOST, 0) else np.asarray(data)
+    return dlpack.described(data)
 
 
 def _only_python(data: Any) -> bool:

@@ -1,0 +1,56 @@
+"""all-MiniLM-L6-v2's hidden states against OpenVINO, both in float32 and with an attention mask."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from transformers import AutoModel
+
+import einloom as el
+from benchmarks.harness import Comparison, interleave, seconds
+from einloom._runtime.host import thread_count
+
+_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class _States(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bert = AutoModel.from_pretrained(_MODEL, dtype=torch.float32, add_pooling_layer=False).eval()
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return self.bert(ids, mask)[0]
+
+
+def _at(shape: tuple[int, int], calls: int, goal: float) -> Comparison:
+    sys.modules["openvino_telemetry"] = None  # OpenVINO then takes its stub, and reports nothing to its makers
+    import openvino
+
+    inputs = np.random.default_rng(0).integers(1000, 20000, shape), np.ones(shape, np.int64)
+    # For this one shape, which is OpenVINO's quickest way.
+    converted = openvino.convert_model(_States(), example_input=tuple(map(torch.tensor, inputs)), input=[shape] * 2)
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": thread_count(),
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request, model = openvino.compile_model(converted, "CPU", settings).create_infer_request(), el.models.load(_MODEL)
+
+    def theirs() -> np.ndarray:
+        return request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+    np.testing.assert_allclose(model.hidden_states(*inputs), theirs(), atol=1e-3)
+    timings = interleave(
+        lambda: min(seconds(lambda: model.hidden_states(*inputs)) for _ in range(calls)),
+        lambda: min(seconds(theirs) for _ in range(calls)),
+        rounds=7,
+    )
+    return Comparison(f"MiniLM, {shape[0]} × {shape[1]}", "OpenVINO", *timings, lambda s: f"{s * 1e3:,.1f} ms", goal)
+
+
+def compare() -> Iterator[Comparison]:
+    yield _at((32, 128), calls=2, goal=1)
+    yield _at((1, 16), calls=50, goal=1.1)

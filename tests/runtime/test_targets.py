@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -38,3 +41,21 @@ def test_an_unknown_cpu_is_refused_before_llvm_sees_it(monkeypatch):
     monkeypatch.setenv("EINLOOM_CPU", "pentium-9000")
     with pytest.raises(el.DeviceError, match="EINLOOM_CPU"):
         el.jit(el.exp)(np.ones(2))
+
+
+def test_kernels_load_where_free_pages_lie_gigabytes_apart():
+    script = """
+import mmap
+import numpy as np
+import einloom as el
+
+el.jit(el.exp)(np.ones(2, np.float32))
+small = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(5000)]  # fills the holes that there are
+pairs = [(mmap.mmap(-1, (3 << 30) + 1, prot=0), mmap.mmap(-1, mmap.PAGESIZE)) for _ in range(40)]
+for _, page in pairs:
+    page.close()
+for size in range(40, 44):
+    assert el.jit(el.tanh)(np.full(size, 99, np.float32)).numpy().min() == 1
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

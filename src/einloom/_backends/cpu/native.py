@@ -48,7 +48,8 @@ def compile_object(text: str, target: Target) -> bytes:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # The older linker maps code and constants separately, and aborts if they land over 2 GiB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class Library:

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,11 @@ import pytest
 def private_kernel_cache(tmp_path_factory):
     """Every run compiles its own kernels, and leaves the user's cache alone."""
     os.environ["EINLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -22,10 +22,11 @@ def fetch(repo_id: str, needed_documents: Callable[[Path], Collection[str]]) -> 
     if (cached := _cached_snapshot(repo_id)) is None:
         return _explained(repo_id, lambda: _download(repo_id, needed_documents), fallback=None)
     # Another library may have cached the weights without, say, the tokenizer or the way of pooling.
-    if not _unsettled(cached, needed_documents(cached / layout.CONFIG)):
+    needed = needed_documents(cached / layout.CONFIG)
+    if not _unsettled(cached, needed):
         return cached
     folder = _explained(repo_id, lambda: _download(repo_id, needed_documents), fallback=cached)
-    if folder is cached and (unknown := _unsettled(cached, needed_documents(cached / layout.CONFIG))):
+    if folder is cached and (unknown := _unsettled(cached, needed)):
         message = f"the hub cannot be asked whether {repo_id} has {', '.join(unknown)}; loading its cached copy without"
         warn(message)
     return folder

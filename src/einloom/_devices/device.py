@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from einloom._devices import dlpack
 from einloom._errors import Error
 from einloom._ir.dtypes import Array, DType
 from einloom._ir.extents import Symbol
@@ -111,7 +112,7 @@ class Device(ABC):
 
     @property
     def dlpack_device(self) -> tuple[int, int]:
-        return 1, 0
+        return dlpack.HOST, 0
 
     def run_eagerly(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
         from einloom._devices.eager import run_eagerly

@@ -93,8 +93,7 @@ class MlxDevice(Device):
 
 class _Executable:
     def __init__(self, device: MlxDevice, graph: Graph, symbols: Sequence[Symbol], fuses: bool) -> None:
-        used = [*(operand for operation in graph.operations for operand in operation.operands), *graph.outputs]
-        constants = {value: device.constant(value) for value in dict.fromkeys(used) if value.scope is None}
+        constants = {value: device.constant(value) for value in graph.constants()}
         self._runners = lru_cache(_SHAPES_KEPT)(partial(_Runner, device, graph, constants, symbols, fuses))
 
     def runner(self, extents: tuple[int, ...]) -> Runner:

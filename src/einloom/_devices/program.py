@@ -24,7 +24,7 @@ class DeviceProgram:
     def __init__(
         self, device: Device, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int] = (), once: bool = False
     ) -> None:
-        self.device, self.symbols, self.donated = device, symbols, donated
+        self.device, self.symbols = device, symbols
         self.output_types = types_of(graph.outputs)
         graph = device.simplify(graph)
         self.inputs = graph.inputs

@@ -104,6 +104,11 @@ class Graph:
                 kept.append(operation)
         return Graph(self.inputs, reversed(kept), kept_outputs)
 
+    def constants(self) -> list[Value]:
+        """The concrete values that it uses, each once, in order."""
+        used = [*(operand for operation in self.operations for operand in operation.operands), *self.outputs]
+        return [value for value in dict.fromkeys(used) if value.scope is None]
+
     def dependents(self, sources: Iterable[Value]) -> set[Value]:
         """`sources` and every value computed from them."""
         reached = set(sources)

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from einloom._devices.compiling import compile_graph
-from einloom._devices.device import Device
 from einloom._devices.names import find_device, first_device, opened
 from einloom._errors import ArgumentError, ShardingError
 from einloom._ir.builder import context, foreign_value
 from einloom._ir.extents import Symbol
-from einloom._ir.graph import Graph, Value
+from einloom._ir.graph import Value
 from einloom._ir.sharding import Sharding, planning, shard_count
 from einloom._ir.storage import Source, Storage
 from einloom._ir.types import TensorType
@@ -229,18 +228,13 @@ class Jitted:
             names = tuple(sorted(dynamic))
             leaves = [leaf for leaf, owner in enumerate(owners) if owner in donated]
             if device is None and opened and self._follows_arguments:
-                device = _device_of_constants(traced.graph)
+                device = first_device(value.storage for value in traced.graph.constants())
             symbols = [Symbol(name, self._bounds[name]) for name in names]
             compiled = compile_graph(traced.graph, symbols, leaves, device, self._sharding)
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             program = self._programs[key] = _Program(compiled, names, leaves, traced.structure._node)
             return program
-
-
-def _device_of_constants(graph: Graph) -> Device | None:
-    used = [*(operand for operation in graph.operations for operand in operation.operands), *graph.outputs]
-    return first_device(value.storage for value in used)
 
 
 def _share_repeated(sources: Sequence[Source]) -> None:

@@ -43,7 +43,7 @@ def _score(model: LanguageModel, data: Dataset, batch_size: int) -> str:
     from einloom._training.examples import batches
     from einloom._training.step import Scorer
 
-    scorer, params, total = Scorer(model), model._params, 0.0
+    scorer, params, total = Scorer(model), model._running_params, 0.0
     with progress_bar("batch", -(-len(data.examples) // batch_size)) as advance:
         for number, batch in enumerate(batches(data.examples, batch_size), 1):
             total += scorer.summed_loss(params, {}, batch)

@@ -89,7 +89,7 @@ def model_options(command: Command) -> Command:
         ),
         click.option("--adapter", metavar="DIR", help="A LoRA adapter in PEFT's format."),
         quantize_option,
-        click.option("--precision", default="float32", metavar="DTYPE", help="What to compute in (only float32 yet)."),
+        click.option("--precision", default="float32", metavar="DTYPE", help="Multiply in float32 or bfloat16."),
         click.option("--device", default="cpu", metavar="NAME", help="Where to run: cpu, cuda, cuda:N or mlx."),
         click.option(
             "--shards", default=1, metavar="N", help="Parts to split the model into; under mpiexec, the ranks."

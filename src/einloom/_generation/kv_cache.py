@@ -14,7 +14,7 @@ _AXES = ("batch", "kv_heads", "key", "dim")
 
 
 class LayerCache(NamedTuple):
-    """One layer's keys and values, each float32 [batch, kv_heads, key, dim]."""
+    """One layer's keys and values, each [batch, kv_heads, key, dim]."""
 
     keys: Tensor
     values: Tensor
@@ -22,8 +22,8 @@ class LayerCache(NamedTuple):
     def write(self, keys: Tensor, values: Tensor, start: Tensor) -> LayerCache:
         """Store new entries from `start[batch]` on. This happens in place when the cache is donated."""
         return LayerCache(
-            el.dynamic_update(self.keys, keys.transpose(*_AXES), start, "key"),
-            el.dynamic_update(self.values, values.transpose(*_AXES), start, "key"),
+            el.dynamic_update(self.keys, keys.transpose(*_AXES).astype(self.keys.dtype), start, "key"),
+            el.dynamic_update(self.values, values.transpose(*_AXES).astype(self.values.dtype), start, "key"),
         )
 
 
@@ -33,6 +33,7 @@ class CacheShape:
     kv_heads: int
     dim: int
     context_length: int
+    dtype: str
 
 
 class KVCache:
@@ -63,7 +64,7 @@ class KVCache:
         if not self.layers:
             extents = (len(self.tokens), self.shape.kv_heads, capacity, self.shape.dim)
             self.layers = [
-                LayerCache(el.zeros(extents, names=_AXES), el.zeros(extents, names=_AXES))
+                LayerCache(*(el.zeros(extents, self.shape.dtype, names=_AXES) for _ in LayerCache._fields))
                 for _ in range(self.shape.layers)
             ]
             return

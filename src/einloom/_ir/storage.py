@@ -28,6 +28,7 @@ class Panels(NamedTuple):
 
     Logically the elements form `[outputs, depth]` if `outputs_first`, else `[depth, outputs]`.
     With a `format` they are float32, held as `[panels, blocks, bytes]`; see `quantised`.
+    If `paired`, as bfloat16 always is, a panel is `[ceil(depth / 2), width, 2]`: neighbours in depth share a word.
     """
 
     outputs: int
@@ -35,17 +36,23 @@ class Panels(NamedTuple):
     width: int
     outputs_first: bool
     format: str | None = None
+    paired: bool = False
+
+    @property
+    def padded_depth(self) -> int:
+        return self.depth + self.depth % 2 if self.paired else self.depth
 
     @property
     def shape(self) -> tuple[int, int, int]:
         panels = -(-self.outputs // self.width)
         if self.format is None:
-            return panels, self.depth, self.width
+            return panels, self.padded_depth, self.width
         return panels, self.depth // quantised.BLOCK, self.width * quantised.block_bytes(self.format)
 
     def unpack(self, packed: Array) -> Array:
         if self.format is None:
-            matrix = packed.transpose(0, 2, 1).reshape(-1, self.depth)[: self.outputs]
+            words = packed.reshape(len(packed), -1, self.width, 1 + self.paired).transpose(0, 2, 1, 3)
+            matrix = words.reshape(-1, self.padded_depth)[: self.outputs, : self.depth]
         else:
             matrix = quantised.dequantise(quantised.rows_of(packed, self.width, self.outputs), self.format, self.depth)
         return np.ascontiguousarray(matrix if self.outputs_first else matrix.T)

@@ -13,9 +13,10 @@ from einloom._ir.extents import Extent, Shape, largest_size, lower_bound, produc
 from einloom._ir.graph import Graph, Operation, Value, scalar
 from einloom._ir.primitive import Primitive
 from einloom._lowering.access import Access, Buffer, Literal, fresh, mergeable_runs, merged, whole
+from einloom._lowering.kernels import MOST_ROWS_IN_PARTS
 from einloom._lowering.matmul import plan_matmul
 from einloom._ops import shapes
-from einloom._ops.attention import AttentionFamily
+from einloom._ops.attention import Attention, AttentionFamily
 from einloom._ops.contraction import Contract
 from einloom._ops.elementwise import Cast, Pointwise
 from einloom._ops.indexing import Gather, Scatter
@@ -23,6 +24,7 @@ from einloom._ops.mpi import MpiCall
 from einloom._ops.reductions import Reduce, identity
 
 _NARROW = 4  # a product with no more columns than this wastes most of each vector
+_MANY_KEYS, _KEY_PARTS = 256, 8
 _ENOUGH_ROWS = 32  # to repay packing the other operand
 
 
@@ -36,6 +38,14 @@ class Product(Primitive):
 
     name = "product"
     runs: tuple[tuple[int, ...], ...]
+
+
+class AttentionInParts(Attention):
+    """Also writes partial results, which a `MergeParts` reads. See `kernels.MergeKernel`."""
+
+
+class MergeParts(Primitive):
+    name = "merge_parts"
 
 
 @dataclass(eq=False)
@@ -141,9 +151,12 @@ class _Translator:
         if attention:
             # Results lie in memory as their operands do, so that undoing a transposition of heads is free.
             results = [_ordered_like(result, like) for result, like in zip(results, operands)]
-        self._add(
-            primitive, [self._stored(x, narrower=attention and x.dtype in dtypes.FLOATS) for x in operands], *results
-        )
+        reads = [self._stored(x, narrower=attention and x.dtype in dtypes.FLOATS) for x in operands]
+        if isinstance(primitive, Attention) and not self._for_blas and (partials := _partials(*operands[:3])):
+            self._add(AttentionInParts(**vars(primitive)), reads, results[0], partials)
+            self._add(MergeParts(), [partials, results[0]], results[0])
+        else:
+            self._add(primitive, reads, *results)
         return results
 
     def _view(self, primitive: Primitive, operands: list[Access]) -> Access | None:
@@ -259,6 +272,15 @@ class _Translator:
             inner = {write.source for node in body.nodes for write in node.writes}
             self._add(Repeat(scan.length, body), state + [read for read in used if read.source not in inner], *state)
         return state[1:]
+
+
+def _partials(q: Access, k: Access, v: Access) -> Access | None:
+    """Room for partial results, if there may be few queries and many keys."""
+    shared, keys = k.shape[:-2], k.shape[-2]
+    rows = product(q.shape[len(shared) : -1])
+    if lower_bound(rows) > MOST_ROWS_IN_PARTS or upper_bound(keys) < _MANY_KEYS or keys == q.shape[-2]:
+        return None
+    return fresh(q.dtype, (*shared, min(upper_bound(rows), MOST_ROWS_IN_PARTS), _KEY_PARTS, v.shape[-1] + 2))
 
 
 def _ordered_like(result: Access, like: Access) -> Access:

@@ -11,6 +11,8 @@ from typing import NamedTuple, TypeAlias
 from einloom._ir.dtypes import DType
 from einloom._ir.storage import Panels
 
+MOST_ROWS_IN_PARTS = 16
+
 
 class Argument(NamedTuple):
     number: int
@@ -96,6 +98,7 @@ class Factors(NamedTuple):
     left: Ref  # [*batch, m, k]
     right: Ref  # [*batch, k, n]
     k: Size
+    in_bfloat16: bool = False  # both are, in the program and not only in memory
 
 
 class ProductKernel(NamedTuple):
@@ -128,6 +131,23 @@ class AttentionKernel(NamedTuple):
     output: Ref
     logsumexp: Ref | None
     gradients: tuple[Ref, Ref, Ref, Ref] | None  # backward: the output's cotangent, then those of q, k and v
+    rounds_weights: bool = False
+    parts: int = 1
+    partials: Ref | None = None  # with few rows it fills these and not the output; see `MergeKernel`
+
+
+class MergeKernel(NamedTuple):
+    """Finishes an attention of few rows that has gone over its keys in `parts`, and does nothing for many rows.
+
+    `partials` is `[*shared, row, part, value_dim + 2]`: the weighted sums, the largest score and the sum of weights.
+    """
+
+    shared: tuple[Size, ...]
+    rows: tuple[Size, ...]
+    value_dim: Size
+    parts: int
+    partials: Ref
+    output: Ref
 
 
 class RowKernel(NamedTuple):
@@ -158,4 +178,6 @@ class CollectiveKernel(NamedTuple):
     target: Ref
 
 
-Kernel: TypeAlias = CollectiveKernel | LoopKernel | ProductKernel | AttentionKernel | RowKernel | PackKernel
+Kernel: TypeAlias = (
+    CollectiveKernel | LoopKernel | ProductKernel | AttentionKernel | MergeKernel | RowKernel | PackKernel
+)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from einloom._ir.dtypes import FLOAT32, DType
+from einloom._ir.dtypes import BFLOAT16, FLOAT32, DType
 from einloom._ir.extents import lower_bound
 from einloom._ir.quantised import BLOCK
 from einloom._ir.storage import Panels
@@ -20,7 +20,10 @@ _SMALLEST_PACKED = 1 << 12
 
 
 class Paneled(NamedTuple):
-    """Along `axis`, element `i` is at `i // width * stride + i % width`; the other axes are strided as usual."""
+    """Along `axis`, element `i` is at `i // width * stride + i % width`; the other axes are strided as usual.
+
+    Pairs of bfloat16 are addressed as if they were not interleaved, and the kernel makes up for it.
+    """
 
     access: Access
     axis: int
@@ -53,11 +56,11 @@ def in_panels(node: Node, position: int, layout: Panels, panel_width: Callable[[
             continue
         if not (isinstance(outputs, int) and isinstance(depths, int)) or output % layout.width:
             continue
-        if layout.format and (depth % BLOCK or depths % BLOCK):
+        if (layout.format and (depth % BLOCK or depths % BLOCK)) or (layout.paired and depth % 2):
             continue
         if output + outputs <= layout.outputs and depth + depths <= layout.depth:
-            strides = {across: layout.depth * layout.width, down: layout.width}
-            moved = access._replace(offset=output * layout.depth + depth * layout.width)
+            strides = {across: layout.padded_depth * layout.width, down: layout.width}
+            moved = access._replace(offset=output * layout.padded_depth + depth * layout.width)
             moved = moved._replace(strides=tuple(strides.get(axis, 0) for axis in range(rank)))
             return Paneled(moved, across, layout.width, layout.format)
     return None
@@ -95,12 +98,12 @@ class LayoutChooser:
         size = buffer.size
         if position != 1 or not isinstance(size, int) or size < _SMALLEST_PACKED:
             return None
-        width = self._panel_width(node.writes[0].dtype)
+        width, paired = self._panel_width(node.writes[0].dtype), buffer.dtype == BFLOAT16
         match node.reads[1].strides[-2:]:
             case (1, int(depth)) if depth > 1 and size % depth == 0 and size // depth >= width:
-                return Panels(size // depth, depth, width, outputs_first=True)
+                return Panels(size // depth, depth, width, outputs_first=True, paired=paired)
             case (int(outputs), 1) if outputs >= width and size % outputs == 0:
-                return Panels(outputs, size // outputs, width, outputs_first=False)
+                return Panels(outputs, size // outputs, width, outputs_first=False, paired=paired)
         return None
 
 

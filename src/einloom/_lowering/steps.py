@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from einloom._ir.dtypes import DType
+from einloom._ir.dtypes import BFLOAT16, DType
 from einloom._ir.extents import Extent, Shape, upper_bound
 from einloom._ir.primitive import Primitive
 from einloom._ir.storage import Panels
 from einloom._lowering import kernels
 from einloom._lowering.access import Access, Buffer, Literal, mergeable_runs, merged
-from einloom._lowering.dataflow import Copy, Node, Product
+from einloom._lowering.dataflow import AttentionInParts, Copy, MergeParts, Node, Product
 from einloom._lowering.fusion import Group, elementwise_reads
 from einloom._lowering.kernels import Argument, Kernel, Ref, Size, Term
 from einloom._lowering.layouts import Paneled, in_panels
@@ -64,6 +64,8 @@ def describe(group: Group, layouts: Layouts) -> Step:
         work = writer.product_kernel() if group.products() else writer.loop_kernel()
     elif isinstance(first.primitive, AttentionFamily):
         work = writer.attention_kernel(first.primitive, first)
+    elif isinstance(first.primitive, MergeParts):
+        work = writer.merge_kernel(*first.reads)
     elif isinstance(first.primitive, MpiCall):
         work = writer.collective_kernel(first.primitive, first)
     elif isinstance(first.primitive, CumulativeSum | TopIndices):
@@ -89,6 +91,11 @@ def _overwritable(group: Group, write: Access, reads: set[Buffer]) -> list[Buffe
             alike = (buffer.dtype, buffer.size) == (write.dtype, write.buffer.size) and access.same_places(write)
             safe[buffer] = safe.get(buffer, True) and alike and position < len(elementwise_reads(node))
     return [buffer for buffer, verdict in safe.items() if verdict]
+
+
+def _by_query(access: Access, shared: int, queries: int) -> Access:
+    """Heads of one group become neighbours, so that a block of rows spans few positions and wastes little on a mask."""
+    return access.select([*range(shared), queries, *range(shared, queries), *range(queries + 1, len(access.shape))])
 
 
 class _Writer:
@@ -228,7 +235,8 @@ class _Writer:
             left, paneled = node.reads[0], self._paneled(node, 1)
             right = self._ref(node.reads[1]) if paneled is None else self._ref(paneled.access, paneled.axis)
             right = right._replace(format=paneled.format) if paneled else right
-            factors.append(kernels.Factors(self._ref(left), right, self._size(left.shape[-1])))
+            in_bfloat16 = all(access.dtype == BFLOAT16 for access in node.reads)
+            factors.append(kernels.Factors(self._ref(left), right, self._size(left.shape[-1]), in_bfloat16))
         result = nodes[0].writes[0]
         *batch, m, n = self._sizes(merged(result, self._runs).shape)
         return kernels.ProductKernel(result.dtype, tuple(batch), m, n, tuple(factors), self._body())
@@ -236,11 +244,10 @@ class _Writer:
     def attention_kernel(self, primitive: AttentionFamily, node: Node) -> kernels.AttentionKernel:
         inputs = primitive.unpack(node.reads)
         shared, queries = len(inputs.k.shape) - 2, len(inputs.q.shape) - 2
-        # Heads of one group are neighbours, so that a block of rows spans few positions and wastes little on a mask.
-        rows = [*range(shared), queries, *range(shared, queries)]
+        partials = node.writes[1] if isinstance(primitive, AttentionInParts) else None
 
         def per_query(access: Access) -> Ref:
-            return self._ref(access.select([*rows, *range(len(rows), len(access.shape))]))
+            return self._ref(_by_query(access, shared, queries))
 
         gradients = None
         if isinstance(primitive, AttentionGradient):
@@ -248,8 +255,8 @@ class _Writer:
             dq, dk, dv = node.writes
             gradients = per_query(cotangent), per_query(dq), self._ref(dk), self._ref(dv)
         else:
-            saved = list(node.writes)
-        extents = self._sizes(inputs.q.select(rows).shape)
+            saved = [write for write in node.writes if write is not partials]
+        extents = self._sizes(_by_query(inputs.q, shared, queries).shape[:-1])
         keys, dim, value_dim = self._sizes((*inputs.k.shape[-2:], inputs.v.shape[-1]))
         return kernels.AttentionKernel(
             *(extents[:shared], extents[shared:], keys, dim, value_dim, inputs.q.dtype, primitive.scale),
@@ -259,6 +266,17 @@ class _Writer:
             output=per_query(saved[0]),
             logsumexp=per_query(saved[1]) if len(saved) > 1 else None,
             gradients=gradients,
+            rounds_weights=primitive.rounds_weights,
+            parts=upper_bound(partials.shape[-2]) if partials else 1,
+            partials=partials and self._ref(partials),
+        )
+
+    def merge_kernel(self, partials: Access, output: Access) -> kernels.MergeKernel:
+        shared, parts = len(partials.shape) - 3, upper_bound(partials.shape[-2])
+        output = _by_query(output, shared, len(output.shape) - 2)
+        sizes = self._sizes(output.shape)
+        return kernels.MergeKernel(
+            sizes[:shared], sizes[shared:-1], sizes[-1], parts, *map(self._ref, (partials, output))
         )
 
     def row_kernel(self, node: Node) -> kernels.RowKernel:

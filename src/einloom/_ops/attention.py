@@ -48,6 +48,7 @@ class AttentionFamily(Composite):
     scale: float
     biased: bool = False
     segmented: bool = False
+    rounds_weights: bool = False  # a back end may round them to bfloat16 before they meet the values
     # What the further operands and the results are shaped like: q, k, or one number for each row of q.
     further: ClassVar[str] = ""
     gives: ClassVar[str] = "q"

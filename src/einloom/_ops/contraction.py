@@ -11,7 +11,7 @@ import numpy as np
 
 from einloom._ir import dtypes
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.dtypes import Array, DType
+from einloom._ir.dtypes import BFLOAT16, FLOAT32, Array, DType
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Value
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
@@ -26,6 +26,7 @@ class Contract(Primitive):
 
     Every letter stands in at least two of `left`, `right` and `result`, so each transpose is again a contraction.
     An operand may be a narrower float than `dtype`: widening it is then part of the product.
+    If `rounded`, both are rounded to bfloat16 first, and so are those of its derivatives.
     """
 
     name = "contract"
@@ -33,6 +34,7 @@ class Contract(Primitive):
     right: str
     result: str
     dtype: DType = field(repr=False)
+    rounded: bool = False
 
     def groups(self) -> tuple[str, str, str, str]:
         """The letters of the batch axes, the left's own, the right's own (each in result order) and the summed."""
@@ -61,6 +63,7 @@ class Contract(Primitive):
         extents = dict(zip(self.left + self.right, a.shape + b.shape))
 
         def matrices(x: Array, letters: str, *groups: str) -> Array:
+            x = dtypes.convert(x, BFLOAT16) if self.rounded else x
             ordered = x.transpose([letters.index(c) for c in "".join(groups)])
             wide = ordered.astype(dtypes.arithmetic(self.dtype), copy=False)
             return wide.reshape([math.prod(extents[c] for c in group) for group in groups])
@@ -82,12 +85,15 @@ class Contract(Primitive):
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         (a, b), cotangent = operands, present(cotangents[0])
         if isinstance(a, Linear):
-            return [cast(contract(cotangent, self.result, known(b), self.right, self.left), a.dtype), None]
-        return [None, cast(contract(cotangent, self.result, a, self.left, self.right), b.dtype)]
+            return [
+                cast(contract(cotangent, self.result, known(b), self.right, self.left, None, self.rounded), a.dtype),
+                None,
+            ]
+        return [None, cast(contract(cotangent, self.result, a, self.left, self.right, None, self.rounded), b.dtype)]
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         left, right = ["*" * has + letters for has, letters in zip(mapped, (self.left, self.right))]
-        return [contract(operands[0], left, operands[1], right, "*" + self.result, self.dtype)]
+        return [contract(operands[0], left, operands[1], right, "*" + self.result, self.dtype, self.rounded)]
 
     def labels(self, a: TensorType, b: TensorType) -> Labels:
         return Labels([tuple(self.left), tuple(self.right)], [tuple(self.result)], addition(self.dtype))
@@ -103,10 +109,11 @@ def contract(
     right: Sequence[Hashable],
     result: Sequence[Hashable],
     dtype: DType | None = None,
+    rounded: bool = False,
 ) -> Value:
-    """Contract two values whose axes carry any hashable labels."""
+    """Contract two values whose axes carry any hashable labels. Only a float32 contraction can be `rounded`."""
     letters = {label: chr(ord("a") + i) for i, label in enumerate(dict.fromkeys([*left, *right]))}
     dtype = dtypes.promote(a.dtype, b.dtype) if dtype is None else dtype
     a, b = [x if dtypes.widens(x.dtype, dtype) else cast(x, dtype) for x in (a, b)]
     spelled = ["".join(letters[label] for label in labels) for labels in (left, right, result)]
-    return emit_one(Contract(spelled[0], spelled[1], spelled[2], dtype), a, b)
+    return emit_one(Contract(spelled[0], spelled[1], spelled[2], dtype, rounded and dtype == FLOAT32), a, b)

@@ -17,6 +17,7 @@ from einloom._ir.extents import Polynomial, Shape, largest_size
 from einloom._ir.graph import Graph, Value, types_of
 from einloom._ir.primitive import Composite, Primitive
 from einloom._ops import elementwise as ew
+from einloom._ops.contraction import Contract
 from einloom._ops.indexing import Scatter
 from einloom._ops.shapes import Broadcast, Iota, Reshape, broadcast, reshape
 
@@ -108,6 +109,9 @@ class _Simplifier(Builder):
     def _algebra(self, primitive: Primitive, operands: Sequence[Value]) -> Value | None:
         if primitive is ew.stop_gradient:
             return operands[0]
+        if isinstance(primitive, Contract) and primitive.rounded:
+            narrow = [ew.cast(operand, dtypes.BFLOAT16) for operand in operands]
+            return emit_one(dataclasses.replace(primitive, rounded=False), *narrow)
         if isinstance(primitive, Reshape):
             if primitive.shape == operands[0].shape:
                 return operands[0]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from einloom._ir.extents import Binding, evaluate
 from einloom._ir.quantised import BLOCK, block_bytes
-from einloom._lowering.kernels import AttentionKernel, Body, LoopKernel, ProductKernel, Ref, Size
+from einloom._lowering.kernels import AttentionKernel, Body, LoopKernel, MergeKernel, ProductKernel, Ref, Size
 from einloom._lowering.memory import in_order
 from einloom._lowering.steps import Step
 from einloom._runtime.compiled import Call
@@ -63,12 +63,14 @@ class _Counter:
             shape = work.kept + work.reduced
             label = f"loop {self._show(shape)} {_operations(work.body) or 'copy'}"
             return Measured(label, seconds, 0, self._body_bytes(work.body, shape))
+        if isinstance(work, MergeKernel):
+            return Measured("merging attention's parts", seconds, 0, 0)
         return Measured(getattr(work, "operation", type(work).__name__), seconds, 0, 0)
 
     def _product(self, kernel: ProductKernel, seconds: float) -> Measured:
         shape = (*kernel.batch, kernel.m, kernel.n)
         nbytes, texts = self._body_bytes(kernel.body, shape), []
-        for left, right, k in kernel.products:
+        for left, right, k, _ in kernel.products:
             nbytes += self._bytes(left, (*shape[:-1], k)) + self._bytes(right, (*kernel.batch, k, kernel.n))
             texts.append(f"{self._show((*shape[:-1], k))} @ {self._show((k, kernel.n))} {right.format or right.dtype}")
         flops = 2 * self._count(shape) * sum(self._count([factors.k]) for factors in kernel.products)

@@ -56,6 +56,10 @@ def matmul(x1: Operand, x2: Operand) -> Tensor:
 
 def contract(x: Operand, w: Operand, axis: Axis | Sequence[Axis]) -> Tensor:
     """Multiply and sum over the named axes. The result has the other shared names, then x's, then w's."""
+    return contract_by_name(x, w, axis, rounded=False)
+
+
+def contract_by_name(x: Operand, w: Operand, axis: Axis | Sequence[Axis], rounded: bool) -> Tensor:
     a, b = value_of(x), value_of(w)
     left, right = names_of("contract", a), names_of("contract", b)
     summed = [left[number] for number in axes_of("contract", a, axis)]
@@ -67,7 +71,7 @@ def contract(x: Operand, w: Operand, axis: Axis | Sequence[Axis]) -> Tensor:
     for name in shared:
         require_same_extent(operation, name, a, b)
     result = [name for name in dict.fromkeys([*shared, *left, *right]) if name not in summed]
-    return Tensor(contraction.contract(a, left, b, right, result))
+    return Tensor(contraction.contract(a, left, b, right, result, rounded=rounded))
 
 
 def dot_general(a: Operand, b: Operand, contract: tuple[Axes, Axes], batch: tuple[Axes, Axes] = ((), ())) -> Tensor:

@@ -78,7 +78,7 @@ class Trainer:
     def __init__(self, model: LanguageModel, optimizer: Optimizer, resumed: tuple[Params, State] | None = None) -> None:
         decoder, params = model._architecture, model._params
         names = trained_names(model)
-        self.frozen = {name: weight for name, weight in params.items() if name not in names}
+        self.frozen = {name: model._running_params[name] for name in params if name not in names}
         if resumed is None:
             self.trained: Params = _compiled(model, _widened)({name: params[name] for name in sorted(names)})
             for name in names:

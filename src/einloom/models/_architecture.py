@@ -39,6 +39,7 @@ class Architecture(ABC):
     context_length: int
     updates: Mapping[str, LowRank] = field(default_factory=dict, kw_only=True)  # an adapter's, by layer
     weights_per_block: int = field(default=1, kw_only=True)  # of a quantised format, which shards must not cut
+    precision: str = field(default="float32", kw_only=True)
 
     @abstractmethod
     def block_linears(self) -> Iterator[Layer]: ...
@@ -117,7 +118,12 @@ class Architecture(ABC):
         return name.removeprefix(self.ROOT).startswith(self.OTHER_HEADS)
 
     def weights(self, params: Params) -> Weights:
-        return Weights(params, self.merged_axes, self.aliases, self.updates)
+        return Weights(params, self.merged_axes, self.aliases, self.updates, self.rounds_products)
+
+    @property
+    def rounds_products(self) -> bool:
+        """Quantised weights have products of their own, in 8 bits."""
+        return self.precision == "bfloat16" and self.weights_per_block == 1
 
     def layer_norms(self, *names: str) -> Iterator[ParamShape]:
         return ((f"{name}.{part}", {"embed": self.embed}) for name in names for part in ("weight", "bias"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import einloom as el
@@ -11,7 +12,7 @@ from einloom import Tensor, nn
 from einloom._generation.kv_cache import CacheShape, LayerCache
 from einloom._generation.stepper import Params
 from einloom.models._architecture import Architecture
-from einloom.models._layers import Weights, embedding, linear, positions_of
+from einloom.models._layers import Weights, attention, embedding, linear, positions_of
 from einloom.models._lora import Layer
 from einloom.models._rope import Rope
 
@@ -22,6 +23,7 @@ class SelfAttention:
 
     rotation: tuple[Tensor, Tensor] | None  # the cosines and sines of rotary positions
     scale: float
+    precision: str
     cache: LayerCache | None = None
     start: Tensor | None = None
 
@@ -29,10 +31,11 @@ class SelfAttention:
         if self.rotation:
             q, k = nn.rope(q, *self.rotation, axis="dim"), nn.rope(k, *self.rotation, axis="dim")
         k, v = k.rename(seq="key"), v.rename(seq="key")
+        attend = partial(attention, self.precision, causal=True, scale=self.scale)
         if self.cache is None or self.start is None:
-            return nn.attention(q, k, v, causal=True, scale=self.scale)
+            return attend(q, k, v)
         self.cache, filled = self.cache.write(k, v, self.start), self.start + q.sizes["seq"]
-        return nn.attention(q, self.cache.keys, self.cache.values, causal=True, scale=self.scale, kv_length=filled)
+        return attend(q, self.cache.keys, self.cache.values, kv_length=filled)
 
 
 @dataclass(frozen=True)
@@ -80,13 +83,14 @@ class Decoder(Architecture):
     ) -> tuple[Tensor, list[LayerCache]]:
         # The maximum changes nothing, but shows a back end that no position is negative.
         p, positions = self.weights(params), el.maximum(start, 0).expand_like(ids) + positions_of(ids)
-        attention = [replace(plain, cache=own, start=start) for plain, own in zip(self._attention(positions), cache)]
-        x = self._blocks(p, ids, positions, attention)
-        return self._head(p, x[{"seq": -1}]), [layer.cache for layer in attention if layer.cache]
+        layers = [replace(plain, cache=own, start=start) for plain, own in zip(self._attention(positions), cache)]
+        x = self._blocks(p, ids, positions, layers)
+        return self._head(p, x[{"seq": -1}]), [layer.cache for layer in layers if layer.cache]
 
     @property
     def cache_shape(self) -> CacheShape:
-        return CacheShape(self.layers, self.kv_heads, self.dim, self.context_length)
+        dtype = "float16" if self.precision == "float32" and self.weights_per_block > 1 else self.precision
+        return CacheShape(self.layers, self.kv_heads, self.dim, self.context_length, dtype)
 
     def outer_layers(self) -> tuple[list[Layer], list[Layer]]:
         vocab, embed = {"vocab": self.vocab}, {"embed": self.embed}
@@ -102,15 +106,15 @@ class Decoder(Architecture):
 
     def _attention(self, positions: Tensor) -> list[SelfAttention]:
         rotation = self.rope.cos_and_sin(positions) if self.rope else None
-        return [SelfAttention(rotation, self.attention_scale(layer)) for layer in range(self.layers)]
+        return [SelfAttention(rotation, self.attention_scale(layer), self.precision) for layer in range(self.layers)]
 
     def _whole_sequence(self, p: Weights, ids: Tensor) -> Tensor:
         positions = positions_of(ids)
         return self._blocks(p, ids, positions, self._attention(positions))
 
-    def _blocks(self, p: Weights, ids: Tensor, positions: Tensor, attention: list[SelfAttention]) -> Tensor:
+    def _blocks(self, p: Weights, ids: Tensor, positions: Tensor, layers: list[SelfAttention]) -> Tensor:
         x = self.embed_tokens(p, ids, positions)
-        for layer, attend in enumerate(attention):
+        for layer, attend in enumerate(layers):
             x = self.block(p / self.BLOCKS / layer, x, attend)
         return x
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from einloom import Tensor, nn
+from einloom import Tensor
 from einloom._checkpoints.config import Settings
 from einloom.models._architecture import HEAD_AXES, Architecture, read_equal_heads
-from einloom.models._layers import Activation, Weights, layer_norm, linear, mlp, read_activation
+from einloom.models._layers import Activation, Weights, attention, layer_norm, linear, mlp, read_activation
 from einloom.models._lora import Layer
 
 
@@ -22,7 +22,7 @@ class Encoder(Architecture):
 
     def attention(self, p: Weights, x: Tensor, mask: Tensor | None = None, segments: Tensor | None = None) -> Tensor:
         q, k, v = (linear(p / self.PROJECTIONS / name, x, "embed") for name in ("query", "key", "value"))
-        attended = nn.attention(q, k.rename(seq="key"), v.rename(seq="key"), mask=mask, segments=segments)
+        attended = attention(self.precision, q, k.rename(seq="key"), v.rename(seq="key"), mask=mask, segments=segments)
         return linear(p / "attention.output.dense", attended, HEAD_AXES)
 
     def feed_forward(self, p: Weights, x: Tensor) -> Tensor:

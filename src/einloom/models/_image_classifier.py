@@ -32,7 +32,7 @@ class ImageClassifier(Model[Vit]):
 
     def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
         pixels = self._named(np.zeros((1, self._architecture.channels, *self._architecture.image), np.float32))
-        yield "an image", self._hidden_states.call((self._params, pixels), {})[1]
+        yield "an image", self._hidden_states.call((self._running_params, pixels), {})[1]
 
     def classify(self, image: ImageSource, top: int = 5) -> list[tuple[str, float]]:
         """The `top` likeliest labels of a path or a PIL image, each with its probability."""
@@ -51,12 +51,12 @@ class ImageClassifier(Model[Vit]):
     def logits(self, pixels: Tensor | ArrayLike) -> Tensor:
         """From pixels [batch, channel, height, width] to [batch, label], compiled."""
         self._require_head()
-        logits: Tensor = self._logits(self._params, self._named(pixels))
+        logits: Tensor = self._logits(self._running_params, self._named(pixels))
         return logits
 
     def hidden_states(self, pixels: Tensor | ArrayLike) -> Tensor:
         """The last layer, [batch, seq, embed]: the class token, and then the patches row by row."""
-        states: Tensor = self._hidden_states(self._params, self._named(pixels))
+        states: Tensor = self._hidden_states(self._running_params, self._named(pixels))
         return states
 
     def apply(self, params: Mapping[str, Tensor], pixels: Tensor | ArrayLike) -> Tensor:

@@ -54,15 +54,15 @@ class LanguageModel(Model[Decoder]):
         self._logits = self._jit(decoder.logits, batch=MAX_BATCH, seq=decoder.context_length)
 
     def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
-        return self._stepper.sample_calls(self._params, tokens)
+        return self._stepper.sample_calls(self._running_params, tokens)
 
     @property
     def _generator(self) -> Generator:
-        return Generator(self._stepper, self._params, self._prompts, self._eos_ids, self._transport)
+        return Generator(self._stepper, self._running_params, self._prompts, self._eos_ids, self._transport)
 
     def logits(self, ids: Tensor | ArrayLike) -> Tensor:
         """From integer ids [batch, seq] to float32 logits [batch, seq, vocab], compiled."""
-        logits: Tensor = self._logits(self._params, named_ids(ids, self._architecture))
+        logits: Tensor = self._logits(self._running_params, named_ids(ids, self._architecture))
         return logits
 
     def apply(self, params: Mapping[str, Tensor], ids: Tensor | ArrayLike) -> Tensor:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from einloom import Tensor, arange, contract, nn, take
 from einloom._checkpoints.config import Settings
+from einloom._tensor.contraction import contract_by_name
 from einloom.models._lora import RANK, LowRank
 
 Axes = str | tuple[str, ...]
@@ -52,6 +53,7 @@ class Weights:
     merged_axes: Mapping[str, Mapping[str, int]]
     aliases: Mapping[str, str]
     updates: Mapping[str, LowRank]
+    rounded: bool  # whether products take their operands in bfloat16
     prefix: str = ""
     window: _Window | None = None
 
@@ -83,12 +85,19 @@ class Weights:
 
 def linear(p: Weights, x: Tensor, over: Axes) -> Tensor:
     """Every linear layer goes through here. The weight keeps its dtype: the compiler widens it in registers."""
+    contract = partial(contract_by_name, rounded=p.rounded)
     y = contract(x, p["weight"], over)
     if "bias" in p:
         y = y + p["bias"]
     if update := p.update:
         y = y + contract(contract(x, p.by_full_name(update.down), over) * update.scale, p.by_full_name(update.up), RANK)
     return y
+
+
+def attention(precision: str, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    if precision == "float32" or q.dtype == "float64":
+        return nn.attention(q, k, v, **options)
+    return nn.attention(q.astype(precision), k.astype(precision), v.astype(precision), **options).astype(q.dtype)
 
 
 def embedding(p: Weights, ids: Tensor, over: str) -> Tensor:

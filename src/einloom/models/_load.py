@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from dataclasses import replace
 from typing import Any
 
 from einloom._checkpoints import layout
@@ -26,6 +27,8 @@ from einloom.models._model import Model
 from einloom.models._quantising import check_format
 from einloom.models._text_encoder import TextEncoder
 
+_PRECISIONS = ("float32", "bfloat16")
+
 
 def load(
     source: str | os.PathLike[str],
@@ -38,21 +41,23 @@ def load(
     """Open a Hugging Face checkpoint, given as a folder or a hub id, or a GGUF file.
 
     The result is a language model, a text encoder or an image classifier, as the checkpoint says. `quantize` is "q8_0"
-    or "q4_0", and `device` "cpu", "cuda", "cuda:N" or "mlx". `adapter` is the folder of a LoRA adapter in PEFT's
-    format. `shards` splits the model over threads or, under `mpiexec`, over the ranks.
+    or "q4_0", `precision` "float32" or "bfloat16", and `device` "cpu", "cuda", "cuda:N" or "mlx". `adapter` is the
+    folder of a LoRA adapter in PEFT's format. `shards` splits the model over threads or, under `mpiexec`, the ranks.
 
     A cached model loads without the network. No code from the checkpoint is run and no pickle is opened.
     """
     check_format(quantize)
-    if precision != "float32":
-        raise ArgumentError(f"{precision=} is not supported by this version of einloom; leave precision out")
+    if not (isinstance(precision, str) and precision in _PRECISIONS):
+        raise ArgumentError(f"precision must be {' or '.join(_PRECISIONS)}, not {precision!r}")
     accelerator = find_device(device)
     transport = Threads(1) if shard_count(shards) == 1 else transport_for(int(shards))
     stored_adapter = None if adapter is None else open_adapter(adapter)
     checkpoint = open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS)
     if transport.is_distributed:
-        transport.agree(f"loads the checkpoint {_identity(checkpoint, stored_adapter)} with {quantize=}")
-    architecture = read_architecture(checkpoint.settings(layout.CONFIG))
+        transport.agree(
+            f"loads the checkpoint {_identity(checkpoint, stored_adapter)} with {quantize=} and {precision=}"
+        )
+    architecture = replace(read_architecture(checkpoint.settings(layout.CONFIG)), precision=precision)
     model = _kind(architecture)(checkpoint, architecture, transport, quantize, accelerator)
     return model if stored_adapter is None else model._with_stored_adapter(stored_adapter)
 

@@ -6,6 +6,7 @@ import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVar, cast
 
@@ -134,8 +135,23 @@ class Model(ABC, Generic[A]):
 
         return {name: place(weight) for name, weight in params.items()}
 
+    @cached_property
+    def _running_params(self) -> Params:
+        """With the matrices rounded once, if each product would round them. `_params` stay as they are stored."""
+        architecture = self._architecture
+        names = [f"{layer.name}.weight" for layer in architecture.matrices() if not layer.is_embedding]
+        matrices = {name: self._params[name] for name in map(architecture.aliases.get, names, names)}
+        wide = {name: matrix for name, matrix in matrices.items() if matrix.dtype != "bfloat16"}
+        if not (wide and architecture.rounds_products):
+            return self._params
+        rounded: Params = self._jit(lambda wide: {name: x.astype("bfloat16") for name, x in wide.items()})(wide)
+        for matrix in wide.values():
+            matrix._value.stored().drop_pages()
+        return self._params | rounded
+
     def _with_params(self, params: Params) -> Self:
         model = copy.copy(self)
+        vars(model).pop("_running_params", None)
         model._params = self._placed(params)
         return model
 

@@ -47,7 +47,7 @@ class TextEncoder(Model[Bert]):
     def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
         tokens = min(tokens, self._architecture.context_length)
         columns = (adopt(x.astype(np.int32), "seq") for x in (np.zeros(tokens), np.arange(tokens), np.zeros(tokens)))
-        yield f"a text of {tokens}", self._packed_states.call((self._params, *columns), {})[1]
+        yield f"a text of {tokens}", self._packed_states.call((self._running_params, *columns), {})[1]
 
     def embed(self, texts: str | Iterable[str], batch_size: int = 32) -> NDArray[np.float32]:
         """A vector for each text, pooled as the checkpoint says: [n, dim], or [dim] for one string.
@@ -62,7 +62,7 @@ class TextEncoder(Model[Bert]):
 
     def hidden_states(self, ids: Tensor | ArrayLike, mask: Tensor | ArrayLike | None = None) -> Tensor:
         """From ids [batch, seq] to the last layer, [batch, seq, embed], compiled. `mask` is 0 at padding."""
-        states: Tensor = self._hidden_states(self._params, *self._inputs(ids, mask))
+        states: Tensor = self._hidden_states(self._running_params, *self._inputs(ids, mask))
         return states
 
     def apply(
@@ -102,7 +102,9 @@ class TextEncoder(Model[Bert]):
         check_token_range(int(ids.min()), int(ids.max()), self._architecture.vocab)
         positions = np.arange(len(ids)) - np.repeat(lengths.cumsum() - lengths, lengths)
         texts = np.repeat(np.arange(len(rows)), lengths)
-        states = self._packed_states(self._params, *(adopt(x.astype(np.int32), "seq") for x in (ids, positions, texts)))
+        states = self._packed_states(
+            self._running_params, *(adopt(x.astype(np.int32), "seq") for x in (ids, positions, texts))
+        )
         return pool(borrowed(states), lengths, self._sentences)
 
 

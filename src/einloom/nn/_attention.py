@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from einloom._ir import dtypes
 from einloom._ir.builder import emit_one
-from einloom._ir.dtypes import BOOL, INT64, INTEGERS
+from einloom._ir.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._ir.extents import Extent, Shape, exact_quotient, upper_bound
 from einloom._ir.graph import Value
 from einloom._ir.types import TensorType, select_axes
@@ -95,7 +95,7 @@ def attention(
     if ids is not None:
         of_keys = problem.fit_segments(ids)
         operands += [_segments_of_queries(of_keys, limit.type, lengths), of_keys]
-    result = emit_one(Attention(float(scale), mask is not None, ids is not None), *operands)
+    result = emit_one(Attention(float(scale), mask is not None, ids is not None, dtype == BFLOAT16), *operands)
     return Tensor(ew.cast(problem.restore(result), dtype))
 
 

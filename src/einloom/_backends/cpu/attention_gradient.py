@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 
-from einloom._backends.cpu.attention import KEY_BLOCK, RowBlock, block_scratch
+from einloom._backends.cpu.attention_blocks import KEY_BLOCK, RowBlock, block_scratch
 from einloom._backends.cpu.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.code import Index, Variable, ceil_divide, product, select, unravel
 from einloom._backends.cpu.elements import Pointer
 from einloom._backends.cpu.functions import exp_of_negative, fma
+from einloom._backends.cpu.packing import pack_matrix
 from einloom._backends.cpu.target import Target
-from einloom._backends.cpu.tiles import Matrix, Tile, pack_matrix
+from einloom._backends.cpu.tiles import Matrix, Tile
 from einloom._lowering.kernels import AttentionKernel
 
 

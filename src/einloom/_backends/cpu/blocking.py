@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from einloom._backends.cpu.code import Index, ceil_divide, larger, select, smaller
 from einloom._backends.cpu.target import Target
+from einloom._ir.dtypes import FLOAT32
 from einloom._ir.quantised import BLOCK
 from einloom._lowering.kernels import Factors, ProductKernel
 
@@ -47,7 +48,14 @@ def is_narrow(kernel: ProductKernel, target: Target) -> bool:
     return fits and all(factors.right.panel_axis is None for factors in kernel.products)
 
 
+def in_pairs(kernel: ProductKernel, factors: Factors, target: Target) -> bool:
+    """Whether the CPU's bfloat16 instruction does it."""
+    return factors.in_bfloat16 and kernel.dtype == FLOAT32 and target.multiplies_bfloat16
+
+
 def packs_left(kernel: ProductKernel, factors: Factors, target: Target) -> bool:
+    if in_pairs(kernel, factors, target):
+        return factors.left.strides[-1] != 1
     direct = factors.left.dtype == kernel.dtype and factors.left.strides[-1] in (0, 1)
     return not direct and not is_narrow(kernel, target)
 
@@ -79,12 +87,13 @@ def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, dep
     deepest: Index = 1
     for depth in depths:
         deepest = larger(deepest, depth)
-    depth_blocks = ceil_divide(deepest, limits.depth)
+    halved = 2 if all(in_pairs(kernel, factors, target) for factors in kernel.products) else 1
+    depth_blocks = ceil_divide(deepest, limits.depth * halved)
     # Whole panels deep, since a packed weight that is read transposed is contiguous only within one,
     # and whole blocks of a quantised one.
     step = max(target.panel_width(kernel.dtype), BLOCK)
     block_depths = [larger(ceil_divide(ceil_divide(depth, depth_blocks), step), 1) * step for depth in depths]
-    fitting = limits.bytes // (sum(block_depths) * (width * kernel.dtype.itemsize))
+    fitting = limits.bytes * halved // (sum(block_depths) * (width * kernel.dtype.itemsize))
     block_panels = larger(smaller(smaller(fitting, limits.columns // width), panels), 1)
     block_panels = select(m <= STREAMED_ROWS, ceil_divide(block_panels, STREAMS) * STREAMS, block_panels)
     result_rows = larger(select(depth_blocks > 1, rows, tile), STREAMED_ROWS)

@@ -14,8 +14,9 @@ from typing import Any, TypeAlias
 
 from einloom._backends.cpu.target import Target
 
-I1, I8, I16, I32, I64, F16, F32, F64, PTR = "i1", "i8", "i16", "i32", "i64", "half", "float", "double", "ptr"
-BITS = {I1: 1, I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, F32: 32, F64: 64, PTR: 64}
+I1, I8, I16, I32, I64, PTR = "i1", "i8", "i16", "i32", "i64", "ptr"
+F16, BF16, F32, F64 = "half", "bfloat", "float", "double"
+BITS = {I1: 1, I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, BF16: 16, F32: 32, F64: 64, PTR: 64}
 _MANGLED = {F32: "f32", F64: "f64"}
 
 Index: TypeAlias = "Val | int"
@@ -123,6 +124,11 @@ class Val:
 
     def bits(self) -> Val:
         return self.convert("bitcast", f"i{BITS[self.kind]}")
+
+    def viewed_as(self, kind: str) -> Val:
+        """The same bits, in as many lanes of `kind` as they fill."""
+        lanes = self.lanes * BITS[self.kind] // BITS[kind]
+        return self.code.value(kind, lanes, f"bitcast {self} to {type_name(kind, lanes)}")
 
     def mangled(self, kind: str | None = None) -> str:
         kind = kind or self.kind

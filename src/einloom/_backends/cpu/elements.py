@@ -84,6 +84,14 @@ def encode(value: Val, dtype: DType) -> Val:
     return half.convert("trunc", I16)
 
 
+def encode_exact(value: Val, dtype: DType) -> Val:
+    """Quicker, for a value that `dtype` holds as it is."""
+    if dtype != BFLOAT16:
+        return encode(value, dtype)
+    word: Val = value.bits() >> 16
+    return word.convert("trunc", I16)
+
+
 def rounded(value: Val, dtype: DType) -> Val:
     return decode(encode(value, dtype), dtype) if dtype in HALVES else value
 

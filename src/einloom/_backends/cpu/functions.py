@@ -15,6 +15,8 @@ from einloom._ops.threefry import rounds
 
 # (exp(r) - 1 - r) / r², for |r| <= log(2) / 2
 _EXP = 0.49999994, 0.166665196, 0.0416683927, 0.00836878084, 0.00138144672
+# 2**r, for |r| <= 1 / 2
+_EXP2 = 1.0, 0.693121995, 0.240237185, 0.0559168938, 0.00960039552
 # (tanh(x) / x - 1) / x² in x², for |x| <= 0.625
 _TANH = -0.333332837, 0.133314908, -0.0537434965, 0.020650588, -0.00571704516
 # erf(x) / x - 1 in x², for |x| <= 1
@@ -71,6 +73,14 @@ def exp_of_negative(x: Val) -> Val:
         return exp(x)
     mantissa, n = _exp_parts(larger(-88.0, x))
     return mantissa * _two_to(n)
+
+
+def rough_exp2(x: Val) -> Val:
+    """To 1 part in 200,000, for a float32 `x` up to about 0 whose result will be rounded to bfloat16."""
+    x = larger(-127.0, x)
+    shifted = x + (_ROUNDER + 127)
+    power: Val = shifted.bits() << 23
+    return _polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * power.convert("bitcast", F32)
 
 
 def _log(x: Val) -> Val:

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from einloom._backends.cpu import attention, attention_gradient, collectives, loops, products, rows
+from einloom._backends.cpu import (
+    attention,
+    attention_decoding,
+    attention_gradient,
+    collectives,
+    loops,
+    packing,
+    products,
+    rows,
+)
 from einloom._backends.cpu.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.code import module_text
 from einloom._backends.cpu.target import Target
@@ -14,6 +23,7 @@ from einloom._lowering.kernels import (
     CollectiveKernel,
     Kernel,
     LoopKernel,
+    MergeKernel,
     PackKernel,
     ProductKernel,
     RowKernel,
@@ -28,8 +38,9 @@ class _Generator(NamedTuple):
 _GENERATORS = {
     LoopKernel: _Generator(loops.generate, loops.demand),
     ProductKernel: _Generator(products.generate, products.demand),
-    PackKernel: _Generator(products.generate_packing, products.packing_demand),
+    PackKernel: _Generator(packing.generate, packing.demand),
     AttentionKernel: _Generator(attention.generate, attention.demand),
+    MergeKernel: _Generator(attention_decoding.generate_merging, attention_decoding.merging_demand),
     CollectiveKernel: _Generator(collectives.generate, collectives.demand),
     RowKernel: _Generator(rows.generate, rows.demand),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from einloom._backends.cpu.code import I8, I16, I32, Code, Val, select, type_name
+from einloom._backends.cpu.code import I8, I16, I32, Code, Val, select
 
 
 class IntegerDot:
@@ -43,7 +43,3 @@ class IntegerDot:
         )
         pairs = code.call(f"llvm.x86.{first}", I16, self._bytes // 2, [codes, activations])
         return code.call(f"llvm.x86.{second}", I32, self._bytes // 4, [pairs, pairs.like(1)])
-
-
-def as_bytes(words: Val) -> Val:
-    return words.code.value(I8, 4 * words.lanes, f"bitcast {words} to {type_name(I8, 4 * words.lanes)}")

@@ -16,6 +16,7 @@ from einloom._backends.cpu.blocking import (
     STRIP_LANES,
     Blocking,
     in_integers,
+    in_pairs,
     packs_left,
     plan_blocking,
 )
@@ -33,14 +34,17 @@ from einloom._backends.cpu.code import (
     select,
     smaller,
 )
-from einloom._backends.cpu.elements import Pointer, widened
+from einloom._backends.cpu.elements import Pointer
+from einloom._backends.cpu.packing import copy_words, pack_lines, pack_matrix, pack_rows, rows_in_words, widen_panel
+from einloom._backends.cpu.pairs import rows_per_word
 from einloom._backends.cpu.quantised_products import ACTIVATION_BYTES, Activations, QuantisedProduct
 from einloom._backends.cpu.quantised_weights import QuantisedWeights
 from einloom._backends.cpu.target import Target
 from einloom._backends.cpu.terms import Evaluation, cycles_per_element
-from einloom._backends.cpu.tiles import Matrix, Tile, pack_lines, pack_matrix
+from einloom._backends.cpu.tiles import CACHE_LINE, Matrix, Prefetch, Tile
+from einloom._ir.dtypes import BFLOAT16, INT32
 from einloom._ir.quantised import BLOCK, WORD_BYTES
-from einloom._lowering.kernels import Argument, PackKernel, ProductKernel, Ref, Size
+from einloom._lowering.kernels import ProductKernel, Ref, Size
 
 _LOOK_AHEAD_BYTES = 1024
 
@@ -146,13 +150,14 @@ class _Product:
         quantised: dict[tuple[Ref, Size, str], Activations],
     ) -> None:
         self._code, self._blocking, self._width = code, blocking, blocking.width
-        self._left, self._right, k = kernel.products[number]
+        self._left, self._right, k, _ = kernel.products[number]
         self._k, self._m, self._depth = code.size(k), code.size(kernel.m), blocking.depths[number]
         parts = [code.scratch(kernel.dtype, elements) for elements in blocking.scratch_parts(self._depth)]
-        self._block, self._strip = parts[:2]
+        self._in_pairs = in_pairs(kernel, kernel.products[number], code.target)
+        self._block, self._strip = [part._replace(dtype=BFLOAT16) if self._in_pairs else part for part in parts[:2]]
         self.results = Matrix(parts[2], blocking.result_columns, 1)
         self.packed_across = self._right.panel_axis == len(self._right.strides) - 1
-        self._ready = self.packed_across and self._right.dtype == kernel.dtype
+        self._ready = self.packed_across and self._right.dtype == self._block.dtype
         self._packs_left = packs_left(kernel, kernel.products[number], code.target)
         self._integers: QuantisedProduct | None = None
         if self._right.format and self.packed_across:
@@ -188,22 +193,30 @@ class _Product:
         for panel in code.range(0, block.panels):
             target = self._block.at(panel * size)
             if self.packed_across:
-                pack_matrix(
-                    code,
-                    target,
-                    width,
-                    right.at(start, block.panel + panel)._replace(column_stride=1),
-                    depth,
-                    width,
-                    size,
-                )
-                continue
+                widen_panel(code, target, width, right.at(start, block.panel + panel).start, depth)
+            else:
+                left = panel * width
+                self._pack_transposed(target, right.at(start // width, block.left + left), depth, block.columns - left)
 
-            # The weight was packed for the forward product, and this is its transpose.
-            def line(j: Index, panel: Index = panel) -> Pointer:
-                return right.at(start // width, block.left + smaller(panel * width + j, block.columns - 1)).start
+    def _pack_transposed(self, target: Pointer, source: Matrix, depth: Index, columns: Index) -> None:
+        """One panel of a weight that was packed for the forward product. A row of `source` is one of its panels."""
+        code, width = self._code, self._width
+        if source.start.dtype != BFLOAT16:
 
-            pack_lines(code, target, width, line, depth, 1, lambda k: k // width * right.row_stride + k % width)
+            def line(j: Index) -> Pointer:
+                return source.at(0, smaller(j, columns - 1)).start
+
+            pack_lines(code, target, width, line, depth, 1, lambda k: k // width * source.row_stride + k % width)
+            return
+        # Transposing whole words leaves each pair side by side in a plain row.
+        square = Pointer(code.allocate(f"[{width * width} x i16], align {CACHE_LINE}"), BFLOAT16)
+        for first, count in code.blocks(0, depth, width):
+
+            def pairs(j: Index, first: Index = first) -> Pointer:
+                return source.at(first // width, smaller(j, (columns - 1) // 2) * 2).start._replace(dtype=INT32)
+
+            pack_lines(code, square._replace(dtype=INT32), width // 2, pairs, width, 1)
+            pack_rows(code, target.at(first * width), width, 0, Matrix(square, width, 1), count, width)
 
     def _dequantise_block(self, block: _Block, start: Index, depth: Index, panel_stride: Index) -> None:
         """For the transposed product, in which the depth runs along the weight's outputs."""
@@ -234,10 +247,23 @@ class _Product:
         tile, streams = (1, STREAMS) if only_row else (self._blocking.tile_rows, 1)
         for panel in self._code.range(0, block.panels, streams):
             sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
-            target = result.at(0, panel * self._width)
-            Tile(left, tile, rows, sources, self._width, depth, target, layer > 0, width=self._width).multiply(
-                self._code
-            )
+            self._multiply(left, tile, rows, sources, depth, result.at(0, panel * self._width), layer, None)
+
+    def _multiply(
+        self,
+        left: Matrix,
+        tile: int,
+        rows: Index,
+        panels: list[Pointer],
+        depth: Index,
+        result: Matrix,
+        layer: Index,
+        prefetch: Prefetch | None,
+    ) -> None:
+        width = self._width
+        Tile(left, tile, rows, panels, width, depth, result, layer > 0, prefetch, width, self._in_pairs).multiply(
+            self._code
+        )
 
     def _pack_strip(self, left: Matrix, rows: Index, depth: Index) -> Matrix:
         code, tile = self._code, self._blocking.tile_rows
@@ -253,12 +279,12 @@ class _Product:
                     left.column_stride,
                 )
                 continue
-            for k in code.range(0, depth):
-                source, target = left.at(0, k).start, self._strip.at(k * STRIP_LANES)
-                source.at(3 * tile).prefetch(level=1)
-                for first, count in ((0, 4), (4, tile - 4)):
-                    target.at(first).store(widened(source.at(first).load(count), target.dtype))
-        return Matrix(self._strip, 1, STRIP_LANES)
+            for k, sources in rows_in_words(code, left.transposed, depth, self._strip):
+                for source in sources:
+                    source.at(3 * tile * 4 // source.dtype.itemsize).prefetch(level=1)
+                for first in range(0, tile, 4):
+                    copy_words(sources, first, min(tile - first, 4), self._strip.at(k * STRIP_LANES), first)
+        return Matrix(self._strip, rows_per_word(self._strip.dtype), STRIP_LANES)
 
     def stream(self, block: _Block, result: Matrix) -> None:
         """All the rows, which are few, times the block as it is stored."""
@@ -274,7 +300,8 @@ class _Product:
 
     def _stream(self, block: _Block, result: Matrix, tile: int, streams: int) -> None:
         code, left, right = self._code, self._matrix(self._left, block), self._matrix(self._right, block)
-        ahead = max(_LOOK_AHEAD_BYTES // (self._width * self._right.dtype.itemsize), 1)
+        size = self._right.dtype.itemsize
+        lines = Tile.unrolled(streams) * self._width * size * rows_per_word(self._right.dtype) // CACHE_LINE
         for panel in code.range(0, block.panels, streams):
             for layer in code.range(0, self._blocking.depth_blocks):
                 start, depth = self._layer(layer)
@@ -286,21 +313,8 @@ class _Product:
                         positions = [number * right.column_stride for number in numbers]
                         self._integers.multiply(row, rows, positions, (start, depth), target, tile, streaming=True)
                         continue
-                    Tile(
-                        left.at(row, start), tile, rows, sources, self._width, depth, target, layer > 0, ahead
-                    ).multiply(code)
-
-
-def packing_demand(kernel: PackKernel, _: Target, __: Resolve) -> Demand:
-    return Demand(kernel.layout.shape[0], math.prod(kernel.layout.shape))
-
-
-def generate_packing(code: KernelCode, kernel: PackKernel) -> None:
-    outputs, depth, width, outputs_first, _ = kernel.layout
-    source, target = [code.pointer(Ref(Argument(number), 0, kernel.dtype, ())) for number in range(2)]
-    matrix = Matrix(source, 1, depth) if outputs_first else Matrix(source, outputs, 1)
-    first, last = code.share(kernel.layout.shape[0])
-    columns = smaller(last * width, outputs) - first * width
-    pack_matrix(
-        code, target.at(first * depth * width), width, matrix.at(0, first * width), depth, columns, depth * width
-    )
+                    ahead = Prefetch([source.at(_LOOK_AHEAD_BYTES // size) for source in sources], lines)
+                    strip = left.at(row, start)
+                    if self._in_pairs and self._packs_left:
+                        strip = self._pack_strip(strip, rows, depth)
+                    self._multiply(strip, tile, rows, sources, depth, target, layer, ahead)

@@ -9,7 +9,7 @@ from einloom._backends.cpu.calling import KernelCode
 from einloom._backends.cpu.code import F32, I8, I32, Code, Condition, Index, Val, Variable, larger, select, smaller
 from einloom._backends.cpu.elements import Pointer, widened
 from einloom._backends.cpu.functions import fma
-from einloom._backends.cpu.integer_dots import IntegerDot, as_bytes
+from einloom._backends.cpu.integer_dots import IntegerDot
 from einloom._backends.cpu.quantised_weights import BYTES, QuantisedWeights
 from einloom._backends.cpu.tiles import CACHE_LINE, Matrix
 from einloom._ir.dtypes import FLOAT16, FLOAT32, INT32
@@ -88,7 +88,7 @@ def _multiply(code: Code, tile: _Tile) -> None:
                     dot.prepare(x if tile.format == "q8_0" else x.shift_in_zeros(4) if half else x & 15) for x in loaded
                 ]
                 for row, own in zip(rows, totals):
-                    activations = as_bytes(_field(row, (half * words + word) * WORD_BYTES, lanes))
+                    activations = _field(row, (half * words + word) * WORD_BYTES, lanes).viewed_as(I8)
                     own[:] = [dot.add(total, x, activations) for total, x in zip(own, codes)]
         scales = [Pointer(panels[i].address, FLOAT16).at(lane).load(lanes) for i, lane in columns]
         for row, own, running in zip(rows, totals, sums):

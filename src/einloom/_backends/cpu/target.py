@@ -14,6 +14,7 @@ from einloom._ir.dtypes import DType
 _AVX2 = ("avx", "avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _VNNI = (*_AVX512, "avx512vnni")
+_BFLOAT16 = (*_VNNI, "avx512bf16")
 # LLVM does not tell what a name implies, and aborts on some that it does not know.
 _NAMED_CPUS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
@@ -23,7 +24,8 @@ _NAMED_CPUS: dict[str, dict[str, tuple[str, ...]]] = {
         "alderlake": (*_AVX2, "avxvnni"),
         **dict.fromkeys(["znver1", "znver2", "znver3"], _AVX2),
         **dict.fromkeys(["x86-64-v4", "skylake-avx512"], _AVX512),
-        **dict.fromkeys(["cascadelake", "icelake-server", "sapphirerapids", "znver4", "znver5"], _VNNI),
+        **dict.fromkeys(["cascadelake", "icelake-server"], _VNNI),
+        **dict.fromkeys(["sapphirerapids", "znver4", "znver5"], _BFLOAT16),
     },
     "aarch64": {
         **dict.fromkeys(["generic", "cortex-a72"], ()),
@@ -67,6 +69,10 @@ class Target(NamedTuple):
         return "sdot" if "dotprod" in self.present else None
 
     @property
+    def multiplies_bfloat16(self) -> bool:
+        return "avx512bf16" in self.present and self.vector_bytes == 64
+
+    @property
     def l2_bytes(self) -> int:
         """What nearly every CPU with such vectors has for each core."""
         return (1024 if self.vector_bytes == 64 else 512) << 10
@@ -83,7 +89,7 @@ def _architecture(triple: str) -> str:
 def describe_cpu(triple: str, cpu: str, present: tuple[str, ...], features: str = "") -> Target:
     if _architecture(triple) == "aarch64":
         return Target(triple, cpu, features, 16, 32, True, ("neon", *[name for name in present if name == "dotprod"]))
-    used = tuple(name for name in (*_AVX512, "avx512vnni", "avxvnni") if name in present)
+    used = tuple(name for name in (*_BFLOAT16, "avxvnni") if name in present)
     if set(_AVX512) <= set(used):
         return Target(triple, cpu, features, 64, 32, True, used)
     return Target(triple, cpu, features, 32 if "avx" in used else 16, 16, "f16c" in used, used)

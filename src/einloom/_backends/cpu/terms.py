@@ -7,9 +7,11 @@ from typing import Any
 
 from einloom._backends.cpu.calling import KernelCode
 from einloom._backends.cpu.code import BITS, I64, Index, Val, dot, is_static, larger, select, smaller
-from einloom._backends.cpu.elements import IN_MEMORY, Pointer, convert, decode, rounded
+from einloom._backends.cpu.elements import IN_MEMORY, Pointer, convert, decode, encode_exact, rounded
 from einloom._backends.cpu.functions import FUNCTIONS
+from einloom._backends.cpu.pairs import among_pairs
 from einloom._backends.cpu.quantised_weights import QuantisedWeights
+from einloom._ir.dtypes import BFLOAT16
 from einloom._lowering.kernels import Body, Indexed, Ref, Store, Term
 
 _COSTLY = {"exp": 2, "sigmoid": 3, "silu": 3, "log": 3, "log1p": 4, "tanh": 4, "erf": 4, "random_bits": 8}
@@ -20,6 +22,10 @@ def cycles_per_element(body: Body) -> float:
     details: list[Any] = [term.detail for term in body.terms if term.operation == "lookup"]
     dequantising = 8 * sum(bool(ref.format) for ref, _ in details)
     return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores) + dequantising
+
+
+def _reads_pairs(ref: Ref, indexed: Indexed) -> bool:
+    return bool(indexed.panel_width) and ref.dtype == BFLOAT16
 
 
 class Evaluation:
@@ -54,7 +60,10 @@ class Evaluation:
                 found = self._indexed(store.target, store.indexed)
                 places = [(*place, value.lane(i) if len(found) > 1 else value) for i, place in enumerate(found)]
             for pointer, stride, part in places:
-                pointer.store(pointer.load(part.lanes, stride) + part if store.add else part, stride)
+                if store.add:
+                    pointer.store(pointer.load(part.lanes, stride) + part, stride)
+                else:
+                    pointer.store_bits(encode_exact(part, pointer.dtype), stride)
 
     def _place(self, ref: Ref) -> tuple[Pointer, Index]:
         strides = self._code.sizes(ref.strides)
@@ -66,12 +75,14 @@ class Evaluation:
         index = larger(smaller(index, self._code.size(indexed.extent) - 1), 0)
         jump, width = self._code.size(indexed.stride), indexed.panel_width
         moved: Index = index // width * jump + index % width if width else index * jump
-        return dot(self._position, strides) + strides[self._axis] * lane + moved
+        position = dot(self._position, strides) + strides[self._axis] * lane + moved
+        return among_pairs(position, width) if _reads_pairs(ref, indexed) else position
 
     def _indexed(self, ref: Ref, indexed: Indexed) -> list[tuple[Pointer, Index]]:
         """One place for all lanes if they share their index and lie apart, and else one place for each lane."""
         stride, step = (self._code.size(own.strides[self._axis]) for own in (ref, indexed.indices))
-        lanes = 1 if is_static(step, 0) and not is_static(stride, 0) else self._lanes
+        strided = is_static(step, 0) and not is_static(stride, 0) and not _reads_pairs(ref, indexed)
+        lanes = 1 if strided else self._lanes
         return [(self._code.pointer(ref).at(self._indexed_position(ref, indexed, i)), stride) for i in range(lanes)]
 
     def _compute(self, term: Term) -> Val:

@@ -7,7 +7,10 @@ import os
 import subprocess
 import sys
 
-NAMES = ("matmul", "kernels", "generation", "engines", "encoder", "startup", "training", "sharding", "accuracy")
+NAMES = (
+    *("engines", "generation", "encoder", "gradients", "training", "matmul", "kernels"),
+    *("startup", "growth", "sharding", "accuracy"),
+)
 # Some machines set these to work around old OpenBLAS builds. They would slow the peer down.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
@@ -23,7 +26,8 @@ def main(names: list[str]) -> None:
 
     machine = describe()
     print(f"{machine['CPU']}, {machine['threads']} threads\n")
-    print("| work | einloom | peer | einloom's advantage (range) | goal |\n|---|---|---|---|---|", flush=True)
+    print("| work | einloom | peer | einloom's advantage (range) | goal | of the limit |")
+    print("|---|---|---|---|---|---|", flush=True)
     threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], machine["threads"])
     quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error", "BENCHMARK_PROCESS": "1"}
     environment = {name: value for name, value in os.environ.items() if name not in _HANDICAPS} | threads | quiet

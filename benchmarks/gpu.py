@@ -17,5 +17,5 @@ def compare() -> Iterator[Comparison]:
     if not devices:
         sys.exit("PyTorch sees no GPU here; for NVIDIA's, install a CUDA build of it")
     for ours, theirs in devices:
-        for row in generation.compare(ours, theirs):
-            yield replace(row, work=f"{row.work} on {ours}", goal=None)
+        for row in generation.in_float32(ours, theirs):
+            yield replace(row, work=f"{row.work} on {ours}", goal=None, limit=None)

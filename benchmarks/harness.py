@@ -12,11 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PREFILLED = 512
 DECODED = 64
 _SETTLE_SECONDS = 0.3  # for the other side's threads to stop spinning
 
-Generate = Callable[[list[int], int], list[int]]
+Generate = Callable[[list[int], int], object]
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Comparison:
     theirs: list[float]
     show: Callable[[float], str]
     goal: float | None
+    limit: float | None = None  # the seconds that the machine's compute rate or bandwidth allows
 
     def __str__(self) -> str:
         ratios = sorted(theirs / ours for ours, theirs in zip(self.ours, self.theirs))
@@ -34,11 +36,21 @@ class Comparison:
         ours, theirs = [self.show(statistics.median(side)) for side in (self.ours, self.theirs)]
         goal = "" if self.goal is None else f"{self.goal}×" + " (short)" * (ratio < self.goal)
         spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-        return f"| {self.work} | {ours} | {self.peer}, {theirs} | {ratio:.2f}× ({spread}) | {goal} |"
+        share = "" if self.limit is None else f"{self.limit / statistics.median(self.ours):.0%}"
+        return f"| {self.work} | {ours} | {self.peer}, {theirs} | {ratio:.2f}× ({spread}) | {goal} | {share} |"
 
 
-def prompt(length: int) -> list[int]:
-    return np.random.default_rng(0).integers(1000, 20000, length).tolist()
+def not_applicable(work: str) -> str:
+    return f"| {work} | not applicable: this CPU has no bfloat16 instructions | | | | |"
+
+
+def prompt(length: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(1000, 20000, length).tolist()
+
+
+def require_alike(logits: np.ndarray, others: np.ndarray) -> None:
+    """For formats that round differently, so that the tokens may part ways."""
+    assert np.corrcoef(logits, others)[0, 1] > 0.99, "the two disagree on the logits"
 
 
 def seconds(function: Callable[[], object]) -> float:
@@ -68,6 +80,10 @@ def interleave(ours: Callable[[], float], theirs: Callable[[], float], rounds: i
 
 def rate(amount: float, unit: str) -> Callable[[float], str]:
     return lambda elapsed: f"{amount / elapsed:,.0f} {unit}"
+
+
+def milliseconds(elapsed: float) -> str:
+    return f"{elapsed * 1e3:,.1f} ms"
 
 
 def megabytes(size: float) -> str:

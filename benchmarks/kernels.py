@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import jax
 import numpy as np
 import torch
 
 import einloom as el
-from benchmarks.harness import Comparison, interleave, seconds
+from benchmarks import limits
+from benchmarks.harness import Comparison, interleave, milliseconds, seconds
 
 _RNG = np.random.default_rng(0)
 
@@ -22,7 +24,7 @@ def _pair(ours: Callable[[], object], theirs: Callable[[], object], calls: int) 
 
         return lambda: seconds(many) / calls
 
-    return interleave(each(ours), each(theirs), rounds=7)
+    return interleave(each(ours), each(theirs), rounds=9)
 
 
 def _microseconds(elapsed: float) -> str:
@@ -38,7 +40,8 @@ def _attention() -> Comparison:
 
     np.testing.assert_allclose(attend(*tensors), theirs(), atol=1e-4)
     timings = _pair(lambda: attend(*tensors), theirs, calls=10)
-    return Comparison("causal attention, 12 × 1024 × 64", "PyTorch", *timings, lambda s: f"{s * 1e3:.1f} ms", goal=2)
+    limit = limits.computing(4 * arrays[0].size * 1024 / 2)
+    return Comparison("causal attention, 12 × 1024 × 64", "PyTorch", *timings, milliseconds, 2, limit)
 
 
 def _against_jax(work: str, function: Callable, shapes: list[tuple[int, ...]], calls: int, goal: float) -> Comparison:
@@ -65,6 +68,7 @@ def _tiny(x):
 
 def compare() -> Iterator[Comparison]:
     yield _attention()
-    yield _against_jax("[8,1,64,64] @ [1,12,64,64]", lambda a, b: a @ b, [(8, 1, 64, 64), (1, 12, 64, 64)], 200, 1.2)
+    row = _against_jax("[8,1,64,64] @ [1,12,64,64]", lambda a, b: a @ b, [(8, 1, 64, 64), (1, 12, 64, 64)], 200, 1.2)
+    yield replace(row, limit=limits.computing(2 * 8 * 12 * 64**3))
     yield _against_jax("a tiny function through `jit`", _tiny, [(8,)], 5000, 0.7)
     yield _bound_call()

@@ -1,30 +1,33 @@
-"""float32 matmul against NumPy's BLAS."""
+"""float32 matmul against NumPy's BLAS and XLA."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 
 import einloom as el
+from benchmarks import limits
 from benchmarks.harness import Comparison, interleave, rate, seconds
 
 _REPEATS = 10
 
 
 def compare() -> Iterator[Comparison]:
-    rng = np.random.default_rng(0)
-    for m, k, n in ((1024, 1024, 1024), (512, 576, 1536)):
-        yield _product(rng.standard_normal((m, k), np.float32), rng.standard_normal((k, n), np.float32))
+    a, b = np.random.default_rng(0).standard_normal((2, 1024, 1024), np.float32)
+    in_xla, placed = jax.jit(lambda a, b: a @ b), jax.device_put((a, b))
+    yield _against("OpenBLAS", lambda: a @ b, a, b)
+    yield _against("XLA", lambda: in_xla(*placed).block_until_ready(), a, b)
 
 
-def _product(a: np.ndarray, b: np.ndarray) -> Comparison:
-    product = el.jit(lambda a, b: a @ b)
-    np.testing.assert_allclose(product(a, b), a @ b, atol=1e-3)
+def _against(peer: str, theirs: Callable[[], object], a: np.ndarray, b: np.ndarray) -> Comparison:
+    product, operations = el.jit(lambda a, b: a @ b), 2 * a.size * b.shape[1]
+    np.testing.assert_allclose(product(a, b), theirs(), atol=1e-3)
     timings = interleave(
         lambda: min(seconds(lambda: product(a, b)) for _ in range(_REPEATS)),
-        lambda: min(seconds(lambda: a @ b) for _ in range(_REPEATS)),
-        rounds=7,
+        lambda: min(seconds(theirs) for _ in range(_REPEATS)),
+        rounds=9,
     )
-    work = f"matmul {len(a)} × {len(b)} × {b.shape[1]}"
-    return Comparison(work, "NumPy", *timings, rate(2e-9 * a.size * b.shape[1], "GFLOP/s"), goal=0.95)
+    show = rate(operations / 1e9, "GFLOP/s")
+    return Comparison(f"matmul {len(a)}³", peer, *timings, show, 0.95, limits.computing(operations))

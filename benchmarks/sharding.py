@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import einloom as el
-from benchmarks.harness import Comparison, interleave, megabytes, prompt, rate, seconds
+from benchmarks.harness import LARGER_MODEL, Comparison, interleave, megabytes, prompt, rate, seconds
 from einloom._runtime.transports import job
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PREFILLED, DECODED = 512, 32
 
 
@@ -81,7 +80,7 @@ class _Rates:
 
     def predict(self, config, rows: int) -> dict[str, float]:
         """Seconds for one pass over `rows` tokens."""
-        plan, count = el.parallel.Plan.for_model(MODEL, job().count), job().count
+        plan, count = el.parallel.Plan.for_model(LARGER_MODEL, job().count), job().count
         bandwidth = 2 * self._streamed.size / count / self.product_seconds(1, self._streamed)
         flops = 2 * PREFILLED * self._multiplied.size / count / self.product_seconds(PREFILLED, self._multiplied)
         collective, held = self.all_reduce_seconds(rows, config.hidden_size), max(plan.weights)
@@ -92,7 +91,7 @@ class _Rates:
 
 def _serve() -> None:
     ranks, rates = job(), cache(_Rates)
-    model = el.models.load(MODEL, shards=ranks.count)
+    model = el.models.load(LARGER_MODEL, shards=ranks.count)
 
     def generate(length: int, count: int) -> list[int]:
         return model.generate(prompt(length), max_tokens=count, ignore_eos=True).tokens
@@ -116,7 +115,7 @@ def compare() -> Iterator[Comparison]:
     wanted = whole.ask("tokens")
     split = _Server(ranks=2, threads=1)
     assert split.ask("tokens") == wanted, "the shards disagree on the tokens"
-    memory = [max(split.ask("memory"))], [0.6 * el.parallel.Plan.for_model(MODEL, 1).weights[0]]
+    memory = [max(split.ask("memory"))], [0.6 * el.parallel.Plan.for_model(LARGER_MODEL, 1).weights[0]]
     yield Comparison("resident weights of the larger of 2 ranks", "0.6 of all", *memory, megabytes, goal=1)
     for work, tokens, passes in (("decode", DECODED, DECODED), ("prefill", PREFILLED, 1)):
         measure, show = partial(split.ask, work), rate(tokens, "tok/s")

@@ -155,7 +155,8 @@ class _Sizer:
 
     def _tasks(self, demand: Demand) -> int:
         threads = self._threads
-        each = min(max(demand.cost // (threads * _LONG_TASK_CYCLES), _TASKS_PER_THREAD), _MOST_TASKS_PER_THREAD)
+        fewest = 1 if demand.streams else _TASKS_PER_THREAD
+        each = min(max(demand.cost // (threads * _LONG_TASK_CYCLES), fewest), _MOST_TASKS_PER_THREAD)
         tasks = min(demand.cost // _CYCLES_PER_TASK, threads * each)
         tasks = tasks if tasks < threads else tasks // threads * threads
         return min(demand.units, max(tasks, 1) if threads > 1 else 1)

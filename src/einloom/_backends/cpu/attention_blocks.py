@@ -18,6 +18,7 @@ from einloom._backends.cpu.code import (
     Val,
     Variable,
     dot,
+    is_static,
     larger,
     product,
     select,
@@ -29,11 +30,12 @@ from einloom._backends.cpu.functions import FUNCTIONS
 from einloom._backends.cpu.packing import pack_lines, transposed
 from einloom._backends.cpu.pairs import rows_per_word
 from einloom._backends.cpu.target import Target
-from einloom._backends.cpu.tiles import Matrix, Tile
+from einloom._backends.cpu.tiles import CACHE_LINE, Matrix, Tile
 from einloom._ir.dtypes import BOOL, INT64, DType
 from einloom._lowering.kernels import AttentionKernel, Ref
 
-KEY_BLOCK = 96
+KEY_BLOCK = 144
+_KEYS_AHEAD = 18
 
 
 def block_rows(target: Target, dtype: DType) -> int:
@@ -70,6 +72,11 @@ class Addressing:
 
     def limit(self, position: list[Index]) -> Any:
         return larger(smaller(self.locate(self.kernel.limit, position).load(), self.keys), 0)
+
+    def prefetch(self, matrix: Matrix, key: Index, feature: Index, width: Index) -> None:
+        if isinstance(width, int) and width >= self.lanes and is_static(matrix.column_stride, 1):
+            for offset in range(0, width, CACHE_LINE // matrix.start.dtype.itemsize):
+                matrix.at(key, feature + offset).start.prefetch(level=2)
 
     def biased(self, scores: Val, bias: Val) -> Any:
         return select(bias, scores, -math.inf) if bias.kind == I1 else scores + widened(bias, self.dtype)
@@ -108,6 +115,8 @@ class RowBlock(Addressing):
         shortest, longest = Variable(code.index(self.keys)), Variable(code.index(0))
         for lane in code.range(0, self.height):
             position = self.position(lane)
+            for ref, features in ((kernel.q, self.dim), (kernel.output, self.value_dim)):
+                self.prefetch(Matrix(self.locate(ref, position), 0, self.last_stride(ref)), 0, 0, features)
             limit = select(lane < self.count, self.limit(position), 0)
             self._limits.at(lane).store(limit)
             shortest.set(smaller(shortest.get(), limit))
@@ -158,9 +167,14 @@ class RowBlock(Addressing):
 
     def key_blocks(self) -> Iterator[tuple[Index, Index]]:
         """Each block of keys that some row sees, with its masked scores in `self.scores`."""
-        keys = self.by_keys(self.kernel.k, self.entry)
+        keys, values = self.by_keys(self.kernel.k, self.entry), self.by_keys(self.kernel.v, self.entry)
         for start, count in self.code.blocks(*self._keys_in_reach(), KEY_BLOCK):
-            self.multiply(keys.at(start), count, self.dim, self.queries, self.scores, add=False)
+            for key, valid in self.code.blocks(0, count, self.tile):
+                # Rows of one head may lie far apart, where the CPU's own prefetcher does not follow.
+                for i in self.code.range(0, self.tile):
+                    self.prefetch(keys, start + key + i + _KEYS_AHEAD, 0, self.dim)
+                    self.prefetch(values, start + key + i, 0, self.value_dim)
+                self.multiply(keys.at(start + key), valid, self.dim, self.queries, self.scores.at(key), add=False)
             self._mask(start, count)
             yield start, count
 

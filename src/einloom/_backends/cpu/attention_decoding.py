@@ -28,7 +28,7 @@ from einloom._backends.cpu.code import (
 from einloom._backends.cpu.elements import Pointer, widened
 from einloom._backends.cpu.functions import exp_of_negative, fma
 from einloom._backends.cpu.target import Target
-from einloom._backends.cpu.tiles import CACHE_LINE, Matrix
+from einloom._backends.cpu.tiles import Matrix
 from einloom._ir.dtypes import DType
 from einloom._lowering.kernels import MOST_ROWS_IN_PARTS, AttentionKernel, MergeKernel
 
@@ -96,10 +96,6 @@ class FewRows(Addressing):
     def _features(self, matrix: Matrix, key: Index, feature: Index, width: int) -> Val:
         return widened(matrix.at(key, feature).start.load(width, matrix.column_stride), self.dtype)
 
-    def _prefetch(self, matrix: Matrix, key: Index, feature: Index, width: int) -> None:
-        for offset in range(0, width if width >= self.lanes else 0, CACHE_LINE // matrix.start.dtype.itemsize):
-            matrix.at(key, feature + offset).start.prefetch(level=2)
-
     def _score(self, keys: Matrix, count: Index, upcoming: Matrix) -> None:
         code, lanes = self.code, max(self.lanes, _KEYS_AT_ONCE)
         for first in code.range(0, count, _KEYS_AT_ONCE):
@@ -111,7 +107,7 @@ class FewRows(Addressing):
                 queries = [row.query.at(feature).load(width) for row in self._rows]
                 for i, key in enumerate(own):
                     element = self._features(keys, key, feature, width)
-                    self._prefetch(upcoming, key, feature, width)
+                    self.prefetch(upcoming, key, feature, width)
                     for query, totals in zip(queries, sums[width]):
                         totals[i].set(fma(element, query, totals[i].get()))
             for number, row in enumerate(self._rows):
@@ -157,7 +153,7 @@ class FewRows(Addressing):
             sums = [Variable(row.sums.at(feature).load(width) * decay) for row, decay in zip(self._rows, decays)]
             for key in self.code.range(0, count):
                 element = self._features(values, key, feature, width)
-                self._prefetch(upcoming, key, feature, width)
+                self.prefetch(upcoming, key, feature, width)
                 for row, total in zip(self._rows, sums):
                     total.set(fma(element, row.scores.at(key).load(), total.get()))
             for row, total in zip(self._rows, sums):

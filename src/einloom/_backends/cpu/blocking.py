@@ -14,6 +14,7 @@ STREAMED_ROWS = 24
 STREAMS = 4
 STRIP_LANES = 8  # a packed strip of the left operand has its rows as the lanes of one panel
 _FEWEST_ROWS, _MOST_ROWS = 96, 576  # that a block may have, if there are that many
+_SLICE_ROWS, _MOST_SLICES = 32, 16
 _BLOCK_BYTES = 224 << 10
 
 
@@ -36,6 +37,7 @@ class Blocking(NamedTuple):
     block_panels: Any
     result_rows: Any  # how many rows of partial results are alive at once
     result_columns: Any
+    slices: Any  # of a panel's rows, so that tasks get equal shares however few the panels are
 
     def scratch_parts(self, depth: Any) -> tuple[Any, Any, Any]:
         """Elements for one product's packed block, packed strip and partial results."""
@@ -99,4 +101,5 @@ def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, dep
     result_rows = larger(select(depth_blocks > 1, rows, tile), STREAMED_ROWS)
     result_columns = ceil_divide(block_panels, STREAMS) * (STREAMS * width)
     sizes = panels, rows, ceil_divide(m, rows), block_depths, depth_blocks, block_panels, result_rows, result_columns
-    return Blocking(tile, width, *sizes)
+    slices = 1 if any(map(in_integers, kernel.products)) else larger(smaller(rows // _SLICE_ROWS, _MOST_SLICES), 1)
+    return Blocking(tile, width, *sizes, slices)

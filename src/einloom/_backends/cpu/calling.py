@@ -29,6 +29,7 @@ class Demand(NamedTuple):
     units: int  # pieces of work that tasks can share out
     cost: int  # in cycles, very roughly
     scratch: int = 0  # bytes for each thread
+    streams: bool = False  # so each task should be one long run through memory
 
 
 class KernelCode(Code):

@@ -26,6 +26,7 @@ _LOG_ERFC = -1.84960556, -2.63896275, -0.843167126, -0.0413041227, 0.00956705678
 _LOG2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_EXPONENT_ROUNDER = _ROUNDER + 127  # and this, the exponent field of 2 to that power
 
 
 def fma(a: Val, b: Number, c: Number) -> Val:
@@ -46,14 +47,6 @@ def _library(name: str, *operands: Val) -> Val:
     return first.code.vector(lanes)
 
 
-def _exp_parts(x: Val) -> tuple[Val, Val]:
-    """`m` near 1 and an integer `n`, with exp(x) = m * 2**n."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
-    r = fma(n, -_LOG2_LOW, fma(n, -_LOG2_HIGH, x))
-    return fma(_polynomial(r, _EXP), r * r, r) + 1, shifted.bits() - x.like(_ROUNDER).bits()
-
-
 def _two_to(n: Val) -> Val:
     power: Val = (n + 127) << 23
     return power.convert("bitcast", F32)
@@ -62,25 +55,33 @@ def _two_to(n: Val) -> Val:
 def exp(x: Val) -> Val:
     if x.kind == F64:
         return _library("exp", x)
-    mantissa, n = _exp_parts(smaller(89.0, larger(-104.0, x)))
+    x = smaller(89.0, larger(-104.0, x))
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
+    r = fma(shifted - _ROUNDER, -_LOG2_LOW, fma(shifted - _ROUNDER, -_LOG2_HIGH, x))
+    mantissa, n = fma(_polynomial(r, _EXP), r * r, r) + 1, shifted.bits() - x.like(_ROUNDER).bits()
     # Two factors, so that subnormal results and those just below overflow come out right.
     return mantissa * _two_to(n >> 1) * _two_to(n - (n >> 1))
 
 
 def exp_of_negative(x: Val) -> Val:
-    """Quicker, for `x` up to about 0: results below the normal range become 0."""
+    """Quicker, for `x` up to about 0. Tiny results lose a few bits, and those below the normal range become 0."""
     if x.kind == F64:
         return exp(x)
-    mantissa, n = _exp_parts(larger(-88.0, x))
-    return mantissa * _two_to(n)
+    x = larger(-88.0, x)
+    shifted = fma(x, 1 / math.log(2), _EXPONENT_ROUNDER)
+    return _polynomial(fma(shifted - _EXPONENT_ROUNDER, -math.log(2), x), (1, 1, *_EXP)) * _as_power(shifted)
 
 
 def rough_exp2(x: Val) -> Val:
     """To 1 part in 200,000, for a float32 `x` up to about 0 whose result will be rounded to bfloat16."""
     x = larger(-127.0, x)
-    shifted = x + (_ROUNDER + 127)
+    shifted = x + _EXPONENT_ROUNDER
+    return _polynomial(x - (shifted - _EXPONENT_ROUNDER), _EXP2) * _as_power(shifted)
+
+
+def _as_power(shifted: Val) -> Val:
     power: Val = shifted.bits() << 23
-    return _polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * power.convert("bitcast", F32)
+    return power.convert("bitcast", F32)
 
 
 def _log(x: Val) -> Val:

@@ -8,6 +8,7 @@ stored panels, several at once. Both add in the same order, so a row's result do
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from einloom._backends.cpu.blocking import (
@@ -25,6 +26,7 @@ from einloom._backends.cpu.code import (
     Condition,
     Index,
     Val,
+    Variable,
     ceil_divide,
     dot,
     fitting,
@@ -47,6 +49,7 @@ from einloom._ir.quantised import BLOCK, WORD_BYTES
 from einloom._lowering.kernels import ProductKernel, Ref, Size
 
 _LOOK_AHEAD_BYTES = 1024
+_SHORT_TILE = 4
 
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
@@ -62,7 +65,8 @@ def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
     cost = (
         entries * n * (sum(depths) * (m + 6) / (2 * target.lanes(kernel.dtype)) + m * cycles_per_element(kernel.body))
     )
-    return Demand(entries * blocking.row_blocks * blocking.panels, int(cost), scratch_bytes(kernel.dtype, *parts))
+    units = entries * blocking.row_blocks * blocking.panels * blocking.slices
+    return Demand(units, int(cost), scratch_bytes(kernel.dtype, *parts), m <= STREAMED_ROWS)
 
 
 def generate(code: KernelCode, kernel: ProductKernel) -> None:
@@ -71,17 +75,31 @@ def generate(code: KernelCode, kernel: ProductKernel) -> None:
     quantised: dict[tuple[Ref, Size, str], Activations] = {}  # products of the same rows share them
     products = [_Product(code, kernel, blocking, number, quantised) for number in range(len(kernel.products))]
     streamed: Condition = m <= STREAMED_ROWS if all(p.packed_across for p in products) else False
-    grid = [*batch, blocking.row_blocks, blocking.panels]
+    grid = [*batch, blocking.row_blocks, blocking.panels * blocking.slices]
     for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
         top = row_block * blocking.rows
         height = m if is_static(blocking.row_blocks, 1) else smaller(m - top, blocking.rows)
         for (ref, _, _), activations in quantised.items():
             activations.fill(_matrix(code, ref, entry).at(top), height)
-        even = ceil_divide(stop - start, larger(ceil_divide(stop - start, blocking.block_panels), 1))
-        for panel, panels in code.blocks(start, stop, select(streamed, blocking.block_panels, even)):
+        for panel, panels, first, rows in _pieces(code, blocking, start, stop, height, streamed):
             left = panel * blocking.width
-            block = _Block(entry, top, height, panel, panels, left, smaller(panels * blocking.width, n - left))
+            block = _Block(entry, top + first, rows, panel, panels, left, smaller(panels * blocking.width, n - left))
             _compute_block(code, kernel, blocking, products, block, streamed)
+
+
+def _pieces(
+    code: KernelCode, blocking: Blocking, start: Index, stop: Index, height: Index, streamed: Condition
+) -> Iterator[tuple[Index, Index, Index, Index]]:
+    """The first panel, the panels, the first row and the rows of each block. At its ends a task may share a panel."""
+    slices, tiles, position = blocking.slices, ceil_divide(height, blocking.tile_rows), Variable(code.index(start))
+    for _ in code.repeat_while(lambda: position.get() < stop):
+        panel, first, left = position.get() // slices, position.get() % slices, stop - position.get()
+        last, whole = smaller(first + left, slices), select(first > 0, 1, larger(left // slices, 1))
+        even = ceil_divide(whole, ceil_divide(whole, blocking.block_panels))
+        panels = select(streamed, smaller(whole, blocking.block_panels), even)
+        position.set(position.get() + panels * (last - first))
+        top, bottom = [smaller(tiles * edge // slices * blocking.tile_rows, height) for edge in (first, last)]
+        yield (panel, panels, 0, height) if is_static(slices, 1) else (panel, panels, top, bottom - top)
 
 
 class _Block(NamedTuple):
@@ -109,6 +127,7 @@ def _compute_block(
                 item.pack_block(block, layer)
         for row, rows in code.blocks(0, block.height, select(streamed, STREAMED_ROWS, blocking.tile_rows)):
             results = [item.results.at(select(rounds > 1, row, 0)) for item in products]
+            _prefetch_epilogue(code, kernel, block, row, rows)
             for streaming in code.branches(streamed):
                 for item, result in zip(products, results):
                     if streaming:
@@ -131,6 +150,16 @@ def _epilogue(
             sums = [result.at(row, column).start.load(width) for result in results]
             supplied = {i: sums[term.detail[0]] for i, term in enumerate(terms) if term.operation == "product"}
             Evaluation(code, kernel.body, position, len(position) - 1, width, supplied.get).store(kernel.body.stores)
+
+
+def _prefetch_epilogue(code: KernelCode, kernel: ProductKernel, block: _Block, first: Index, rows: Index) -> None:
+    details: list[Any] = [term.detail[0] for term in kernel.body.terms if term.operation == "load"]
+    for ref in [*details, *(store.target for store in kernel.body.stores)]:
+        if ref.strides[-1] == 1 and ref.strides[-2] != 0:
+            matrix = _matrix(code, ref, block.entry).at(block.top + first, block.left)
+            for row in code.range(0, rows):
+                for column in code.range(0, block.columns, CACHE_LINE // ref.dtype.itemsize):
+                    matrix.at(row, column).start.prefetch(level=2)
 
 
 def _matrix(code: KernelCode, ref: Ref, entry: list[Index]) -> Matrix:
@@ -247,7 +276,18 @@ class _Product:
         tile, streams = (1, STREAMS) if only_row else (self._blocking.tile_rows, 1)
         for panel in self._code.range(0, block.panels, streams):
             sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
-            self._multiply(left, tile, rows, sources, depth, result.at(0, panel * self._width), layer, None)
+            ahead = self._next_block(block, layer, row, panel)
+            self._multiply(left, tile, rows, sources, depth, result.at(0, panel * self._width), layer, ahead)
+
+    def _next_block(self, block: _Block, layer: Index, row: Index, panel: Index) -> Prefetch | None:
+        """While the strips sweep a panel, they take turns to fetch the one that will be in its place."""
+        if not self.packed_across:
+            return None
+        deeper, size = layer + 1 < self._blocking.depth_blocks, self._right.dtype.itemsize
+        start, number = select(deeper, (layer + 1) * self._depth, 0), select(deeper, 0, block.panels) + block.panel
+        rounds = self._depth // (Tile.unrolled(1) * rows_per_word(self._block.dtype))
+        turn = row // self._blocking.tile_rows * rounds * (CACHE_LINE // size) % (self._depth * self._width)
+        return Prefetch([self._matrix(self._right, block).at(start, number + panel).start.at(turn)], 1)
 
     def _multiply(
         self,
@@ -295,26 +335,33 @@ class _Product:
                 # One sequential stream is read fastest. More are only for enough chains of multiply-adds.
                 self._stream(block, result, 1, STREAMS if vectors < 4 and not self._integers else 1)
                 continue
-            for few in code.branches(m <= 3):
-                self._stream(block, result, *((3, 1 if self._integers else 2) if few else (code.target.tile_rows, 1)))
+            tall = code.target.tile_rows
+            for short in code.branches(ceil_divide(m, _SHORT_TILE) * _SHORT_TILE < ceil_divide(m, tall) * tall):
+                self._stream(block, result, _SHORT_TILE if short else tall, 1)
 
     def _stream(self, block: _Block, result: Matrix, tile: int, streams: int) -> None:
         code, left, right = self._code, self._matrix(self._left, block), self._matrix(self._right, block)
-        size = self._right.dtype.itemsize
-        lines = Tile.unrolled(streams) * self._width * size * rows_per_word(self._right.dtype) // CACHE_LINE
         for panel in code.range(0, block.panels, streams):
             for layer in code.range(0, self._blocking.depth_blocks):
                 start, depth = self._layer(layer)
                 numbers = [block.panel + smaller(panel + i, block.panels - 1) for i in range(streams)]
                 sources = [right.at(start, number).start for number in numbers]
-                for row, rows in code.blocks(0, self._m, tile) if tile == code.target.tile_rows else [(0, self._m)]:
+                for row, rows in code.blocks(0, self._m, tile) if tile > 1 else [(0, self._m)]:
                     target = result.at(row, panel * self._width)
                     if self._integers is not None:
                         positions = [number * right.column_stride for number in numbers]
                         self._integers.multiply(row, rows, positions, (start, depth), target, tile, streaming=True)
                         continue
-                    ahead = Prefetch([source.at(_LOOK_AHEAD_BYTES // size) for source in sources], lines)
+                    ahead = self._look_ahead(sources, depth, tile, row)
                     strip = left.at(row, start)
                     if self._in_pairs and self._packs_left:
                         strip = self._pack_strip(strip, rows, depth)
                     self._multiply(strip, tile, rows, sources, depth, target, layer, ahead)
+
+    def _look_ahead(self, sources: list[Pointer], depth: Index, tile: int, row: Index) -> Prefetch:
+        """One strip fetches just ahead of itself. Several share out the next panel, so that memory is never idle."""
+        size, strips = self._right.dtype.itemsize, ceil_divide(self._m, tile) if tile > 1 else 1
+        lines = Tile.unrolled(len(sources)) * self._width * size * rows_per_word(self._right.dtype) // CACHE_LINE
+        extent = depth * self._width
+        distance = select(strips > 1, extent + row // tile * extent // strips, _LOOK_AHEAD_BYTES // size)
+        return Prefetch([source.at(distance) for source in sources], lines, ceil_divide(CACHE_LINE, strips))

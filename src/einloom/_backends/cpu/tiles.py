@@ -9,6 +9,7 @@ from einloom._backends.cpu.code import Code, Condition, Index, Variable, smaller
 from einloom._backends.cpu.elements import IN_REGISTER, Pointer, widened
 from einloom._backends.cpu.functions import fma
 from einloom._backends.cpu.pairs import add_products, half, load_words, rows_per_word
+from einloom._ir.dtypes import BOOL
 
 CACHE_LINE = 64
 
@@ -27,10 +28,11 @@ class Matrix(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Memory to bring into L2 meanwhile: `lines` cache lines each round of the loop, from each of `starts` on."""
+    """Memory to bring into L2 meanwhile: from each of `starts` on, `lines` places each round, `step` bytes apart."""
 
     starts: Sequence[Pointer]
     lines: int
+    step: Index = CACHE_LINE
 
 
 class Tile(NamedTuple):
@@ -91,7 +93,7 @@ def _multiply(code: Code, tile: Tile, starts: Sequence[Pointer]) -> None:
             for start in tile.prefetch.starts:
                 for line in range(tile.prefetch.lines):
                     number = first // unrolled * tile.prefetch.lines + line
-                    start.at(number * (CACHE_LINE // start.dtype.itemsize)).prefetch(level=2)
+                    start._replace(dtype=BOOL).at(number * tile.prefetch.step).prefetch(level=2)
         for k in (first + i for i in range(0, count, rows)):
             if tile.in_pairs and count > 1:
                 add_pair(k)

@@ -1,0 +1,106 @@
+"""What happens as the model, the context, the batch and the program grow."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+import einloom as el
+from benchmarks import engines, llama, workloads
+from benchmarks.harness import (
+    DECODED,
+    LARGER_MODEL,
+    MODEL,
+    PREFILLED,
+    Comparison,
+    interleave,
+    peak_memory,
+    prompt,
+    rate,
+    seconds,
+)
+from einloom._generation.options import Options
+from einloom._runtime import loader
+
+_CONTEXT, _ROWS = 4096, 8
+_ATTENTION = """
+import einloom as el
+q = el.ones((12, {}, 64))
+el.jit(el.grad(lambda q: el.nn.attention(q, q, q, causal=True).sum()))(q)
+"""
+
+
+def _after_the_first(generate: Callable[[int], object]) -> float:
+    return seconds(lambda: generate(DECODED + 1)) - seconds(lambda: generate(1))
+
+
+def _decoding(work: str, ours: Callable, theirs: Callable, rows: int, limit: Callable[[], float]) -> Comparison:
+    timings = interleave(partial(_after_the_first, ours), partial(_after_the_first, theirs), rounds=5)
+    return Comparison(work, "llama.cpp", *timings, rate(rows * DECODED, "tok/s"), None, limit())
+
+
+def _long_context(kind: str) -> Comparison:
+    """Each side reads the prompt once, in the round that is thrown away, and keeps it in its cache as a chat does."""
+    with llama.both(MODEL, kind, context=_CONTEXT + 256) as (model, peer):
+        ids, generator = prompt(_CONTEXT), model._generator
+        cache = generator.new_cache()
+        peer.next_logits([ids])
+
+        def ours(count: int) -> None:
+            list(generator.stream(generator.begin(ids, Options(count, ignore_eos=True)), cache))
+
+        def theirs(count: int) -> None:
+            peer.generate_rows([ids[-1:]], count, _CONTEXT - 1)
+
+        limit = partial(workloads.decoding, model, kind, DECODED, _CONTEXT)
+        return _decoding(f"decode after {_CONTEXT:,} tokens, {kind}", ours, theirs, 1, limit)
+
+
+def _together(kind: str) -> Comparison:
+    with llama.both(MODEL, kind, context=256, rows=_ROWS) as (model, peer):
+        prompts, limit = (
+            [prompt(16, n) for n in range(_ROWS)],
+            partial(workloads.decoding, model, kind, DECODED, 16, _ROWS),
+        )
+        ours, theirs = partial(model.generate, prompts, ignore_eos=True), partial(peer.generate_rows, prompts)
+        return _decoding(f"decode {_ROWS} prompts together, {kind}", ours, theirs, _ROWS, limit)
+
+
+def _attention_memory() -> Comparison:
+    """Growth of the peak over that of a process with a short input, which is all start-up."""
+    base = peak_memory(_ATTENTION.format(256))
+    long, short = ([(peak_memory(_ATTENTION.format(length)) - base) / (length - 256)] for length in (16384, 4096))
+    work = "attention and its gradient, memory a token at 16,384"
+    return Comparison(work, "at 4,096", long, short, lambda size: f"{size / 1e3:.1f} kB", None)
+
+
+def _seconds_to_compile(operations: int) -> float:
+    """For each operation, of a chain whose kernels nearly all differ, with nothing cached."""
+    rng, functions = np.random.default_rng(0), (el.tanh, el.abs, el.nn.relu, el.nn.sigmoid, el.exp)
+
+    def chain(x, w):
+        for _ in range(operations // 20):
+            x = x @ w if rng.random() < 0.5 else x - x.max(-1, keepdims=True)
+            for function in rng.choice(functions, 6):
+                x = function(x * rng.random()) - rng.random()
+        return x
+
+    loader._recent.clear()
+    with tempfile.TemporaryDirectory() as os.environ["EINLOOM_CACHE"]:
+        return seconds(lambda: el.jit(chain)(el.ones((16, 64)), el.eye(64))) / operations
+
+
+def compare() -> Iterator[Comparison]:
+    for kind in ("F16", "Q8_0"):
+        with llama.both(LARGER_MODEL, kind) as (model, peer):
+            yield engines.decode(f"SmolLM2-360M decode, {kind}", model, peer, kind)
+            yield engines.prefill(f"SmolLM2-360M prefill {PREFILLED}, {kind}", model, peer, kind)
+        yield _long_context(kind)
+        yield _together(kind)
+    yield _attention_memory()
+    timings = interleave(partial(_seconds_to_compile, 10_000), partial(_seconds_to_compile, 1000), rounds=1)
+    yield Comparison("compiling, an operation of 10,000", "of 1,000", *timings, lambda s: f"{s * 1e3:.2f} ms", None)

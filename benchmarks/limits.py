@@ -1,0 +1,78 @@
+"""The least time that this machine could take for some work, from loops that do nothing else, on all threads."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+
+from benchmarks.harness import seconds
+from einloom._backends.cpu.code import F32, I8, I32, I64, PTR, Code, Val, Variable, module_text
+from einloom._backends.cpu.functions import fma
+from einloom._backends.cpu.integer_dots import IntegerDot
+from einloom._backends.cpu.native import Library, compile_object
+from einloom._backends.cpu.pairs import add_products
+from einloom._backends.cpu.target import host_target
+from einloom._ir.memory import address_of, allocate_region
+from einloom._runtime.host import thread_count
+
+_CHAINS, _ROUNDS = 12, 5_000_000
+_STREAMS = 4
+
+
+def has_bfloat16() -> bool:
+    return host_target().multiplies_bfloat16
+
+
+def _best_seconds(write: Callable[[Code, Val, Val], None], addresses: list[int], count: int) -> float:
+    code = Code(host_target(), "loop", [PTR, I64])
+    write(code, *code.parameters)
+    library = Library(compile_object(module_text([code]), code.target), ["loop"])
+    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.addresses[0])
+    with ThreadPoolExecutor(len(addresses)) as threads:
+        return min(seconds(lambda: list(threads.map(loop, addresses, [count] * len(addresses)))) for _ in range(8))
+
+
+def computing(operations: float, kind: str = "float32") -> float:
+    """Seconds for this many multiplications and additions in "float32", "bfloat16" or "int8"."""
+    size = host_target().vector_bytes
+
+    def write(code: Code, memory: Val, count: Val) -> None:
+        words, dot = code.load(memory, I32, size // 4), IntegerDot(code, "q8_0")
+        step = {
+            "float32": lambda total: fma(words.viewed_as(F32), words.viewed_as(F32), total),
+            "bfloat16": lambda total: add_products(total, words, words),
+            "int8": lambda total: dot.add(total, words.viewed_as(I8), words.viewed_as(I8)),
+        }[kind]
+        places = [code.offset(memory, I8, size * (chain + 1)) for chain in range(_CHAINS)]
+        totals = [Variable(code.load(place, I32 if kind == "int8" else F32, size // 4)) for place in places]
+        for _ in code.range(0, count):
+            for total in totals:
+                total.set(step(total.get()))
+        for place, total in zip(places, totals):
+            code.store(total.get(), place)
+
+    memory = [ctypes.create_string_buffer(size * (_CHAINS + 1)) for _ in range(thread_count())]
+    done = 2 * size / {"float32": 4, "bfloat16": 2, "int8": 1}[kind] * _CHAINS * _ROUNDS * len(memory)
+    return operations / done * _best_seconds(write, list(map(ctypes.addressof, memory)), _ROUNDS)
+
+
+def reading(nbytes: float) -> float:
+    """Seconds to read this much memory, in one run or in several at once, whichever is quicker."""
+    size, threads = host_target().vector_bytes, thread_count()
+    share = int(nbytes) // (threads * _STREAMS * size) * _STREAMS * size
+    memory = allocate_region(share * threads, "the bandwidth test")
+    memory[:] = 1
+
+    def in_streams(streams: int) -> float:
+        def write(code: Code, start: Val, length: Val) -> None:
+            total = Variable(code.constant(0, I32, size // 4))
+            for offset in code.range(0, length, size):
+                loads = [code.load(code.offset(start, I8, offset + length * i), I32, size // 4) for i in range(streams)]
+                total.set(reduce(lambda a, b: a | b, loads, total.get()))
+            code.store(total.get(), start)
+
+        return _best_seconds(write, [address_of(memory) + i * share for i in range(threads)], share // streams)
+
+    return min(map(in_streams, (1, 2, _STREAMS)))

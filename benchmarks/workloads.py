@@ -1,0 +1,44 @@
+"""How much arithmetic and memory each workload needs at the least, from a model's config."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from benchmarks import limits
+
+_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "Q8_0": 34 / 32, "Q4_0": 18 / 32}
+_ARITHMETIC = {"BF16": "bfloat16", "Q8_0": "int8", "Q4_0": "int8"}
+
+
+def _in_blocks(model) -> int:
+    return sum(weight.size for name, weight in model.params.items() if "layer" in name and weight.ndim == 2)
+
+
+def _head(model) -> int:
+    return model.config.vocab_size * model.config.hidden_size
+
+
+def _attention(model, tokens: int, keys: float) -> float:
+    return 4 * model.config.num_hidden_layers * model.config.hidden_size * tokens * keys
+
+
+def decoding(model, kind: str, steps: int, context: int, rows: int = 1) -> float:
+    """Seconds at the machine's limit: each step reads the weights and the cache."""
+    cache, weights = model._stepper.cache_shape, _in_blocks(model) + _head(model)
+    cached = 2 * cache.layers * cache.kv_heads * cache.dim * (context + steps / 2) * np.dtype(cache.dtype).itemsize
+    arithmetic = limits.computing(2 * rows * weights, _ARITHMETIC.get(kind, "float32"))
+    return steps * max(limits.reading(weights * _BYTES[kind] + rows * cached), arithmetic)
+
+
+def forward(model, kind: str, rows: int, length: int, causal: bool = True) -> float:
+    tokens = rows * length
+    products = limits.computing(2 * tokens * _in_blocks(model), _ARITHMETIC.get(kind, "float32"))
+    attention = _attention(model, tokens, length / 2 if causal else length)
+    return products + limits.computing(attention, "bfloat16" if kind == "BF16" else "float32")
+
+
+def training(model, precision: str, rows: int, length: int, full: bool) -> float:
+    """Frozen weights need no gradient, which leaves two products of the three."""
+    tokens = rows * length
+    products = 2 * (3 if full else 2) * tokens * (_in_blocks(model) + _head(model))
+    return limits.computing(products + 3 * _attention(model, tokens, length / 2), precision)

@@ -9,7 +9,7 @@ from typing import Any
 
 from einloom._checkpoints import layout
 from einloom._checkpoints.checkpoint import Checkpoint
-from einloom._checkpoints.files import decode_text
+from einloom._checkpoints.template_process import render
 from einloom._checkpoints.tokenizer import read_special_tokens
 from einloom._errors import DataError
 
@@ -23,8 +23,6 @@ class ChatTemplate:
     origin: object
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
-        from einloom._checkpoints.template_sandbox import render  # a raw prompt need not wait for Jinja to import
-
         variables = {
             **self.special_tokens,
             "messages": [_plain_message(message, number) for number, message in enumerate(messages)],
@@ -39,7 +37,7 @@ def read_chat_template(checkpoint: Checkpoint) -> ChatTemplate | None:
     """The template of chat_template.jinja, or else that of tokenizer_config.json."""
     if layout.CHAT_TEMPLATE in checkpoint.documents:
         path = checkpoint.folder / layout.CHAT_TEMPLATE
-        source = decode_text(checkpoint.documents[layout.CHAT_TEMPLATE], path)
+        source = checkpoint.documents[layout.CHAT_TEMPLATE].decode()
     else:
         path = checkpoint.folder / layout.TOKENIZER_CONFIG
         settings = checkpoint.settings(layout.TOKENIZER_CONFIG)
@@ -57,7 +55,7 @@ def _default_of(named_templates: list[object]) -> str:
 
 
 def _plain_message(message: object, number: int) -> Any:
-    """A copy made of JSON's types alone, so that the template can call no method of the caller's objects."""
+    """A copy made of JSON's types alone, which is what reaches the template."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise DataError(f'message {number} must be like {{"role": "user", "content": "Hello"}}, not {message!r:.80}')
     if not isinstance(message.get("content"), str) and not message.get("tool_calls"):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from einloom._checkpoints.bounded_json import MAX_NESTING, loads
+from einloom._checkpoints.text_file import decode
 from einloom._errors import CheckpointError, DTypeError
 
 # The largest published tokenizer.json files are a third of this.
@@ -22,33 +24,29 @@ def as_path(path: object, what: str) -> Path:
 
 
 def read_document(path: Path) -> bytes:
+    """A text file in plain UTF-8, however it was saved."""
     try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise CheckpointError(f"{path} is not a regular file")
+        if status.st_size > MAX_DOCUMENT_BYTES:
+            raise CheckpointError(f"{path} has {status.st_size:,} bytes, over the limit of {MAX_DOCUMENT_BYTES:,}")
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size > MAX_DOCUMENT_BYTES:
-                raise CheckpointError(f"{path} has {size:,} bytes, over the limit of {MAX_DOCUMENT_BYTES:,}")
-            return file.read(size)
+            return decode(file.read(status.st_size), path, CheckpointError).encode()
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
 
 
-def decode_text(content: bytes, origin: object) -> str:
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{origin} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
-
-
-def parse_json(content: bytes, origin: object) -> object:
+def parse_json(content: bytes, origin: object, max_nesting: int = MAX_NESTING) -> object:
     """`origin` says in messages where it came from."""
     try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
+        return loads(content.decode(), max_nesting)
+    except ValueError as error:
         raise CheckpointError(f"{origin} is not valid JSON ({error}); repair it or fetch it again") from error
 
 
-def parse_object(content: bytes, origin: object) -> dict[str, Any]:
-    parsed = parse_json(content, origin)
+def parse_object(content: bytes, origin: object, max_nesting: int = MAX_NESTING) -> dict[str, Any]:
+    parsed = parse_json(content, origin, max_nesting)
     if not isinstance(parsed, dict):
         raise CheckpointError(f"{origin} must hold a JSON object, not {type(parsed).__name__}")
     return parsed

@@ -1,9 +1,16 @@
-"""The Jinja environment that chat templates are written for, in a sandbox."""
+"""The Jinja environment that chat templates are written for, in a sandbox.
+
+`template_process` runs this file on its own, so it imports nothing of einloom's.
+"""
 
 from __future__ import annotations
 
+import faulthandler
 import json
+import os
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -13,31 +20,44 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from einloom._errors import CheckpointError, DataError
-
-_MAX_SOURCE_CHARACTERS = 1_000_000
 _MAX_OUTPUT_CHARACTERS = 50_000_000
+_MAX_MESSAGE_CHARACTERS = 500
 
 
-def render(source: str, variables: Mapping[str, Any], origin: object) -> str:
-    if len(source) > _MAX_SOURCE_CHARACTERS:
-        raise CheckpointError(f"the chat template in {origin} is over {_MAX_SOURCE_CHARACTERS:,} characters long")
-    pieces = []
-    length = 0
+class _RefusalError(Exception):
+    """The messages are at fault, not the template."""
+
+
+def serve(seconds: float, memory: int) -> None:
+    """Answer each line of stdin on stdout. The process ends itself when a template takes too long."""
+    with suppress(ImportError, OSError, ValueError):  # Windows has no such limit, and macOS may refuse it
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+    print(json.dumps("ready"), flush=True)
+    with open(os.devnull, "w") as nowhere:
+        for request in sys.stdin.buffer:
+            # This watchdog needs no GIL, so it also ends a single endless operation, such as a huge power.
+            faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+            reply = json.dumps(answer(*json.loads(request)))
+            faulthandler.cancel_dump_traceback_later()
+            print(reply, flush=True)
+
+
+def answer(source: str, variables: Mapping[str, Any]) -> tuple[str, str]:
+    """Whether it "wrote", "refused" or "failed", and the text or the cause."""
+    pieces, length = [], 0
     try:
         for piece in _compile(source).generate(variables):
             pieces.append(piece)
             length += len(piece)
             if length > _MAX_OUTPUT_CHARACTERS:
-                raise DataError(f"the chat template wrote over {_MAX_OUTPUT_CHARACTERS:,} characters; say less")
-    except DataError:
-        raise
+                return "refused", f"the chat template wrote over {_MAX_OUTPUT_CHARACTERS:,} characters; say less"
+        return "wrote", "".join(pieces)
+    except _RefusalError as error:
+        return "refused", str(error)[:_MAX_MESSAGE_CHARACTERS]
     except Exception as error:  # a template's expressions can raise anything
-        raise CheckpointError(
-            f"the chat template in {origin} failed ({type(error).__name__}: {error}); "
-            "repair it, or give the prompt as plain text"
-        ) from error
-    return "".join(pieces)
+        return "failed", f"{type(error).__name__}: {error}"[:_MAX_MESSAGE_CHARACTERS].removesuffix(": ")
 
 
 class _GenerationTag(Extension):
@@ -60,7 +80,7 @@ def _compile(source: str) -> Template:
 
 
 def _raise_exception(message: object) -> NoReturn:
-    raise DataError(f"the model's chat template refuses these messages: {message}")
+    raise _RefusalError(f"the model's chat template refuses these messages: {message}")
 
 
 def _strftime_now(format: str) -> str:

@@ -8,7 +8,6 @@ from typing import Any, Literal, SupportsIndex
 
 from einloom._checkpoints import layout
 from einloom._checkpoints.checkpoint import Checkpoint
-from einloom._checkpoints.files import decode_text
 from einloom._errors import CheckpointError, DataError, DTypeError, OutOfRangeError
 
 _SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -85,7 +84,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     if layout.TOKENIZER not in checkpoint.documents:
         return None
     path = checkpoint.folder / layout.TOKENIZER
-    return Tokenizer(decode_text(checkpoint.documents[layout.TOKENIZER], path), path)
+    return Tokenizer(checkpoint.documents[layout.TOKENIZER].decode(), path)
 
 
 def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:

@@ -47,7 +47,8 @@ def load(path: str | os.PathLike[str]) -> Any:
     file = read_tensor_file(source)
     if _METADATA_KEY not in file.metadata:
         return {name: _copy(stored, None) for name, stored in file.tensors.items()}
-    description = parse_object(file.metadata[_METADATA_KEY].encode(errors="replace"), f"the metadata of {source}")
+    text = file.metadata[_METADATA_KEY].encode(errors="replace")
+    description = parse_object(text, f"the metadata of {source}", max_nesting=3 * (_MAX_DEPTH + 1))
     if description.get("version") != _VERSION:
         raise CheckpointError(
             f"{source} has format version {description.get('version')!r}, and this einloom reads version {_VERSION}; "

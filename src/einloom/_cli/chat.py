@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from einloom._checkpoints.text_file import lines_of
 from einloom._cli.answers import show_answer
 from einloom._cli.options import ModelLoader, debug_option, decoding_options, model_options
 from einloom._cli.terminal import note
@@ -35,7 +35,7 @@ def chat(load_model: ModelLoader, options: Options) -> None:
     conversation, transport = Conversation(generator, options), generator.transport
     # Ranks cannot agree on where an answer was interrupted, so with them Ctrl-C ends the chat.
     interactive = sys.stdin.isatty() and not transport.is_distributed
-    lines = iter(()) if not transport.leads else _typed_lines() if interactive else _piped_lines()
+    lines = iter(()) if not transport.leads else _typed_lines() if interactive else lines_of(sys.stdin.buffer, "stdin")
     while (question := transport.exchange("waits for a question", next(lines, None))[0]) is not None:
         if not question.strip():
             continue
@@ -67,10 +67,3 @@ def _typed_lines() -> Iterator[str]:
         except EOFError:
             note("")
             return
-
-
-def _piped_lines() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        # Bytes that are not UTF-8 get through as surrogates, which the tokenizer then reports.
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
-    return (line.rstrip("\r\n") for line in sys.stdin)

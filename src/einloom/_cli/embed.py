@@ -14,6 +14,7 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
+from einloom._checkpoints.text_file import lines_of
 from einloom._cli.options import ModelLoader, debug_option, model_options
 from einloom._cli.progress import progress_bar
 from einloom._cli.terminal import counted, note
@@ -39,19 +40,18 @@ def embed(load_model: ModelLoader, file: str, out: Path, batch_size: int) -> Non
     import numpy as np
 
     from einloom._checkpoints.files import replacing
-    from einloom._checkpoints.text_file import lines_of
     from einloom._runtime.transports import job
 
     out, ranks, origin = out.expanduser(), job(), "stdin" if file == "-" else file
     with ExitStack() as stack:
         source = stack.enter_context(_opened(file, out)) if ranks.leads else None
         # Counting first finds a bad line before any work is done, and gives the array's header its shape.
-        total = ranks.exchange("counts the lines", source and sum(1 for _ in lines_of(source, origin)))[0] or 0
+        total = ranks.exchange("counts the lines", source and sum(1 for _ in _all_lines(source, origin)))[0] or 0
         model = load_model.text_encoder()
         header = {"descr": "<f4", "fortran_order": False, "shape": (total, model._width)}
         sink = stack.enter_context(open(stack.enter_context(replacing(out)) if ranks.leads else os.devnull, "wb"))
         np.lib.format.write_array_header_1_0(sink, header)
-        lines, done, cut = islice(lines_of(source, origin), total) if source else iter(()), 0, 0
+        lines, done, cut = islice(_all_lines(source, origin), total) if source else iter(()), 0, 0
         with progress_bar("line", total) as advance:
             for part in model._embedded(_shared(lines, ranks), batch_size):
                 sink.write(part.vectors.tobytes())
@@ -80,6 +80,11 @@ def _opened(file: str, out: Path) -> IO[bytes]:
             return kept
     except OSError as error:
         raise DataError(f"cannot read {file}: {error.strerror}") from error
+
+
+def _all_lines(source: IO[bytes], origin: str) -> Iterator[str]:
+    source.seek(0)
+    return lines_of(source, origin)
 
 
 def _shared(lines: Iterator[str], ranks: Transport) -> Iterator[str]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from einloom._checkpoints.bounded_json import loads
 from einloom._checkpoints.chat_template import Message
 from einloom._checkpoints.text_file import read_text
 from einloom._errors import DataError
@@ -60,16 +61,16 @@ def _lines(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         line = line.removeprefix("\ufeff")  # files that were joined keep their marks
         if line.strip():
             try:
-                yield number, json.loads(line)
-            except (ValueError, RecursionError) as error:
+                yield number, loads(line)
+            except ValueError as error:
                 problem = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
                 raise DataError(f"{path}:{number}: not valid JSON ({problem}); put one object on each line") from None
 
 
 def _array_items(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     try:
-        items = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        items = loads(text)
+    except ValueError as error:
         line, problem = (error.lineno, error.msg) if isinstance(error, json.JSONDecodeError) else (1, error)
         raise DataError(f"{path}:{line}: not a valid JSON array ({problem}); put one object on each line") from None
     decoder, end, start, line = json.JSONDecoder(), text.index("["), 0, 1

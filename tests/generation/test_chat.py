@@ -3,7 +3,7 @@ import pytest
 import einloom as el
 from einloom._generation.chat import Conversation
 from einloom._generation.options import Options
-from einloom._runtime.schedule import Workspace
+from einloom._runtime.workspace import Workspace
 from tests.support.checkpoints import CONTEXT
 from tests.support.models import tiny_model
 
@@ -41,8 +41,8 @@ def test_only_tokens_past_the_common_prefix_run(conversation, monkeypatch):
 
 
 def test_an_interrupted_step_does_not_end_the_conversation(conversation, monkeypatch):
-    def interrupted(workspace, run=Workspace.run):
-        run(workspace)
+    def interrupted(workspace, owner, run=Workspace.run):
+        run(workspace, owner)
         raise KeyboardInterrupt
 
     partial, pieces = conversation.ask("one")

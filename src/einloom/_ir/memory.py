@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
@@ -47,7 +48,12 @@ def require_room(what: object, size: int) -> None:
 
 
 def address_of(array: Array) -> int:
-    return array.ctypes.data
+    """NumPy's ABI puts it first in the object. `array.ctypes.data` would take a tenth of a small call's time."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def allocate(shape: tuple[int, ...], dtype: DType) -> Array:

@@ -15,7 +15,8 @@ from einloom._ir.types import TensorType, bind_type
 from einloom._lowering.plan import Lowered, for_kernels
 from einloom._runtime.packing import repack
 from einloom._runtime.pool import current_pool
-from einloom._runtime.schedule import Schedule, Sizing, Workspace
+from einloom._runtime.schedule import Schedule, Sizing
+from einloom._runtime.workspace import Workspace
 
 Layouts: TypeAlias = tuple[Panels | None, ...]
 
@@ -42,7 +43,7 @@ class Call:
         self.variant, self.workspace, self._blocks, self.results = variant, workspace, blocks, results
 
     def run(self) -> None:
-        self.workspace.run()
+        self.workspace.run(self)
 
     def __del__(self) -> None:
         self.variant.idle.append(self.workspace)

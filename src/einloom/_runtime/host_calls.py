@@ -37,6 +37,9 @@ class HostCalls:
         self._bindings: dict[int, Binding] = {}
         self._failures: dict[int, BaseException] = {}
 
+    def __len__(self) -> int:
+        return len(self._callbacks)
+
     def add(self, call: HostCall, words: Sequence[int]) -> int:
         bindings, failures = self._bindings, self._failures
 

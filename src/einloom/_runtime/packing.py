@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from einloom._backends.cpu.target import Target
 from einloom._ir.dtypes import DType
-from einloom._ir.memory import ALIGNMENT, allocate_region
+from einloom._ir.memory import ALIGNMENT, aligned, allocate_region
 from einloom._ir.quantised import interleave
 from einloom._ir.storage import Block, Panels, Storage
 from einloom._lowering.access import Buffer
@@ -16,7 +16,8 @@ from einloom._lowering.memory import Homes
 from einloom._lowering.plan import Plan
 from einloom._lowering.steps import Step
 from einloom._runtime.pool import Pool
-from einloom._runtime.schedule import Schedule, Workspace
+from einloom._runtime.schedule import Schedule
+from einloom._runtime.workspace import Workspace
 
 
 def _packer(dtype: DType, layout: Panels, target: Target, pool: Pool) -> Schedule:
@@ -44,6 +45,6 @@ def repack(weights: Sequence[tuple[Storage, Panels]], target: Target, pool: Pool
                 packers[dtype, layout] = _packer(dtype, layout, target, pool)
             workspace = Workspace(packers[dtype, layout])
             workspace.prepare(packers[dtype, layout].sizing(()), [source.address, packed.address])
-            workspace.run()
+            workspace.run((packers[dtype, layout], source, packed))
         storage.repack(packed)
-        start += -(-size // ALIGNMENT) * ALIGNMENT
+        start += aligned(size)

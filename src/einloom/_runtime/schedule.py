@@ -1,4 +1,4 @@
-"""A plan as the table that the native scheduler walks, and the frames that a run fills in.
+"""A plan as the table that the native scheduler walks.
 
 A frame's words: the error record, the addresses of the inputs, of the new outputs and of the arena's slots, then
 extents and task counts. The table only holds positions in the frame, so one table serves all extents.
@@ -6,28 +6,26 @@ extents and task counts. The table only holds positions in the frame, so one tab
 
 from __future__ import annotations
 
-import ctypes
-import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from einloom._backends.cpu.calling import ERROR_WORDS, Demand
 from einloom._backends.cpu.generators import demand_of
-from einloom._backends.cpu.scheduler import Entry, Job
+from einloom._backends.cpu.scheduler import Entry
 from einloom._backends.cpu.target import Target
 from einloom._ir.dtypes import INT64, Array
 from einloom._ir.extents import Binding, Extent, Symbol, evaluate
-from einloom._ir.memory import ALIGNMENT, address_of, allocate_region, too_large
+from einloom._ir.memory import address_of, aligned, too_large
 from einloom._lowering.access import Buffer
 from einloom._lowering.kernels import CollectiveKernel, Kernel, Size
 from einloom._lowering.memory import in_order
 from einloom._lowering.plan import Plan
 from einloom._lowering.steps import HostCall, Loop, Step, StepArgument
 from einloom._ops.elementwise import CheckIndex
-from einloom._runtime.host_calls import HOST_FAILURE, HostCalls
+from einloom._runtime.host_calls import HostCalls
 from einloom._runtime.loader import load_kernel
 from einloom._runtime.pool import Pool
 
@@ -36,6 +34,9 @@ _CYCLES_TO_WAKE_WORKERS = 100_000
 _TASKS_PER_THREAD = 2  # for short steps; more as they grow, so that threads finish together
 _MOST_TASKS_PER_THREAD = 16
 _LONG_TASK_CYCLES = 3_000_000
+_LONGEST_TASK_CYCLES = 200_000_000  # what Ctrl-C may have to wait for
+_CYCLES_PER_STEP = 50
+_LONG_RUN_CYCLES = 500_000_000  # for each thread
 
 
 class _Work(NamedTuple):
@@ -54,10 +55,7 @@ class Sizing(NamedTuple):
     arena_bytes: int
     scratch_bytes: int
     parallel: bool
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    long: bool
 
 
 class Schedule:
@@ -71,14 +69,13 @@ class Schedule:
         self._words = {buffer: ERROR_WORDS + i for i, buffer in enumerate(plan.inputs + self.new_outputs)}
         self._words |= {buffer: self.first_slot + slot for buffer, slot in plan.slots.items()}
         self._numbers: dict[Extent | _Work, int] = {}
-        self._uses: dict[Hashable, int] = {}
+        self._runs: dict[Extent | _Work, Extent] = {}  # how often a call does each piece of work
         self.checks: list[CheckIndex] = []
         self.host_calls = HostCalls()
         self._build_table()
-        self.sizing = lru_cache(maxsize=256)(_Sizer(self, target, symbols, list(self._numbers), self._uses))
+        self.sizing = lru_cache(maxsize=256)(_Sizer(self, target, symbols, list(self._numbers), self._runs))
 
     def _number(self, number: Extent | _Work) -> int:
-        self._uses[number] = self._uses.get(number, 0) + 1
         return self._numbers.setdefault(number, self.first_number + len(self._numbers))
 
     def _word(self, argument: StepArgument) -> int:
@@ -97,18 +94,26 @@ class Schedule:
         self._slots = np.array([word for words in slots for word in words], INT64)
         self.table = np.zeros((len(steps), Entry.WORDS), INT64)
         address = address_of(self._slots)
-        for row, step, words in zip(self.table, steps, slots):
-            row[:] = *self._entry(step, address, words), isinstance(step.work, CollectiveKernel)
+        for row, step, words, times in zip(self.table, steps, slots, _repetitions(self.plan.steps, 1)):
+            row[:] = *self._entry(step, address, words, times), isinstance(step.work, CollectiveKernel)
             address += len(words) * INT64.itemsize
 
-    def _entry(self, step: Step, slots: int, words: list[int]) -> tuple[int, int, int, int]:
+    def _entry(self, step: Step, slots: int, words: list[int], times: Extent) -> tuple[int, int, int, int]:
         work = step.work
         if isinstance(work, Loop):
             return 0, len(list(in_order(work.steps))), self._number(work.times), 1
         if isinstance(work, HostCall):
             return self.host_calls.add(work, words), slots, self._number(1), step.waits
-        extents = tuple(0 if isinstance(a, Buffer | CheckIndex) else a for a in step.arguments)
-        return self._libraries[work].addresses[0], slots, self._number(_Work(work, extents)), step.waits
+        sized = _Work(work, tuple(0 if isinstance(a, Buffer | CheckIndex) else a for a in step.arguments))
+        self._runs[sized] = self._runs.get(sized, 0) + times
+        return self._libraries[work].addresses[0], slots, self._number(sized), step.waits
+
+
+def _repetitions(steps: Sequence[Step], times: Extent) -> Iterator[Extent]:
+    for step in steps:
+        yield times
+        if isinstance(step.work, Loop):
+            yield from _repetitions(step.work.steps, times * step.work.times)
 
 
 class _Sizer:
@@ -120,31 +125,31 @@ class _Sizer:
         target: Target,
         symbols: Sequence[Symbol],
         numbers: list[Extent | _Work],
-        uses: dict[Hashable, int],
+        runs: dict[Extent | _Work, Extent],
     ) -> None:
         self._slot_sizes, self._threads = schedule.plan.slot_sizes, schedule.pool.threads
-        self._target, self._symbols, self._numbers, self._uses = target, symbols, numbers, uses
-        self._loops = any(isinstance(step.work, Loop) for step in schedule.plan.steps)
+        self._target, self._symbols, self._numbers, self._runs = target, symbols, numbers, runs
 
     def __call__(self, extents: tuple[int, ...]) -> Sizing:
         binding = dict(zip(self._symbols, extents))
-        numbers, scratch, shared_cost = [], 0, 0
+        numbers, scratch, cost, shared_cost = [], 0, 0, 0
         for number in self._numbers:
             if isinstance(number, _Work):
-                demand = self._demand(number, binding)
+                demand, runs = self._demand(number, binding), evaluate(self._runs[number], binding)
                 numbers.append(self._tasks(demand))
                 scratch = max(scratch, demand.scratch)
-                shared_cost += demand.cost * self._uses[number] if numbers[-1] > 1 else 0
+                cost += (demand.cost + _CYCLES_PER_STEP) * runs // max(min(numbers[-1], self._threads), 1)
+                shared_cost += demand.cost * runs if numbers[-1] > 1 else 0
             else:
                 numbers.append(evaluate(number, binding))
         ends = [0]
         for sizes in self._slot_sizes:
-            ends.append(ends[-1] + _aligned(max(evaluate(size, binding) for size in sizes)))
+            ends.append(ends[-1] + aligned(max(evaluate(size, binding) for size in sizes)))
         if max([ends[-1], *numbers]) >= 1 << 62:
             raise too_large("the intermediate results of a compiled function", max([ends[-1], *numbers]))
-        parallel = shared_cost > (0 if self._loops else _CYCLES_TO_WAKE_WORKERS)
+        offsets, parallel = np.array(ends[:-1], INT64), shared_cost > _CYCLES_TO_WAKE_WORKERS
         return Sizing(
-            binding, np.array(ends[:-1], INT64), np.array(numbers, INT64), ends[-1], _aligned(scratch), parallel
+            binding, offsets, np.array(numbers, INT64), ends[-1], aligned(scratch), parallel, cost > _LONG_RUN_CYCLES
         )
 
     def _demand(self, work: _Work, binding: Binding) -> Demand:
@@ -159,62 +164,5 @@ class _Sizer:
         each = min(max(demand.cost // (threads * _LONG_TASK_CYCLES), fewest), _MOST_TASKS_PER_THREAD)
         tasks = min(demand.cost // _CYCLES_PER_TASK, threads * each)
         tasks = tasks if tasks < threads else tasks // threads * threads
-        return min(demand.units, max(tasks, 1) if threads > 1 else 1)
-
-
-class Workspace:
-    """The memory for one run at a time: a frame, an arena and each thread's scratch."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self._pool, self._checks, self._host_calls = schedule.pool, schedule.checks, schedule.host_calls
-        self._first_slot, self._first_number = schedule.first_slot, schedule.first_number
-        self._job = (ctypes.c_int64 * Job.WORDS)()
-        self._job_address = ctypes.addressof(self._job)
-        self._job[Job.TABLE], self._job[Job.STEPS] = address_of(schedule.table), len(schedule.table)
-        self._memory = allocate_region(0, "")
-        self.sizing: Sizing | None = None
-        self._frame: Any = None
-
-    def prepare(self, sizing: Sizing, addresses: list[int]) -> None:
-        if sizing is not self.sizing:
-            self._resize(sizing)
-        self._frame[ERROR_WORDS : self._first_slot] = addresses
-
-    def _resize(self, sizing: Sizing) -> None:
-        self.sizing = None
-        needed = sizing.arena_bytes + sizing.scratch_bytes * self._pool.threads + ALIGNMENT
-        if needed > self._memory.size:
-            self._memory = allocate_region(0, "")  # so that the old and the new are never held together
-            self._memory = allocate_region(needed, "the intermediate results of a compiled function")
-        if self._frame is None:
-            self._frame = (ctypes.c_int64 * (self._first_number + len(sizing.numbers)))()
-        start, words = _aligned(address_of(self._memory)), np.frombuffer(self._frame, INT64)
-        words[self._first_slot : self._first_number] = sizing.slot_offsets + start
-        words[self._first_number :] = sizing.numbers
-        self._job[Job.FRAME] = ctypes.addressof(self._frame)
-        self._job[Job.SCRATCH], self._job[Job.SCRATCH_BYTES] = start + sizing.arena_bytes, sizing.scratch_bytes
-        self._host_calls.bind(ctypes.addressof(self._frame), sizing.binding)
-        self.sizing, self._parallel = sizing, sizing.parallel
-
-    def run(self) -> None:
-        self._frame[0] = 0
-        self._pool.run(self._job_address, self._parallel)
-        if self._frame[0]:
-            failure, index, low, high = self._frame[:ERROR_WORDS]
-            if failure == HOST_FAILURE:
-                raise self._host_calls.take_failure(ctypes.addressof(self._frame))
-            raise self._checks[failure - 1].error(index, low, high)
-
-    def time_parts(self, lengths: Sequence[int]) -> list[float]:
-        """Run the table in consecutive parts of these lengths, and give the seconds that each took."""
-        job, seconds = self._job, []
-        whole = job[Job.TABLE], job[Job.STEPS]
-        try:
-            for length in lengths:
-                job[Job.STEPS], start = length, time.perf_counter()
-                self._pool.run(self._job_address, self._parallel)
-                seconds.append(time.perf_counter() - start)
-                job[Job.TABLE] += length * Entry.WORDS * INT64.itemsize
-        finally:
-            job[Job.TABLE], job[Job.STEPS] = whole
-        return seconds
+        short_enough = demand.cost // (threads * _LONGEST_TASK_CYCLES) * threads
+        return min(demand.units, max(tasks if threads > 1 else 1, short_enough, 1))

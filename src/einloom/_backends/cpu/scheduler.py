@@ -3,6 +3,9 @@
 All tasks of a run are numbered in order, and each thread draws the next number from one counter. A task starts once
 every task before its stage is done. Nobody waits for a thread as such, only for work that has been taken, so a
 worker that is asleep or descheduled costs nothing but its absence.
+
+Once the frame's error record is set, each thread finishes its task and leaves. If other processes wait for the job,
+the threads go on to its end instead, and skip all but the collectives.
 """
 
 from __future__ import annotations
@@ -36,6 +39,7 @@ class Job(IntEnum):
     STEPS = 2
     SCRATCH = 3
     SCRATCH_BYTES = 4
+    AWAITED = 5  # by other processes
     NEXT = 16
     DONE = 32
     WORDS = 48
@@ -79,6 +83,11 @@ class _Words:
         return self._code.value(I64, 1, f"atomicrmw add {self._at(word)}, i64 {amount} seq_cst")
 
 
+def _goes_on(job: _Words) -> Val:
+    goes_on: Val = _Words(job.get(Job.FRAME, PTR)).observe(0).equals(0) | job.get(Job.AWAITED).differs(0)
+    return goes_on
+
+
 def _wait_while(code: Code, condition: Callable[[Val], Val]) -> None:
     """Spin, then let other threads have the core. `condition` is given the number of rounds so far."""
     rounds = Variable(code.index(0))
@@ -96,7 +105,7 @@ def _wait_while(code: Code, condition: Callable[[Val], Val]) -> None:
 def _walk(target: Target) -> Code:
     code = Code(target, "walk", [PTR, PTR, I64, I64, PTR])
     job, cursor, (begin, end, scratch) = _Words(code.parameters[0]), _Words(code.parameters[1]), code.parameters[2:]
-    frame, step = _Words(job.get(Job.FRAME, PTR)), Variable(begin)
+    frame, step, left = _Words(job.get(Job.FRAME, PTR)), Variable(begin), Variable(code.index(0))
     for _ in code.repeat_while(lambda: step.get() < end):
         entry = _Words(code.offset(job.get(Job.TABLE, PTR), I64, step.get() * int(Entry.WORDS)))
         count, following = frame.get(entry.get(Entry.TASKS)), step.get() + 1
@@ -104,7 +113,9 @@ def _walk(target: Target) -> Code:
         for looping in code.branches(entry.get(Entry.FUNCTION).equals(0)):
             if looping:
                 step.set(following + entry.get(Entry.BODY))
-                for _ in code.range(0, count):
+                left.set(count)
+                for _ in code.repeat_while(lambda: (left.get() > 0) & _goes_on(job)):
+                    left.set(left.get() - 1)
                     code.run("walk", [job.address, cursor.address, following, step.get(), scratch], declare=False)
             else:
                 _take_tasks(code, job, cursor, frame, entry, count, scratch)
@@ -117,8 +128,8 @@ def _take_tasks(
     first = cursor.get(_Cursor.FIRST)
     for _ in code.when(entry.get(Entry.WAITS).differs(0)):
         cursor.set(_Cursor.STAGE, first)
-    for _ in code.repeat_while(lambda: cursor.get(_Cursor.TICKET) < first + tasks):
-        _wait_while(code, lambda _: job.observe(Job.DONE) < cursor.get(_Cursor.STAGE))
+    for _ in code.repeat_while(lambda: (cursor.get(_Cursor.TICKET) < first + tasks) & _goes_on(job)):
+        _wait_while(code, lambda _: (job.observe(Job.DONE) < cursor.get(_Cursor.STAGE)) & _goes_on(job))
         for _ in code.when(frame.observe(0).equals(0) | entry.get(Entry.ALWAYS).differs(0)):
             task = cursor.get(_Cursor.TICKET) - first
             code.run(entry.get(Entry.FUNCTION, PTR), [frame.address, entry.get(Entry.SLOTS, PTR), task, tasks, scratch])
@@ -150,7 +161,7 @@ def _run(target: Target) -> Code:
         board.add(Board.OFFERS, 1)
     tasks = _take_part(code, job, 0)
     for _ in code.when(shared):
-        _wait_while(code, lambda _: job.observe(Job.DONE) < tasks)
+        _wait_while(code, lambda _: (job.observe(Job.DONE) < tasks) & _goes_on(job))
         board.publish(Board.JOB, 0)
         _wait_while(code, lambda _: board.observe(Board.INSIDE).differs(0))
     return code

@@ -30,6 +30,7 @@ def main(names: list[str]) -> None:
     print("|---|---|---|---|---|---|", flush=True)
     threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], machine["threads"])
     quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error", "BENCHMARK_PROCESS": "1"}
+    quiet["PYTHONWARNINGS"] = "ignore"
     environment = {name: value for name, value in os.environ.items() if name not in _HANDICAPS} | threads | quiet
     for name in names or NAMES:
         subprocess.run([sys.executable, "-m", "benchmarks", name], env=environment, check=True)

@@ -5,7 +5,7 @@ import pytest
 
 import einloom as el
 from einloom import nn
-from tests.support.compiled import Checked, check
+from tests.support.compiled import Checked, assert_close, assert_same_bits, check, fenced
 
 RNG = np.random.default_rng(0)
 
@@ -72,3 +72,50 @@ def test_a_narrow_cache_and_strided_operands_with_large_scores():
     check(
         f, normal(2, 40, 17), normal(2, 17, 101, dtype="bfloat16"), normal(2, 101, 40, dtype="float16"), tolerance=2e-4
     )
+
+
+@pytest.mark.parametrize(("group", "dim", "cache"), [(1, 64, "float32"), (7, 40, "float16"), (2, 5, "float64")])
+def test_decoding_over_a_long_cache_in_parts(group, dim, cache):
+    def f(q, k, v, lengths, mask):
+        return nn.attention(q, k, v, mask, causal=True, kv_length=lengths)
+
+    checked, lengths = Checked(f, 1e-5, dynamic={"batch": 4, "seq": 9}), np.array([1500, 0, 17, 290])
+    k, v = normal(2, 4, 2, 1500, dim, dtype=cache)
+    for row, length in enumerate(lengths):
+        k[row, :, length:] = v[row, :, length:] = np.nan
+    k, v = (el.tensor(x, ("batch", "heads", "key", "dim")) for x in (k, v))
+    mask = el.tensor(np.arange(1500) % 700 < 300, ("key",))  # hides whole parts
+    for queries in (1, 2, 9):
+        q = el.tensor(normal(4, queries, 2, group, dim), ("batch", "seq", "heads", "group", "dim"))
+        arguments = q, k, v, el.tensor(lengths, ("batch",))
+        together = checked(*arguments, mask).numpy()
+        assert np.isfinite(together).all() and not together[1].any()
+        assert_same_bits(checked(*[x[{"batch": slice(3, 4)}] for x in arguments], mask), together[3:])
+
+
+def test_a_mask_that_all_rows_share():
+    seen = RNG.random((2, 1, 1, 200)) < 0.8
+    seen[1, ..., 150:] = False
+    for mask in (seen, np.where(seen, normal(*seen.shape), -np.inf).astype(np.float32)):
+        check(with_gradients(), *operands(128, 200), mask, tolerance=2e-5)
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "scale"), [(64, 64, None), (17, 19, 3.0), (8, 8, -1.0)])
+def test_bfloat16(dim, value_dim, scale):
+    q, k, v, seed = operands(70, 301, dim, value_dim, "bfloat16")
+    mask = (RNG.random((70, 301)) < 0.7) & (np.arange(70) > 0)[:, None]
+    f = with_gradients(causal=True, scale=scale)
+    exact = f(*(el.tensor(x, dtype="float64") for x in (q, k, v, seed)), mask)
+    got = el.jit(f)(*map(fenced, (q, k, v, seed, mask)))
+    # Each weight and then the result is off by up to 1/256 of itself, and no value is over 5.
+    assert_close(got[0].astype("float64"), exact[0], 5 / 128)
+    for own, wanted in zip(el.tree.flatten(got)[0], el.tree.flatten(exact)[0], strict=True):
+        assert np.linalg.norm(own.astype("float64") - wanted) < 0.02 * np.linalg.norm(wanted)
+    assert not got[0].numpy()[:, :, 0].any()
+
+
+def test_widened_bfloat16_operands_keep_the_accuracy_of_float32():
+    def f(*qkv):
+        return nn.attention(*[x.astype("float32") for x in qkv])
+
+    check(f, *operands(70, 99, 32, 32, "bfloat16")[:3], tolerance=2e-6)

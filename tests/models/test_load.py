@@ -70,9 +70,9 @@ def test_broken_files_are_named(tmp_path):
         el.models.load(tmp_path)
 
 
-def test_a_precision_that_is_not_implemented_is_refused():
-    with pytest.raises(el.Error, match="precision='bfloat16' is not supported"):
-        el.models.load(tiny_folder(), precision="bfloat16")
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(el.Error, match="precision must be float32 or bfloat16, not 'float16'"):
+        el.models.load(tiny_folder(), precision="float16")
 
 
 @pytest.mark.parametrize("stored_as", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import einloom as el
 from tests.support.commands import refusal, succeed
-from tests.support.families import FAMILIES, compiled_output, family_folder, inputs_of, write_family
+from tests.support.families import FAMILIES, compiled_output, distance, family_folder, inputs_of, write_family
 
 each_format = pytest.mark.parametrize("format_", ["q8_0", "q4_0"])
 
@@ -17,10 +17,6 @@ each_format = pytest.mark.parametrize("format_", ["q8_0", "q4_0"])
 def rounded(matrix, format_):
     kind = gguf.GGMLQuantizationType[format_.upper()]
     return gguf.dequantize(gguf.quantize(np.ascontiguousarray(matrix), kind), kind)
-
-
-def distance(got, wanted):
-    return np.linalg.norm(np.asarray(got) - np.asarray(wanted)) / np.linalg.norm(wanted)
 
 
 @each_format

@@ -124,5 +124,6 @@ def test_every_primitive_has_a_sample():
     after_transforms = "einloom._backends", "einloom._lowering", "einloom._partition", "einloom._ops.mpi"
     kinds = {k for k in _kinds(Primitive) if "name" in vars(k) and not k.__module__.startswith(after_transforms)}
     instances = {value for value in vars(elementwise).values() if isinstance(value, elementwise.Elementwise)}
-    # These have no forward mode, or need a dynamic axis; tests/transforms covers them.
-    assert {p.name for p in (kinds | instances) - sampled} == {"custom_vjp", "custom_vjp_tangent", "extent"}
+    # These have no forward mode, or need a dynamic axis or a large vocabulary; tests/transforms covers them.
+    elsewhere = {"custom_vjp", "custom_vjp_tangent", "extent", "head_loss", "loss_with_slope"}
+    assert {p.name for p in (kinds | instances) - sampled} == elsewhere

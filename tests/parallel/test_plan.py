@@ -48,4 +48,6 @@ def test_the_command_needs_only_the_config(tmp_path):
     assert [shard["kv_cache_bytes"] for shard in facts["memory"]] == [0, *[10 * 2 * 2 * 16 * 4] * 2]
     rows = [line.split() for line in succeed("plan", tmp_path, "--shards", 3).stdout.splitlines()]
     assert rows.count(["blk.N.ffn_down", "row", "mlp", "3", "×", "32"]) == 1
+    quantised = json.loads(succeed("plan", tmp_path, "--shards", 1, "--json", "--quantize", "q8_0").stdout)
+    assert quantised["memory"][0]["kv_cache_bytes"] == quantised["context"] * 2 * 2 * 2 * 16 * 2
     assert "number of shards" in refusal("plan", tmp_path, "--shards", 0)

@@ -82,3 +82,7 @@ def compiled_output(model, inputs):
 
 def peer_output(peer, inputs):
     return peer(torch.tensor(inputs))[0]
+
+
+def distance(got, wanted):
+    return np.linalg.norm(np.asarray(got) - np.asarray(wanted)) / np.linalg.norm(wanted)

@@ -134,6 +134,7 @@ def test_only_the_length_of_a_run_may_change(finetune, data, tmp_path):
     assert "--lora-rank 2, not 8" in refusal(*finetune(out, "--resume", "--lora-rank", 8))
     assert "already taken 2" in refusal(*finetune(out, "--resume", "--steps", 1))
     assert "the model is not" in refusal("finetune", other, *finetune(out, "--resume")[2:])
+    assert "the precision is not" in refusal(*finetune(out, "--resume", "--precision", "bfloat16"))
     succeed(*finetune(out, "--resume", "--epochs", 1))
     assert [entry["step"] for entry in log(out)] == [1, 2, 3]
     data.write_text(data.read_text().replace("!", "?"))

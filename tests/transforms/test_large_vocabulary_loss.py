@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import einloom as el
 from einloom import nn
+from einloom._tensor.contraction import contract_by_name
 
 TOKENS, EMBED, VOCAB = 48, 8, 45_001
 
@@ -62,3 +63,45 @@ def test_a_target_past_the_vocabulary_is_refused():
     *floats, targets = _arguments()
     with pytest.raises(IndexError, match=str(VOCAB)):
         el.jit(_loss)(*floats, el.where(targets == 0, VOCAB, targets))
+
+
+def _plain_loss(x, w, targets):
+    return nn.cross_entropy(el.contract(x, w, "embed"), targets, axis="vocab")
+
+
+@pytest.mark.parametrize("order", [("vocab", "embed"), ("embed", "vocab")])
+def test_a_frozen_head_gives_the_same_gradient_from_fewer_products(order):
+    x, w, _, targets = _arguments()
+    arguments = x * 20, w.transpose(*order), targets
+    frozen, trained = (el.value_and_grad(_plain_loss, wrt) for wrt in (0, (0, 1)))
+    wanted = _by_hand(40 * x.numpy(), w.numpy(), 0, targets.numpy())
+    loss, of_x = el.jit(frozen, dynamic={"token": 64})(*arguments)
+    assert_allclose(loss, wanted[0], rtol=1e-12)
+    assert_allclose(of_x, 2 * wanted[1], atol=1e-12)
+    assert_allclose(el.jit(trained)(*arguments)[1][1].transpose("vocab", "embed"), wanted[2], atol=1e-12)
+    assert str(el.trace(frozen, *arguments)).count("contract(") == 2 * -(-VOCAB // 4096)
+    x, w, _, targets = _arguments(512)
+    assert el.compile(el.trace(frozen, x, w.transpose(*order), targets)).arena_bytes < 512 * VOCAB * 8 / 3
+
+
+def test_a_frozen_head_under_further_transforms():
+    x, w, _, targets = _arguments()
+    gradient = el.jit(lambda x, w: el.grad(_plain_loss)(x, w, targets))
+    along_x, along_w = el.ones_like(x), el.sin(w)
+    ahead, behind = (gradient(x + step * along_x, w + step * along_w) for step in (1e-5, -1e-5))
+    assert_allclose(el.jvp(gradient, (x, w), (along_x, along_w))[1], (ahead - behind) / 2e-5, atol=1e-8)
+    mapped = el.jit(el.vmap(gradient, ("copy", None)))(x.expand(copy=2), w)
+    assert_allclose(mapped[{"copy": 1}], gradient(x, w), atol=1e-14)
+
+
+def test_a_frozen_head_in_bfloat16_keeps_the_small_gradient_of_a_confident_row():
+    def loss(x, w, rounded):
+        return nn.cross_entropy(contract_by_name(x, w, "embed", rounded), targets, axis="vocab")
+
+    w = el.random.normal(el.random.key(0), (VOCAB, 64), names=("vocab", "embed"))
+    targets = el.tensor(np.arange(TOKENS) * 900, ("token",))
+    x = el.take(w, targets, "vocab") / 2
+    exact = el.grad(lambda x: loss(x, w.astype("float64"), False))(x.astype("float64")).numpy()
+    got = el.jit(lambda x, w: el.grad(lambda x: loss(x, w, True))(x))(x, w).numpy()
+    assert np.median(np.abs(exact).max(1)) < 1e-6
+    assert (np.linalg.norm(got - exact, axis=1) < 0.2 * np.linalg.norm(exact, axis=1)).all()

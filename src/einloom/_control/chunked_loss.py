@@ -2,6 +2,7 @@
 
 The classes are cut into chunks. Each chunk is a checkpoint that computes its own logits and reduces them to three
 numbers a row, so the backward pass too rebuilds one chunk at a time. This must run before differentiation.
+A frozen head is spared that; see `frozen_head`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from itertools import pairwise
 from typing import Any
 
 from einloom._control.checkpoint import Checkpoint
+from einloom._control.frozen_head import HeadLoss, is_head
 from einloom._ir.builder import Builder, build, emit, origin
 from einloom._ir.extents import largest_size
 from einloom._ir.graph import Graph, Operation, Value, types_of
@@ -111,7 +113,13 @@ class _Recipe:
         return [[span[start : start + width] for start in range(0, longest, width)] for span in spans]
 
     def loss(self, leaves: Sequence[Value], targets: Value) -> Sequence[Value]:
-        windows = self._windows()
+        windows, product = self._windows(), self._steps[0][0].primitive
+        if len(windows) == len(self._steps) == 1 and len(leaves) == 2 and is_head(product):
+            body = build(lambda *values: self._chunked(windows, values[:2], values[2]), types_of([*leaves, targets]))
+            return emit(HeadLoss(body, product, tuple(windows[0])), *leaves, targets)
+        return self._chunked(windows, leaves, targets)
+
+    def _chunked(self, windows: list[list[range]], leaves: Sequence[Value], targets: Value) -> Sequence[Value]:
         count, sizes = len(windows[0]), tuple(len(window) for own in windows for window in own)
         pieces = [
             None if axis is None else emit(shapes.Split(axis, sizes), leaf)

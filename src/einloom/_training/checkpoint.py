@@ -17,7 +17,7 @@ _VERSION = 1
 @dataclass(frozen=True)
 class TrainingCheckpoint:
     settings: Settings
-    sources: dict[str, str]  # a fingerprint for the model, the data and the adapter's config
+    sources: dict[str, str]  # the precision, and a fingerprint for the model, the data and the adapter's config
     step: int = 0
     # None at step 0, where they follow from the rest.
     trained: Params | None = None

@@ -46,6 +46,7 @@ class Run:
         self._settings, self._data, self._held_out, self._folder = settings, data, held_out, folder
         self._sources = {
             "model": model._checkpoint.fingerprint() + (model._quantize or ""),
+            "precision": model._architecture.precision,
             "data": data.fingerprint(),
             "adapter": json.dumps(model._adapter and model._adapter.config.settings.values, sort_keys=True),
         }
@@ -145,7 +146,7 @@ class Run:
 
     def _check_same_run(self, resumed: TrainingCheckpoint) -> None:
         for name, fingerprint in self._sources.items():
-            if resumed.sources.get(name) != fingerprint:
+            if ({"precision": "float32"} | resumed.sources).get(name) != fingerprint:
                 raise CheckpointError(
                     f"the {name} is not the one that the run in {self._folder.path} started with; "
                     "give the same again, or start a new run with another --out"

@@ -149,7 +149,7 @@ class Jitted:
             program = self._compile(key, args, static, tuple(extents))
         if program.donated and len(set(map(id, sources))) < len(sources):
             _share_repeated(sources)
-        call = program.compiled.prepare(sources, tuple([extents[name] for name in program.names]))
+        call = program.compiled.prepare(sources, tuple(map(extents.__getitem__, program.names)))
         for position in program.donated:
             if type(leaves[position]) is Tensor:
                 leaves[position]._value.storage = leaves[position]._exact = None

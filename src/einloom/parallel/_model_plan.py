@@ -55,7 +55,7 @@ class ModelPlan(Plan):
             return tuple(sum(sizes[shard] for sizes in each) for shard in range(self.shards))
 
         self.weights = held([(value, held_as[name]) for name, value in weights.items()])
-        self.kv_cache_per_token = held([(value, "float32") for value in cached])
+        self.kv_cache_per_token = held([(value, value.dtype.name) for value in cached])
         self.parts: dict[str, tuple[str, tuple[int, ...]]] = {}
         for layer in architecture.matrices():
             name = f"{layer.name}.weight"
@@ -74,7 +74,8 @@ def _trace(architecture: Architecture, params: dict[str, Any]) -> tuple[Graph, S
     """The program that the model runs, with the weights as its first inputs, and the inputs that are its KV cache."""
     ids, start = el.spec("int32", batch=1, seq=1), el.spec("int32", batch=1)
     if isinstance(architecture, Decoder):
-        entries = el.spec("float32", batch=1, kv_heads=architecture.kv_heads, key=1, dim=architecture.dim)
+        shape = architecture.cache_shape
+        entries = el.spec(shape.dtype, batch=1, kv_heads=shape.kv_heads, key=1, dim=shape.dim)
         cache = [LayerCache(entries, entries)] * architecture.layers  # type: ignore[arg-type]
         graph = el.trace(lambda p, c, i, s: architecture.next_logits(p, i, c, s), params, cache, ids, start)._graph
         return graph, graph.inputs[len(params) : -2]

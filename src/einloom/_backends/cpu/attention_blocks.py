@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from einloom._backends.cpu.calling import KernelCode, Resolve, scratch_bytes
@@ -159,10 +160,13 @@ class RowBlock(Addressing):
     def multiply(self, left: Matrix, rows: Index, depth: Index, right: Matrix, result: Matrix, *, add: bool) -> None:
         """`result[:rows] (+)= left[:rows, :depth] @ right[:depth]`."""
         paired = rows_per_word(right.start.dtype)
-        for row, valid in self.code.blocks(0, rows, self.tile):
+        whole = rows - rows % self.tile if isinstance(rows, int) else rows
+        rest = [(whole, rows % self.tile)] if isinstance(rows, int) and rows % self.tile else []
+        for row, valid in chain(self.code.blocks(0, whole, self.tile), rest):
+            height = valid if isinstance(valid, int) else self.tile
             for lane in self.code.range(0, self.height, self.width):
                 panel, target = right.at(0, lane * paired).start, result.at(row, lane)
-                tile = Tile(left.at(row), self.tile, valid, [panel], self.height, depth, target, add)
+                tile = Tile(left.at(row), height, valid, [panel], self.height, depth, target, add)
                 tile._replace(in_pairs=paired > 1).multiply(self.code)
 
     def key_blocks(self) -> Iterator[tuple[Index, Index]]:

@@ -125,7 +125,7 @@ class QuantisedProduct:
         sources = tuple(self._weights.block(panel + start * self._weights.width) for panel in panels)
         # Both the integer sums and the running totals need registers, so a tile holds half of what a float one does.
         vectors = target.tile_vectors if tile_rows == 1 else min(target.tile_vectors, 2)
-        height = min(tile_rows, target.tile_rows * target.tile_vectors // 4)
+        height = max(n for n in range(1, target.tile_rows * target.tile_vectors // 4 + 1) if tile_rows % n == 0)
         for lane in code.range(0, self._weights.width, vectors * target.lanes(FLOAT32)):
             for row in code.range(0, rows if tile_rows > height else height, height):
                 numbers = [first_row + smaller(row + i, rows - 1) for i in range(height)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 
 from huggingface_hub import hf_hub_download
 
+import einloom as el
 from benchmarks.harness import MODEL, Comparison, interleave, megabytes, peak_memory
 
 _OURS = f"""
@@ -50,8 +52,9 @@ def _cold() -> float:
 
 
 def compare() -> Iterator[Comparison]:
+    compileall.compile_dir(os.path.dirname(el.__file__), quiet=1)  # as pip has done for the peer, but not for a checkout
     for cache, ours, goal in (("empty", _cold, 1), ("warm", lambda: _first_line_seconds(_OURS), 6)):
-        timings = interleave(ours, lambda: _first_line_seconds(_THEIRS), rounds=3)
+        timings = interleave(ours, lambda: _first_line_seconds(_THEIRS), rounds=5)
         yield Comparison(f"first token, {cache} kernel cache", "Transformers", *timings, "{:.2f} s".format, goal)
     budget = os.path.getsize(hf_hub_download(MODEL, "model.safetensors")) + 300e6
     yield Comparison(

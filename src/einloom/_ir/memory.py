@@ -16,7 +16,7 @@ from einloom._errors import AllocationError
 from einloom._ir.dtypes import Array, DType
 
 ALIGNMENT = 64
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _WORTH_MAPPING = 128 << 10
 _BYTE = np.dtype(np.uint8)
 
@@ -94,11 +94,11 @@ def _map(size: int, what: str) -> mmap.mmap:
 
 def allocate_region(size: int, what: str) -> Array:
     """Long-lived bytes, on huge pages where the system has them, and returned to the system when dropped."""
-    if size < _HUGE_PAGE or not hasattr(mmap, "MAP_PRIVATE"):
+    if size < HUGE_PAGE or not hasattr(mmap, "MAP_PRIVATE"):
         return allocate((size,), _BYTE)
-    mapping = _map(size + _HUGE_PAGE, what)
+    mapping = _map(size + HUGE_PAGE, what)
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     raw = np.frombuffer(mapping, _BYTE)
-    start = -address_of(raw) % _HUGE_PAGE
+    start = -address_of(raw) % HUGE_PAGE
     return raw[start : start + size]

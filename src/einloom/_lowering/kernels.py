@@ -162,7 +162,7 @@ class RowKernel(NamedTuple):
 
 
 class PackKernel(NamedTuple):
-    """Copies a weight from argument 0 into panels at argument 1."""
+    """Copies a weight from argument 0 into panels at argument 1, and touches argument 2 huge pages after them."""
 
     dtype: DType
     layout: Panels

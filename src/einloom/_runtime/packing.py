@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from einloom._backends.cpu.target import Target
 from einloom._ir.dtypes import DType
-from einloom._ir.memory import ALIGNMENT, aligned, allocate_region
+from einloom._ir.extents import Symbol, symbol
+from einloom._ir.memory import ALIGNMENT, HUGE_PAGE, aligned, allocate_region
 from einloom._ir.quantised import interleave
 from einloom._ir.storage import Block, Panels, Storage
 from einloom._lowering.access import Buffer
@@ -19,11 +20,14 @@ from einloom._runtime.pool import Pool
 from einloom._runtime.schedule import Schedule
 from einloom._runtime.workspace import Workspace
 
+_PAGES_PER_THREAD = 8
+_PAGES = Symbol("pages", 1 << 20)  # huge ones, after the copy, to be touched
+
 
 def _packer(dtype: DType, layout: Panels, target: Target, pool: Pool) -> Schedule:
     source, packed = Buffer(dtype, layout.outputs * layout.depth), Buffer(dtype, math.prod(layout.shape))
-    step = Step(PackKernel(dtype, layout), [source, packed], {source}, [packed])
-    return Schedule(Plan([step], [source], [packed], Homes(), {}, []), target, pool)
+    step = Step(PackKernel(dtype, layout), [source, packed, symbol(*_PAGES)], {source}, [packed])
+    return Schedule(Plan([step], [source], [packed], Homes(), {}, []), target, pool, [_PAGES])
 
 
 def repack(weights: Sequence[tuple[Storage, Panels]], target: Target, pool: Pool) -> None:
@@ -31,7 +35,7 @@ def repack(weights: Sequence[tuple[Storage, Panels]], target: Target, pool: Pool
     sizes = [math.prod(layout.shape) * storage.backing().itemsize for storage, layout in weights]
     region = allocate_region(sum(sizes) + ALIGNMENT * len(sizes), "packed weights")
     packers: dict[tuple[DType, Panels], Schedule] = {}
-    start = 0
+    start = touched = 0
     for (storage, layout), size in zip(weights, sizes):
         source = storage.block()
         if source.layout is not None and source.layout.width > 1:  # passed twice, or another thread was quicker
@@ -44,7 +48,10 @@ def repack(weights: Sequence[tuple[Storage, Panels]], target: Target, pool: Pool
             if (dtype, layout) not in packers:
                 packers[dtype, layout] = _packer(dtype, layout, target, pool)
             workspace = Workspace(packers[dtype, layout])
-            workspace.prepare(packers[dtype, layout].sizing(()), [source.address, packed.address])
+            end = start + size
+            pages = min((len(region) - end) // HUGE_PAGE, _PAGES_PER_THREAD * pool.threads) if end > touched else 0
+            touched = max(touched, end + pages * HUGE_PAGE)
+            workspace.prepare(packers[dtype, layout].sizing((pages,)), [source.address, packed.address])
             workspace.run((packers[dtype, layout], source, packed))
         storage.repack(packed)
         start += aligned(size)

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Iterator
 
 from einloom._backends.cpu.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.code import I32, Code, Index, Val, is_static, smaller
+from einloom._backends.cpu.code import I8, I32, Code, Index, Val, is_static, smaller
 from einloom._backends.cpu.elements import Pointer, decode, widened
 from einloom._backends.cpu.pairs import half, interleaved, load_words, rows_per_word
 from einloom._backends.cpu.target import Target
 from einloom._backends.cpu.tiles import Matrix
+from einloom._ir.memory import HUGE_PAGE
 from einloom._lowering.kernels import Argument, PackKernel, Ref
 
 
@@ -22,6 +23,10 @@ def generate(code: KernelCode, kernel: PackKernel) -> None:
     layout, (count, depth, width) = kernel.layout, kernel.layout.shape
     source, target = [code.pointer(Ref(Argument(number), 0, kernel.dtype, ())) for number in range(2)]
     matrix = Matrix(source, 1, layout.depth) if layout.outputs_first else Matrix(source, layout.outputs, 1)
+    # Threads that fault on one huge page wait for each other, so each first takes its share of the pages to come.
+    for page in code.range(*code.share(code.size(Argument(2)))):
+        end = target.at(count * depth * width).address
+        code.store(code.constant(0, I8), code.offset(end, I8, page * HUGE_PAGE))
     first, last = code.share(count)
     columns, panels = smaller(last * width, layout.outputs) - first * width, target.at(first * depth * width)
     pack_matrix(code, panels, width, matrix.at(0, first * width), layout.depth, columns, depth * width)

@@ -10,13 +10,16 @@ PROMPT ?= Explain in three sentences how a loom works.
 demo: $(VENV)/product
 	$(BIN)/einloom generate "$(MODEL)" "$(PROMPT)"
 
+SLOW := tests/devices tests/hardening tests/parity
+PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
+
 test: $(VENV)/development
-	$(BIN)/pytest -q --ignore tests/devices --ignore tests/engines
+	$(PYTEST) $(addprefix --ignore ,$(SLOW))
 
 test-all: test $(VENV)/engines
-	$(BIN)/pytest -q tests/devices tests/engines
+	$(PYTEST) $(SLOW)
 
-test-gpu: $(VENV)/development
+test-gpu: $(VENV)/peers
 	test "$$(uname)" = Darwin || $(BIN)/pip install --quiet --editable ".[cuda]"
 	$(BIN)/pytest -q --hardware tests/devices/test_operations.py tests/devices/test_residency.py tests/devices/test_models.py
 	$(BIN)/python -m benchmarks gpu
@@ -36,13 +39,17 @@ $(VENV)/product: pyproject.toml
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# PyTorch goes first and by its exact version, or pip may pick a CUDA build of several gigabytes.
 $(VENV)/development: $(VENV)/product
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# PyTorch goes first and by its exact version, or pip may pick a CUDA build of several gigabytes.
+$(VENV)/peers: $(VENV)/development
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[dev,peers]"
+	$(BIN)/pip install --quiet --editable ".[peers]"
 	touch $@
 
 # llama.cpp is built for this machine's CPU, which takes a C++ compiler and some minutes.
-$(VENV)/engines: $(VENV)/development
+$(VENV)/engines: $(VENV)/peers
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --editable ".[engines]"
 	touch $@

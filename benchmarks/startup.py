@@ -52,7 +52,9 @@ def _cold() -> float:
 
 
 def compare() -> Iterator[Comparison]:
-    compileall.compile_dir(os.path.dirname(el.__file__), quiet=1)  # as pip has done for the peer, but not for a checkout
+    compileall.compile_dir(
+        os.path.dirname(el.__file__), quiet=1
+    )  # as pip has done for the peer, but not for a checkout
     for cache, ours, goal in (("empty", _cold, 1), ("warm", lambda: _first_line_seconds(_OURS), 6)):
         timings = interleave(ours, lambda: _first_line_seconds(_THEIRS), rounds=5)
         yield Comparison(f"first token, {cache} kernel cache", "Transformers", *timings, "{:.2f} s".format, goal)

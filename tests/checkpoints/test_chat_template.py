@@ -1,27 +1,19 @@
+import os
+import signal
+import sys
+import threading
 from datetime import datetime
 from pathlib import Path
 
 import pytest
 
 import einloom as el
+from einloom._checkpoints import sandbox
 from einloom._checkpoints.chat_template import ChatTemplate, read_chat_template
 from einloom._checkpoints.sources import open_checkpoint
 from tests.support.checkpoints import write_checkpoint, write_json
 
 MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
-EVERY_FEATURE = """{{ bos_token }}
-{% set seen = namespace(count=0) %}
-{% for message in messages %}
-    {% if seen.count == 2 %}{% break %}{% endif %}
-    {% set seen.count = seen.count + 1 %}
-    {% if message.role == 'assistant' %}
-        {% generation %}[{{ message['content'] | trim }}]{% endgeneration %}
-    {% else %}
-        {{- message | tojson }}{{ message | tojson(indent=1) }}
-    {% endif %}
-{% endfor %}
-{{ tools is none }} {{ unheard_of is defined }} {{ add_generation_prompt }}
-"""
 
 
 def render(source, messages=MESSAGES):
@@ -30,14 +22,6 @@ def render(source, messages=MESSAGES):
 
 def template_of(folder):
     return read_chat_template(open_checkpoint(folder, lambda config: ()))
-
-
-def test_renders_as_transformers_does(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    write_checkpoint(tmp_path, template=EVERY_FEATURE)
-    peer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    expected = peer.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
-    assert "[b]" in expected and template_of(tmp_path).render(MESSAGES) == expected
 
 
 def test_strftime_now():
@@ -70,12 +54,52 @@ def test_raise_exception_blames_the_messages():
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
         "{{ range(10 ** 9) | list }}",
         " " * 1_000_001,
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 9 ** (9 ** 99) }}",
+        "{{ 'x'.center(10 ** 13) | length }}",
+        "{{" + "(" * 5000 + "1" + ")" * 5000 + "}}",
     ],
     ids=lambda source: source[:30],
 )
 def test_a_template_that_is_broken_or_oversteps_is_refused(source):
     with pytest.raises(el.CheckpointError, match="the chat template in the test"):
         render(source)
+    assert render("{{ messages | length }}") == "3"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_a_template_cannot_take_the_memory():
+    with pytest.raises(el.CheckpointError, match="MemoryError"):
+        render("{{ (bos_token * 400000000) | length }}")
+
+
+def test_an_interrupted_template_does_not_answer_for_the_next():
+    render("")
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+        render("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}")
+    assert render("next") == "next"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_and_its_parent_render_side_by_side():
+    render("")
+    child = os.fork()
+    try:
+        right = all(render(f"{child} {number}") == f"{child} {number}" for number in range(200))
+        if not child:
+            os._exit(not right)
+    finally:
+        if not child:
+            os._exit(2)
+    assert right and os.waitpid(child, 0)[1] == 0
+
+
+def test_without_a_python_to_start_it_renders_with_a_warning(monkeypatch):
+    sandbox._helper.stop()
+    monkeypatch.setattr(sys, "executable", "")
+    with pytest.warns(UserWarning, match="no limit"):
+        assert render("{{ bos_token }}") == "<s>"
 
 
 def test_endless_output_is_cut_short():

@@ -76,11 +76,29 @@ def test_a_bad_index(tmp_path, weight_map, message):
         opened(tmp_path).map_weights()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows(tmp_path, encoding):
-    path = write_checkpoint(tmp_path) / "config.json"
-    path.write_text(path.read_text() + "\r\n", encoding=encoding)
-    assert opened(tmp_path).settings("config.json").size("hidden_size") == 64
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_documents_saved_on_windows_are_the_clean_ones(tmp_path, encoding):
+    (write_checkpoint(tmp_path) / "chat_template.jinja").write_text("é\n{{ bos_token }}\n", encoding="utf-8")
+    clean = opened(tmp_path).documents
+    for name, content in clean.items():
+        (tmp_path / name).write_text(content.decode(), encoding=encoding, newline="\r\n")
+    assert len(clean) == 4 and opened(tmp_path).documents == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"a":\n"\xe9"}', r"config.json:2: this is not UTF-8"),
+        ("{}".encode("utf-16-le"), "unmarked UTF-16"),
+        (b'{"a":' * 65 + b"0" + b"}" * 65, "nested over 64 deep"),
+        (b"[" * 1_000_000, "nested over 64 deep"),
+    ],
+    ids=range(4),
+)
+def test_an_unreadable_document_is_named(tmp_path, content, message):
+    (write_checkpoint(tmp_path) / "config.json").write_bytes(content)
+    with pytest.raises(el.CheckpointError, match=message):
+        el.models.load(tmp_path)
 
 
 def test_an_oversized_document_is_refused_unread(tmp_path):

@@ -11,8 +11,7 @@ from huggingface_hub import constants, hf_hub_download
 
 import einloom as el
 from einloom._checkpoints.sources import open_checkpoint
-from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
-from tests.support.families import copy_of
+from tests.support.checkpoints import random_weights, split_weights, write_checkpoint
 
 COMMIT = "0123456789" * 4
 
@@ -113,16 +112,6 @@ def test_weights_that_another_library_cached_get_their_tokenizer_when_the_hub_an
         assert opened().documents.keys() == {"config.json"}
     hub.broken = False
     assert "tokenizer.json" in opened().documents
-
-
-def test_an_encoder_that_transformers_cached_still_gets_its_pooling_and_then_needs_no_request(hub):
-    (copy_of("bert", hub.folder) / "1_Pooling").mkdir()
-    write_json(hub.folder / "1_Pooling" / "config.json", {"pooling_mode": ["cls", "max"]})
-    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
-        hf_hub_download("acme/tiny", name)
-    assert el.models.load("acme/tiny").embed("a").shape == (256,)
-    hub.requests.clear()
-    assert el.models.load("acme/tiny").embed("a").shape == (256,) and hub.requests == []
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub):

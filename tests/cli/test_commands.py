@@ -40,10 +40,11 @@ def test_a_model_without_a_template_continues_text_and_cannot_chat(tmp_path):
     assert done.exit_code == 2 and "no chat template" in done.stderr
 
 
-def test_chat_answers_each_line_of_a_file_saved_on_windows():
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_chat_answers_each_line_of_a_file_saved_on_windows(encoding):
     first = tiny_model().generate([user("one")], max_tokens=6).text
     second = tiny_model().generate([user("one"), {"role": "assistant", "content": first}, user("two")], 6).text
-    done = run("chat", tiny_folder(), "--max-tokens", 6, stdin=b"\xef\xbb\xbfone\r\n\r\ntwo")
+    done = run("chat", tiny_folder(), "--max-tokens", 6, stdin="one\r\n\r\ntwo".encode(encoding))
     assert (done.exit_code, done.stdout_bytes.decode()) == (0, f"{first}\n{second}\n")
 
 

@@ -1,13 +1,11 @@
 import json
 
 import numpy as np
-import pytest
 
 import einloom as el
 from einloom._runtime.profile import profile
 from einloom._transforms.jit import Jitted
 from tests.support.commands import refusal, succeed
-from tests.support.families import family_folder
 from tests.support.models import tiny_folder
 
 
@@ -25,11 +23,6 @@ def test_the_program_the_tables_and_the_trace_agree(tmp_path):
         assert sum(int(row.split()[2]) for row in rows) == len(steps)
     (head,) = {tuple(event["args"].values()) for event in events if event["name"] == "product [1, 64] @ [64, 272] q8_0"}
     assert head == (2 * 64 * 272, 4 * (64 + 272) + 272 * 2 * 34)
-
-
-@pytest.mark.parametrize(("family", "title"), [("bert", "a text of 80"), ("vit", "an image")])
-def test_other_kinds_of_model(family, title):
-    assert succeed("inspect", family_folder(family), "--no-program").stdout.strip().startswith(title)
 
 
 def test_shards_are_refused():

@@ -76,6 +76,11 @@ def test_a_pipe_gets_the_text_unfiltered_as_far_as_its_encoding_goes(start, reci
     assert (process.returncode, out.strip()) == (0, b"a\x1b[2J?") and b"cut" not in err
 
 
+def test_chat_reads_utf16_through_a_pipe(start, reciter):
+    process = start("chat", reciter, "--max-tokens", 2, stdin=subprocess.PIPE)
+    assert process.communicate("a\r\nb\r\n".encode("utf-16"))[0].split() == [b"xy", b"xy"]
+
+
 @posix_only
 def test_a_terminal_gets_no_control_sequence(start, reciter, terminal):
     process = start("generate", reciter, "Q", "--raw", stdout=terminal[1], env=os.environ | {"PYTHONUTF8": "1"})

@@ -10,20 +10,10 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 4}
 
 
-def test_only_the_interface_is_public():
-    def public(thing):
-        return {name for name in dir(thing) if not name.startswith("_")}
-
-    assert public(el.models) == {"load"}
-    assert public(tiny_model().tokenizer) == {"encode", "decode"}
-    assert public(tiny_model().generate([5], max_tokens=0)) == {"text", "tokens", "finish_reason"}
-    methods = {"logits", "generate", "stream", "apply", "loss", "with_params", "save"}
-    assert public(tiny_model()) == methods | {"config", "tokenizer", "params"}
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"num_hidden_layers": 2**31 - 1}, "at most 1,024"),
         ({"model_type": "mamba"}, 'model_type = "mamba" is not supported; einloom implements "llama"'),
         ({"model_type": None}, "lacks model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures = "),

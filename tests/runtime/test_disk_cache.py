@@ -15,11 +15,47 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache" / "kernels"
 
 
-def run(factor):
+def start(factor, setup=""):
+    return subprocess.Popen(
+        [sys.executable, "-c", f"{setup}\n{SCRIPT.format(factor)}"], stdout=subprocess.PIPE, text=True
+    )
+
+
+def outcome(process):
     """The result, and whether anything was compiled."""
-    done = subprocess.run([sys.executable, "-c", SCRIPT.format(factor)], capture_output=True, text=True, check=True)
-    result, compiled = done.stdout.split()
+    result, compiled = process.communicate()[0].split()
+    assert process.returncode == 0
     return result, compiled != "0"
+
+
+def run(factor, setup=""):
+    return outcome(start(factor, setup))
+
+
+def test_processes_share_a_cold_cache(folder):
+    processes = [start(number % 2 + 2) for number in range(6)]
+    assert [outcome(process)[0] for process in processes] == ["2.0", "3.0"] * 3
+    assert [run(2), run(3)] == [("2.0", False), ("3.0", False)]
+    assert all(disk_cache.read(entry.name) for entry in folder.iterdir())
+
+
+def test_a_full_disk_leaves_no_part_of_an_entry(folder):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    assert run(2, full) == ("2.0", True) and not os.listdir(folder)
+
+
+def test_a_read_only_folder_is_still_read(folder):
+    # Permissions do not bind root, so the calls that would change the folder are refused.
+    read_only = """
+import errno, os, sys
+def refuse(event, arguments):
+    if event in ("os.utime", "os.mkdir", "os.rename") or event == "open" and arguments[2] & os.O_CREAT:
+        raise OSError(errno.EROFS, "Read-only file system")
+sys.addaudithook(refuse)"""
+    run(2)
+    entries = sorted(os.listdir(folder))
+    assert [run(2, read_only), run(3, read_only)] == [("2.0", False), ("3.0", True)]
+    assert sorted(os.listdir(folder)) == entries
 
 
 def test_a_later_process_compiles_only_what_is_new_or_damaged(folder):

@@ -9,6 +9,7 @@ import einloom as el
 from einloom import nn
 from einloom._runtime.host import thread_count
 from tests.support.compiled import assert_same_bits
+from tests.support.models import tiny_folder, tiny_model
 
 RNG = np.random.default_rng(0)
 TABLE, WEIGHT = RNG.standard_normal((50, 200), np.float32), RNG.standard_normal((200, 200), np.float32) / 14
@@ -36,6 +37,18 @@ def test_python_threads_can_share_a_function_and_a_weight():
         results = list(executor.map(lambda n: f(TABLE + n % 5, weight), range(200)))
     for n, result in enumerate(results):
         assert_same_bits(result, f(TABLE + n % 5, WEIGHT))
+
+
+def test_python_threads_can_share_a_model_from_its_first_call():
+    def answer(model, number):
+        messages = [{"role": "user", "content": "weft " * number}]
+        tokens = model.generate(messages, max_tokens=20, temperature=number % 2, seed=number, ignore_eos=True).tokens
+        return tokens, model.logits([tokens]).numpy().tobytes()
+
+    shared = el.models.load(tiny_folder())
+    with ThreadPoolExecutor(8) as executor:
+        results = list(executor.map(lambda number: answer(shared, number), range(48)))
+    assert results == [answer(tiny_model(), number) for number in range(48)]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -24,17 +24,17 @@ def whole_numbers(rng, *shape, dtype="float32"):
     return rng.integers(-3, 4, shape).astype(dtype)
 
 
-def fenced(array, at_end=True):
-    """A read-only copy that touches an inaccessible page, so that reading past it or writing to it faults."""
+def fenced(array, at_end=True, writeable=False):
+    """A copy that touches an inaccessible page, so that going past it faults, as does writing unless allowed."""
     page = mmap.PAGESIZE
     size = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     start = page + (size - array.nbytes if at_end else 0)
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
-    copy.flags.writeable = False
+    copy.flags.writeable = writeable
     assert _mprotect(memory.ctypes.data, memory.size, 0) == 0
-    assert _mprotect(memory.ctypes.data + page, size, mmap.PROT_READ) == 0
+    assert _mprotect(memory.ctypes.data + page, size, mmap.PROT_READ | writeable * mmap.PROT_WRITE) == 0
     return copy
 
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from einloom._checkpoints import layout
+from einloom._checkpoints import layout, sandbox
 from einloom._checkpoints.config import Settings
 from einloom._checkpoints.files import as_path, parse_object, read_document, replacing
 from einloom._checkpoints.tensor_file import Deferred, StoredTensor, read_tensor_file, write_tensor_file
@@ -71,18 +71,19 @@ class AdapterConfig:
 
     def _lists(self, key: str, layer: str) -> bool:
         if isinstance(pattern := self.settings.values.get(key), str):
-            return self._matches(key, pattern, layer)
+            return self._first_match(key, [pattern], layer) is not None
         return any(f".{layer}".endswith(f".{name}") for name in self.settings.texts(key))
 
     def _override(self, key: str, layer: str) -> tuple[Settings, str | None]:
         table = self.settings.section(key)
-        return table, next((end for end in table.values if self._matches(key, rf"(.*\.)?({end})", layer)), None)
+        found = self._first_match(key, [rf"(.*\.)?({end})" for end in table.values], layer)
+        return table, None if found is None else list(table.values)[found]
 
-    def _matches(self, key: str, pattern: str, layer: str) -> bool:
-        try:
-            return re.fullmatch(pattern, layer) is not None
-        except (re.error, RecursionError, OverflowError):
-            self.settings.invalid(key, "made of valid regular expressions")
+    def _first_match(self, key: str, patterns: list[str], layer: str) -> int | None:
+        outcome, found = sandbox.ask("first match", patterns, layer) if patterns else ("done", None)
+        if outcome != "done":
+            self.settings.invalid(key, f"made of valid regular expressions ({found})")
+        return cast(int | None, found)
 
 
 @dataclass(frozen=True)

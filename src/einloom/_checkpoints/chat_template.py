@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from einloom._checkpoints import layout
+from einloom._checkpoints import layout, sandbox
 from einloom._checkpoints.checkpoint import Checkpoint
-from einloom._checkpoints.template_process import render
 from einloom._checkpoints.tokenizer import read_special_tokens
-from einloom._errors import DataError
+from einloom._errors import CheckpointError, DataError
 
 Message = Mapping[str, Any]
+
+_MAX_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class ChatTemplate:
     origin: object
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        if len(self.source) > _MAX_CHARACTERS:
+            raise CheckpointError(f"the chat template in {self.origin} is over {_MAX_CHARACTERS:,} characters long")
         variables = {
             **self.special_tokens,
             "messages": [_plain_message(message, number) for number, message in enumerate(messages)],
@@ -30,7 +33,14 @@ class ChatTemplate:
             "tools": None,
             "documents": None,
         }
-        return render(self.source, variables, self.origin)
+        outcome, text = sandbox.ask("render", self.source, variables)
+        if outcome == "refused":
+            raise DataError(text)
+        if outcome == "failed":
+            raise CheckpointError(
+                f"the chat template in {self.origin} failed ({text}); repair it, or give the prompt as plain text"
+            )
+        return str(text)
 
 
 def read_chat_template(checkpoint: Checkpoint) -> ChatTemplate | None:

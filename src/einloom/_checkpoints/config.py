@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from einloom._errors import CheckpointError
 
 _MAX_INTEGER = 2**31 - 1
+_MAX_LAYERS = 1024
 _MAX_NUMBER = 3e38  # still finite as a float32
 
 
@@ -29,6 +30,12 @@ class Settings:
         if type(value) is not int or not 0 < value <= _MAX_INTEGER:
             self.invalid(key, "a positive 32-bit integer")
         return value
+
+    def layer_count(self, key: str) -> int:
+        """Bounded, since a plan is made from the config alone."""
+        if (count := self.size(key)) > _MAX_LAYERS:
+            self.invalid(key, f"at most {_MAX_LAYERS:,}")
+        return count
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)

@@ -14,6 +14,7 @@ from einloom._backends.cpu.calling import ERROR_WORDS
 from einloom._backends.cpu.scheduler import Entry, Job
 from einloom._ir.dtypes import INT64
 from einloom._ir.memory import ALIGNMENT, address_of, aligned, allocate_region
+from einloom._ops.elementwise import CheckIndex
 from einloom._runtime.host_calls import HOST_FAILURE
 from einloom._runtime.schedule import Schedule, Sizing
 
@@ -66,10 +67,14 @@ class Workspace:
             self._frame[0] = 0
             self._pool.run(self._job_address, self._parallel)
         if self._frame[0]:
-            failure, index, low, high = self._frame[:ERROR_WORDS]
-            if failure == HOST_FAILURE:
-                raise self._host_calls.take_failure(ctypes.addressof(self._frame))
-            raise self._checks[failure - 1].error(index, low, high)
+            raise self._failure()
+
+    def _failure(self) -> BaseException:
+        failure, index, low, high = self._frame[:ERROR_WORDS]
+        if failure == HOST_FAILURE:
+            return self._host_calls.take_failure(ctypes.addressof(self._frame))
+        check: CheckIndex = self._checks[failure - 1]
+        return check.error(index, low, high)
 
     def _run_aside(self, owner: object) -> None:
         """On another thread, since Python handles signals only in the main one, and only outside native code."""

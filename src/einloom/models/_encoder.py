@@ -46,7 +46,7 @@ def read_encoder_fields(config: Settings) -> dict[str, Any]:
         config.allow_only(option, False)
     return {
         **read_equal_heads(config, "hidden_size", "num_attention_heads"),
-        "layers": config.size("num_hidden_layers"),
+        "layers": config.layer_count("num_hidden_layers"),
         "mlp": config.size("intermediate_size"),
         "norm_eps": config.number("layer_norm_eps", 1e-12),
         "activation": read_activation(config, "hidden_act", "gelu"),

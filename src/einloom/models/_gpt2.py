@@ -67,7 +67,7 @@ def read_gpt2(config: Settings) -> Gpt2:
     heads = read_equal_heads(config, "n_embd", "n_head")
     return Gpt2(
         **heads,
-        layers=config.size("n_layer"),
+        layers=config.layer_count("n_layer"),
         mlp=config.size("n_inner", 4 * heads["embed"]),
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
         vocab=config.size("vocab_size"),

@@ -63,7 +63,7 @@ def read_gpt_neox(config: Settings) -> GptNeoX:
     context_length = config.size("max_position_embeddings", 2048)
     return GptNeoX(
         **heads,
-        layers=config.size("num_hidden_layers"),
+        layers=config.layer_count("num_hidden_layers"),
         mlp=config.size("intermediate_size"),
         norm_eps=config.number("layer_norm_eps", 1e-5),
         vocab=config.size("vocab_size"),

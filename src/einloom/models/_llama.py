@@ -80,7 +80,7 @@ def read_llama_like(config: Settings) -> dict[str, Any]:
     return {
         "vocab": config.size("vocab_size"),
         "embed": embed,
-        "layers": config.size("num_hidden_layers"),
+        "layers": config.layer_count("num_hidden_layers"),
         "kv_heads": kv_heads,
         "group": heads // kv_heads,
         "dim": dim,

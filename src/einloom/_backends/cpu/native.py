@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from einloom._backends.cpu.target import Target
 from einloom._errors import DeviceError
+
+_LIBRARIES_PER_LINKER = 64
 
 _lock = threading.RLock()
 _library_numbers = itertools.count()
@@ -39,13 +41,18 @@ def compile_object(text: str, target: Target) -> bytes:
         with llvm.create_pipeline_tuning_options(speed_level=2) as options:
             options.loop_vectorization = options.slp_vectorization = False
             options.loop_unrolling = options.loop_interleaving = False
-            with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
+            with llvm.create_pass_builder(machine, options) as builder:
+                passes = builder.getModulePassManager()
                 passes.run(module, builder)
+                # Its own `close` frees nothing in llvmlite 0.50, which would lose 90 kB for each kernel.
+                llvm.newpassmanagers.NewPassManager._dispose(passes)
+                passes.detach()
         return bytes(machine.emit_object(module))
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """Each lasts as long as its libraries. One for all would keep 8 kB of every library that it has unloaded."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # The older linker maps code and constants separately, and aborts if they land over 2 GiB apart.
@@ -61,7 +68,9 @@ class Library:
             builder.export_symbol(name)
         try:
             with _lock:
-                self._tracker = builder.link(_linker(), f"einloom{next(_library_numbers)}")
+                number = next(_library_numbers)
+                self._linker = _linker(number // _LIBRARIES_PER_LINKER)
+                self._tracker = builder.link(self._linker, f"einloom{number}")
         except RuntimeError as error:  # such as a C library function that the process lacks
             raise DeviceError(f"cannot load a kernel on this system: {error}") from None
         self.addresses: list[int] = [self._tracker[name] for name in names]

@@ -1,8 +1,8 @@
 """The native code that runs a table of steps on any number of threads.
 
 All tasks of a run are numbered in order, and each thread draws the next number from one counter. A task starts once
-every task before its stage is done. Nobody waits for a thread as such, only for work that has been taken, so a
-worker that is asleep or descheduled costs nothing but its absence.
+every task before its stage is done, and a thread waits for that before it draws. So nobody waits for a thread as
+such, only for work that has begun, and a worker that is asleep or descheduled costs nothing but its absence.
 
 Once the frame's error record is set, each thread finishes its task and leaves. If other processes wait for the job,
 the threads go on to its end instead, and skip all but the collectives.
@@ -13,9 +13,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import IntEnum
 
-from einloom._backends.cpu.code import I32, I64, PTR, Code, Index, Val, Variable, module_text
+from einloom._backends.cpu.code import I32, I64, PTR, Code, Index, Val, Variable, module_text, select
 from einloom._backends.cpu.target import Target
 
+_NO_TICKET = -1
 _SPINS_BEFORE_YIELDING = 2000
 _IDLE_ROUNDS = 3500  # of waiting for a job before a worker goes to sleep: a millisecond or two
 
@@ -128,20 +129,30 @@ def _take_tasks(
     first = cursor.get(_Cursor.FIRST)
     for _ in code.when(entry.get(Entry.WAITS).differs(0)):
         cursor.set(_Cursor.STAGE, first)
-    for _ in code.repeat_while(lambda: (cursor.get(_Cursor.TICKET) < first + tasks) & _goes_on(job)):
+
+    def has_tasks() -> Val:
+        ticket = cursor.get(_Cursor.TICKET)
+        left: Val = select(ticket < 0, job.observe(Job.NEXT), ticket) < first + tasks
+        return left
+
+    for _ in code.repeat_while(lambda: has_tasks() & _goes_on(job)):
         _wait_while(code, lambda _: (job.observe(Job.DONE) < cursor.get(_Cursor.STAGE)) & _goes_on(job))
-        for _ in code.when(frame.observe(0).equals(0) | entry.get(Entry.ALWAYS).differs(0)):
-            task = cursor.get(_Cursor.TICKET) - first
-            code.run(entry.get(Entry.FUNCTION, PTR), [frame.address, entry.get(Entry.SLOTS, PTR), task, tasks, scratch])
-        job.add(Job.DONE, 1)
-        cursor.set(_Cursor.TICKET, job.add(Job.NEXT, 1))
+        for _ in code.when((cursor.get(_Cursor.TICKET) < 0) & has_tasks()):
+            cursor.set(_Cursor.TICKET, job.add(Job.NEXT, 1))  # of a later step, if another thread was quicker
+        task = cursor.get(_Cursor.TICKET) - first
+        for _ in code.when((task >= 0) & (task < tasks)):
+            for _ in code.when(frame.observe(0).equals(0) | entry.get(Entry.ALWAYS).differs(0)):
+                arguments = [frame.address, entry.get(Entry.SLOTS, PTR), task, tasks, scratch]
+                code.run(entry.get(Entry.FUNCTION, PTR), arguments)
+            job.add(Job.DONE, 1)
+            cursor.set(_Cursor.TICKET, _NO_TICKET)
     cursor.set(_Cursor.FIRST, first + tasks)
 
 
 def _take_part(code: Code, job: _Words, thread: Index) -> Val:
     """Work until no task is left to take. Returns how many the job has."""
     cursor = _Words(code.allocate(f"[{len(_Cursor)} x i64]"))
-    cursor.set(_Cursor.TICKET, job.add(Job.NEXT, 1))
+    cursor.set(_Cursor.TICKET, _NO_TICKET)
     cursor.set(_Cursor.FIRST, 0)
     cursor.set(_Cursor.STAGE, 0)
     scratch = code.offset(job.get(Job.SCRATCH, PTR), "i8", job.get(Job.SCRATCH_BYTES) * thread)

@@ -1,4 +1,7 @@
-"""Chat templates run in a helper process. Jinja's sandbox keeps them from files and code, but not from endless work."""
+"""A helper process for the little programs that checkpoints hold: chat templates and regular expressions.
+
+Neither can reach files or code, but nothing inside one process can keep them from endless work or memory.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +11,16 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
-from einloom._errors import CheckpointError, DataError, warn
+from einloom._errors import warn
 
-_MAX_SOURCE_CHARACTERS = 1_000_000
 _MAX_SECONDS = 3
 _MAX_BYTES = 1 << 30
 _OVER_THE_LIMITS = f"it needs over {_MAX_SECONDS} s or {_MAX_BYTES >> 30} GiB"
-_SANDBOX = str(Path(__file__).with_name("template_sandbox.py"))
+_SANDBOX = str(Path(__file__).with_name("sandboxed.py"))
 # The terminal sends Ctrl-C to the helper too, which is not for it to act on.
 _PROGRAM = """
 import json, runpy, signal, sys
@@ -29,19 +30,6 @@ runpy.run_path(sandbox)["serve"](*limits)
 """
 
 
-def render(source: str, variables: Mapping[str, Any], origin: object) -> str:
-    if len(source) > _MAX_SOURCE_CHARACTERS:
-        raise CheckpointError(f"the chat template in {origin} is over {_MAX_SOURCE_CHARACTERS:,} characters long")
-    outcome, text = _helper.ask(source, variables)
-    if outcome == "refused":
-        raise DataError(text)
-    if outcome == "failed":
-        raise CheckpointError(
-            f"the chat template in {origin} failed ({text}); repair it, or give the prompt as plain text"
-        )
-    return text
-
-
 class _Helper:
     """Started on first use, and again after it has ended."""
 
@@ -49,18 +37,19 @@ class _Helper:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
-    def ask(self, source: str, variables: Mapping[str, Any]) -> tuple[str, str]:
+    def ask(self, task: str, *arguments: object) -> tuple[str, Any]:
+        """See `sandboxed.answer`."""
         with self._lock:
             try:
                 if (self._process is not None and self._process.poll() is None) or self._start():
-                    return self._exchange([source, variables]) or ("failed", _OVER_THE_LIMITS)
+                    return self._exchange([task, *arguments]) or ("failed", _OVER_THE_LIMITS)
             except BaseException:
                 self.stop()  # or the next question would get this one's answer
                 raise
-        from einloom._checkpoints.template_sandbox import answer
+        from einloom._checkpoints.sandboxed import answer
 
-        warn("cannot start a Python process, so the chat template runs with no limit on its time and memory")
-        return answer(source, variables)
+        warn("cannot start a Python process, so the checkpoint's templates and patterns run with no limit on time")
+        return answer(task, *arguments)
 
     def _start(self) -> bool:
         self.stop()
@@ -104,6 +93,7 @@ class _Helper:
 
 
 _helper = _Helper()
+ask = _helper.ask
 atexit.register(_helper.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helper.disown)

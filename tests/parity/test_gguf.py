@@ -1,6 +1,5 @@
-"""GGUF files against the checkpoints that they were made from. tests/engines compares them with llama.cpp."""
+"""GGUF files against the checkpoints that they were made from. test_llama_cpp compares them with llama.cpp."""
 
-import random
 import struct
 
 import gguf
@@ -13,7 +12,7 @@ from benchmarks.gguf_export import export
 from tests.support.checkpoints import write_checkpoint
 from tests.support.commands import succeed
 from tests.support.families import copy_of, family_folder, inputs_of, peer_of, peer_output, transformers, write_family
-from tests.support.models import tiny_folder, tiny_model
+from tests.support.models import tiny_folder
 from tests.support.tokenizers import byte_level, sentence_piece
 
 IDS = inputs_of("llama")
@@ -143,19 +142,3 @@ def test_a_hostile_header_is_refused(tmp_path, content, message):
     (tmp_path / "m.gguf").write_bytes(content)
     with pytest.raises(el.CheckpointError, match=message):
         el.models.load(tmp_path / "m.gguf")
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_damaged_file_loads_or_is_refused(tmp_path):
-    path, rng, refused = export(tiny_folder(), tmp_path / "m.gguf", "Q4_0"), random.Random(0), 0
-    whole, header = path.read_bytes(), gguf.GGUFReader(path).data_offset
-    for number in range(600):
-        damaged = bytearray(whole if number % 10 else whole[: rng.randrange(len(whole))])
-        place = rng.choice([rng.randrange(600), header - rng.randrange(1500), rng.randrange(header)])
-        damaged[place : place + 1] = bytes([rng.choice([0, 1, 2, 8, 9, 255, rng.randrange(256)])])
-        (tmp_path / f"{number}.gguf").write_bytes(damaged)
-        try:
-            assert el.models.load(tmp_path / f"{number}.gguf").params.keys() <= tiny_model().params.keys()
-        except el.CheckpointError:
-            refused += 1
-    assert 300 < refused < 600

@@ -1,6 +1,6 @@
-"""The Jinja environment that chat templates are written for, in a sandbox.
+"""What runs inside the `sandbox`: chat templates, in the Jinja environment that they are written for, and patterns.
 
-`template_process` runs this file on its own, so it imports nothing of einloom's.
+This file runs on its own, so it imports nothing of einloom's.
 """
 
 from __future__ import annotations
@@ -8,8 +8,9 @@ from __future__ import annotations
 import faulthandler
 import json
 import os
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -29,7 +30,7 @@ class _RefusalError(Exception):
 
 
 def serve(seconds: float, memory: int) -> None:
-    """Answer each line of stdin on stdout. The process ends itself when a template takes too long."""
+    """Answer each line of stdin on stdout. The process ends itself when a task takes too long."""
     with suppress(ImportError, OSError, ValueError):  # Windows has no such limit, and macOS may refuse it
         import resource
 
@@ -44,20 +45,29 @@ def serve(seconds: float, memory: int) -> None:
             print(reply, flush=True)
 
 
-def answer(source: str, variables: Mapping[str, Any]) -> tuple[str, str]:
-    """Whether it "wrote", "refused" or "failed", and the text or the cause."""
-    pieces, length = [], 0
+def answer(task: str, *arguments: Any) -> tuple[str, Any]:
+    """Whether it is "done", "refused" or "failed", and the result or the cause."""
+    tasks: dict[str, Callable[..., object]] = {"render": _render, "first match": _first_match}
     try:
-        for piece in _compile(source).generate(variables):
-            pieces.append(piece)
-            length += len(piece)
-            if length > _MAX_OUTPUT_CHARACTERS:
-                return "refused", f"the chat template wrote over {_MAX_OUTPUT_CHARACTERS:,} characters; say less"
-        return "wrote", "".join(pieces)
+        return "done", tasks[task](*arguments)
     except _RefusalError as error:
         return "refused", str(error)[:_MAX_MESSAGE_CHARACTERS]
     except Exception as error:  # a template's expressions can raise anything
         return "failed", f"{type(error).__name__}: {error}"[:_MAX_MESSAGE_CHARACTERS].removesuffix(": ")
+
+
+def _first_match(patterns: list[str], text: str) -> int | None:
+    return next((number for number, pattern in enumerate(patterns) if re.fullmatch(pattern, text)), None)
+
+
+def _render(source: str, variables: Mapping[str, Any]) -> str:
+    pieces, length = [], 0
+    for piece in _compile(source).generate(variables):
+        pieces.append(piece)
+        length += len(piece)
+        if length > _MAX_OUTPUT_CHARACTERS:
+            raise _RefusalError(f"the chat template wrote over {_MAX_OUTPUT_CHARACTERS:,} characters; say less")
+    return "".join(pieces)
 
 
 class _GenerationTag(Extension):

@@ -212,3 +212,8 @@ def test_a_model_of_another_kind_says_what_it_can_do(tmp_path):
         model.generate("a")
     assert "has no generate" in refusal("generate", family_folder("vit"), "a")
     assert "is a language model, which has no classify" in refusal("classify", family_folder("gpt2"), "a.png")
+
+
+@pytest.mark.parametrize(("family", "title"), [("bert", "a text of 80"), ("vit", "an image")])
+def test_inspecting_an_encoder(family, title):
+    assert succeed("inspect", family_folder(family), "--no-program").stdout.strip().startswith(title)

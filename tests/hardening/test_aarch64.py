@@ -1,0 +1,46 @@
+"""The NEON kernels and the scheduler under qemu-user, against the reference interpreter."""
+
+from random import Random
+
+import numpy as np
+import pytest
+
+import einloom as el
+from tests.backends.test_attention import *  # noqa: F403
+from tests.backends.test_functions import *  # noqa: F403
+from tests.backends.test_products import *  # noqa: F403
+from tests.compiler.test_random_programs import KINDS, check_program
+from tests.support.aarch64 import MISSING, Emulated
+from tests.support.checkpoints import random_ids
+from tests.support.models import tiny_folder
+from tests.support.random_kernels import check_product
+from tests.support.random_programs import RandomProgram
+
+pytestmark = pytest.mark.skipif(
+    bool(MISSING), reason=f"needs {' and '.join(MISSING)}, from Debian's qemu-user and gcc-aarch64-linux-gnu"
+)
+
+
+@pytest.fixture(autouse=True)
+def cpu(request, monkeypatch, tmp_path):
+    Emulated(getattr(request, "param", "neoverse-n1"), tmp_path).take_over(monkeypatch)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(6))
+def test_a_generated_program(kind, seed):
+    check_program(RandomProgram(Random(f"aarch64 {kind} {seed}"), 8, **KINDS[kind]))
+
+
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a72"], indirect=True)
+def test_products_with_the_dot_instruction_and_without(cpu):
+    for seed in range(15):
+        check_product(np.random.default_rng(seed))
+
+
+def test_a_model_decodes_and_an_index_error_comes_back():
+    model, ids = el.models.load(tiny_folder()), random_ids(40)
+    tokens = model.generate(ids, max_tokens=5, ignore_eos=True).tokens
+    assert model.apply(model.params, [ids + tokens]).numpy()[0, 39:-1].argmax(-1).tolist() == tokens
+    with pytest.raises(IndexError, match="7"):
+        el.jit(el.take)(np.ones(3), np.array([7]))

@@ -1,0 +1,194 @@
+"""Damaged and hostile files. Each either works or is refused with einloom's own error, and soon.
+
+EINLOOM_TEST_FUZZ=20 tries twenty times as many.
+"""
+
+import copy
+import json
+import os
+import signal
+from contextlib import contextmanager
+from random import Random
+
+import gguf
+import numpy as np
+import pytest
+from PIL import Image
+
+import einloom as el
+from benchmarks.gguf_export import export
+from einloom._checkpoints.bounded_json import loads
+from einloom._training.records import read_records
+from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
+from tests.support.families import FAMILIES, copy_of
+from tests.support.models import tiny_folder, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+_EFFORT = int(os.environ.get("EINLOOM_TEST_FUZZ", "1"))
+_SECONDS = 30
+_ODD_VALUES = (
+    *(None, True, 0, -1, 1, 3, 2**31 - 1, 2**64, 0.5, 1e-300, 1e38, float("nan"), float("inf")),
+    *(
+        "",
+        "a",
+        "../x.safetensors",
+        "\0",
+        "\ud800",
+        "(",
+        "x" * 5000,
+        [],
+        [[]],
+        [None],
+        [2**31 - 1],
+        ["a", 1],
+        {},
+        {"": {}},
+    ),
+)
+
+
+@contextmanager
+def works_or_is_refused(case, refusals):
+    def give_up(*_):
+        pytest.fail(f"still at work after {_SECONDS} s")
+
+    previous = signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(_SECONDS)
+    try:
+        yield
+    except el.Error as error:
+        refusals.append(str(error))
+    except BaseException as error:
+        error.add_note(f"with {case!r:.300}")
+        raise
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def changed(document, random):
+    """One value, at any depth, replaced or removed."""
+    document = holder = copy.deepcopy(document)
+    while True:
+        key = random.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        if not (isinstance(holder[key], dict | list) and holder[key] and random.random() < 0.8):
+            break
+        holder = holder[key]
+    holder[key] = value = random.choice(_ODD_VALUES)
+    if random.random() < 0.05:
+        del holder[key]
+    return document, (key, value)
+
+
+def damaged(content, random, length):
+    content = bytearray(content)
+    for _ in range(random.choice([1, 1, 3])):
+        place = random.randrange(length)
+        content[place : place + random.choice([1, 1, 1, 0, 4])] = [random.choice([0, 1, 8, 9, 255, *b'"[{9-e\\'])]
+    return bytes(content if random.random() < 0.95 else content[: random.randrange(len(content))])
+
+
+def fuzz_document(path, use, rounds):
+    original, random, refusals = json.loads(path.read_text()), Random(path.name), []
+    use()
+    for _ in range(rounds * _EFFORT):
+        document, case = changed(original, random)
+        write_json(path, document)
+        with works_or_is_refused(case, refusals):
+            use()
+    write_json(path, original)
+    assert refusals
+
+
+def run(source, **options):
+    model = el.models.load(source, **options)
+    dict(model.config)
+    if hasattr(model, "generate"):
+        return model.generate([{"role": "user", "content": "a"}] if model._prompts.chat_template else "a b", 2)
+    return model.embed("a b") if hasattr(model, "embed") else model.classify(Image.new("RGB", (9, 9)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_config(family, tmp_path):
+    folder = copy_of(family, tmp_path)
+    fuzz_document(folder / "config.json", lambda: run(folder), 120)
+    fuzz_document(folder / "config.json", lambda: el.parallel.Plan.for_model(folder, 2), 120)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json"])
+def test_another_document(name, tmp_path):
+    split_weights(write_checkpoint(tmp_path), random_weights())
+    fuzz_document(tmp_path / name, lambda: run(tmp_path), 150)
+
+
+def test_a_preprocessor(tmp_path):
+    path = copy_of("vit", tmp_path) / "preprocessor_config.json"
+    steps = {"do_resize": True, "resample": 2, "rescale_factor": 0.004, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    write_json(path, steps | {"size": {"height": 24, "width": 24}})
+    fuzz_document(path, lambda: run(tmp_path), 100)
+
+
+def test_an_adapter(tmp_path):
+    model = tiny_model()._with_new_adapter(2, 4, ["q_proj"], seed=0)
+    model._adapter.save(tmp_path, model._params)
+    path = tmp_path / "adapter_config.json"
+    write_json(path, json.loads(path.read_text()) | {"rank_pattern": {"q_proj": 2}, "layers_to_transform": [0, 1]})
+    fuzz_document(path, lambda: run(tiny_folder(), adapter=tmp_path), 100)
+    write_json(path, json.loads(path.read_text()) | {"target_modules": "(.*)*(.*)*(.*)*!"})
+    with pytest.raises(el.CheckpointError, match=r"target_modules.*over 3 s"):
+        el.models.load(tiny_folder(), adapter=tmp_path)
+
+
+def test_a_saved_tree(tmp_path):
+    path, random, refusals = tmp_path / "tree", Random(0), []
+    el.save(path, {"a": [el.ones((2, 3), names=("m", "n")), (1, None)], 2: np.arange(3)})
+    whole = path.read_bytes()
+    length = int.from_bytes(whole[:8], "little")
+    header = json.loads(whole[8 : 8 + length])
+    for _ in range(1000 * _EFFORT):
+        tree = json.dumps(changed(json.loads(header["__metadata__"]["einloom"]), random)[0])
+        text = json.dumps(random.choice([changed(header, random)[0], header | {"__metadata__": {"einloom": tree}}]))
+        rewritten = len(text).to_bytes(8, "little") + text.encode() + whole[8 + length :]
+        for content in (rewritten, damaged(whole, random, length)):
+            path.write_bytes(content)
+            with works_or_is_refused(content, refusals):
+                el.load(path)
+    assert 1000 * _EFFORT < len(refusals) < 2000 * _EFFORT
+
+
+def test_a_gguf_file(tmp_path):
+    path, random, refusals = export(tiny_folder(), tmp_path / "whole.gguf", "Q4_0"), Random(0), []
+    whole, header = path.read_bytes(), gguf.GGUFReader(path).data_offset
+    for number in range(1500 * _EFFORT):
+        (path := tmp_path / f"{number}.gguf").write_bytes(damaged(whole, random, random.choice([600, header])))
+        with works_or_is_refused(number, refusals):
+            run(path)
+        path.unlink()
+    assert 750 * _EFFORT < len(refusals) < 1500 * _EFFORT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_training_records(tmp_path, encoding):
+    records = [{"text": "a"}, {"prompt": "b", "completion": "c"}, {"messages": [{"role": "user", "content": "d"}]}]
+    path, random, refusals = tmp_path / "data.jsonl", Random(0), []
+    for _ in range(1000 * _EFFORT):
+        odd = changed(records, random)[0]
+        content = random.choice([json.dumps(odd, indent=1), "\n".join(map(json.dumps, odd))]).encode(encoding)
+        path.write_bytes(random.choice([content, damaged(content, random, len(content))]))
+        with works_or_is_refused(path.read_bytes(), refusals):
+            list(read_records(path))
+    assert refusals and all(refusal.startswith(str(path)) for refusal in refusals)
+
+
+def test_the_nesting_of_json_is_measured_exactly():
+    random = Random(0)
+    for _ in range(500 * _EFFORT):
+        value, depth = "", random.randint(1, 8)
+        for _ in range(depth):
+            noise = "".join(random.choices('[]{}"\\é', k=5))
+            value = random.choice([[noise, value], {noise: value}])
+        text = json.dumps(value, ensure_ascii=False)
+        assert loads(text, depth) == value
+        with pytest.raises(ValueError, match="nested"):
+            loads(text, depth - 1)

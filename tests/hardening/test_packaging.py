@@ -1,0 +1,41 @@
+"""What a user installs: outside the checkout, with no extras, and with nothing on the PATH."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import SMOL
+
+ROOT = Path(__file__).parents[2]
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_answers(source, tmp_path):
+    if source == "wheel":
+        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    elif not (ROOT / ".git").exists():
+        pytest.skip("this copy is not a git repository")
+    folder = tmp_path / "environment"
+    venv.create(folder, with_pip=True)
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    wanted = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    call(folder / "bin" / "pip", "install", wanted, env=settings)
+
+    settings |= {"PATH": str(tmp_path), "EINLOOM_CACHE": str(tmp_path / "cache")}
+    answer = call(
+        folder / "bin" / "einloom", "generate", SMOL, "What is the capital of France?", env=settings, cwd=folder
+    )
+    assert answer == "The capital of France is Paris.\n"
+    (package,) = folder.glob("lib/*/site-packages/einloom")
+    assert (package / "py.typed").exists() and (package / "_backends" / "cuda" / "elements.cuh").exists()
+    assert sum(path.lstat().st_size for path in package.parent.rglob("*")) < 400e6

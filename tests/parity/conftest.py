@@ -1,0 +1,1 @@
+from tests.training.conftest import data, tied_folder  # noqa: F401

@@ -1,0 +1,107 @@
+"""Run each compiled call under qemu: its kernels and the scheduler become a program, and its memory a mapped file."""
+
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import numpy as np
+
+from einloom._backends.cpu.calling import ERROR_WORDS, KERNEL_NAME
+from einloom._backends.cpu.code import I32, I64, PTR, Code, Val, module_text
+from einloom._backends.cpu.generators import kernel_text
+from einloom._backends.cpu.native import compile_object
+from einloom._backends.cpu.scheduler import Board, Entry, Job, scheduler_text
+from einloom._backends.cpu.target import describe_cpu
+from einloom._ir.memory import aligned
+from einloom._runtime import compiled, schedule
+from tests.support.jobs import UNWRITTEN, divert_runs
+
+EMULATOR, LINKER = "qemu-aarch64", "aarch64-linux-gnu-gcc"
+MISSING = [tool for tool in (EMULATOR, LINKER) if shutil.which(tool) is None]
+CPUS = {"cortex-a72": (), "neoverse-n1": ("dotprod",)}
+
+_BASE = 1 << 37  # where the program maps the file, which starts with the job and the board
+_BOARD = _BASE + aligned(8 * Job.WORDS)
+_O_RDWR, _SEEK_END, _READ_WRITE, _SHARED_FIXED = 2, 2, 3, 0x11
+
+
+class Emulated:
+    def __init__(self, cpu, folder):
+        self._cpu, self._folder = cpu, folder
+        self._target = describe_cpu("aarch64-unknown-linux-gnu", cpu, CPUS[cpu])
+        self._numbers, self._programs = {}, {}
+        self._write("scheduler", scheduler_text(self._target))
+
+    def take_over(self, monkeypatch):
+        monkeypatch.setenv("EINLOOM_THREADS", "2")
+        monkeypatch.setattr(compiled, "host_target", lambda: self._target)
+        monkeypatch.setattr(schedule, "load_kernel", self._load)
+        divert_runs(monkeypatch, self._run)
+
+    def _write(self, name, text):
+        (self._folder / f"{name}.o").write_bytes(compile_object(text, self._target))
+
+    def _load(self, kernel, target):
+        """A table holds the kernel's number in place of its address."""
+        if (key := repr(kernel)) not in self._numbers:
+            number = len(self._numbers) + 1
+            self._write(number, kernel_text(kernel, target).replace(f"@{KERNEL_NAME}(", f"@kernel{number}("))
+            self._numbers[key] = number
+        return SimpleNamespace(addresses=[self._numbers[key]])
+
+    def _program(self, numbers):
+        if numbers not in self._programs:
+            path = self._programs[numbers] = self._folder / f"program{len(self._programs)}"
+            self._write("main", module_text([_main(self._target, numbers), _worker(self._target)]))
+            objects = [f"{name}.o" for name in {"main", "scheduler", *filter(None, numbers)}]
+            subprocess.run([LINKER, "-static", "-o", path, *objects, "-lm"], cwd=self._folder, check=True)
+        return self._programs[numbers]
+
+    def _run(self, workspace, schedule, buffers):
+        job, frame = np.array(workspace._job), np.array(workspace._frame)
+        table, board = schedule.table.copy(), np.zeros(Board.WORDS, np.int64)
+        scratch = np.full(schedule.pool.threads * job[Job.SCRATCH_BYTES], UNWRITTEN, np.uint8)
+        parts = [job, board, frame, table, schedule._slots, scratch, *buffers.values()]
+        starts = np.cumsum([0, *[aligned(part.nbytes) for part in parts]])
+        _, _, job[Job.FRAME], job[Job.TABLE], slots, job[Job.SCRATCH], *addresses, _ = _BASE + starts
+        frame[list(buffers)] = addresses
+        table[table[:, Entry.FUNCTION] != 0, Entry.SLOTS] += slots - schedule._slots.ctypes.data
+
+        file = np.memmap(self._folder / "memory", np.uint8, "w+", shape=starts[-1])
+        places = [file[start : start + part.nbytes] for start, part in zip(starts, parts)]
+        for place, part in zip(places, parts):
+            place[:] = part.reshape(-1).view(np.uint8)
+        program = self._program(tuple(table[:, Entry.FUNCTION].tolist()))
+        subprocess.run([EMULATOR, "-cpu", self._cpu, program, file.filename], check=True)
+        workspace._frame[:ERROR_WORDS] = places[2].view(np.int64)[:ERROR_WORDS].tolist()
+        for place, buffer in zip(places[6:], buffers.values()):
+            if buffer.flags.writeable:
+                buffer[:] = place
+
+
+def _address(code, number):
+    return code.index(number).convert("inttoptr", PTR)
+
+
+def _main(target, numbers):
+    code = Code(target, "main", [I32, PTR])
+    zero, job = code.index(0), _address(code, _BASE)
+    file = code.call("open", I64, 1, [code.load(code.offset(code.parameters[1], PTR, 1), PTR), code.index(_O_RDWR)])
+    size = code.call("lseek", I64, 1, [file, zero, code.index(_SEEK_END)])
+    code.call("mmap", PTR, 1, [job, size, code.index(_READ_WRITE), code.index(_SHARED_FIXED), file, zero])
+    table = code.load(code.offset(job, I64, int(Job.TABLE)), PTR)
+    for step, number in enumerate(numbers):
+        if number:
+            code.declarations[f"kernel{number}"] = f"declare void @kernel{number}()"
+            code.store(Val(code, PTR, 1, f"@kernel{number}"), code.offset(table, I64, step * Entry.WORDS))
+    code.call("pthread_create", I32, 1, [code.allocate(I64), zero, Val(code, PTR, 1, "@worker"), zero])
+    code.run("run", [job, _address(code, _BOARD)])
+    code.run("_exit", [zero])
+    return code
+
+
+def _worker(target):
+    code = Code(target, "worker", [PTR])
+    for _ in code.range(0, 1 << 62):
+        code.run("serve", [_address(code, _BOARD), code.index(1)])
+    return code

@@ -1,0 +1,37 @@
+"""The memory of a native run, for tests that run it somewhere else."""
+
+import numpy as np
+
+from einloom._backends.cpu.calling import ERROR_WORDS
+from einloom._ir.extents import evaluate
+from einloom._runtime import packing
+from einloom._runtime.compiled import Call
+from einloom._runtime.workspace import Workspace
+
+UNWRITTEN = 0xFF  # NaN in every float format
+
+
+def divert_runs(monkeypatch, run):
+    """`run(workspace, schedule, buffers)` takes the place of the native call, and leaves its results in `buffers`.
+
+    These map each word of the frame that is an address to bytes, which are read-only unless a kernel may write them.
+    """
+
+    def diverted(workspace, owner):
+        if isinstance(owner, Call):
+            schedule, blocks, overwritten = owner.variant.schedule, owner._blocks, owner.variant.overwritten
+        else:
+            (schedule, *blocks), overwritten = owner, []
+        buffers = {ERROR_WORDS + i: block.array.reshape(-1).view(np.uint8) for i, block in enumerate(blocks)}
+        for position in set(range(len(schedule.plan.inputs))) - set(overwritten):
+            buffers[ERROR_WORDS + position].flags.writeable = False
+        for word, sizes in enumerate(schedule.plan.slot_sizes, schedule.first_slot):
+            size = max(evaluate(size, workspace.sizing.binding) for size in sizes)
+            buffers[word] = np.full(size, UNWRITTEN, np.uint8)
+        workspace._frame[0] = 0
+        run(workspace, schedule, buffers)
+        if workspace._frame[0]:
+            raise workspace._failure()
+
+    monkeypatch.setattr(Workspace, "run", diverted)
+    monkeypatch.setattr(packing, "_PAGES_PER_THREAD", 0)  # they lie after the buffer, in a region that it shares

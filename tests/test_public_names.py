@@ -1,0 +1,108 @@
+"""Programs depend on what public_names.txt lists. Lines may be added to it, and parameters with defaults appended.
+
+`python -m tests.test_public_names` prints today's list.
+"""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+
+import einloom as el
+from einloom._checkpoints.tokenizer import Tokenizer
+from einloom._cli.main import einloom
+from einloom._generation.answer import Completion
+from einloom.models._image_classifier import ImageClassifier
+from einloom.models._language_model import LanguageModel
+from einloom.models._text_encoder import TextEncoder
+from tests.support.models import tiny_folder
+
+
+def returned():
+    """What users get from a call, and never import."""
+    program = el.trace(el.exp, el.spec("float32", (2,)))
+    layer, operations = el.parallel.column_parallel(el.ones((2, 2)), None, shards=2), []
+    linear = el.linearize(program, wrt=(0,), rewrite=operations.append)
+    return {
+        "spec()": program.inputs[0],
+        "Executable.bind()": el.compile(program).bind(el.ones(2)),
+        "linearize()": linear,
+        "rewrite's operation": operations[0],
+        "custom_op()": el.custom_op("test.pinned", version=1, impl=abs, result=lambda x: x),
+        "stats()": el.stats(),
+        "memory_stats()": el.memory_stats("cpu"),
+        "optimizer": el.optim.sgd(0.1),
+        "parallel layer": layer,
+        "its shard": layer.shards[0],
+        "Plan.get()": el.parallel.Plan(2).add("a", "row").get("a"),
+        "Plan.for_model()": el.parallel.Plan.for_model(tiny_folder(), 2),
+        "language model": LanguageModel,
+        "generate()": Completion,
+        "tokenizer": Tokenizer,
+        "text encoder": TextEncoder,
+        "image model": ImageClassifier,
+    }
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def members(label, owner):
+    kind = owner if inspect.isclass(owner) else type(owner)
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("einloom")]
+    names = {name for base in ours for name in vars(base)}
+    names |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    names |= set(getattr(owner, "__dict__", ())) if owner is not kind else set()
+    for name in sorted(names):
+        member = getattr(kind, name, None)
+        is_operator = name.endswith("__") and inspect.isfunction(member) and name != "__init__"
+        if not name.startswith("_") or name == "__call__" or (is_operator and kind is el.Tensor):
+            yield f"{label}.{name}{signature(member) if inspect.isfunction(member) else ''}"
+
+
+def exports(label, module):
+    assert {name for name in dir(module) if not name.startswith("_")} == set(module.__all__)
+    for name in sorted(module.__all__):
+        value, dotted = getattr(module, name), f"{label}.{name}"
+        if inspect.ismodule(value):
+            yield from exports(dotted, value)
+        elif inspect.isclass(value) and issubclass(value, Exception):
+            yield f"{dotted}: {', '.join(base.__name__ for base in value.__bases__)}"
+        elif inspect.isclass(value):
+            yield dotted + ("" if value in (el.Tensor, el.Program, el.Executable) else signature(value))
+            yield from members(dotted, value)
+        else:
+            yield dotted + (signature(value) if callable(value) else "")
+
+
+def commands():
+    for name, command in sorted(einloom.commands.items()):
+        yield " ".join(["einloom", name, *(p.name.upper() for p in command.params if isinstance(p, click.Argument))])
+        options = [p for p in command.params if isinstance(p, click.Option)]
+        yield from sorted(
+            f"einloom {name} {flag}" for option in options for flag in option.opts + option.secondary_opts
+        )
+
+
+def public_names():
+    return [*exports("el", el), *(line for item in returned().items() for line in members(*item)), *commands()]
+
+
+def test_the_public_names_and_signatures_are_the_pinned_ones():
+    assert public_names() == Path(__file__).with_name("public_names.txt").read_text(encoding="utf-8").splitlines()
+
+
+def test_importing_loads_neither_the_compiler_nor_the_model_libraries():
+    script = "import sys, einloom; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "einloom" in loaded and not {"llvmlite", "tokenizers", "jinja2", "click", "einloom.models"} & set(loaded)
+
+
+if __name__ == "__main__":
+    print(*public_names(), sep="\n")

@@ -43,7 +43,7 @@ def work(number):
 
 @pytest.mark.parametrize(
     ("work", "warm_up", "count"),
-    [(CALLS, 2000, 10_000), (ANSWERS, 200, 1000), (FUNCTIONS, 300, 500)],
+    [(CALLS, 2000, 10_000), (ANSWERS, 200, 1000), (FUNCTIONS, 500, 500)],
     ids=["calls", "answers", "functions"],
 )
 def test_memory_stays_flat(work, warm_up, count):

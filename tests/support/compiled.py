@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 
 import ml_dtypes
 import numpy as np
@@ -11,8 +12,14 @@ import einloom as el
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 DTYPES = ("bool", "int32", "int64", *FLOATS)
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+def _protect(address, size, readable, writeable=False):
+    place = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if os.name == "nt":
+        access = 4 if writeable else 2 if readable else 1
+        assert not size or ctypes.windll.kernel32.VirtualProtect(*place, access, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert ctypes.CDLL(None).mprotect(*place, readable * mmap.PROT_READ | writeable * mmap.PROT_WRITE) == 0
 
 
 def eps(dtype):
@@ -33,8 +40,8 @@ def fenced(array, at_end=True, writeable=False):
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     copy.flags.writeable = writeable
-    assert _mprotect(memory.ctypes.data, memory.size, 0) == 0
-    assert _mprotect(memory.ctypes.data + page, size, mmap.PROT_READ | writeable * mmap.PROT_WRITE) == 0
+    _protect(memory.ctypes.data, memory.size, readable=False)
+    _protect(memory.ctypes.data + page, size, readable=True, writeable=writeable)
     return copy
 
 

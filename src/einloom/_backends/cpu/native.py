@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -27,9 +28,9 @@ def llvm_version() -> str:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=3, reloc="pic", codemodel="small"
-    )
+    # For the older linker this gives ELF objects with absolute addresses, whose sections may lie anywhere.
+    reloc, model = ("static", "jitdefault") if target.is_windows else ("pic", "small")
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, 3, reloc, model)
 
 
 def compile_object(text: str, target: Target) -> bytes:
@@ -55,8 +56,8 @@ def _linker(generation: int) -> Any:
     """Each lasts as long as its libraries. One for all would keep 8 kB of every library that it has unloaded."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # The older linker maps code and constants separately, and aborts if they land over 2 GiB apart.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    # The older linker maps code and constants separately, and aborts if they land over 2 GiB apart. Windows has no other.
+    return llvm.create_lljit_compiler(use_jit_link=os.name != "nt", suppress_errors=True)
 
 
 class Library:

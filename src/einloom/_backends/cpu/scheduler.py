@@ -95,7 +95,7 @@ def _wait_while(code: Code, condition: Callable[[Val], Val]) -> None:
     for _ in code.repeat_while(lambda: condition(rounds.get())):
         for spinning in code.branches(rounds.get() < _SPINS_BEFORE_YIELDING):
             if not spinning:
-                code.call("SwitchToThread" if "windows" in code.target.triple else "sched_yield", I32, 1, [])
+                code.call("SwitchToThread" if code.target.is_windows else "sched_yield", I32, 1, [])
             elif code.target.architecture == "x86_64":
                 code.run("llvm.x86.sse2.pause", [])
             elif code.target.architecture == "aarch64":

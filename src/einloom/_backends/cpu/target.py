@@ -47,6 +47,10 @@ class Target(NamedTuple):
     def architecture(self) -> str:
         return _architecture(self.triple)
 
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
 

@@ -9,11 +9,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from huggingface_hub import hf_hub_download
 
 import einloom as el
-from benchmarks.harness import MODEL, Comparison, interleave, megabytes, peak_memory
+from benchmarks.harness import MODEL, Comparison, interleave, megabytes, milliseconds, peak_memory
 
 _OURS = f"""
 import einloom as el
@@ -46,6 +47,11 @@ def _first_line_seconds(script: str, **settings: str) -> float:
         return time.perf_counter() - start
 
 
+def _import_seconds(module: str) -> float:
+    script = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
+    return float(subprocess.check_output([sys.executable, "-c", script]))
+
+
 def _cold() -> float:
     with tempfile.TemporaryDirectory() as cache:
         return _first_line_seconds(_OURS, EINLOOM_CACHE=cache)
@@ -58,6 +64,8 @@ def compare() -> Iterator[Comparison]:
     for cache, ours, goal in (("empty", _cold, 1), ("warm", lambda: _first_line_seconds(_OURS), 6)):
         timings = interleave(ours, lambda: _first_line_seconds(_THEIRS), rounds=5)
         yield Comparison(f"first token, {cache} kernel cache", "Transformers", *timings, "{:.2f} s".format, goal)
+    timings = interleave(partial(_import_seconds, "einloom"), partial(_import_seconds, "jax"), rounds=9)
+    yield Comparison("`import einloom`", "JAX", *timings, milliseconds, goal=5)
     budget = os.path.getsize(hf_hub_download(MODEL, "model.safetensors")) + 300e6
     yield Comparison(
         "peak memory, short chat", "checkpoint + 300 MB", [peak_memory(_CHAT)], [budget], megabytes, goal=1

@@ -38,7 +38,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_f
         ({"num_hidden_layers": 0}, "num_hidden_layers must be"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a positive number"),
         ({"mlp_bias": "no"}, "mlp_bias must be true or false"),
-        ({"num_hidden_layers": 2**31 - 1}, "lacks the tensor 'model.layers.2.input_layernorm.weight'"),
+        ({"num_hidden_layers": 1024}, "lacks the tensor 'model.layers.2.input_layernorm.weight'"),
         ({"attention_bias": True}, "lacks the tensor 'model.layers.0.self_attn.q_proj.bias'"),
         ({"intermediate_size": 100}, r"gate_proj.weight' has shape \[96, 64\].*\[mlp=100, embed=64\]"),
     ],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from einloom._errors import CheckpointError, DTypeError
 
 # The largest published tokenizer.json files are a third of this.
 MAX_DOCUMENT_BYTES = 100_000_000
+_TRIES_ON_WINDOWS = 20
 
 
 def as_path(path: object, what: str) -> Path:
@@ -65,9 +67,19 @@ def replacing(path: Path) -> Iterator[Path]:
         yield scratch
         with scratch.open("r+b") as file:
             os.fsync(file.fileno())
-        scratch.replace(path)
+        _rename(scratch, path)
     except OSError as error:
         raise CheckpointError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while anyone has the target open, as a virus scanner does for a moment."""
+    for _ in range(_TRIES_ON_WINDOWS if os.name == "nt" else 0):
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.1)
+    source.replace(target)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from einloom._errors import CheckpointError
 from einloom._training.checkpoint import TrainingCheckpoint, read_checkpoint
 
 LogEntry = Mapping[str, Any]
+
+_LOCK_FILE = ".einloom-lock.tmp"  # on Windows, which cannot lock a folder
 
 
 def is_occupied(folder: Path) -> bool:
@@ -50,7 +53,7 @@ class RunFolder:
         try:
             with _exclusive(self.path):
                 self._check_usable(resume)  # again, now that nobody else can change it
-                for leftover in filter(is_scratch, list(self.path.rglob("*"))):
+                for leftover in filter(is_scratch, set(self.path.rglob("*")) - {self.path / _LOCK_FILE}):
                     leftover.unlink()
                 yield self.saved()
         finally:
@@ -80,18 +83,27 @@ class RunFolder:
 @contextmanager
 def _exclusive(folder: Path) -> Iterator[None]:
     try:
-        import fcntl
-    except ImportError:  # Windows
-        yield
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = _lock(folder)
+    except (BlockingIOError, FileExistsError):
+        raise CheckpointError(f"another process is training in {folder}; stop it, or use another --out") from None
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(f"another process is training in {folder}; stop it, or use another --out") from None
-        except OSError:  # some network file systems have no locks
-            pass
         yield
     finally:
         os.close(descriptor)
+
+
+def _lock(folder: Path) -> int:
+    """The lock lasts until the descriptor is closed."""
+    if sys.platform == "win32":
+        return os.open(folder / _LOCK_FILE, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise
+    except OSError:  # some network file systems have no locks
+        pass
+    return descriptor

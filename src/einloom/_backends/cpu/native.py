@@ -56,7 +56,8 @@ def _linker(generation: int) -> Any:
     """Each lasts as long as its libraries. One for all would keep 8 kB of every library that it has unloaded."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # The older linker maps code and constants separately, and aborts if they land over 2 GiB apart. Windows has no other.
+    # The older linker maps code and constants separately, and aborts if they land over 2 GiB apart.
+    # Windows has no other, so its code takes absolute addresses.
     return llvm.create_lljit_compiler(use_jit_link=os.name != "nt", suppress_errors=True)
 
 

@@ -98,10 +98,12 @@ def test_the_public_names_and_signatures_are_the_pinned_ones():
     assert public_names() == Path(__file__).with_name("public_names.txt").read_text(encoding="utf-8").splitlines()
 
 
-def test_importing_loads_neither_the_compiler_nor_the_model_libraries():
+def test_importing_loads_nothing_large():
     script = "import sys, einloom; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "einloom" in loaded and not {"llvmlite", "tokenizers", "jinja2", "click", "einloom.models"} & set(loaded)
+    assert "einloom" in loaded and not {"numpy", "llvmlite", "tokenizers", "jinja2", "click", "einloom.models"} & set(
+        loaded
+    )
 
 
 if __name__ == "__main__":

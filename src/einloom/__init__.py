@@ -1,58 +1,14 @@
 """einloom: a tensor compiler and runtime for transformers, with named axes."""
 
+# ruff: noqa: F405
 import importlib as _importlib
 import typing as _typing
 
 from einloom import _launcher
-from einloom._counters import stats
-from einloom._errors import (
-    CheckpointError,
-    DataError,
-    DeviceError,
-    DifferentiationError,
-    Error,
-    ShapeError,
-    ShardingError,
-    TraceError,
-)
-from einloom._tensor.arithmetic import (
-    abs,
-    clip,
-    cos,
-    erf,
-    exp,
-    floor,
-    isfinite,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    rsqrt,
-    sign,
-    sin,
-    sqrt,
-    stop_gradient,
-    tanh,
-    where,
-)
-from einloom._tensor.contraction import contract, dot_general, einsum, matmul
-from einloom._tensor.creation import arange, eye, full, ones, ones_like, tensor, zeros, zeros_like
-from einloom._tensor.devices import memory_stats
-from einloom._tensor.indexing import dynamic_slice, dynamic_update, scatter_add, take, take_along_axis
-from einloom._tensor.shaping import broadcast_to, concat, pad, reshape, split, stack, transpose
-from einloom._tensor.statistics import all, any, argmax, cumsum, max, mean, min, sum, top_k, var
-from einloom._tensor.tensor import Tensor
-from einloom._transforms.control_flow import checkpoint, scan
-from einloom._transforms.custom_derivatives import custom_jvp, custom_vjp
-from einloom._transforms.custom_operations import LINEAR, custom_op
-from einloom._transforms.derivatives import grad, jvp, value_and_grad, vjp
-from einloom._transforms.jit import jit
-from einloom._transforms.linear_programs import linearize, pullback
-from einloom._transforms.programs import Executable, Program, compile, spec, trace
-from einloom._transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:
     from einloom import models, nn, optim, parallel, random, tree
+    from einloom._api import *  # noqa: F403
     from einloom._checkpoints.tree_file import load, save
 
 __all__ = [
@@ -153,13 +109,20 @@ _SUBMODULES = ("models", "nn", "optim", "parallel", "random", "tree")
 _launcher.end_job_on_uncaught_exceptions()
 
 
-def __getattr__(name: str) -> _typing.Any:
-    """Load the larger parts on first use, so that importing einloom stays quick."""
+def _load(name: str) -> _typing.Any:
+    """Load each part on first use, so that importing einloom stays quick."""
+    if name not in __all__:
+        raise AttributeError(f"module 'einloom' has no attribute {name!r}")
+    core = _importlib.import_module("einloom._api")  # always first, so that threads import in one order
     if name in _SUBMODULES:
         return _importlib.import_module(f"einloom.{name}")
-    if name in ("load", "save"):
-        return getattr(_importlib.import_module("einloom._checkpoints.tree_file"), name)
-    raise AttributeError(f"module 'einloom' has no attribute {name!r}")
+    home = _importlib.import_module("einloom._checkpoints.tree_file") if name in ("load", "save") else core
+    value = globals()[name] = getattr(home, name)
+    return value
+
+
+if not _typing.TYPE_CHECKING:  # a type checker would take it for a promise of any name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -123,3 +123,7 @@ def test_an_optimiser_step_is_one_pass_over_a_weight():
         return weight, state["mean"], state["variance"]
 
     assert kinds(step, *[(100, 100)] * 4, donated=[0, 2, 3]) == ["Loop"]
+
+
+def test_a_long_argmax_stores_no_indices():
+    assert el.compile(el.trace(el.argmax, el.spec("float32", (1024, 1024)))).arena_bytes < 4096

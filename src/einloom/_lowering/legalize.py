@@ -70,6 +70,8 @@ def _in_two_levels(primitive: Reduce, x: Value) -> Value | None:
     extent = x.shape[long[0]]
     if len(long) > 1:
         partial = reduce(primitive.kind, x, [axis for axis in primitive.axes if axis != long[0]])
+    elif (primitive.kind, x.dtype) == ("min", dtypes.INT64):
+        return None  # as in argmax, whose candidate indices a reshape would force into memory
     elif isinstance(extent, int) and extent % _PARTS == 0:
         partial = reduce(primitive.kind, reshape(x, (_PARTS, extent // _PARTS)), [1])
     else:

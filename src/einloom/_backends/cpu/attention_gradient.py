@@ -53,7 +53,8 @@ class _Backward(RowBlock):
                 for feature, width in code.spans(features, [self.lanes, 1]):
                     gradient.at(key, feature).start.store(self.number(0, width), gradient.column_stride)
         keys, values = self.by_keys(kernel.k, entry), self.by_keys(kernel.v, entry)
-        for first in code.range(0, product(code.sizes(kernel.rows)), self.height):
+        rows = code.range(0, product(code.sizes(kernel.rows)), self.height)
+        for first in (first for first in rows for _ in code.when(code.is_wanted())):
             self.begin(entry, first)
             self._prepare()
             for start, count in self.key_blocks():

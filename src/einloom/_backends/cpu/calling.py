@@ -66,6 +66,10 @@ class KernelCode(Code):
         self._scratch = self.offset(self._scratch, I8, (elements * dtype.itemsize + ALIGNMENT - 1) & -ALIGNMENT)
         return part
 
+    def is_wanted(self) -> Val:
+        """False once the run has failed or been interrupted. For tasks that cannot be cut short enough."""
+        return self.value(I64, 1, f"load atomic i64, {self._frame} monotonic, align 8").equals(0)
+
     def fail(self, number: Index, *details: Index) -> None:
         """Fill in the error record, unless another task got there first. No later step runs."""
         exchange = f"cmpxchg {self._frame}, i64 0, {self.index(number)} seq_cst seq_cst"

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import einloom as el
@@ -145,3 +147,27 @@ def test_tokenizer_errors(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(el.CheckpointError, match=r"tokenizer\.json is not a valid tokenizer"):
         read_tokenizer(opened(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AA=="}},
+        {"decoder": {"type": "Strip", "content": "a", "start": 5, "stop": 5}},
+        {
+            "post_processor": {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "x", "type_id": 0}}],
+                "pair": [],
+                "special_tokens": {},
+            }
+        },
+    ],
+    ids=lambda stage: next(iter(stage)),
+)
+def test_a_tokenizer_that_makes_its_library_panic_is_an_ordinary_error(tmp_path, stage):
+    path = write_checkpoint(tmp_path) / "tokenizer.json"
+    write_json(path, json.loads(path.read_bytes()) | stage)
+    with pytest.raises(el.Error, match="tokenizer"):
+        tokenizer = el.models.load(tmp_path).tokenizer
+        tokenizer.decode(tokenizer.encode("aaa"))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, SupportsIndex
 
 from einloom._checkpoints import layout
 from einloom._checkpoints.checkpoint import Checkpoint
-from einloom._errors import CheckpointError, DataError, DTypeError, OutOfRangeError
+from einloom._errors import CheckpointError, DataError, DTypeError, Error, OutOfRangeError
 
 _SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
@@ -19,10 +20,9 @@ class Tokenizer:
     def __init__(self, definition: str, origin: object) -> None:
         import tokenizers
 
-        try:
+        self._origin = origin
+        with _failing_as(CheckpointError, f"{origin} is not a valid tokenizer"):
             self._backend = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise CheckpointError(f"{origin} is not a valid tokenizer ({error}); fetch it again") from error
         # Presets left in the file by training would cut or pad a prompt unannounced.
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -37,11 +37,12 @@ class Tokenizer:
         """The text of `ids`. Models often pad their vocabulary, so an id past the tokenizer's gives no text."""
         try:
             tokens = [operator.index(token) for token in ids]
-            return str(self._backend.decode(tokens, skip_special_tokens=skip_special_tokens))
         except TypeError as error:
             raise DTypeError(f"decode takes a sequence of integer token ids: {error}") from error
-        except OverflowError as error:
-            raise OutOfRangeError("decode takes token ids from 0 up to the size of the vocabulary") from error
+        if tokens and not 0 <= min(tokens) <= max(tokens) < 2**32:
+            raise OutOfRangeError("decode takes token ids from 0 up to the size of the vocabulary")
+        with _failing_as(CheckpointError, f"{self._origin} cannot decode these tokens"):
+            return str(self._backend.decode(tokens, skip_special_tokens=bool(skip_special_tokens)))
 
     def _encode_cut(self, texts: list[str], limit: int, keeps: Literal["start", "end"]) -> tuple[list[list[int]], int]:
         """The ids of each text, at most `limit` with its special tokens, and how many texts that cut."""
@@ -54,7 +55,8 @@ class Tokenizer:
             # The second cut drops the first one's overflow, which would otherwise be post-processed piece by piece.
             for length in (room + 1, room):
                 encoding.truncate(length, direction="right" if keeps == "start" else "left")
-        rows = [self._backend.post_process(encoding).ids for encoding in encodings]
+        with _failing_as(CheckpointError, f"{self._origin} cannot add its special tokens"):
+            rows = [self._backend.post_process(encoding).ids for encoding in encodings]
         if not all(rows):
             raise DataError("this checkpoint's tokenizer gives no token for an empty text; leave such texts out")
         return rows, len(cut)
@@ -65,10 +67,19 @@ class Tokenizer:
                 text.encode()
         except UnicodeEncodeError as error:
             raise DataError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from error
-        try:
+        with _failing_as(DataError, "the checkpoint's tokenizer cannot encode this text"):
             return [self._backend.encode(text, add_special_tokens=add_special_tokens) for text in texts]
-        except Exception as error:
-            raise DataError(f"the checkpoint's tokenizer cannot encode this text: {error}") from error
+
+
+@contextmanager
+def _failing_as(kind: type[Error], what: str) -> Iterator[None]:
+    """The library raises plain exceptions, and for some broken files a Rust panic, which is not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise kind(f"{what} ({error})") from error
 
 
 def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from einloom._backends.cpu.target import Target
 from einloom._ir.dtypes import DType
 from einloom._ir.extents import Symbol, symbol
-from einloom._ir.memory import ALIGNMENT, HUGE_PAGE, aligned, allocate_region
+from einloom._ir.memory import ALIGNMENT, HUGE_PAGE, aligned
 from einloom._ir.quantised import interleave
 from einloom._ir.storage import Block, Panels, Storage
 from einloom._lowering.access import Buffer
@@ -16,6 +16,7 @@ from einloom._lowering.kernels import PackKernel
 from einloom._lowering.memory import Homes
 from einloom._lowering.plan import Plan
 from einloom._lowering.steps import Step
+from einloom._runtime.head_start import region_for_packing
 from einloom._runtime.pool import Pool
 from einloom._runtime.schedule import Schedule
 from einloom._runtime.workspace import Workspace
@@ -33,7 +34,7 @@ def _packer(dtype: DType, layout: Panels, target: Target, pool: Pool) -> Schedul
 def repack(weights: Sequence[tuple[Storage, Panels]], target: Target, pool: Pool) -> None:
     """Each original is released as soon as it is copied. The copies share one region, so it can have huge pages."""
     sizes = [math.prod(layout.shape) * storage.backing().itemsize for storage, layout in weights]
-    region = allocate_region(sum(sizes) + ALIGNMENT * len(sizes), "packed weights")
+    region = region_for_packing(sum(sizes) + ALIGNMENT * len(sizes))
     packers: dict[tuple[DType, Panels], Schedule] = {}
     start = touched = 0
     for (storage, layout), size in zip(weights, sizes):

@@ -18,6 +18,7 @@ from einloom._ir.graph import Value
 from einloom._ir.sharding import Sharding, planning, shard_count
 from einloom._ir.storage import Source, Storage
 from einloom._ir.types import TensorType
+from einloom._runtime.head_start import expecting_to_pack
 from einloom._tensor.operands import python_number, shape_error, to_array, weak
 from einloom._tensor.tensor import Tensor
 from einloom._transforms.tracing import (
@@ -146,10 +147,11 @@ class Jitted:
             raise ArgumentError(f"static arguments and static fields must be hashable ({error})") from None
         extents = self._extents(seen) if self._bounds else {}
         if program is None:
-            program = self._compile(key, args, static, tuple(extents))
-        if program.donated and len(set(map(id, sources))) < len(sources):
-            _share_repeated(sources)
-        call = program.compiled.prepare(sources, tuple(map(extents.__getitem__, program.names)))
+            with expecting_to_pack(sources):
+                program = self._compile(key, args, static, tuple(extents))
+                call = _prepared(program, sources, extents)
+        else:
+            call = _prepared(program, sources, extents)
         for position in program.donated:
             if type(leaves[position]) is Tensor:
                 leaves[position]._value.storage = leaves[position]._exact = None
@@ -235,6 +237,12 @@ class Jitted:
                 del self._programs[next(iter(self._programs))]
             program = self._programs[key] = _Program(compiled, names, leaves, traced.structure._node)
             return program
+
+
+def _prepared(program: _Program, sources: Sequence[Source], extents: Mapping[str, int]) -> Prepared:
+    if program.donated and len(set(map(id, sources))) < len(sources):
+        _share_repeated(sources)
+    return program.compiled.prepare(sources, tuple(map(extents.__getitem__, program.names)))
 
 
 def _share_repeated(sources: Sequence[Source]) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from einloom._ir.dtypes import DType
+from einloom._ir.dtypes import INT64, DType
 from einloom._ir.extents import Extent, Shape, contiguous_strides, product
 from einloom._ir.graph import Value
 
@@ -86,16 +87,23 @@ class Access(NamedTuple):
 
     def is_whole(self) -> bool:
         """Whether this is all of a buffer, in its own order and dtype."""
-        source = self.source
-        return isinstance(source, Buffer) and source.size == product(self.shape) and self == whole(source, self.shape)
+        source, (size, strides) = self.source, _contiguous(self.shape)
+        dense = self.offset == 0 and self.strides == strides
+        return dense and isinstance(source, Buffer) and (source.size, source.dtype) == (size, self.dtype)
+
+
+@lru_cache(maxsize=512)
+def _contiguous(shape: Shape) -> tuple[Extent, Shape]:
+    """The size and the strides. A model asks for the same few thousands of times."""
+    return product(shape), Access(None, INT64, 0, (), ()).laid_out(shape, contiguous_strides(shape)).strides
 
 
 def whole(buffer: Buffer, shape: Shape) -> Access:
-    return Access(buffer, buffer.dtype, 0, (), ()).laid_out(shape, contiguous_strides(shape))
+    return Access(buffer, buffer.dtype, 0, shape, _contiguous(shape)[1])
 
 
 def fresh(dtype: DType, shape: Shape) -> Access:
-    return whole(Buffer(dtype, product(shape)), shape)
+    return whole(Buffer(dtype, _contiguous(shape)[0]), shape)
 
 
 def mergeable_runs(shape: Shape, layouts: Iterable[Shape], axes: Iterable[int] | None = None) -> list[list[int]]:

@@ -79,12 +79,13 @@ class Workspace:
     def _run_aside(self, owner: object) -> None:
         """On another thread, since Python handles signals only in the main one, and only outside native code."""
         failures: list[BaseException] = []
+        abandoned = threading.Event()
 
         def work(_: object) -> None:
             with self._running:
                 self._frame[0] = 0
                 try:
-                    if not failures:
+                    if not abandoned.is_set():
                         self._pool.run(self._job_address, self._parallel)
                 except BaseException as error:
                     failures.append(error)
@@ -99,6 +100,7 @@ class Workspace:
                 thread.join(_SECONDS_BETWEEN_LOOKS)
         except BaseException as error:
             failures.append(error)
+            abandoned.set()
             self._frame[0] = HOST_FAILURE
         with self._running:
             if failures:

@@ -1,6 +1,7 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 
 
@@ -8,6 +9,13 @@ import pytest
 def private_kernel_cache(tmp_path_factory):
     """Every run compiles its own kernels, and leaves the user's cache alone."""
     os.environ["EINLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def same_draws_in_any_order(request):
+    """Tests share their module's RNG, and which of them a worker has run before is left to chance."""
+    if (rng := request.function.__globals__.get("RNG")) is not None:
+        rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 def pytest_configure():

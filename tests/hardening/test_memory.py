@@ -41,13 +41,14 @@ def work(number):
 """
 
 
+# llvmlite keeps 1.4 kB for each kernel that it compiles, which can hold a whole page of the heap.
 @pytest.mark.parametrize(
-    ("work", "warm_up", "count"),
-    [(CALLS, 2000, 10_000), (ANSWERS, 200, 1000), (FUNCTIONS, 500, 500)],
+    ("work", "warm_up", "count", "megabytes"),
+    [(CALLS, 2000, 10_000, 2), (ANSWERS, 200, 1000, 2), (FUNCTIONS, 500, 500, 4)],
     ids=["calls", "answers", "functions"],
 )
-def test_memory_stays_flat(work, warm_up, count):
+def test_memory_stays_flat(work, warm_up, count, megabytes):
     script = SCRIPT.format(work, warm_up=warm_up, count=count)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert int(done.stdout) < 2 << 20
+    assert int(done.stdout) < megabytes << 20

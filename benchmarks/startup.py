@@ -58,11 +58,11 @@ def _cold() -> float:
 
 
 def compare() -> Iterator[Comparison]:
-    compileall.compile_dir(
-        os.path.dirname(el.__file__), quiet=1
-    )  # as pip has done for the peer, but not for a checkout
-    for cache, ours, goal in (("empty", _cold, 1), ("warm", lambda: _first_line_seconds(_OURS), 6)):
-        timings = interleave(ours, lambda: _first_line_seconds(_THEIRS), rounds=5)
+    # pip has done this for the peer, but does not for a checkout.
+    compileall.compile_dir(os.path.dirname(el.__file__), quiet=1)
+    # The warm row lies closer to its goal than a few rounds can resolve.
+    for cache, ours, goal, rounds in (("empty", _cold, 1, 5), ("warm", lambda: _first_line_seconds(_OURS), 6, 21)):
+        timings = interleave(ours, lambda: _first_line_seconds(_THEIRS), rounds=rounds)
         yield Comparison(f"first token, {cache} kernel cache", "Transformers", *timings, "{:.2f} s".format, goal)
     timings = interleave(partial(_import_seconds, "einloom"), partial(_import_seconds, "jax"), rounds=9)
     yield Comparison("`import einloom`", "JAX", *timings, milliseconds, goal=5)

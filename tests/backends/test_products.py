@@ -104,3 +104,14 @@ def test_tasks_that_share_a_panel_cover_each_row_once(threads, monkeypatch):
     f = Checked(lambda x, a, b: x + el.contract(a, b, "k"), dynamic={"m": 700}, donate_argnums=0)
     for m in (65, 331, 700):
         f(named(m=m, n=150), named(m=m, k=900), named(k=900, n=150))
+
+
+@pytest.mark.parametrize("rows", [1, 7, 40])
+@pytest.mark.parametrize("columns", [3, 70])
+def test_a_large_term_swamps_only_its_own_chain(rows, columns):
+    """As an outlying activation does in a language model's head. In float32, 2**24 + 1 is 2**24."""
+    x, w = np.ones((rows, 768), np.float32), np.ones((768, columns), np.float32)
+    x[:, 0] = 2**24
+    for weight in (w, el.tensor(w)):
+        lost = 2**24 + 767 - el.jit(el.matmul)(x, weight).numpy().astype(np.float64)
+        assert np.abs(lost).max() < 128

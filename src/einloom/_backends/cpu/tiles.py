@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from einloom._backends.cpu.code import Code, Condition, Index, Variable, smaller
+from einloom._backends.cpu.code import Code, Condition, Index, Variable, larger, smaller
 from einloom._backends.cpu.elements import IN_REGISTER, Pointer, widened
 from einloom._backends.cpu.functions import fma
 from einloom._backends.cpu.pairs import add_products, half, load_words, rows_per_word
 from einloom._ir.dtypes import BOOL
 
 CACHE_LINE = 64
+_CHAIN = 128  # multiply-adds into one register; rounding error grows with the root of this
 
 
 class Matrix(NamedTuple):
@@ -39,7 +40,7 @@ class Tile(NamedTuple):
     """`result[:rows] (+)= left[:rows, :depth] @ panels`, side by side, each panel's rows `panel_stride` apart.
 
     Rows past `valid_rows` repeat the last valid one, so `result` needs room for them but `left` is never overrun.
-    Each result is one chain of multiply-adds in order of depth, so it does not depend on the tile's shape.
+    Each result is a sum of chains of multiply-adds in order of depth, so it does not depend on the tile's shape.
     """
 
     left: Matrix
@@ -65,6 +66,13 @@ class Tile(NamedTuple):
 
 
 def _multiply(code: Code, tile: Tile, starts: Sequence[Pointer]) -> None:
+    span = larger(tile.depth, 1)  # a depth of zero still writes zeros
+    # Pairs take one chain, since rounding them to bfloat16 has cost far more than it does.
+    for top, depth in [(0, span)] if tile.in_pairs else code.blocks(0, span, _CHAIN):
+        _add_chain(code, tile, starts, top, smaller(depth, tile.depth), (top > 0) | tile.accumulate)
+
+
+def _add_chain(code: Code, tile: Tile, starts: Sequence[Pointer], top: Index, depth: Index, add: Condition) -> None:
     dtype, rows = tile.result.start.dtype, rows_per_word(tile.panels[0].dtype)
     lanes, width = code.target.lanes(dtype), tile.width or code.target.panel_width(dtype)
     columns = [panel.at(offset * rows) for panel in tile.panels for offset in range(0, width, lanes)]
@@ -88,7 +96,8 @@ def _multiply(code: Code, tile: Tile, starts: Sequence[Pointer]) -> None:
                 total.set(add_products(total.get(), pair, factor))
 
     unrolled = rows * Tile.unrolled(len(tile.panels))
-    for first, count in code.spans(tile.depth, [unrolled, rows, 1]):
+    for offset, count in code.spans(depth, [unrolled, rows, 1]):
+        first = top + offset
         if count == unrolled and tile.prefetch:
             for start in tile.prefetch.starts:
                 for line in range(tile.prefetch.lines):
@@ -101,6 +110,6 @@ def _multiply(code: Code, tile: Tile, starts: Sequence[Pointer]) -> None:
                 for number in range(min(rows, count)):
                     add_row(k, number)
     places = [(tile.result.at(r, c * lanes).start, s.get()) for r, row in enumerate(sums) for c, s in enumerate(row)]
-    for adding in code.branches(tile.accumulate):
+    for adding in code.branches(add):
         for place, value in places:
             place.store(place.load(lanes) + value if adding else value)

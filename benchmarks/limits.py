@@ -22,7 +22,7 @@ _STREAMS = 4
 
 
 def has_bfloat16() -> bool:
-    return host_target().multiplies_bfloat16
+    return "avx512bf16" in host_target().present
 
 
 def _best_seconds(write: Callable[[Code, Val, Val], None], addresses: list[int], count: int) -> float:
@@ -37,6 +37,8 @@ def _best_seconds(write: Callable[[Code, Val, Val], None], addresses: list[int],
 def computing(operations: float, kind: str = "float32") -> float:
     """Seconds for this many multiplications and additions in "float32", "bfloat16" or "int8"."""
     size = host_target().vector_bytes
+    if kind == "bfloat16" and not host_target().multiplies_bfloat16:
+        kind = "float32"
 
     def write(code: Code, memory: Val, count: Val) -> None:
         words, dot = code.load(memory, I32, size // 4), IntegerDot(code, "q8_0")

@@ -5,9 +5,9 @@ from einloom._backends.cpu.target import host_target
 from einloom._runtime import compiled
 
 
-@pytest.fixture(autouse=True, params=["native", "haswell", "x86-64", "neon's shape"])
+@pytest.fixture(autouse=True, params=["native", "znver4", "haswell", "x86-64", "neon's shape"])
 def cpu(request, monkeypatch):
-    """Every test here runs on each vector width that this machine can execute."""
+    """Every test here runs on each set of instructions that this machine can execute."""
     if request.param == "neon's shape":
         target = host_target()._replace(vector_bytes=16, registers=32)
         monkeypatch.setattr(compiled, "host_target", lambda: target)

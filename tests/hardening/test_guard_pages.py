@@ -18,7 +18,7 @@ from tests.support.random_kernels import check_attention, check_product
 from tests.support.random_programs import RandomProgram
 
 
-@pytest.fixture(autouse=True, params=["native, after", "native, before", "haswell, after"])
+@pytest.fixture(autouse=True, params=["native, after", "native, before", "znver4, after", "haswell, after"])
 def guards(request, monkeypatch):
     cpu, side = request.param.split(", ")
     monkeypatch.setenv("EINLOOM_CPU", cpu)

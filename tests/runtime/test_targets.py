@@ -59,3 +59,11 @@ for size in range(40, 44):
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("cpu", "pays"), [("znver4", True), ("znver5", True), ("cooperlake", False), ("emeraldrapids", False)]
+)
+def test_the_bfloat16_instruction_is_used_only_where_it_pays(cpu, pays):
+    present = "avx", "avx2", "fma", "f16c", *(f"avx512{name}" for name in ("f", "bw", "dq", "vl", "bf16"))
+    assert describe_cpu("x86_64-unknown-linux-gnu", cpu, present).multiplies_bfloat16 == pays

@@ -74,7 +74,9 @@ class Target(NamedTuple):
 
     @property
     def multiplies_bfloat16(self) -> bool:
-        return "avx512bf16" in self.present and self.vector_bytes == 64
+        """Not on Xeons, where the instruction is slower than widening and multiplying in float32."""
+        is_xeon = self.cpu == "cooperlake" or self.cpu.endswith("rapids")
+        return "avx512bf16" in self.present and self.vector_bytes == 64 and not is_xeon
 
     @property
     def l2_bytes(self) -> int:

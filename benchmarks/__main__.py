@@ -22,7 +22,7 @@ def main(names: list[str]) -> None:
         for comparison in importlib.import_module(f"benchmarks.{names[0]}").compare():
             print(comparison, flush=True)
         return
-    from einloom._runtime.host import describe
+    from einloom._backends.cpu.cores import describe
 
     machine = describe()
     print(f"{machine['CPU']}, {machine['threads']} threads\n")

@@ -12,7 +12,7 @@ from transformers import AutoModel
 import einloom as el
 from benchmarks import limits, workloads
 from benchmarks.harness import Comparison, interleave, milliseconds, not_applicable, seconds
-from einloom._runtime.host import thread_count
+from einloom._backends.cpu.cores import thread_count
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -23,8 +23,8 @@ from benchmarks.harness import (
     rate,
     seconds,
 )
-from einloom._generation.options import Options
-from einloom._runtime import loader
+from einloom._backends.cpu.runtime import loader
+from einloom._engine.options import Options
 
 _CONTEXT, _ROWS = 4096, 8
 _ATTENTION = """

@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
 from benchmarks.harness import seconds
-from einloom._backends.cpu.code import F32, I8, I32, I64, PTR, Code, Val, Variable, module_text
-from einloom._backends.cpu.functions import fma
-from einloom._backends.cpu.integer_dots import IntegerDot
-from einloom._backends.cpu.native import Library, compile_object
-from einloom._backends.cpu.pairs import add_products
+from einloom._backends.cpu.cores import thread_count
+from einloom._backends.cpu.kernels.code import F32, I8, I32, I64, PTR, Code, Val, Variable, module_text
+from einloom._backends.cpu.kernels.functions import fma
+from einloom._backends.cpu.kernels.integer_dots import IntegerDot
+from einloom._backends.cpu.kernels.pairs import add_products
+from einloom._backends.cpu.runtime.native import Library, compile_object
 from einloom._backends.cpu.target import host_target
-from einloom._ir.memory import address_of, allocate_region
-from einloom._runtime.host import thread_count
+from einloom._storage.allocation import address_of, allocate_region
 
 _CHAINS, _ROUNDS = 12, 5_000_000
 _STREAMS = 4

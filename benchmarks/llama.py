@@ -13,7 +13,7 @@ import numpy as np
 import einloom as el
 from benchmarks.gguf_export import export
 from benchmarks.harness import prompt, require_alike
-from einloom._runtime.host import thread_count
+from einloom._backends.cpu.cores import thread_count
 
 _BATCH = 512
 

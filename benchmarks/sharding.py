@@ -13,7 +13,7 @@ import numpy as np
 
 import einloom as el
 from benchmarks.harness import LARGER_MODEL, Comparison, interleave, megabytes, prompt, rate, seconds
-from einloom._runtime.transports import job
+from einloom._distributed.job import job
 
 PREFILLED, DECODED = 512, 32
 

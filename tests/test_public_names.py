@@ -12,9 +12,9 @@ from pathlib import Path
 import click
 
 import einloom as el
-from einloom._checkpoints.tokenizer import Tokenizer
 from einloom._cli.main import einloom
-from einloom._generation.answer import Completion
+from einloom._engine.answer import Completion
+from einloom._text.tokenizer import Tokenizer
 from einloom.models._image_classifier import ImageClassifier
 from einloom.models._language_model import LanguageModel
 from einloom.models._text_encoder import TextEncoder

@@ -9,7 +9,7 @@ from einloom import _launcher
 if _typing.TYPE_CHECKING:
     from einloom import models, nn, optim, parallel, random, tree
     from einloom._api import *  # noqa: F403
-    from einloom._checkpoints.tree_file import load, save
+    from einloom._formats.tree_file import load, save
 
 __all__ = [
     "LINEAR",
@@ -116,7 +116,7 @@ def _load(name: str) -> _typing.Any:
     core = _importlib.import_module("einloom._api")  # always first, so that threads import in one order
     if name in _SUBMODULES:
         return _importlib.import_module(f"einloom.{name}")
-    home = _importlib.import_module("einloom._checkpoints.tree_file") if name in ("load", "save") else core
+    home = _importlib.import_module("einloom._formats.tree_file") if name in ("load", "save") else core
     value = globals()[name] = getattr(home, name)
     return value
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from einloom._ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, as_dtype
 from einloom._ir.extents import Shape, product
 from einloom._ir.graph import Value
 from einloom._ir.types import Names
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
-from einloom._tensor.operands import (
+from einloom._storage.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, as_dtype
+from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom._tensor.values.operands import (
     as_names,
     as_shape,
     axis_of,
@@ -25,7 +26,6 @@ from einloom._tensor.operands import (
     show,
     value_of,
 )
-from einloom._tensor.tensor import Axis, Operand, Tensor
 
 # Keys are split with counters from the top of the range, so that no key equals a draw from its parent.
 _SPLIT_COUNTERS = -(2**63)

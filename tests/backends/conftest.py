@@ -1,8 +1,8 @@
 import pytest
 
 import einloom as el
+from einloom._backends.cpu.runtime import program
 from einloom._backends.cpu.target import host_target
-from einloom._runtime import compiled
 
 
 @pytest.fixture(autouse=True, params=["native", "znver4", "haswell", "x86-64", "neon's shape"])
@@ -10,7 +10,7 @@ def cpu(request, monkeypatch):
     """Every test here runs on each set of instructions that this machine can execute."""
     if request.param == "neon's shape":
         target = host_target()._replace(vector_bytes=16, registers=32)
-        monkeypatch.setattr(compiled, "host_target", lambda: target)
+        monkeypatch.setattr(program, "host_target", lambda: target)
         return
     monkeypatch.setenv("EINLOOM_CPU", request.param)
     try:

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import einloom as el
-from einloom._checkpoints import sandbox
-from einloom._checkpoints.chat_template import ChatTemplate, read_chat_template
-from einloom._checkpoints.sources import open_checkpoint
+from einloom._formats.sources import open_checkpoint
+from einloom._text import sandbox
+from einloom._text.chat_template import ChatTemplate, read_chat_template
 from tests.support.checkpoints import write_checkpoint, write_json
 
 MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]

@@ -3,8 +3,8 @@ import json
 import pytest
 
 import einloom as el
-from einloom._checkpoints.sources import open_checkpoint
-from einloom._checkpoints.tokenizer import read_eos_ids, read_tokenizer
+from einloom._formats.sources import open_checkpoint
+from einloom._text.tokenizer import read_eos_ids, read_tokenizer
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
 from tests.support.tokenizers import EOS, byte_level
 

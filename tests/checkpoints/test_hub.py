@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 import einloom as el
-from einloom._checkpoints.sources import open_checkpoint
+from einloom._formats.sources import open_checkpoint
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint
 
 COMMIT = "0123456789" * 4

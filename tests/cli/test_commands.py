@@ -84,8 +84,8 @@ def test_threads_is_set_before_the_model_loads(tmp_path, monkeypatch):
 
 
 def test_info_prints_every_fact():
-    from einloom._devices.names import describe_devices
-    from einloom._runtime.host import describe
+    from einloom._backends.cpu.cores import describe
+    from einloom._backends.registry import describe_devices
 
     lines = run("info").stdout.splitlines()
     assert len(lines) == len(describe() | describe_devices()) > 0

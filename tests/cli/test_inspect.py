@@ -3,7 +3,7 @@ import json
 import numpy as np
 
 import einloom as el
-from einloom._runtime.profile import profile
+from einloom._backends.cpu.runtime.profile import profile
 from einloom._transforms.jit import Jitted
 from tests.support.commands import refusal, succeed
 from tests.support.models import tiny_folder

@@ -11,10 +11,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einloom as el
-from einloom._backends.cuda.source import Source
-from einloom._devices import names
-from einloom._devices.cuda.driver import call
-from einloom._lowering.kernels import Argument
+from einloom._backends import registry
+from einloom._backends.cuda.kernels.source import Source
+from einloom._backends.cuda.runtime.driver import call
+from einloom._compiler.lowering.kernels import Argument
 from tests.support.compiled import whole_numbers
 from tests.support.cuda_emulator import has_driver
 from tests.support.cuda_emulator.kernels import Fault
@@ -83,14 +83,14 @@ def test_a_bound_executable_replays_as_one_graph_even_after_the_arena_has_moved(
             bound.run()
         assert calls == {"cuGraphLaunch": 1, "cuMemcpyDtoHAsync": 1, "cuStreamSynchronize": 1}  # reads the error record
         assert_allclose(bound.outputs[0], f(*map(el.tensor, arrays)), atol=1e-5)
-        with names.opened[GPU].stream.in_use():
-            names.opened[GPU].arena(names.opened[GPU]._arena.nbytes + 1)
+        with registry.opened[GPU].stream.in_use():
+            registry.opened[GPU].arena(registry.opened[GPU]._arena.nbytes + 1)
     del bound
     assert not emulator.graphs
 
 
 def test_all_that_stays_allocated_is_the_device_s_own(emulator):
-    device = names.opened[GPU]
+    device = registry.opened[GPU]
     device.eager_program.cache_clear()
     gc.collect()
     el.jit(lambda x, i: (x @ np.ones((3, 3), np.float32) + x)[i], device=GPU)(np.ones((8, 3), np.float32), np.array(1))
@@ -188,7 +188,7 @@ def test_without_a_driver_there_is_no_fallback():
     ],
 )
 def test_the_emulator_catches_a_faulty_kernel_when_the_stream_is_synchronised(statement, freed, fault):
-    device, source = names.opened[GPU], Source(general=False)
+    device, source = registry.opened[GPU], Source(general=False)
     source.line(f"float* x = (float*){source.size(Argument(0))}; {statement}")
     memory = device.allocate(31 * 4)
     assert np.isnan(device.download(memory, np.dtype("float32"), (31,))).all()
@@ -203,7 +203,7 @@ def test_the_emulator_catches_a_faulty_kernel_when_the_stream_is_synchronised(st
 
 
 def test_the_emulator_refuses_what_capture_forbids_and_what_the_bindings_would():
-    stream = names.opened[GPU].stream
+    stream = registry.opened[GPU].stream
     with stream.in_use():
         for forbidden in (stream.wait, lambda: stream.allocate(4)):
             with pytest.raises(Fault, match="during a capture"):

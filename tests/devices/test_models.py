@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import einloom as el
-from einloom._devices import names
+from einloom._backends import registry
 from tests.support import ranks
 from tests.support.checkpoints import SMOL, random_ids
 from tests.support.commands import succeed
@@ -89,7 +89,7 @@ def test_fine_tuning_resumes_on_another_device(device, tmp_path):
 def test_shards_on_threads_hold_each_weight_once(device):
     model = el.models.load(tiny_folder(), device=device, shards=2)
     assert model.generate(random_ids(5), 8) == tiny_model().generate(random_ids(5), 8)
-    assert sum(names.opened[device].live.values()) == sum(x.numpy().nbytes for x in tiny_model().params.values())
+    assert sum(registry.opened[device].live.values()) == sum(x.numpy().nbytes for x in tiny_model().params.values())
 
 
 def test_two_ranks_each_keep_their_part_on_a_gpu_of_their_own(emulator, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einloom as el
-from einloom._devices import names
+from einloom._backends import registry
 from tests.support import commands
 from tests.support.compiled import DTYPES, assert_same_bits
 
@@ -62,7 +62,7 @@ def test_two_devices_meet_on_the_left_one(emulator, other):
 
 def test_a_lacking_dtype_is_computed_on_the_host_with_one_warning(monkeypatch):
     x = el.tensor([1 + 2**-40, 3], dtype="float64").to("mlx")
-    monkeypatch.setattr(names.opened["mlx"], "warned", set())
+    monkeypatch.setattr(registry.opened["mlx"], "warned", set())
     with warnings.catch_warnings(record=True, action="always") as caught:
         el.jit(lambda x, rate: x * rate + el.arange(0.0, 1.0, 0.5), device="mlx")(np.ones(2, np.float32), 0.1)
         assert not caught
@@ -145,7 +145,7 @@ def test_dlpack_with_pytorch_and_mlx(dtype):
     for x in (el.tensor(B, dtype=dtype), el.tensor(B, dtype=dtype, device="mlx")):
         assert_same_bits(el.tensor(torch.from_dlpack(x).mT), x.mT)
         assert_same_bits(el.tensor(mx.from_dlpack(x)), x)
-    taken = names.opened["mlx"].take_in(mx.from_dlpack(x))
+    taken = registry.opened["mlx"].take_in(mx.from_dlpack(x))
     assert_same_bits(taken.peek(), x)
 
 
@@ -156,10 +156,10 @@ def test_an_unknown_device_is_refused(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "package"), [("mlx", "einloom._devices.mlx"), ("cuda:5", "einloom._devices.cuda.device")]
+    ("name", "package"), [("mlx", "einloom._backends.mlx.device"), ("cuda:5", "einloom._backends.cuda.device")]
 )
 def test_a_missing_package_says_what_to_install(monkeypatch, name, package):
-    monkeypatch.delitem(names.opened, name, raising=False)
+    monkeypatch.delitem(registry.opened, name, raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(el.DeviceError, match=rf'pip install "einloom\[{name.partition(":")[0]}\]"'):
         el.jit(el.exp, device=name)

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from einloom._checkpoints.tokenizer import Tokenizer
-from einloom._generation.answer import Answer
-from einloom._generation.options import Options
-from einloom._generation.prompts import Prompt
-from einloom._generation.stop_strings import StopFilter
+from einloom._engine.answer import Answer
+from einloom._engine.options import Options
+from einloom._text.prompts import Prompt
+from einloom._text.stop_strings import StopFilter
+from einloom._text.tokenizer import Tokenizer
 from tests.support.tokenizers import EOS, byte_level, sentence_piece
 
 TOKENIZER = Tokenizer(byte_level().to_str(), "the test")

@@ -1,9 +1,9 @@
 import pytest
 
 import einloom as el
-from einloom._generation.chat import Conversation
-from einloom._generation.options import Options
-from einloom._runtime.workspace import Workspace
+from einloom._backends.cpu.runtime.workspace import Workspace
+from einloom._engine.chat import Conversation
+from einloom._engine.options import Options
 from tests.support.checkpoints import CONTEXT
 from tests.support.models import tiny_model
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import einloom as el
-from einloom._generation.stepper import Stepper
+from einloom._engine.stepper import Stepper
 from tests.support.checkpoints import CONTEXT, random_ids, reciting_weights, write_checkpoint, write_json
 from tests.support.models import tiny_model
 from tests.support.tokenizers import sentence_piece

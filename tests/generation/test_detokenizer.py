@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from einloom._checkpoints.tokenizer import Tokenizer
-from einloom._generation.detokenizer import Detokenizer
+from einloom._text.detokenizer import Detokenizer
+from einloom._text.tokenizer import Tokenizer
 from tests.support.tokenizers import BOS, byte_level, sentence_piece
 
 BYTE_LEVEL, SENTENCE_PIECE = (Tokenizer(make().to_str(), "the test") for make in (byte_level, sentence_piece))

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import einloom as el
-from einloom._checkpoints.chat_template import ChatTemplate
-from einloom._checkpoints.tokenizer import Tokenizer
-from einloom._generation.prompts import PromptEncoder
+from einloom._text.chat_template import ChatTemplate
+from einloom._text.prompts import PromptEncoder
+from einloom._text.tokenizer import Tokenizer
 from tests.support.tokenizers import BOS, byte_level, sentence_piece
 
 CHAT = [{"role": "user", "content": "the"}]

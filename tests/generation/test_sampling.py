@@ -3,10 +3,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import einloom as el
-from einloom._generation.options import Options
-from einloom._generation.sampling import Sampler, filtered_scores
-from einloom._generation.stepper import Prediction
-from einloom._partition.collectives import Threads
+from einloom._compiler.partition.collectives import Threads
+from einloom._engine.options import Options
+from einloom._engine.sampling import Sampler, filtered_scores
+from einloom._engine.stepper import Prediction
 from tests.support.checkpoints import VOCAB
 from tests.support.models import tiny_model
 

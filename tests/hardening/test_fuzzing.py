@@ -17,7 +17,7 @@ from PIL import Image
 
 import einloom as el
 from benchmarks.gguf_export import export
-from einloom._checkpoints.bounded_json import loads
+from einloom._formats.bounded_json import loads
 from einloom._training.records import read_records
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
 from tests.support.families import FAMILIES, copy_of

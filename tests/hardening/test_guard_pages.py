@@ -46,8 +46,8 @@ def test_a_kernel_that_writes_one_element_too_far_is_caught(guards):
     script = f"""
 import numpy as np, pytest
 import einloom as el
-from einloom._backends.cpu.elements import Pointer
-from einloom._runtime import disk_cache
+from einloom._backends.cpu.kernels.elements import Pointer
+from einloom._backends import disk_cache
 from tests.support.guards import guard_every_buffer
 
 guard_every_buffer(pytest.MonkeyPatch(), at_end={guards == "after"})

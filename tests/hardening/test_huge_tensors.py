@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import einloom as el
-from einloom._ir.memory import _capacity
+from einloom._storage.allocation import _capacity
 
 ROWS, COLUMNS = 2**21 + 3, 1024
 MARKS = {(5, 7): 1, (2**20 + 1, 1): 2, (2**21, 0): 4, (ROWS - 1, COLUMNS - 1): 8}

@@ -37,5 +37,5 @@ def test_an_installed_copy_answers(source, tmp_path):
     )
     assert answer == "The capital of France is Paris.\n"
     (package,) = folder.glob("lib/*/site-packages/einloom")
-    assert (package / "py.typed").exists() and (package / "_backends" / "cuda" / "elements.cuh").exists()
+    assert (package / "py.typed").exists() and (package / "_backends" / "cuda" / "kernels" / "elements.cuh").exists()
     assert sum(path.lstat().st_size for path in package.parent.rglob("*")) < 400e6

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
 
 import einloom as el
-from einloom._lowering.matmul import plan_matmul
+from einloom._compiler.lowering.matmul import plan_matmul
 
 
 def test_offsets_of_two_operands_that_both_broadcast():

@@ -6,7 +6,7 @@ import pytest
 import einloom as el
 from einloom import nn
 from einloom._backends.cpu.target import host_target
-from einloom._lowering.plan import Lowered, for_kernels
+from einloom._compiler.pipeline import Lowered, for_kernels
 
 
 def lowered(f, *shapes):

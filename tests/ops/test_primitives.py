@@ -121,7 +121,12 @@ def test_every_primitive_has_a_sample():
             f, xs = derive(_tupled(sample.function), sample.draw())
             sampled.update(_primitives_in(el.trace(f, *xs)._graph))
         sampled.update(_primitives_in(el.trace(sample.function, *sample.draw())._graph))
-    after_transforms = "einloom._backends", "einloom._lowering", "einloom._partition", "einloom._ops.mpi"
+    after_transforms = (
+        "einloom._backends",
+        "einloom._compiler.lowering",
+        "einloom._compiler.partition",
+        "einloom._ops.mpi",
+    )
     kinds = {k for k in _kinds(Primitive) if "name" in vars(k) and not k.__module__.startswith(after_transforms)}
     instances = {value for value in vars(elementwise).values() if isinstance(value, elementwise.Elementwise)}
     # These have no forward mode, or need a dynamic axis or a large vocabulary; tests/transforms covers them.

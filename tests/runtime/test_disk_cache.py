@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from einloom._runtime import disk_cache
+from einloom._backends import disk_cache
 
 SCRIPT = "import einloom as el; print(el.jit(lambda x: x * {})(el.ones(3))[0].item(), el.stats().kernels_compiled)"
 

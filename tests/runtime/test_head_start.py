@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import einloom as el
-from einloom._runtime import head_start
+from einloom._backends.cpu import pages
 from einloom._tensor.creation import adopt
 from tests.support.compiled import assert_close, whole_numbers
 
@@ -13,9 +13,9 @@ RNG = np.random.default_rng(0)
 
 @pytest.mark.parametrize(("outputs", "fits"), [(4096, True), (65, False)], ids=["fits", "too much padding"])
 def test_a_mapped_weight_is_packed_into_the_memory_made_ready_for_it(outputs, fits, monkeypatch):
-    regions, allocate = [], head_start.allocate_region
-    monkeypatch.setattr(head_start, "_FEWEST_BYTES", 1)
-    monkeypatch.setattr(head_start, "allocate_region", lambda *asked: regions.append(allocate(*asked)) or regions[-1])
+    regions, allocate = [], pages.allocate_region
+    monkeypatch.setattr(pages, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(pages, "allocate_region", lambda *asked: regions.append(allocate(*asked)) or regions[-1])
     x, w = whole_numbers(RNG, 2, 1024), whole_numbers(RNG, 1024, outputs)
     weight = adopt(w.copy(), None, release=lambda: None)
     assert_close(el.jit(el.matmul)(x, weight), x @ w)
@@ -23,7 +23,7 @@ def test_a_mapped_weight_is_packed_into_the_memory_made_ready_for_it(outputs, fi
 
 
 def test_nothing_is_left_running_after_an_error(monkeypatch):
-    monkeypatch.setattr(head_start, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(pages, "_FEWEST_BYTES", 1)
     weight, threads = adopt(np.zeros((4096, 4096), np.float32), None, release=lambda: None), set(threading.enumerate())
     with pytest.raises(el.ShapeError):
         el.jit(el.matmul)(np.ones((2, 3)), weight)

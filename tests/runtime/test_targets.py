@@ -6,12 +6,12 @@ import pytest
 
 import einloom as el
 from einloom import nn
-from einloom._backends.cpu.generators import kernel_text
-from einloom._backends.cpu.native import compile_object
-from einloom._backends.cpu.scheduler import scheduler_text
+from einloom._backends.cpu.kernels.generators import kernel_text
+from einloom._backends.cpu.kernels.scheduler import scheduler_text
+from einloom._backends.cpu.runtime.native import compile_object
 from einloom._backends.cpu.target import describe_cpu
-from einloom._ir.storage import Panels
-from einloom._lowering.plan import Lowered, for_kernels
+from einloom._compiler.pipeline import Lowered, for_kernels
+from einloom._storage.storage import Panels
 
 
 def test_every_kind_of_kernel_compiles_for_aarch64():

@@ -7,7 +7,7 @@ import pytest
 
 import einloom as el
 from einloom import nn
-from einloom._runtime.host import thread_count
+from einloom._backends.cpu.cores import thread_count
 from tests.support.compiled import assert_same_bits
 from tests.support.models import tiny_folder, tiny_model
 

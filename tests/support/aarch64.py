@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from einloom._backends.cpu.calling import ERROR_WORDS, KERNEL_NAME
-from einloom._backends.cpu.code import I32, I64, PTR, Code, Val, module_text
-from einloom._backends.cpu.generators import kernel_text
-from einloom._backends.cpu.native import compile_object
-from einloom._backends.cpu.scheduler import Board, Entry, Job, scheduler_text
+from einloom._backends.cpu.kernels.calling import ERROR_WORDS, KERNEL_NAME
+from einloom._backends.cpu.kernels.code import I32, I64, PTR, Code, Val, module_text
+from einloom._backends.cpu.kernels.generators import kernel_text
+from einloom._backends.cpu.kernels.scheduler import Board, Entry, Job, scheduler_text
+from einloom._backends.cpu.runtime import program, step_table
+from einloom._backends.cpu.runtime.native import compile_object
 from einloom._backends.cpu.target import describe_cpu
-from einloom._ir.memory import aligned
-from einloom._runtime import compiled, schedule
+from einloom._storage.allocation import aligned
 from tests.support.jobs import UNWRITTEN, divert_runs
 
 EMULATOR, LINKER = "qemu-aarch64", "aarch64-linux-gnu-gcc"
@@ -34,8 +34,8 @@ class Emulated:
 
     def take_over(self, monkeypatch):
         monkeypatch.setenv("EINLOOM_THREADS", "2")
-        monkeypatch.setattr(compiled, "host_target", lambda: self._target)
-        monkeypatch.setattr(schedule, "load_kernel", self._load)
+        monkeypatch.setattr(program, "host_target", lambda: self._target)
+        monkeypatch.setattr(step_table, "load_kernel", self._load)
         divert_runs(monkeypatch, self._run)
 
     def _write(self, name, text):
@@ -59,13 +59,13 @@ class Emulated:
 
     def _run(self, workspace, schedule, buffers):
         job, frame = np.array(workspace._job), np.array(workspace._frame)
-        table, board = schedule.table.copy(), np.zeros(Board.WORDS, np.int64)
-        scratch = np.full(schedule.pool.threads * job[Job.SCRATCH_BYTES], UNWRITTEN, np.uint8)
-        parts = [job, board, frame, table, schedule._slots, scratch, *buffers.values()]
+        table, board = step_table.table.copy(), np.zeros(Board.WORDS, np.int64)
+        scratch = np.full(step_table.pool.threads * job[Job.SCRATCH_BYTES], UNWRITTEN, np.uint8)
+        parts = [job, board, frame, table, step_table._slots, scratch, *buffers.values()]
         starts = np.cumsum([0, *[aligned(part.nbytes) for part in parts]])
         _, _, job[Job.FRAME], job[Job.TABLE], slots, job[Job.SCRATCH], *addresses, _ = _BASE + starts
         frame[list(buffers)] = addresses
-        table[table[:, Entry.FUNCTION] != 0, Entry.SLOTS] += slots - schedule._slots.ctypes.data
+        table[table[:, Entry.FUNCTION] != 0, Entry.SLOTS] += slots - step_table._slots.ctypes.data
 
         file = np.memmap(self._folder / "memory", np.uint8, "w+", shape=starts[-1])
         places = [file[start : start + part.nbytes] for start, part in zip(starts, parts)]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from einloom._backends.cpu.scheduler import Job
-from einloom._lowering import plan
-from einloom._lowering.memory import assign_slots
+from einloom._backends.cpu.kernels.scheduler import Job
+from einloom._compiler import pipeline
+from einloom._compiler.lowering.memory import assign_slots
 from tests.support.compiled import fenced
 from tests.support.jobs import UNWRITTEN, divert_runs
 
@@ -26,5 +26,5 @@ def guard_every_buffer(monkeypatch, at_end):
             if buffer.flags.writeable:
                 buffer[:] = copies[word]
 
-    monkeypatch.setattr(plan, "assign_slots", own_slots)
+    monkeypatch.setattr(pipeline, "assign_slots", own_slots)
     divert_runs(monkeypatch, run)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from einloom._backends.cpu.calling import ERROR_WORDS
+from einloom._backends.cpu.kernels.calling import ERROR_WORDS
+from einloom._backends.cpu.runtime import packing
+from einloom._backends.cpu.runtime.program import Call
+from einloom._backends.cpu.runtime.workspace import Workspace
 from einloom._ir.extents import evaluate
-from einloom._runtime import packing
-from einloom._runtime.compiled import Call
-from einloom._runtime.workspace import Workspace
 
 UNWRITTEN = 0xFF  # NaN in every float format
 

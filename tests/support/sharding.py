@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 
 import einloom as el
+from einloom._compiler.partition.collectives import Threads
+from einloom._compiler.partition.partition import partition
 from einloom._ir.graph import Graph
 from einloom._ir.sharding import Sharding, planning
-from einloom._partition.collectives import Threads
-from einloom._partition.partition import partition
 from tests.support.compiled import assert_close
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from einloom._cli.terminal import ControlFilter, counted, note
 
 if TYPE_CHECKING:
-    from einloom._generation.answer import Answer
+    from einloom._engine.answer import Answer
 
 
 def show_answer(answer: Answer, pieces: Iterator[str]) -> str:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from einloom._checkpoints.text_file import lines_of
 from einloom._cli.answers import show_answer
 from einloom._cli.options import ModelLoader, debug_option, decoding_options, model_options
 from einloom._cli.terminal import note
 from einloom._errors import DataError
+from einloom._formats.text_file import lines_of
 
 if TYPE_CHECKING:
-    from einloom._generation.options import Options
+    from einloom._engine.options import Options
 
 
 @click.command()
@@ -29,7 +29,7 @@ def chat(load_model: ModelLoader, options: Options) -> None:
     MODEL is a Hugging Face id, a folder or a GGUF file. Each line of input is a turn.
     Ctrl-C stops an answer; Ctrl-D leaves.
     """
-    from einloom._generation.chat import Conversation
+    from einloom._engine.chat import Conversation
 
     generator = load_model.language_model()._generator
     conversation, transport = Conversation(generator, options), generator.transport

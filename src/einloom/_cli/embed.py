@@ -14,14 +14,14 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
-from einloom._checkpoints.text_file import lines_of
 from einloom._cli.options import ModelLoader, debug_option, model_options
 from einloom._cli.progress import progress_bar
 from einloom._cli.terminal import counted, note
 from einloom._errors import ArgumentError, DataError
+from einloom._formats.text_file import lines_of
 
 if TYPE_CHECKING:
-    from einloom._partition.collectives import Transport
+    from einloom._compiler.partition.collectives import Transport
 
 _LINES_AT_ONCE = 1024
 
@@ -39,8 +39,8 @@ def embed(load_model: ModelLoader, file: str, out: Path, batch_size: int) -> Non
     """
     import numpy as np
 
-    from einloom._checkpoints.files import replacing
-    from einloom._runtime.transports import job
+    from einloom._distributed.job import job
+    from einloom._formats.files import replacing
 
     out, ranks, origin = out.expanduser(), job(), "stdin" if file == "-" else file
     with ExitStack() as stack:

@@ -60,7 +60,7 @@ def finetune(
     MODEL is a Hugging Face id, a folder or a GGUF file. Each record has "text", "prompt" and "completion",
     or "messages". Ctrl-C saves and stops.
     """
-    from einloom._runtime.transports import job
+    from einloom._distributed.job import job
     from einloom._training.plot import plot_losses
     from einloom._training.run import Run
     from einloom._training.run_folder import RunFolder

@@ -11,7 +11,7 @@ from einloom._cli.options import ModelLoader, debug_option, decoding_options, mo
 from einloom._cli.terminal import note
 
 if TYPE_CHECKING:
-    from einloom._generation.options import Options
+    from einloom._engine.options import Options
 
 
 @click.command()

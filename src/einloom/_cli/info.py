@@ -11,8 +11,8 @@ from einloom._cli.options import debug_option
 @debug_option
 def info() -> None:
     """Show the CPU, threads, devices and cache folder."""
-    from einloom._devices.names import describe_devices
-    from einloom._runtime.host import describe
+    from einloom._backends.cpu.cores import describe
+    from einloom._backends.registry import describe_devices
 
     facts = describe() | describe_devices()
     width = max(map(len, facts))

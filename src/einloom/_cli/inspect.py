@@ -15,7 +15,7 @@ from einloom._cli.terminal import aligned, counted, note
 from einloom._errors import ArgumentError
 
 if TYPE_CHECKING:
-    from einloom._runtime.profile import Measured, Profile
+    from einloom._backends.cpu.runtime.profile import Measured, Profile
 
 
 @click.command()
@@ -31,9 +31,9 @@ def inspect(load_model: ModelLoader, tokens: int, program: bool, trace: Path | N
 
     MODEL is a Hugging Face id, a folder or a GGUF file.
     """
-    from einloom._checkpoints.files import replacing
+    from einloom._backends.cpu.runtime.profile import profile
+    from einloom._formats.files import replacing
     from einloom._ir.printer import format_graph
-    from einloom._runtime.profile import profile
 
     if (load_model.device, load_model.shards) != ("cpu", 1):
         raise ArgumentError("inspect profiles the CPU's kernels in one shard; leave out --device and --shards")

@@ -26,7 +26,7 @@ def merge(model: str, adapter: str, out: Path, dtype: str | None) -> None:
 
     MODEL is a Hugging Face id or a folder, and ADAPTER a folder in PEFT's format.
     """
-    from einloom._ir.dtypes import as_dtype
+    from einloom._storage.dtypes import as_dtype
     from einloom._training.run_folder import is_occupied
     from einloom.models import load
 

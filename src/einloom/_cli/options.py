@@ -76,7 +76,7 @@ def model_options(command: Command) -> Command:
         if threads is not None:
             os.environ["EINLOOM_THREADS"] = str(threads)
         if world_size() > 1:
-            from einloom._runtime.transports import transport_for
+            from einloom._distributed.job import transport_for
 
             transport_for(settings["shards"])  # refuses even one shard, since the ranks would all do the same
         command(load_model=ModelLoader(model, **settings), **arguments)
@@ -103,7 +103,7 @@ def decoding_options(max_tokens: int) -> Callable[[Command], Command]:
     def add_to(command: Command) -> Command:
         @functools.wraps(command)
         def with_options(**arguments: Any) -> None:
-            from einloom._generation.options import Options
+            from einloom._engine.options import Options
 
             chosen = {name: arguments.pop(name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
             command(options=Options(**chosen), **arguments)

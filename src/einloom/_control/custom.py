@@ -8,12 +8,10 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from einloom._control.checkpoint import Call
+from einloom._control.recompute import Call
 from einloom._control.scan import Scan
 from einloom._errors import DifferentiationError, DTypeError, ShapeError, located
-from einloom._ir import dtypes
 from einloom._ir.builder import build, current_location, emit
-from einloom._ir.dtypes import FLOATS, Array
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Value, types_of
 from einloom._ir.primitive import Composite, Operands, Primitive, Tangents
@@ -21,6 +19,8 @@ from einloom._ir.types import TensorType
 from einloom._ops.rules import known
 from einloom._ops.shapes import map_all, or_zeros
 from einloom._passes.batch import map_rows, one_row
+from einloom._storage import dtypes
+from einloom._storage.dtypes import FLOATS, Array
 
 Rule: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
 

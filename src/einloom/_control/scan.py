@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from einloom._ir.builder import Builder, build, closed, emit, emit_one, replay
-from einloom._ir.dtypes import INT64, Array
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph, Value, constant, types_of
 from einloom._ir.primitive import Linear, Operands, Primitive, Tangents
@@ -24,6 +23,7 @@ from einloom._ops.shapes import broadcast, full, map_all, move_axis, or_zeros
 from einloom._passes.backward import Separable, Transposer, opened
 from einloom._passes.batch import one_row, stacked, vectorize
 from einloom._passes.forward import push_forward
+from einloom._storage.dtypes import INT64, Array
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ import numpy as np
 from einloom._errors import Location, TraceError, caller_location, located
 from einloom._ir.extents import Binding, Polynomial, largest_size, substitute
 from einloom._ir.graph import Graph, Operation, Scope, Value, types_of
-from einloom._ir.memory import require_room, too_large
 from einloom._ir.primitive import Composite, Primitive
-from einloom._ir.storage import Storage
 from einloom._ir.types import TensorType, bind_type
+from einloom._storage.allocation import require_room, too_large
+from einloom._storage.storage import Storage
 
 Rewrite: TypeAlias = Callable[[Primitive, Sequence[Value]], Sequence[Value] | None]
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from einloom._errors import DonatedError, Location
-from einloom._ir.dtypes import Array, DType, convert
 from einloom._ir.extents import Shape
-from einloom._ir.storage import Storage
 from einloom._ir.types import Names, TensorType
+from einloom._storage.dtypes import Array, DType, convert
+from einloom._storage.storage import Storage
 
 if TYPE_CHECKING:
     from einloom._ir.primitive import Primitive

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from einloom._ir.dtypes import DType
 from einloom._ir.extents import Binding, Extent, Shape, product, substitute
+from einloom._storage.dtypes import DType
 
 Names: TypeAlias = tuple[str, ...] | None
 

@@ -18,7 +18,6 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, widens
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Value
 from einloom._ir.primitive import Composite, Labels, Operands, Tangents
@@ -29,6 +28,7 @@ from einloom._ops.reductions import reduce, reduce_sum
 from einloom._ops.rules import known, present, require
 from einloom._ops.shapes import broadcast, expand, iota, map_all, or_zeros
 from einloom._ops.softmax import finite_peak
+from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, INT64, widens
 
 T = TypeVar("T")
 

@@ -11,9 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einloom._errors import DTypeError, OutOfRangeError, located
-from einloom._ir import dtypes
 from einloom._ir.builder import current_location, emit, emit_one
-from einloom._ir.dtypes import BOOL, FLOATS, INT64, INTEGERS, Array, DType
 from einloom._ir.extents import Extent, Polynomial
 from einloom._ir.graph import Value
 from einloom._ir.primitive import Labels, Linear, NotLinear, Operands, Primitive, Tangents
@@ -21,6 +19,8 @@ from einloom._ir.types import TensorType
 from einloom._ops.rules import all_but, known, present, require
 from einloom._ops.shapes import ExtentValue, broadcast, full, map_all, or_zeros
 from einloom._ops.threefry import threefry
+from einloom._storage import dtypes
+from einloom._storage.dtypes import BOOL, FLOATS, INT64, INTEGERS, Array, DType
 
 Term: TypeAlias = Value | Polynomial | bool | int | float
 # From the result and the operands: the derivative with respect to one operand, or None where it is zero.

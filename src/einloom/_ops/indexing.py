@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.dtypes import BOOL, INT64, Array
 from einloom._ir.extents import Extent, Shape
 from einloom._ir.graph import Value
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
@@ -20,6 +19,7 @@ from einloom._ir.types import TensorType
 from einloom._ops import elementwise as ew
 from einloom._ops.rules import LinearMap, addition, known, present, require
 from einloom._ops.shapes import full, map_all, move_axis, or_zeros
+from einloom._storage.dtypes import BOOL, INT64, Array
 
 _INDEXED = "indexed"
 _NOTHING = -0.0  # adding it changes no number, not even another -0.0

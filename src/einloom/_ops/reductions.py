@@ -8,9 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from einloom._ir import dtypes
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, Array, DType
 from einloom._ir.extents import Extent, product
 from einloom._ir.graph import Value
 from einloom._ir.primitive import Labels, NotLinear, Operands, Piece, Primitive, Tangents
@@ -18,6 +16,8 @@ from einloom._ir.types import TensorType, select_axes
 from einloom._ops.elementwise import bitwise_or, cast, divide, equal, not_equal, scale, select, widen
 from einloom._ops.rules import LinearMap, all_but, other_axes, present, require, shifted
 from einloom._ops.shapes import expand, flip, iota, with_extent
+from einloom._storage import dtypes
+from einloom._storage.dtypes import BOOL, FLOAT64, FLOATS, INT64, Array, DType
 
 Kind = Literal["sum", "max", "min"]
 

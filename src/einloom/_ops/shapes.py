@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.dtypes import INT64, Array, DType
 from einloom._ir.extents import Extent, Shape, product
 from einloom._ir.graph import Value, scalar
 from einloom._ir.primitive import Labels, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import Names, TensorType, select_axes
 from einloom._ops.rules import LinearMap, all_but, other_axes, present, require, shifted
+from einloom._storage.dtypes import INT64, Array, DType
 
 
 @dataclass(frozen=True)

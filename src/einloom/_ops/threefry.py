@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from einloom._ir.dtypes import Array
+from einloom._storage.dtypes import Array
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA

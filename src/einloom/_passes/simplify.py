@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from einloom._errors import OutOfRangeError
-from einloom._ir import dtypes
 from einloom._ir.builder import Builder, Rewrite, eagerly, emit, emit_one, replay, result_types
 from einloom._ir.extents import Polynomial, Shape, largest_size
 from einloom._ir.graph import Graph, Value, types_of
@@ -20,6 +19,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops.contraction import Contract
 from einloom._ops.indexing import Scatter
 from einloom._ops.shapes import Broadcast, Iota, Reshape, broadcast, reshape
+from einloom._storage import dtypes
 
 _LARGEST_FOLDED = 4096  # elements; beyond this a kernel is quicker than NumPy, and the constant would be kept for good
 

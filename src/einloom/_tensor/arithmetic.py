@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from einloom._errors import ArgumentError
-from einloom._ir import dtypes
-from einloom._ir.dtypes import BOOL, FLOATS, INT32
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import full
-from einloom._tensor.operands import align, as_tensor, as_type, common_dtype, value_of, weak
+from einloom._storage import dtypes
+from einloom._storage.dtypes import BOOL, FLOATS, INT32
 from einloom._tensor.tensor import Operand, Tensor
+from einloom._tensor.values.operands import align, as_tensor, as_type, common_dtype, value_of, weak
 
 _ON_BOOLEANS = {ew.add: ew.bitwise_or, ew.multiply: ew.bitwise_and}
 _LARGEST_UNROLLED_POWER = 4

@@ -8,15 +8,15 @@ from itertools import combinations, zip_longest
 from typing import NamedTuple
 
 from einloom._errors import ArgumentError
-from einloom._ir.dtypes import BOOL
 from einloom._ir.extents import Extent, largest_size
 from einloom._ir.graph import Value
 from einloom._ir.types import distinct_names
 from einloom._ops import contraction, reductions, shapes
 from einloom._ops import elementwise as ew
-from einloom._tensor.naming import names_of
-from einloom._tensor.operands import axes_of, require_same_extent, shape_error, show, value_of
+from einloom._storage.dtypes import BOOL
 from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
+from einloom._tensor.values.naming import names_of
+from einloom._tensor.values.operands import axes_of, require_same_extent, shape_error, show, value_of
 
 
 class _Labelled(NamedTuple):

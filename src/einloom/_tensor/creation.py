@@ -10,15 +10,16 @@ import numpy as np
 
 from einloom._errors import ArgumentError
 from einloom._ir import extents
-from einloom._ir.dtypes import FLOAT32, FLOAT64, INT64, Array, as_dtype
 from einloom._ir.graph import Value
-from einloom._ir.storage import Storage
 from einloom._ir.types import TensorType
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import concat, iota, rename, reshape
+from einloom._storage.dtypes import FLOAT32, FLOAT64, INT64, Array, as_dtype
+from einloom._storage.storage import Storage
 from einloom._tensor.devices import device_name, from_gpu, placed
 from einloom._tensor.dynamic import DynamicExtent, as_extent, is_extent
-from einloom._tensor.operands import (
+from einloom._tensor.tensor import Operand, Tensor
+from einloom._tensor.values.operands import (
     as_names,
     as_shape,
     as_tensor,
@@ -30,7 +31,6 @@ from einloom._tensor.operands import (
     to_array,
     value_of,
 )
-from einloom._tensor.tensor import Operand, Tensor
 
 NamesArgument = str | Sequence[str] | None
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from einloom._devices import dlpack
-from einloom._devices.device import Resident, moved
-from einloom._devices.names import find_device
+from einloom._backends import dlpack
+from einloom._backends.registry import find_device
+from einloom._backends.residency import Resident, moved
 from einloom._ir.graph import Value
-from einloom._ir.storage import Storage
 from einloom._ir.types import TensorType
+from einloom._storage.storage import Storage
 
 
 def placed(value: Value, device: object) -> Value:

@@ -22,7 +22,7 @@ def _operator(operation: Callable[[Any, Any], Any], *, reflected: bool = False, 
                 raise TraceError(located(f"cannot divide by an extent: {error}", caller_location())) from None
         if isinstance(other, tuple | list | str):
             return NotImplemented
-        from einloom._tensor.operands import as_tensor
+        from einloom._tensor.values.operands import as_tensor
 
         return operation(*map(as_tensor, pair))
 
@@ -37,7 +37,7 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
             verdicts = {compare(low, 0), compare(high, 0), compare(min(max(low, 0), high), 0)}
             if len(verdicts) == 1:
                 return verdicts.pop()
-        from einloom._tensor.operands import as_tensor, is_operand
+        from einloom._tensor.values.operands import as_tensor, is_operand
 
         # The answer is only known at run time: a traced boolean, which `where` takes and `if` refuses.
         return compare(as_tensor(self), other) if is_operand(other) else NotImplemented

@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einloom._ir.builder import emit_one
-from einloom._ir.dtypes import BOOL, INT64
 from einloom._ir.extents import Extent, lower_bound, product, upper_bound
 from einloom._ir.graph import Value
 from einloom._ir.types import TensorType
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.indexing import Gather, Scatter
+from einloom._storage.dtypes import BOOL, INT64
 from einloom._tensor.dynamic import as_extent
-from einloom._tensor.operands import (
+from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom._tensor.values.operands import (
     align,
     as_type,
     axes_of,
@@ -27,7 +28,6 @@ from einloom._tensor.operands import (
     show,
     value_of,
 )
-from einloom._tensor.tensor import Axis, Operand, Tensor
 
 
 def describe_axis(x: Value, axis: int) -> str:

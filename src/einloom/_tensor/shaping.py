@@ -16,7 +16,8 @@ from einloom._ir.types import TensorType
 from einloom._ops import shapes
 from einloom._tensor.dynamic import as_extent, is_extent
 from einloom._tensor.indexing import take
-from einloom._tensor.operands import (
+from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
+from einloom._tensor.values.operands import (
     as_names,
     as_shape,
     as_type,
@@ -29,7 +30,6 @@ from einloom._tensor.operands import (
     show,
     value_of,
 )
-from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
 
 _REPEATING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
@@ -107,7 +107,7 @@ def stack(tensors: Iterable[Operand], axis: Axis = 0) -> Tensor:
 
 
 def split(x: Operand, indices_or_sections: Any, axis: Axis = 0) -> list[Tensor]:
-    from einloom._tensor.subscript import window
+    from einloom._tensor.values.subscript import window
 
     value = value_of(x)
     along = axis_of("split", value, axis)

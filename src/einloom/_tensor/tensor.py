@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einloom._errors import DTypeError, ShapeError, TraceError, caller_location, located
-from einloom._ir.dtypes import BOOL, INTEGERS, Array, DType, as_dtype
 from einloom._ir.graph import Value
-from einloom._ir.storage import Storage
 from einloom._ops import elementwise as ew
+from einloom._storage.dtypes import BOOL, INTEGERS, Array, DType, as_dtype
+from einloom._storage.storage import Storage
 from einloom._tensor import devices
 from einloom._tensor.dynamic import present_extent
 
@@ -272,13 +272,5 @@ class _Sizes(dict[str, int]):
         raise _NoSuchAxis(f'there is no axis "{name}" among {list(self)}')
 
 
-from einloom._tensor import (  # noqa: E402
-    arithmetic,
-    contraction,
-    creation,
-    naming,
-    operands,
-    shaping,
-    statistics,
-    subscript,
-)
+from einloom._tensor import arithmetic, contraction, creation, shaping  # noqa: E402
+from einloom._tensor.values import naming, operands, statistics, subscript  # noqa: E402

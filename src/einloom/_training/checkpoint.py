@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import einloom as el
+from einloom._engine.stepper import Params
 from einloom._errors import CheckpointError
-from einloom._generation.stepper import Params
-from einloom._optim import State
 from einloom._training.settings import Settings
+from einloom.optim._optimizers import State
 
 _VERSION = 1
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from einloom._engine.generator import Generator
 from einloom._errors import ArgumentError, DataError, OutOfRangeError
-from einloom._generation.generator import Generator
-from einloom._generation.prompts import check_token_range
+from einloom._text.prompts import check_token_range
 from einloom._training.records import Chat, Completion, Record, read_records
 from einloom._training.step import IGNORED, Batch, make_batch
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from einloom._checkpoints.files import replacing
+from einloom._formats.files import replacing
 from einloom._training.run_folder import LogEntry
 
 

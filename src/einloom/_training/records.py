@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from einloom._checkpoints.bounded_json import loads
-from einloom._checkpoints.chat_template import Message
-from einloom._checkpoints.text_file import read_text
 from einloom._errors import DataError
+from einloom._formats.bounded_json import loads
+from einloom._formats.text_file import read_text
+from einloom._text.chat_template import Message
 
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".arrow")

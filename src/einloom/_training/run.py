@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 
 import einloom as el
 from einloom import Tensor
-from einloom._checkpoints.borrowing import borrowed
+from einloom._engine.stepper import Params
 from einloom._errors import ArgumentError, CheckpointError, Error
-from einloom._generation.stepper import Params
-from einloom._optim import Schedule
+from einloom._formats.deferred import borrowed
 from einloom._tensor.creation import adopt
 from einloom._training.checkpoint import TrainingCheckpoint
 from einloom._training.examples import Dataset, Example, batches
@@ -24,6 +23,7 @@ from einloom._training.run_folder import LogEntry, RunFolder
 from einloom._training.settings import Settings
 from einloom._training.step import Batch, Trainer, trained_names
 from einloom.models._language_model import LanguageModel
+from einloom.optim._optimizers import Schedule
 
 _WARMUP_SHARE = 0.05
 _CLIP_NORM = 1.0

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from einloom._checkpoints.files import is_scratch, replacing
 from einloom._errors import CheckpointError
+from einloom._formats.files import is_scratch, replacing
 from einloom._training.checkpoint import TrainingCheckpoint, read_checkpoint
 
 LogEntry = Mapping[str, Any]

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from einloom._checkpoints.adapter import ALL_LINEAR
 from einloom._errors import ArgumentError
+from einloom._formats.peft import ALL_LINEAR
 
 _LORA = ("lora_rank", "lora_alpha", "lora_targets")
 _LENGTH = ("steps", "epochs")

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 import einloom as el
 from einloom import Tensor
+from einloom._engine.stepper import Params
 from einloom._errors import DataError
-from einloom._generation.stepper import Params
-from einloom._optim import Optimizer, State, joint_norm
 from einloom._transforms.jit import Jitted
 from einloom.models._language_model import LanguageModel
+from einloom.optim._optimizers import Optimizer, State, joint_norm
 
 IGNORED = -100
 MAX_ROWS = 4096

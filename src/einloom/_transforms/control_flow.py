@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from einloom._control.checkpoint import Checkpoint
+from einloom._control.recompute import Checkpoint
 from einloom._control.scan import Scan
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph, Value, types_of
 from einloom._ir.types import TensorType, distinct_names
 from einloom._passes.batch import one_row
-from einloom._tensor.operands import as_shape, as_type, common_dtype, dtype_error, shape_error, show, weak
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.operands import as_shape, as_type, common_dtype, dtype_error, shape_error, show, weak
 from einloom._transforms.tracing import (
     as_tree,
     conform_tree,

@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from einloom._control.chunked_loss import chunk_losses
+from einloom._compiler.chunked_loss import chunk_losses
 from einloom._errors import DifferentiationError, caller_location, located
 from einloom._ir.builder import Builder, replay
-from einloom._ir.dtypes import FLOATS
 from einloom._ir.graph import Graph, Value, types_of
 from einloom._ir.primitive import Linear
 from einloom._ops.shapes import full, or_zeros, rename
 from einloom._passes.backward import Transposer
 from einloom._passes.forward import push_forward
-from einloom._tensor.operands import dtype_error
+from einloom._storage.dtypes import FLOATS
+from einloom._tensor.values.operands import dtype_error
 from einloom._transforms.tracing import (
     Traced,
     as_tree,

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from einloom._devices.compiling import compile_graph
-from einloom._devices.names import find_device, first_device, opened
+from einloom._backends.cpu.pages import expecting_to_pack
+from einloom._backends.registry import find_device, first_device, opened
+from einloom._distributed.compiling import compile_graph
 from einloom._errors import ArgumentError, ShardingError
 from einloom._ir.builder import context, foreign_value
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Value
 from einloom._ir.sharding import Sharding, planning, shard_count
-from einloom._ir.storage import Source, Storage
 from einloom._ir.types import TensorType
-from einloom._runtime.head_start import expecting_to_pack
-from einloom._tensor.operands import python_number, shape_error, to_array, weak
+from einloom._storage.storage import Source, Storage
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.operands import python_number, shape_error, to_array, weak
 from einloom._transforms.tracing import (
     as_numbers,
     dynamic_bounds,
@@ -34,7 +34,7 @@ from einloom._transforms.tracing import (
 from einloom._trees import Node, count_leaves, flatten_into, map_trees, rebuild
 
 if TYPE_CHECKING:
-    from einloom._runtime.runnable import Prepared, Runnable
+    from einloom._backends.device import Prepared, Runnable
 
 _MOST_REMEMBERED = 4096
 _MOST_PROGRAMS = 256

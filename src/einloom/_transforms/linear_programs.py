@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from einloom._ir.builder import Builder, closed, foreign_value, origin, result_types
-from einloom._ir.dtypes import FLOATS, Array
 from einloom._ir.graph import Value, types_of
 from einloom._ir.primitive import Linear, Primitive
 from einloom._ops.shapes import Broadcast, Permute, Reshape, or_zeros, rename
 from einloom._passes.backward import Transposer
-from einloom._tensor.operands import dtype_error
+from einloom._storage.dtypes import FLOATS, Array
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.operands import dtype_error
 from einloom._transforms.derivatives import linearized, refuse
 from einloom._transforms.programs import Program, require_program
 from einloom._transforms.tracing import conform, positions, require_callable

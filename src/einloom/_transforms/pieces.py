@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from einloom._distributed.split_storage import SplitStorage, joined
 from einloom._ir.graph import Value
 from einloom._ops.shapes import with_extent
-from einloom._runtime.split_storage import SplitStorage, joined
 from einloom._tensor.tensor import Tensor
 
 

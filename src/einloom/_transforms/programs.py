@@ -7,26 +7,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from einloom._devices.compiling import compile_graph
-from einloom._devices.device import Device, Resident
-from einloom._devices.names import find_device
+from einloom._backends.registry import find_device
+from einloom._backends.residency import Device, Resident
+from einloom._distributed.compiling import compile_graph
 from einloom._errors import ArgumentError
 from einloom._ir.builder import foreign_value, replay, tracing
-from einloom._ir.dtypes import as_dtype
 from einloom._ir.extents import Extent, Symbol, as_symbol, evaluate, lower_bound, upper_bound
 from einloom._ir.graph import Graph, Value, types_of
 from einloom._ir.printer import format_graph
-from einloom._ir.storage import Block, Source, Storage
 from einloom._ir.types import TensorType, bind_type
 from einloom._ir.verifier import verify
 from einloom._ops.shapes import rename
-from einloom._tensor.operands import as_names, as_shape, dtype_error, shape_error, show
+from einloom._storage.dtypes import as_dtype
+from einloom._storage.storage import Block, Source, Storage
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.operands import as_names, as_shape, dtype_error, shape_error, show
 from einloom._transforms.tracing import conform, dynamic_bounds, leaf_tensor, make_dynamic, require_callable, trace_tree
 from einloom._trees import flatten
 
 if TYPE_CHECKING:
-    from einloom._runtime.runnable import Prepared
+    from einloom._backends.device import Prepared
 
 
 def spec(dtype: Any, shape: Any = None, names: Any = None, **sizes: int) -> TensorType:

@@ -11,13 +11,13 @@ import numpy as np
 from einloom._counters import counters
 from einloom._errors import ArgumentError
 from einloom._ir.builder import Builder, origin
-from einloom._ir.dtypes import arithmetic
 from einloom._ir.extents import Extent, symbol
 from einloom._ir.graph import Graph, Value, types_of
 from einloom._ir.types import TensorType
 from einloom._ops.shapes import rename
-from einloom._tensor.operands import as_tensor, as_type, dtype_error, fit, is_operand, shape_error, show
+from einloom._storage.dtypes import arithmetic
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.operands import as_tensor, as_type, dtype_error, fit, is_operand, shape_error, show
 from einloom._trees import Structure, flatten, leaves_like, unflatten
 
 

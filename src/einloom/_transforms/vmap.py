@@ -11,8 +11,8 @@ from einloom._ir.graph import Value
 from einloom._ir.types import TensorType
 from einloom._ops.shapes import map_all, move_axis, rename
 from einloom._passes.batch import one_row, vectorize
-from einloom._tensor.operands import as_names, axis_of, shape_error, show
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.operands import as_names, axis_of, shape_error, show
 from einloom._transforms.tracing import leaf_tensor, require_callable, trace_values, with_arguments
 from einloom._trees import flatten, spread_prefix, unflatten
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from einloom._checkpoints.adapter import ALL_LINEAR, PREFIX, AdapterConfig, StoredAdapter, new_config, write_adapter
-from einloom._checkpoints.borrowing import deferred
-from einloom._checkpoints.tensor_file import Deferred
+from einloom._engine.stepper import Params
 from einloom._errors import ArgumentError, CheckpointError
-from einloom._generation.stepper import Params
-from einloom.models._architecture import Architecture
-from einloom.models._lora import LowRank
+from einloom._formats.deferred import deferred
+from einloom._formats.peft import ALL_LINEAR, PREFIX, AdapterConfig, StoredAdapter, new_config, write_adapter
+from einloom._formats.safetensors import Deferred
+from einloom.models._architecture.base import Architecture
+from einloom.models._architecture.lora import LowRank
 from einloom.models._params import stored_weight
 
 _OTHER_BASE = "use the base model that the adapter was trained on"

@@ -10,20 +10,20 @@ from numpy.typing import ArrayLike, NDArray
 
 import einloom as el
 from einloom import Tensor, nn
-from einloom._checkpoints import layout
-from einloom._checkpoints.images import ImageSource, Preprocessor, read_preprocessor
+from einloom._backends.device import Prepared
+from einloom._engine.options import positive_count
 from einloom._errors import CheckpointError, DTypeError, ShapeError
-from einloom._generation.options import positive_count
-from einloom._runtime.runnable import Prepared
+from einloom._formats import file_names
+from einloom.models._families.vit import Vit
+from einloom.models._images import ImageSource, Preprocessor, read_preprocessor
 from einloom.models._model import MAX_BATCH, Model
-from einloom.models._vit import Vit
 
 _AXES = ("batch", "channel", "height", "width")
 
 
 class ImageClassifier(Model[Vit]):
     _KIND = "an image model"
-    _DOCUMENTS = (layout.PREPROCESSOR,)
+    _DOCUMENTS = (file_names.PREPROCESSOR,)
     _ADAPTER_TASKS = ()
 
     def _compile(self) -> None:
@@ -36,7 +36,7 @@ class ImageClassifier(Model[Vit]):
 
     def classify(self, image: ImageSource, top: int = 5) -> list[tuple[str, float]]:
         """The `top` likeliest labels of a path or a PIL image, each with its probability."""
-        count, config = positive_count("top", top), self._checkpoint.settings(layout.CONFIG)
+        count, config = positive_count("top", top), self._checkpoint.settings(file_names.CONFIG)
         config.allow_only("problem_type", "single_label_classification", "multi_label_classification")
         logits = self.logits(self.preprocess(image)[np.newaxis]).numpy()[0].astype(np.float64)
         independent = len(logits) == 1 or config.values.get("problem_type") == "multi_label_classification"

@@ -8,20 +8,20 @@ from typing import Any, overload
 from numpy.typing import ArrayLike
 
 from einloom import Tensor
-from einloom._checkpoints import layout
-from einloom._checkpoints.chat_template import Message, read_chat_template
-from einloom._checkpoints.checkpoint import Checkpoint
-from einloom._checkpoints.tokenizer import read_eos_ids, read_special_tokens
-from einloom._devices.device import Device
+from einloom._backends.device import Prepared
+from einloom._backends.residency import Device
+from einloom._compiler.partition.collectives import Transport
+from einloom._engine.answer import Completion
+from einloom._engine.generator import Generator
+from einloom._engine.options import Options, stop_strings
+from einloom._engine.stepper import Stepper
 from einloom._errors import DataError
-from einloom._generation.answer import Completion
-from einloom._generation.generator import Generator
-from einloom._generation.options import Options, stop_strings
-from einloom._generation.prompts import PromptEncoder, as_lists, is_prompt_list
-from einloom._generation.stepper import Stepper
-from einloom._partition.collectives import Transport
-from einloom._runtime.runnable import Prepared
-from einloom.models._decoder import Decoder
+from einloom._formats import file_names
+from einloom._formats.checkpoint import Checkpoint
+from einloom._text.chat_template import Message, read_chat_template
+from einloom._text.prompts import PromptEncoder, as_lists, is_prompt_list
+from einloom._text.tokenizer import read_eos_ids, read_special_tokens
+from einloom.models._architecture.decoder import Decoder
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._token_ids import named_ids, named_labels
 
@@ -30,7 +30,7 @@ OnePrompt = str | Sequence[Message] | Sequence[int]
 
 class LanguageModel(Model[Decoder]):
     _KIND = "a language model"
-    _DOCUMENTS = (layout.TOKENIZER,)
+    _DOCUMENTS = (file_names.TOKENIZER,)
     _ADAPTER_TASKS = ("CAUSAL_LM",)
 
     def __init__(

@@ -7,20 +7,20 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from einloom._checkpoints import layout
-from einloom._checkpoints.adapter import StoredAdapter, open_adapter
-from einloom._checkpoints.checkpoint import Checkpoint
-from einloom._checkpoints.sources import open_checkpoint
-from einloom._checkpoints.tensor_file import fingerprint
-from einloom._devices.names import find_device
+from einloom._backends.registry import find_device
+from einloom._compiler.partition.collectives import Threads
+from einloom._distributed.job import transport_for
 from einloom._errors import ArgumentError
+from einloom._formats import file_names
+from einloom._formats.checkpoint import Checkpoint
+from einloom._formats.peft import StoredAdapter, open_adapter
+from einloom._formats.safetensors import fingerprint
+from einloom._formats.sources import open_checkpoint
 from einloom._ir.sharding import shard_count
-from einloom._partition.collectives import Threads
-from einloom._runtime.transports import transport_for
-from einloom.models._architecture import Architecture
-from einloom.models._bert import Bert
-from einloom.models._decoder import Decoder
-from einloom.models._families import read_architecture
+from einloom.models._architecture.base import Architecture
+from einloom.models._architecture.decoder import Decoder
+from einloom.models._families.bert import Bert
+from einloom.models._families.registry import read_architecture
 from einloom.models._image_classifier import ImageClassifier
 from einloom.models._language_model import LanguageModel
 from einloom.models._model import Model
@@ -57,7 +57,7 @@ def load(
         transport.agree(
             f"loads the checkpoint {_identity(checkpoint, stored_adapter)} with {quantize=} and {precision=}"
         )
-    architecture = replace(read_architecture(checkpoint.settings(layout.CONFIG)), precision=precision)
+    architecture = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
     model = _kind(architecture)(checkpoint, architecture, transport, quantize, accelerator)
     return model if stored_adapter is None else model._with_stored_adapter(stored_adapter)
 

@@ -13,24 +13,24 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVa
 import numpy as np
 
 from einloom import Tensor
-from einloom._checkpoints import layout
-from einloom._checkpoints.adapter import StoredAdapter
-from einloom._checkpoints.checkpoint import Checkpoint
-from einloom._checkpoints.config import Config
-from einloom._checkpoints.files import as_path
-from einloom._checkpoints.tensor_file import Deferred
-from einloom._checkpoints.tokenizer import Tokenizer, read_tokenizer
-from einloom._devices.device import Device, moved
+from einloom._backends.device import Prepared
+from einloom._backends.residency import Device, moved
+from einloom._compiler.partition.collectives import Transport
+from einloom._engine.stepper import Params
 from einloom._errors import CheckpointError, warn
-from einloom._generation.stepper import Params
+from einloom._formats import file_names
+from einloom._formats.checkpoint import Checkpoint
+from einloom._formats.config import Config
+from einloom._formats.files import as_path
+from einloom._formats.peft import StoredAdapter
+from einloom._formats.safetensors import Deferred
 from einloom._ir.graph import Value
 from einloom._ir.sharding import Sharding
-from einloom._partition.collectives import Transport
-from einloom._runtime.runnable import Prepared
 from einloom._tensor.creation import adopt
+from einloom._text.tokenizer import Tokenizer, read_tokenizer
 from einloom._transforms.jit import Jitted
 from einloom.models._adapter import Adapter, attach_new, attach_stored, fold
-from einloom.models._architecture import Architecture
+from einloom.models._architecture.base import Architecture
 from einloom.models._params import WEIGHT_DTYPES, conform_params, map_params
 
 A = TypeVar("A", bound=Architecture)
@@ -57,7 +57,7 @@ class Model(ABC, Generic[A]):
         self._architecture = cast(A, settled)
         self._checkpoint, self._transport, self._quantize = checkpoint, transport, quantize
         self._adapter: Adapter | None = None
-        self._config = Config(checkpoint.settings(layout.CONFIG).values)
+        self._config = Config(checkpoint.settings(file_names.CONFIG).values)
         self._tokenizer = read_tokenizer(checkpoint)
         self._sharding = Sharding(transport.count, settled.split_axes) if transport.count > 1 else None
         self._device = device

@@ -9,18 +9,18 @@ import numpy as np
 
 import einloom as el
 from einloom import Tensor
-from einloom._checkpoints.checkpoint import Checkpoint
-from einloom._checkpoints.tensor_file import StoredTensor
+from einloom._engine.stepper import Params
 from einloom._errors import ArgumentError, CheckpointError, DTypeError, ShapeError, warn
-from einloom._generation.stepper import Params
-from einloom._ir.dtypes import FLOAT32
+from einloom._formats.checkpoint import Checkpoint
+from einloom._formats.safetensors import StoredTensor
 from einloom._ir.graph import Value
-from einloom._ir.quantised import BLOCK
-from einloom._ir.storage import Panels
 from einloom._ir.types import TensorType
-from einloom._runtime.quantised_storage import QuantisedStorage
+from einloom._storage.block_formats import BLOCK
+from einloom._storage.dtypes import FLOAT32
+from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.storage import Panels
 from einloom._tensor.creation import adopt
-from einloom.models._architecture import Architecture
+from einloom.models._architecture.base import Architecture
 from einloom.models._quantising import Quantised, choose_formats, quantised_as
 
 WEIGHT_DTYPES = ("float16", "bfloat16", "float32")

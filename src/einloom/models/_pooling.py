@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from einloom._checkpoints.sentence_settings import SentenceSettings
+from einloom.models._sentence_settings import SentenceSettings
 
 Floats = NDArray[np.float32]
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from einloom._checkpoints.tensor_file import StoredTensor
 from einloom._errors import ArgumentError
-from einloom._ir.quantised import BLOCK, WORDS
-from einloom.models._architecture import Architecture
+from einloom._formats.safetensors import StoredTensor
+from einloom._storage.block_formats import BLOCK, WORDS
+from einloom.models._architecture.base import Architecture
 
 # Four bits in the embedding and the head would cost more accuracy than they do in all the blocks together.
 _OUTER_FORMAT = "q8_0"

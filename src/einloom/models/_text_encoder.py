@@ -11,18 +11,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from einloom import Tensor
-from einloom._checkpoints import layout
-from einloom._checkpoints.borrowing import borrowed
-from einloom._checkpoints.sentence_settings import SentenceSettings, read_sentence_settings
-from einloom._checkpoints.tokenizer import require_tokenizer
+from einloom._backends.device import Prepared
+from einloom._engine.options import positive_count
 from einloom._errors import DTypeError
-from einloom._generation.options import positive_count
-from einloom._generation.prompts import check_token_range
-from einloom._runtime.runnable import Prepared
+from einloom._formats import file_names
+from einloom._formats.deferred import borrowed
 from einloom._tensor.creation import adopt
-from einloom.models._bert import Bert
+from einloom._text.prompts import check_token_range
+from einloom._text.tokenizer import require_tokenizer
+from einloom.models._families.bert import Bert
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._pooling import pool, pooled_width
+from einloom.models._sentence_settings import SentenceSettings, read_sentence_settings
 from einloom.models._token_ids import named_ids, named_mask
 
 _PACK_TOKENS = 1024  # enough rows for the products, and few enough for the activations to stay in the caches
@@ -36,7 +36,7 @@ class Embedded(NamedTuple):
 
 class TextEncoder(Model[Bert]):
     _KIND = "a text encoder"
-    _DOCUMENTS = (layout.TOKENIZER, layout.TOKENIZER_CONFIG, *layout.SENTENCE_DOCUMENTS)
+    _DOCUMENTS = (file_names.TOKENIZER, file_names.TOKENIZER_CONFIG, *file_names.SENTENCE_DOCUMENTS)
     _ADAPTER_TASKS = ("FEATURE_EXTRACTION",)
 
     def _compile(self) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 import einloom as el
 from einloom import Tensor
 from einloom._errors import DTypeError, ShapeError
-from einloom._generation.prompts import check_length, check_token_range
-from einloom.models._bert import Bert
-from einloom.models._decoder import Decoder
+from einloom._text.prompts import check_length, check_token_range
+from einloom.models._architecture.decoder import Decoder
+from einloom.models._families.bert import Bert
 
 _AXES = ("batch", "seq")
 _IGNORED_LABEL = -100

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from einloom._ir import dtypes
 from einloom._ir.builder import emit_one
-from einloom._ir.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._ir.extents import Extent, Shape, exact_quotient, upper_bound
 from einloom._ir.graph import Value
 from einloom._ir.types import TensorType, select_axes
@@ -17,8 +15,11 @@ from einloom._ops import shapes
 from einloom._ops.attention import Attention
 from einloom._ops.indexing import Gather
 from einloom._ops.layers import Rope
+from einloom._storage import dtypes
+from einloom._storage.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._tensor.indexing import per_row
-from einloom._tensor.operands import (
+from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom._tensor.values.operands import (
     align,
     as_names,
     axes_of,
@@ -32,7 +33,6 @@ from einloom._tensor.operands import (
     show,
     value_of,
 )
-from einloom._tensor.tensor import Axis, Operand, Tensor
 from einloom.nn._normalising import LAST, given_axis
 
 

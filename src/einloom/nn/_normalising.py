@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from einloom._errors import ArgumentError
-from einloom._ir import dtypes
 from einloom._ir.builder import emit_one
 from einloom._ir.graph import Value
 from einloom._ir.primitive import Primitive
@@ -16,9 +15,10 @@ from einloom._ops import shapes
 from einloom._ops.layers import Normalize
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.softmax import CrossEntropy, LogSoftmax, LogSumExp, Softmax
+from einloom._storage import dtypes
 from einloom._tensor.indexing import describe_axis
-from einloom._tensor.operands import axes_of, axis_of, fit, float_value, index_value, shape_error, show, value_of
 from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
+from einloom._tensor.values.operands import axes_of, axis_of, fit, float_value, index_value, shape_error, show, value_of
 
 
 class _DefaultAxis(int):

@@ -7,8 +7,10 @@ from functools import cache
 
 import numpy as np
 
+from einloom._compiler.partition.collectives import TOKEN, Threads, Transport
+from einloom._compiler.partition.spread import Converter, Parts, Terms
+from einloom._distributed.job import job
 from einloom._errors import ShardingError
-from einloom._ir import dtypes
 from einloom._ir.builder import tracing
 from einloom._ir.extents import upper_bound
 from einloom._ir.graph import Value, scalar
@@ -16,12 +18,10 @@ from einloom._ir.sharding import Cut
 from einloom._ops import elementwise as ew
 from einloom._ops.rules import addition
 from einloom._ops.shapes import rename, with_extent
-from einloom._partition.collectives import TOKEN, Threads, Transport
-from einloom._partition.spread import Converter, Parts, Terms
-from einloom._runtime.transports import job
-from einloom._tensor.operands import axis_of, shape_error
+from einloom._storage import dtypes
 from einloom._tensor.shaping import in_one_order
 from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom._tensor.values.operands import axis_of, shape_error
 from einloom._transforms.jit import Jitted
 
 

@@ -7,10 +7,10 @@ from typing import Literal
 
 import einloom as el
 from einloom import Tensor
+from einloom._distributed.job import transport_for
 from einloom._ir.sharding import Sharding, split
-from einloom._runtime.transports import transport_for
-from einloom._tensor.operands import as_tensor, shape_error, show
 from einloom._tensor.tensor import Operand
+from einloom._tensor.values.operands import as_tensor, shape_error, show
 from einloom._transforms.jit import Jitted
 
 Mode = Literal["column", "row"]

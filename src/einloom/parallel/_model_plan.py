@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import einloom as el
-from einloom._checkpoints.sources import open_config
-from einloom._generation.kv_cache import LayerCache
-from einloom._ir.dtypes import as_dtype
+from einloom._compiler.partition.axes import SplitAxes
+from einloom._engine.kv_cache import LayerCache
+from einloom._formats.sources import open_config
 from einloom._ir.extents import largest_size
 from einloom._ir.graph import Graph, Value
-from einloom._ir.quantised import BLOCK, WORDS, block_bytes
 from einloom._ir.sharding import Cut, Sharding
-from einloom._partition.axes import SplitAxes
-from einloom.models._architecture import Architecture
-from einloom.models._bert import Bert
-from einloom.models._decoder import Decoder
-from einloom.models._families import read_architecture
+from einloom._storage.block_formats import BLOCK, WORDS, block_bytes
+from einloom._storage.dtypes import as_dtype
+from einloom.models._architecture.base import Architecture
+from einloom.models._architecture.decoder import Decoder
+from einloom.models._families.bert import Bert
+from einloom.models._families.registry import read_architecture
+from einloom.models._families.vit import Vit
 from einloom.models._params import WEIGHT_DTYPES
 from einloom.models._quantising import check_format, choose_formats, quantised_as
-from einloom.models._vit import Vit
 from einloom.parallel._plan import Plan
 
 

@@ -9,8 +9,8 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from einloom._errors import ShardingError
-from einloom._ir.dtypes import as_dtype
 from einloom._ir.sharding import shard_count
+from einloom._storage.dtypes import as_dtype
 
 if TYPE_CHECKING:
     from einloom.parallel._model_plan import ModelPlan

@@ -25,9 +25,9 @@ def install(folder, patch):
     from cuda.bindings import driver as real_driver
     from nvmath.bindings import cublas
 
-    from einloom._devices import names
-    from einloom._devices.cuda import driver as calls
-    from einloom._devices.cuda import stream
+    from einloom._backends import registry
+    from einloom._backends.cuda.runtime import driver as calls
+    from einloom._backends.cuda.runtime import stream
     from tests.support.cuda_emulator.blas import Blas
     from tests.support.cuda_emulator.driver import ARCHITECTURES, Driver, Refusal
     from tests.support.cuda_emulator.kernels import Compiler
@@ -62,7 +62,7 @@ def install(folder, patch):
     for name in (name for name in vars(Blas) if not name.startswith("_")):
         patch.setattr(cublas, name, _checked(driver, name, getattr(cublas, name), getattr(blas, name)))
     for number in range(len(ARCHITECTURES)):
-        patch.setitem(names.opened, f"cuda:{number}", names._open(f"cuda:{number}"))
+        patch.setitem(registry.opened, f"cuda:{number}", registry._open(f"cuda:{number}"))
     return driver
 
 

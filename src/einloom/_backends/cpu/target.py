@@ -9,7 +9,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from einloom._errors import DeviceError
-from einloom._ir.dtypes import DType
+from einloom._storage.dtypes import DType
 
 _AVX2 = ("avx", "avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

@@ -1,1 +1,1 @@
-"""CUDA C for each kind of kernel, and the cuBLAS calls for products."""
+"""NVIDIA GPUs: `kernels` writes CUDA C and cuBLAS calls for the steps of a plan, and `runtime` launches them."""

@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from einloom._ir.dtypes import ALL, BFLOAT16, BOOL, FLOAT64, FLOATS, INTEGERS, Array, DType, convert
 from einloom._ops.threefry import rounds
+from einloom._storage.dtypes import ALL, BFLOAT16, BOOL, FLOAT64, FLOATS, INTEGERS, Array, DType, convert
 
 Lazy = Any  # an mx.array
 

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from einloom._backends.mlx.elementwise import Lazy, number
-from einloom._control.chunked_loss import chunk_losses
+from einloom._compiler.chunked_loss import chunk_losses
+from einloom._compiler.lowering.legalize import legalize
 from einloom._ir.builder import context, emit
-from einloom._ir.dtypes import FLOAT32, INT32, INTEGERS
 from einloom._ir.extents import lower_bound
 from einloom._ir.graph import Graph, Operation, Value
 from einloom._ir.primitive import Composite, Primitive
 from einloom._ir.types import TensorType
-from einloom._lowering.legalize import legalize
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import Attention
 from einloom._ops.layers import Normalize, Rope
 from einloom._passes.simplify import simplify, uniform_value
+from einloom._storage.dtypes import FLOAT32, INT32, INTEGERS
 
 Producers = Mapping[Value, Operation]
 

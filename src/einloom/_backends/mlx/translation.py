@@ -14,7 +14,6 @@ import mlx.core as mx
 from einloom._backends.mlx import fused
 from einloom._backends.mlx.elementwise import DTYPES, FUNCTIONS, Lazy, cast, number
 from einloom._ir.builder import bind_parameters
-from einloom._ir.dtypes import FLOATS, HALVES, INT64, DType
 from einloom._ir.extents import Binding, evaluate
 from einloom._ir.graph import Graph, Value
 from einloom._ops import elementwise as ew
@@ -25,6 +24,7 @@ from einloom._ops.indexing import Gather, Scatter, index_axes
 from einloom._ops.layers import Normalize
 from einloom._ops.reductions import CumulativeSum, Reduce, TopIndices, identity
 from einloom._ops.rules import other_axes
+from einloom._storage.dtypes import FLOATS, HALVES, INT64, DType
 
 Shape = tuple[int, ...]
 

@@ -1,0 +1,175 @@
+"""A graph compiled for a device. The rules of residency are here, once for all devices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from einloom._backends.residency import Allocation, Device, Resident, Runner, moved
+from einloom._backends.sections import Place, Stage, cut_into_stages
+from einloom._control.scan import Scan
+from einloom._errors import Error
+from einloom._ir.extents import Symbol, evaluate
+from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.types import bind_type
+from einloom._ops.mpi import MpiCall
+from einloom._storage.dtypes import INT64
+from einloom._storage.storage import Source, Storage
+
+
+class DeviceProgram:
+    def __init__(
+        self, device: Device, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int] = (), once: bool = False
+    ) -> None:
+        self.device, self.symbols = device, symbols
+        self.output_types = types_of(graph.outputs)
+        graph = device.simplify(graph)
+        self.inputs = graph.inputs
+        self.stages = cut_into_stages(graph, device)
+        self.has_collectives = any(isinstance(operation.primitive, MpiCall) for operation in graph.operations)
+        kept = set(graph.inputs) - {graph.inputs[position] for position in donated}
+        self.spendable = [[i for i in stage.dying if stage.graph.inputs[i] not in kept] for stage in self.stages]
+        self.compiled = [self._compile(stage, spendable, once) for stage, spendable in zip(self.stages, self.spendable)]
+
+    def _compile(self, stage: Stage, spendable: list[int], once: bool) -> Any:
+        if stage.place is Place.DEVICE:
+            return self.device.compile(stage.graph, self.symbols, spendable, once)
+        if stage.place is Place.LOOP:
+            return _Loop(self.device, stage.graph, self.symbols)
+        from einloom._backends.cpu.runtime.program import Compiled
+
+        return Compiled(stage.graph, self.symbols)
+
+    def arena_bytes(self, extents: tuple[int, ...]) -> int:
+        return max(int(compiled.arena_bytes(extents)) for compiled in self.compiled)
+
+    def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> DeviceCall:
+        return DeviceCall(self, arguments, extents)
+
+
+class DeviceCall:
+    """Each run reads the arguments afresh, and replaces what the results hold."""
+
+    def __init__(self, program: DeviceProgram, arguments: Sequence[Source], extents: tuple[int, ...]) -> None:
+        self._program, self._arguments, self._extents = program, arguments, extents
+        self._binding = dict(zip(program.symbols, extents))
+        self._stored = [self._resident(type_) for type_ in program.output_types]
+        self.results = [
+            Value(bind_type(type_, self._binding), None, own) for type_, own in zip(program.output_types, self._stored)
+        ]
+        self._last_runner: Runner | None = None
+        self._uploads: dict[Value, Allocation] = {}  # of operands that live elsewhere
+
+    def _resident(self, like: Any, allocation: Allocation | None = None) -> Resident:
+        shape = tuple(evaluate(extent, self._binding) for extent in like.shape)
+        return Resident(self._program.device, like.dtype, shape, allocation)
+
+    def run(self) -> None:
+        program = self._program
+        if not program.has_collectives and not any(math.prod(result.shape) for result in self._stored):
+            for result in self._stored:
+                result.hold(Allocation(program.device, None, 0))
+            return
+        values = dict(zip(program.inputs, self._arguments))
+        try:
+            self._run_stages(values)
+        except BaseException:
+            # The traceback keeps this call alive for as long as the caller keeps the error.
+            for upload in self._uploads.values():
+                upload.free()
+            values.clear()
+            self._uploads, self._last_runner = {}, None
+            raise
+
+    def _run_stages(self, values: dict[Value, Source]) -> None:
+        program, failure = self._program, None
+        for number, (stage, compiled) in enumerate(zip(program.stages, program.compiled)):
+            if stage.place is Place.DEVICE:
+                failure = self._run_on_device(number, values) or failure
+            else:
+                values.update(
+                    zip(stage.graph.outputs, _run(compiled, [values[v] for v in stage.graph.inputs], self._extents))
+                )
+            for position in stage.dying:
+                del values[stage.graph.inputs[position]]
+            if failure and not program.has_collectives:  # in which other ranks wait for this one
+                break
+        if failure:
+            for result in self._stored:
+                result.hold(None)
+            try:
+                raise failure
+            finally:
+                del failure  # or this frame and the error would keep each other, and the arguments, alive
+
+    def _run_on_device(self, number: int, values: dict[Value, Source]) -> Error | None:
+        program, graph = self._program, self._program.stages[number].graph
+        is_last = number == len(program.stages) - 1
+        runner = (is_last and self._last_runner) or program.compiled[number].runner(self._extents)
+        inputs = [self._allocation(value, values[value]) for value in graph.inputs]
+        outputs, failure = runner(inputs, self._spare(program.spendable[number], graph, values))
+        if is_last:
+            self._last_runner = runner  # so that a device can replay its work
+            for result, allocation in zip(self._stored, outputs):
+                result.hold(allocation)
+        else:
+            values.update((value, self._resident(value, own)) for value, own in zip(graph.outputs, outputs))
+        if len(program.stages) > 1:
+            self._uploads.clear()
+        return failure
+
+    def _is_here(self, source: Source) -> bool:
+        return isinstance(source, Resident) and source.device is self._program.device
+
+    def _allocation(self, value: Value, source: Any) -> Allocation:
+        if self._is_here(source):
+            allocation: Allocation = source.allocation()
+            return allocation
+        array = source.peek() if isinstance(source, Storage) else source
+        self._uploads[value] = self._program.device.upload(array, into=self._uploads.get(value))
+        return self._uploads[value]
+
+    def _spare(self, spendable: list[int], graph: Graph, values: dict[Value, Any]) -> Collection[int]:
+        sources = ((position, values[graph.inputs[position]]) for position in spendable)
+        return {position for position, source in sources if not self._is_here(source) or source.exclusive}
+
+
+def _run(compiled: Any, arguments: Sequence[Source], extents: tuple[int, ...]) -> list[Source]:
+    if isinstance(compiled, _Loop):
+        return compiled.run(arguments, extents)
+    call = compiled.prepare(arguments, extents)
+    call.run()
+    return [result.stored() for result in call.results]
+
+
+class _Loop:
+    """A scan whose body is a program of its own."""
+
+    def __init__(self, device: Device, graph: Graph, symbols: Sequence[Symbol]) -> None:
+        (self._operation,) = graph.operations
+        assert isinstance(self._operation.primitive, Scan)
+        self._scan, self._graph, self._symbols = self._operation.primitive, graph, symbols
+        self._device, self._state_size = device, 1 + len(self._operation.results)
+        self._body = DeviceProgram(device, self._scan.as_state_update(), symbols, range(self._state_size))
+
+    def arena_bytes(self, extents: tuple[int, ...]) -> int:
+        return self._body.arena_bytes(extents)
+
+    def run(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> list[Source]:
+        scan, binding, given = self._scan, dict(zip(self._symbols, extents)), dict(zip(self._graph.inputs, arguments))
+        sources = [given[value] if value.scope else value.stored() for value in self._operation.operands]
+        operands = list(map(self._kept, sources, self._operation.operands))
+        stacks = [bind_type(result.type, binding) for result in self._operation.results[scan.carries :]]
+        state: list[Source] = [np.zeros((), INT64), *operands[: scan.carries]]
+        state += [np.zeros(stack.shape, stack.dtype) for stack in stacks]
+        for _ in range(evaluate(scan.length, binding)):
+            state = _run(self._body, [*state, *operands[scan.carries :]], extents)
+        results = dict(zip(self._operation.results, state[1:]))
+        return [results[output] for output in self._graph.outputs]
+
+    def _kept(self, source: Source, value: Value) -> Source:
+        """On the device for all iterations, none of which may overwrite it."""
+        return moved(source if isinstance(source, Storage) else Storage(source), value.dtype, self._device).share()

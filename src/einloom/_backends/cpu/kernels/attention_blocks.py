@@ -1,0 +1,242 @@
+"""What attention's kernels share: finding their operands, and a block of query rows with its masked scores.
+
+Vectors run across the block's rows, so the softmax needs no sums within a vector, and K and V are the broadcast side
+of the register tile: they are read where they lie, whatever their strides.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from einloom._backends.cpu.kernels.calling import KernelCode, Resolve, scratch_bytes
+from einloom._backends.cpu.kernels.code import (
+    I1,
+    Condition,
+    Index,
+    Val,
+    Variable,
+    dot,
+    is_static,
+    larger,
+    product,
+    select,
+    smaller,
+    unravel,
+)
+from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, decode, widened
+from einloom._backends.cpu.kernels.functions import FUNCTIONS
+from einloom._backends.cpu.kernels.packing import pack_lines, transposed
+from einloom._backends.cpu.kernels.pairs import rows_per_word
+from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix, Tile
+from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.kernels import AttentionKernel, Ref
+from einloom._storage.dtypes import BOOL, INT64, DType
+
+KEY_BLOCK = 144
+_KEYS_AHEAD = 18
+
+
+def block_rows(target: Target, dtype: DType) -> int:
+    return max(target.panel_width(dtype), 32)
+
+
+def block_scratch(kernel: AttentionKernel, target: Target, size: Resolve, buffers: int) -> int:
+    """Room for `buffers` matrices of a block's rows by keys or features, and for the tables of a `RowBlock`."""
+    rows = block_rows(target, kernel.dtype)
+    side = max(size(kernel.dim), size(kernel.value_dim), KEY_BLOCK) + 2 * rows
+    return scratch_bytes(kernel.dtype, *[rows * side] * buffers) + scratch_bytes(INT64, *[rows] * 16)
+
+
+class Addressing:
+    def __init__(self, code: KernelCode, kernel: AttentionKernel) -> None:
+        self.code, self.kernel, self.dtype = code, kernel, kernel.dtype
+        self.keys, self.dim, self.value_dim = code.sizes([kernel.keys, kernel.dim, kernel.value_dim])
+        self.lanes = code.target.lanes(kernel.dtype)
+
+    def number(self, value: float, lanes: int = 1) -> Val:
+        return self.code.constant(value, IN_REGISTER[self.dtype], lanes)
+
+    def last_stride(self, ref: Ref) -> Index:
+        return self.code.size(ref.strides[-1])
+
+    def locate(self, ref: Ref, position: list[Index]) -> Pointer:
+        return self.code.pointer(ref).at(dot(position, self.code.sizes(ref.strides)))
+
+    def row_position(self, entry: list[Index], row: Index) -> list[Index]:
+        return entry + unravel(row, self.code.sizes(self.kernel.rows))
+
+    def by_keys(self, ref: Ref, entry: list[Index]) -> Matrix:
+        return Matrix(self.locate(ref, entry), *self.code.sizes(ref.strides[-2:]))
+
+    def limit(self, position: list[Index]) -> Any:
+        return larger(smaller(self.locate(self.kernel.limit, position).load(), self.keys), 0)
+
+    def prefetch(self, matrix: Matrix, key: Index, feature: Index, width: Index) -> None:
+        if isinstance(width, int) and width >= self.lanes and is_static(matrix.column_stride, 1):
+            for offset in range(0, width, CACHE_LINE // matrix.start.dtype.itemsize):
+                matrix.at(key, feature + offset).start.prefetch(level=2)
+
+    def biased(self, scores: Val, bias: Val) -> Any:
+        return select(bias, scores, -math.inf) if bias.kind == I1 else scores + widened(bias, self.dtype)
+
+
+def finish(peak: Val, mass: Val) -> tuple[Val, Val]:
+    """What to multiply a row's sum by, and its logsumexp. A row that saw nothing gives zeros."""
+    mass = select(mass.equals(0), 1, mass)
+    return 1 / mass, select(abs(peak) < math.inf, peak, 0) + FUNCTIONS["log"](mass)
+
+
+def shift_for(peak: Val) -> Any:
+    """What to subtract from scores before `exp`."""
+    return select(peak > -math.inf, peak, 0)
+
+
+class RowBlock(Addressing):
+    """A block of query rows as the lanes of `[keys or features, height]` matrices. Spare lanes see no keys."""
+
+    def __init__(self, code: KernelCode, kernel: AttentionKernel) -> None:
+        super().__init__(code, kernel)
+        self.height, self.width = block_rows(code.target, self.dtype), code.target.panel_width(self.dtype)
+        self.tile = code.target.tile_rows
+        self._limits, self._segments = code.scratch(INT64, self.height), code.scratch(INT64, self.height)
+        self._visible = code.scratch(self.dtype, self.height)
+        self._bias_rows = code.scratch(INT64, self.height)
+        self.queries, self.scores = self.matrix(self.dim), self.matrix(KEY_BLOCK)
+
+    def matrix(self, rows: Index) -> Matrix:
+        return Matrix(self.code.scratch(self.dtype, (rows + self.tile) * self.height), self.height, 1)
+
+    def begin(self, entry: list[Index], first: Index) -> None:
+        code, kernel = self.code, self.kernel
+        self.entry, self.first = entry, first
+        self.count = smaller(product(code.sizes(kernel.rows)) - first, self.height)
+        shortest, longest = Variable(code.index(self.keys)), Variable(code.index(0))
+        for lane in code.range(0, self.height):
+            position = self.position(lane)
+            for ref, features in ((kernel.q, self.dim), (kernel.output, self.value_dim)):
+                self.prefetch(Matrix(self.locate(ref, position), 0, self.last_stride(ref)), 0, 0, features)
+            limit = select(lane < self.count, self.limit(position), 0)
+            self._limits.at(lane).store(limit)
+            shortest.set(smaller(shortest.get(), limit))
+            longest.set(larger(longest.get(), limit))
+            if kernel.segments is not None:
+                self._segments.at(lane).store(self.locate(kernel.segments[0], position).load())
+            if kernel.bias is not None:
+                self._bias_rows.at(lane).store(code.index(dot(position, code.sizes(kernel.bias.strides))))
+        self._shortest, self._longest = shortest.get(), longest.get()
+        self.gather(kernel.q, self.queries, self.dim)
+        for place in self.vectors(self.queries, self.dim) if self.queries.start.dtype == self.dtype else ():
+            place.store(place.load(self.lanes) * kernel.scale)
+
+    def position(self, lane: Index) -> list[Index]:
+        return self.row_position(self.entry, self.first + smaller(lane, self.count - 1))
+
+    def gather(self, ref: Ref, target: Matrix, features: Index) -> None:
+        def line(lane: Index) -> Pointer:
+            return self.locate(ref, self.position(lane))
+
+        pack_lines(self.code, target.start, self.height, line, features, self.last_stride(ref))
+
+    def scatter(self, source: Matrix, factors: Pointer | None, ref: Ref, features: Index) -> None:
+        """Write each lane, times its factor or else the scale, to its row."""
+        stride, side = self.last_stride(ref), min(self.lanes, 8)
+        for lane in self.code.range(0, self.count, side):
+            rows = [self.locate(ref, self.position(lane + i)) for i in range(side)]
+            factor = self.kernel.scale if factors is None else factors.at(lane).load(side)
+            for feature, width in self.code.spans(features, [side, 1]):
+                square = [source.at(feature + i, lane).start.load(side) * factor for i in range(width)]
+                values = transposed(square) if width > 1 else [square[0].lane(i) for i in range(side)]
+                # Backwards, since spare lanes have the address of the last row.
+                for row, value in zip(rows[::-1], values[::-1]):
+                    row.at(feature * stride).store(value, stride)
+
+    def vectors(self, matrix: Matrix, rows: Index) -> Iterator[Pointer]:
+        for offset in self.code.range(0, rows * self.height, self.lanes):
+            yield matrix.start.at(offset)
+
+    def multiply(self, left: Matrix, rows: Index, depth: Index, right: Matrix, result: Matrix, *, add: bool) -> None:
+        """`result[:rows] (+)= left[:rows, :depth] @ right[:depth]`."""
+        paired = rows_per_word(right.start.dtype)
+        whole = rows - rows % self.tile if isinstance(rows, int) else rows
+        rest = [(whole, rows % self.tile)] if isinstance(rows, int) and rows % self.tile else []
+        for row, valid in chain(self.code.blocks(0, whole, self.tile), rest):
+            height = valid if isinstance(valid, int) else self.tile
+            for lane in self.code.range(0, self.height, self.width):
+                panel, target = right.at(0, lane * paired).start, result.at(row, lane)
+                tile = Tile(left.at(row), height, valid, [panel], self.height, depth, target, add)
+                tile._replace(in_pairs=paired > 1).multiply(self.code)
+
+    def key_blocks(self) -> Iterator[tuple[Index, Index]]:
+        """Each block of keys that some row sees, with its masked scores in `self.scores`."""
+        keys, values = self.by_keys(self.kernel.k, self.entry), self.by_keys(self.kernel.v, self.entry)
+        for start, count in self.code.blocks(*self._keys_in_reach(), KEY_BLOCK):
+            for key, valid in self.code.blocks(0, count, self.tile):
+                # Rows of one head may lie far apart, where the CPU's own prefetcher does not follow.
+                for i in self.code.range(0, self.tile):
+                    self.prefetch(keys, start + key + i + _KEYS_AHEAD, 0, self.dim)
+                    self.prefetch(values, start + key + i, 0, self.value_dim)
+                self.multiply(keys.at(start + key), valid, self.dim, self.queries, self.scores.at(key), add=False)
+            self._mask(start, count)
+            yield start, count
+
+    def _key_segments(self, key: Index, lanes: int = 1) -> Val:
+        assert self.kernel.segments is not None
+        of_keys = self.kernel.segments[1]
+        return self.locate(of_keys, [*self.entry, key]).load(lanes, self.last_stride(of_keys))
+
+    def _keys_in_reach(self) -> tuple[Index, Index]:
+        """With segments, only from the first key to the last whose segment lies between those of the rows."""
+        if self.kernel.segments is None:
+            return 0, self._longest
+        code, own = self.code, self._segments.load(self.height)
+        lowest, highest = self._lowest, self._highest = own.fold(smaller), own.fold(larger)
+        first, stop = Variable(code.index(self._longest)), Variable(code.index(0))
+        for key, width in code.spans(self._longest, [8, 1]):
+            segments = self._key_segments(key, width)
+            inside, keys = (segments >= lowest) & (segments <= highest), code.lane_numbers(width) + key
+            for _ in code.when(inside.fold(lambda a, b: a | b)):
+                first.set(smaller(first.get(), select(inside, keys, self._longest).fold(smaller)))
+                stop.set(select(inside, keys + 1, 0).fold(larger))
+        return first.get(), stop.get()
+
+    def _mask(self, start: Index, count: Index) -> None:
+        code, kernel, lanes = self.code, self.kernel, self.lanes
+        # Limits relative to the block are small, so they compare exactly as floats, in one vector.
+        for lane in code.range(0, self.height, lanes):
+            visible = smaller(larger(self._limits.at(lane).load(lanes) - start, 0), KEY_BLOCK)
+            self._visible.at(lane).store(visible.convert("trunc", "i32").convert("sitofp", IN_REGISTER[self.dtype]))
+        plain = kernel.bias is None and kernel.segments is None
+        for key in code.range(larger(self._shortest - start, 0) if plain else 0, count):
+            for _ in code.when(True if plain else self._changes_scores_of(start + key)):
+                for lane in code.range(0, self.height, lanes):
+                    place = self.scores.at(key, lane).start
+                    scores = place.load(lanes)
+                    if kernel.bias is not None:
+                        scores = self.biased(scores, self._bias(kernel.bias, start + key, lane))
+                    seen = code.index(key).convert("sitofp", scores.kind) < self._visible.at(lane).load(lanes)
+                    if kernel.segments is not None:
+                        seen &= self._segments.at(lane).load(lanes).equals(self._key_segments(start + key))
+                    place.store(select(seen, scores, -math.inf))
+
+    def _changes_scores_of(self, key: Index) -> Condition:
+        """False where all rows are known to see the key as it is, which is the rule with padding and packed texts."""
+        bias, changes = self.kernel.bias, self._shortest <= key
+        if bias is not None:
+            if bias.dtype != BOOL or not self._same_for_rows(bias):
+                return True
+            changes |= ~self._bias(bias, key, 0)
+        if self.kernel.segments is not None:
+            changes |= self._lowest.differs(self._highest) | self._lowest.differs(self._key_segments(key))
+        return changes
+
+    def _same_for_rows(self, bias: Ref) -> bool:
+        return all(stride == 0 for stride in bias.strides[len(self.entry) : -1])
+
+    def _bias(self, bias: Ref, key: Index, lane: Index) -> Val:
+        column = self.code.pointer(bias).at(key * self.last_stride(bias))
+        lanes = 1 if self._same_for_rows(bias) else self.lanes
+        rows = [column.at(self._bias_rows.at(lane + i).load()) for i in range(lanes)]
+        return decode(self.code.vector([row.load_bits() for row in rows]), bias.dtype)

@@ -1,0 +1,111 @@
+"""Attention's backward pass, which rebuilds each block of weights from the saved logsumexp.
+
+A task owns whole heads of K and V, so their gradients add up in a fixed order and without atomics.
+"""
+
+from __future__ import annotations
+
+import math
+
+from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, RowBlock, block_scratch
+from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
+from einloom._backends.cpu.kernels.code import Index, Variable, ceil_divide, product, select, unravel
+from einloom._backends.cpu.kernels.elements import Pointer
+from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
+from einloom._backends.cpu.kernels.packing import pack_matrix
+from einloom._backends.cpu.kernels.tiles import Matrix, Tile
+from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.kernels import AttentionKernel
+
+
+def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
+    entries, rows = math.prod(map(size, kernel.shared)), math.prod(map(size, kernel.rows))
+    cost = entries * (rows + 8) * (size(kernel.keys) + 8) * (size(kernel.dim) + size(kernel.value_dim) + 32) // 4
+    return Demand(entries, cost, block_scratch(kernel, target, size, 10))
+
+
+def generate(code: KernelCode, kernel: AttentionKernel) -> None:
+    shared, backward = code.sizes(kernel.shared), _Backward(code, kernel)
+    for unit in code.range(*code.share(product(shared))):
+        backward.run(unravel(unit, shared))
+
+
+class _Backward(RowBlock):
+    def __init__(self, code: KernelCode, kernel: AttentionKernel) -> None:
+        super().__init__(code, kernel)
+        assert kernel.gradients is not None and kernel.logsumexp is not None
+        self._cotangent, self._dq, self._dk, self._dv = kernel.gradients
+        self._logsumexp = kernel.logsumexp
+        self._seeds, self._outputs = self.matrix(self.value_dim), self.matrix(self.value_dim)
+        self._of_queries, self._of_scores = self.matrix(self.dim), self.matrix(KEY_BLOCK)
+        self._query_rows, self._seed_rows = [
+            code.scratch(self.dtype, ceil_divide(features, self.width) * self.width * self.height)
+            for features in (self.dim, self.value_dim)
+        ]
+        self._shifts, self._drifts = code.scratch(self.dtype, self.height), code.scratch(self.dtype, self.height)
+        self._tile_sums = Matrix(code.scratch(self.dtype, self.tile * self.width), self.width, 1)
+
+    def run(self, entry: list[Index]) -> None:
+        code, kernel = self.code, self.kernel
+        of_keys, of_values = self.by_keys(self._dk, entry), self.by_keys(self._dv, entry)
+        for gradient, features in ((of_keys, self.dim), (of_values, self.value_dim)):
+            for key in code.range(0, self.keys):
+                for feature, width in code.spans(features, [self.lanes, 1]):
+                    gradient.at(key, feature).start.store(self.number(0, width), gradient.column_stride)
+        keys, values = self.by_keys(kernel.k, entry), self.by_keys(kernel.v, entry)
+        rows = code.range(0, product(code.sizes(kernel.rows)), self.height)
+        for first in (first for first in rows for _ in code.when(code.is_wanted())):
+            self.begin(entry, first)
+            self._prepare()
+            for start, count in self.key_blocks():
+                self.multiply(values.at(start), count, self.value_dim, self._seeds, self._of_scores, add=False)
+                self._through_softmax(count)
+                self.multiply(keys.at(start).transposed, self.dim, count, self._of_scores, self._of_queries, add=True)
+                self._add_over_rows(self.scores, count, self._seed_rows, self.value_dim, of_values.at(start))
+                self._add_over_rows(self._of_scores, count, self._query_rows, self.dim, of_keys.at(start))
+            self.scatter(self._of_queries, None, self._dq, self.dim)
+
+    def _prepare(self) -> None:
+        code, lanes = self.code, self.lanes
+        self.gather(self._cotangent, self._seeds, self.value_dim)
+        self.gather(self.kernel.output, self._outputs, self.value_dim)
+        for lane in code.range(0, self.height):
+            self._shifts.at(lane).store(self.locate(self._logsumexp, self.position(lane)).load())
+        for lane in code.range(0, self.height, lanes):
+            drift = Variable(self.number(0, lanes))
+            for feature in code.range(0, self.value_dim):
+                seed, output = [matrix.at(feature, lane).start.load(lanes) for matrix in (self._seeds, self._outputs)]
+                drift.set(fma(seed, output, drift.get()))
+            self._drifts.at(lane).store(drift.get())
+        for place in self.vectors(self._of_queries, self.dim + self.tile):
+            place.store(self.number(0, lanes))
+        for source, panels, features in (
+            (self.queries, self._query_rows, self.dim),
+            (self._seeds, self._seed_rows, self.value_dim),
+        ):
+            pack_matrix(code, panels, self.width, source.transposed, self.height, features, self.width * self.height)
+
+    def _through_softmax(self, count: Index) -> None:
+        """Scores become weights, and the weights' cotangents become the scores'."""
+        lanes = self.lanes
+        for key in self.code.range(0, count):
+            for lane in self.code.range(0, self.height, lanes):
+                scores, cotangents = self.scores.at(key, lane).start, self._of_scores.at(key, lane).start
+                weights = exp_of_negative(scores.load(lanes) - self._shifts.at(lane).load(lanes))
+                scores.store(weights)
+                change = cotangents.load(lanes) - self._drifts.at(lane).load(lanes)
+                cotangents.store(select(weights.equals(0), 0, weights * change))
+
+    def _add_over_rows(self, per_pair: Matrix, count: Index, panels: Pointer, features: Index, result: Matrix) -> None:
+        """`result[:count, :features] += per_pair[:count] @ panels`, summing over the block's rows."""
+        code, sums = self.code, self._tile_sums
+        for key, valid in code.blocks(0, count, self.tile):
+            for first, columns in code.blocks(0, features, self.width):
+                panel = panels.at(first * self.height)
+                Tile(per_pair.at(key), self.tile, self.tile, [panel], self.width, self.count, sums, False).multiply(
+                    code
+                )
+                for row in code.range(0, valid):
+                    for column, width in code.spans(columns, [self.width, 1]):
+                        place, stride = result.at(key + row, first + column).start, result.column_stride
+                        place.store(place.load(width, stride) + sums.at(row, column).start.load(width), stride)

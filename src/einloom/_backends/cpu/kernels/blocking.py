@@ -1,0 +1,105 @@
+"""How a product is cut into register tiles and cache blocks."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from einloom._backends.cpu.kernels.code import Index, ceil_divide, larger, select, smaller
+from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.kernels import Factors, ProductKernel
+from einloom._storage.block_formats import BLOCK
+from einloom._storage.dtypes import FLOAT32
+
+STREAMED_ROWS = 24
+STREAMS = 4
+STRIP_LANES = 8  # a packed strip of the left operand has its rows as the lanes of one panel
+_FEWEST_ROWS, _MOST_ROWS = 96, 576  # that a block may have, if there are that many
+_SLICE_ROWS, _MOST_SLICES = 32, 16
+_BLOCK_BYTES = 224 << 10
+
+
+class _Limits(NamedTuple):
+    depth: int
+    columns: int
+    bytes: int  # of packed panels, which share L2 with what streams past
+
+
+class Blocking(NamedTuple):
+    """Computed alike from ints, for the demand, and from run-time values, in the kernel."""
+
+    tile_rows: int
+    width: int
+    panels: Any
+    rows: Any  # in a block
+    row_blocks: Any
+    depths: list[Any]  # of a block, for each product
+    depth_blocks: Any
+    block_panels: Any
+    result_rows: Any  # how many rows of partial results are alive at once
+    result_columns: Any
+    slices: Any  # of a panel's rows, so that tasks get equal shares however few the panels are
+
+    def scratch_parts(self, depth: Any) -> tuple[Any, Any, Any]:
+        """Elements for one product's packed block, packed strip and partial results."""
+        return depth * self.block_panels * self.width, depth * STRIP_LANES, self.result_rows * self.result_columns
+
+
+def is_narrow(kernel: ProductKernel, target: Target) -> bool:
+    """Whether one vector holds a whole row of the result, as for a low-rank adapter."""
+    fits = isinstance(kernel.n, int) and kernel.n <= target.lanes(kernel.dtype)
+    return fits and all(factors.right.panel_axis is None for factors in kernel.products)
+
+
+def in_pairs(kernel: ProductKernel, factors: Factors, target: Target) -> bool:
+    """Whether the CPU's bfloat16 instruction does it."""
+    return factors.in_bfloat16 and kernel.dtype == FLOAT32 and target.multiplies_bfloat16
+
+
+def packs_left(kernel: ProductKernel, factors: Factors, target: Target) -> bool:
+    if in_pairs(kernel, factors, target):
+        return factors.left.strides[-1] != 1
+    direct = factors.left.dtype == kernel.dtype and factors.left.strides[-1] in (0, 1)
+    return not direct and not is_narrow(kernel, target)
+
+
+def in_integers(factors: Factors) -> bool:
+    """A quantised weight that is read transposed has its blocks along the columns, and is dequantised instead."""
+    return factors.right.format is not None and factors.right.panel_axis == len(factors.right.strides) - 1
+
+
+def _limits(kernel: ProductKernel, target: Target) -> _Limits:
+    if any(factors.left.strides[-1] not in (0, 1) for factors in kernel.products):
+        # A transposed strip is gathered again for each block, so blocks are wide and shallow.
+        return _Limits(320, 512, target.l2_bytes * 5 // 8)
+    if any(map(in_integers, kernel.products)):
+        return _Limits(3072, 256, 4 * _BLOCK_BYTES)  # as if its bytes were floats
+    return _Limits(768, 256, _BLOCK_BYTES)  # a strip this deep fits in L1
+
+
+def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, depths: list[Index]) -> Blocking:
+    tile, width = target.tile_rows, target.panel_width(kernel.dtype)
+    if is_narrow(kernel, target):
+        tile, width = STRIP_LANES, target.lanes(kernel.dtype)
+    limits, panels = _limits(kernel, target), ceil_divide(n, width)
+    # Few panels are hard to share among threads, and cheap to pack, so they take fewer rows at a time.
+    # So do integer products, since each task quantises all of its rows.
+    most_rows = _FEWEST_ROWS if any(map(in_integers, kernel.products)) else _MOST_ROWS
+    row_blocks = larger(ceil_divide(m, smaller(larger(panels * (2 * width), _FEWEST_ROWS), most_rows)), 1)
+    rows = larger(ceil_divide(ceil_divide(m, row_blocks), tile), 1) * tile
+    deepest: Index = 1
+    for depth in depths:
+        deepest = larger(deepest, depth)
+    halved = 2 if all(in_pairs(kernel, factors, target) for factors in kernel.products) else 1
+    depth_blocks = ceil_divide(deepest, limits.depth * halved)
+    # Whole panels deep, since a packed weight that is read transposed is contiguous only within one,
+    # and whole blocks of a quantised one.
+    step = max(target.panel_width(kernel.dtype), BLOCK)
+    block_depths = [larger(ceil_divide(ceil_divide(depth, depth_blocks), step), 1) * step for depth in depths]
+    fitting = limits.bytes * halved // (sum(block_depths) * (width * kernel.dtype.itemsize))
+    block_panels = larger(smaller(smaller(fitting, limits.columns // width), panels), 1)
+    block_panels = select(m <= STREAMED_ROWS, ceil_divide(block_panels, STREAMS) * STREAMS, block_panels)
+    result_rows = larger(select(depth_blocks > 1, rows, tile), STREAMED_ROWS)
+    result_columns = ceil_divide(block_panels, STREAMS) * (STREAMS * width)
+    sizes = panels, rows, ceil_divide(m, rows), block_depths, depth_blocks, block_panels, result_rows, result_columns
+    slices = 1 if any(map(in_integers, kernel.products)) else larger(smaller(rows // _SLICE_ROWS, _MOST_SLICES), 1)
+    return Blocking(tile, width, *sizes, slices)

@@ -1,0 +1,62 @@
+"""Which generator writes which kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from einloom._backends.cpu.kernels import (
+    attention,
+    attention_decoding,
+    attention_gradient,
+    collectives,
+    loops,
+    packing,
+    products,
+    rows,
+)
+from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
+from einloom._backends.cpu.kernels.code import module_text
+from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.kernels import (
+    AttentionKernel,
+    CollectiveKernel,
+    Kernel,
+    LoopKernel,
+    MergeKernel,
+    PackKernel,
+    ProductKernel,
+    RowKernel,
+)
+
+
+class _Generator(NamedTuple):
+    generate: Callable[[KernelCode, Any], None]
+    demand: Callable[[Any, Target, Resolve], Demand]
+
+
+_GENERATORS = {
+    LoopKernel: _Generator(loops.generate, loops.demand),
+    ProductKernel: _Generator(products.generate, products.demand),
+    PackKernel: _Generator(packing.generate, packing.demand),
+    AttentionKernel: _Generator(attention.generate, attention.demand),
+    MergeKernel: _Generator(attention_decoding.generate_merging, attention_decoding.merging_demand),
+    CollectiveKernel: _Generator(collectives.generate, collectives.demand),
+    RowKernel: _Generator(rows.generate, rows.demand),
+}
+
+
+def _generator(kernel: Kernel) -> _Generator:
+    if isinstance(kernel, AttentionKernel) and kernel.gradients is not None:
+        return _Generator(attention_gradient.generate, attention_gradient.demand)
+    return _GENERATORS[type(kernel)]
+
+
+def kernel_text(kernel: Kernel, target: Target) -> str:
+    code = KernelCode(target)
+    _generator(kernel).generate(code, kernel)
+    return module_text([code])
+
+
+def demand_of(kernel: Kernel, target: Target, size: Resolve) -> Demand:
+    return _generator(kernel).demand(kernel, target, size)

@@ -1,0 +1,120 @@
+"""Elementwise loops and reductions, with any number of passes over each row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
+from einloom._backends.cpu.kernels.code import Index, Val, Variable, ceil_divide, fitting, product, smaller
+from einloom._backends.cpu.kernels.elements import IN_REGISTER, convert, rounded
+from einloom._backends.cpu.kernels.functions import maximum, minimum
+from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
+from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.kernels import LoopKernel, Term
+from einloom._ops.reductions import accumulator, identity
+from einloom._storage import dtypes
+from einloom._storage.dtypes import DType
+
+_COMBINE: dict[object, Callable[[Val, Val], Val]] = {"sum": lambda a, b: a + b, "max": maximum, "min": minimum}
+
+
+def _chunk(kernel: LoopKernel) -> int:
+    """Elements of the last kept axis in a unit of work. Fixed, so that vectors start where they would on one thread."""
+    return 1 if kernel.along_rows else 32 if kernel.reduced else 1024
+
+
+def demand(kernel: LoopKernel, _: Target, size: Resolve) -> Demand:
+    *outer, last = kept = [size(extent) for extent in kernel.kept]
+    elements = math.prod(kept) * max(math.prod(map(size, kernel.reduced)), 1)
+    return Demand(math.prod(outer) * -(-last // _chunk(kernel)), int(elements * cycles_per_element(kernel.body)))
+
+
+def generate(code: KernelCode, kernel: LoopKernel) -> None:
+    *outer, last = code.sizes(kernel.kept)
+    chunk, widths = _chunk(kernel), _widths(kernel, code.target)
+    grid = [*outer, ceil_divide(last, chunk)]
+    if kernel.along_rows or (isinstance(last, int) and last <= chunk):
+        # A unit is a whole row, so runs can follow the axis before it.
+        rows = code.sizes(kernel.kept) if kernel.along_rows else outer or [1]
+        for indices, start, stop in code.runs(*code.share(product(rows)), rows):
+            for row in code.range(start, stop):
+                if kernel.along_rows:
+                    _Row(code, kernel, [*indices, row], 1, widths).run()
+                    continue
+                for column, lanes in code.spans(last, widths):
+                    _Row(code, kernel, [*[*indices, row][: len(outer)], column], lanes, widths).run()
+        return
+    for indices, start, stop in code.runs(*code.share(product(grid)), grid):
+        for column, lanes in code.spans(smaller(stop * chunk, last) - start * chunk, fitting(widths, last)):
+            _Row(code, kernel, [*indices, start * chunk + column], lanes, widths).run()
+
+
+def _widths(kernel: LoopKernel, target: Target) -> list[int]:
+    lanes = target.lanes(dtypes.FLOAT32)
+    light = cycles_per_element(kernel.body) < 8
+    return [min(2 * lanes, 32) if light else lanes, 4, 1]
+
+
+class _Row:
+    """The work for one position on the kept axes, or for `lanes` neighbouring ones."""
+
+    def __init__(self, code: KernelCode, kernel: LoopKernel, kept: list[Index], lanes: int, widths: list[int]) -> None:
+        self._code, self._kernel, self._kept, self._lanes, self._widths = code, kernel, kept, lanes, widths
+        self._terms = kernel.body.terms
+        position = [*kept, *[0] * len(kernel.reduced)]
+        self._row = Evaluation(code, kernel.body, position, len(kept) - 1, lanes, lambda _: None)
+
+    def run(self) -> None:
+        passes = self._kernel.body.passes()
+        for done in range(max(passes) + 1):
+            ready = [number for number, term in enumerate(self._terms) if passes[number] == done]
+            if done:
+                self._reduce([number for number in ready if self._terms[number].operation == "reduce"])
+            for number in ready:
+                if self._terms[number].per_row:
+                    self._row.value(number)
+        stores = self._kernel.body.stores
+        if full := [store for store in stores if not store.per_row]:
+            for evaluation, _ in self._elements():
+                evaluation.store(full)
+        self._row.store([store for store in stores if store.per_row])
+
+    def _elements(self) -> Iterator[tuple[Evaluation, int]]:
+        code, body, sizes = self._code, self._kernel.body, self._code.sizes(self._kernel.reduced)
+        known = self._row.values.get
+        if not self._kernel.along_rows:
+            for indices in code.grid(sizes):
+                yield Evaluation(code, body, self._kept + indices, len(self._kept) - 1, self._lanes, known), self._lanes
+            return
+        for indices in code.grid(sizes[:-1]):
+            for last, lanes in code.spans(sizes[-1], self._widths):
+                position = [*self._kept, *indices, last]
+                yield Evaluation(code, body, position, len(position) - 1, lanes, known), lanes
+
+    def _reduce(self, numbers: list[int]) -> None:
+        terms = {number: self._terms[number] for number in numbers}
+        widths = [self._lanes]
+        if self._kernel.along_rows:
+            widths = list(fitting(self._widths, self._code.size(self._kernel.reduced[-1])))
+        totals = {(n, lanes): Variable(self._identity(term, lanes)) for n, term in terms.items() for lanes in widths}
+        for evaluation, lanes in self._elements():
+            for number, term in terms.items():
+                element = convert(evaluation.value(term.operands[0]), term.dtype, _running_dtype(term))
+                totals[number, lanes].set(_COMBINE[term.detail[0]](totals[number, lanes].get(), element))
+        for number, term in terms.items():
+            combine = _COMBINE[term.detail[0]]
+            result = totals[number, widths[0]].get().fold(combine, self._lanes)
+            for lanes in widths[1:]:
+                result = combine(result, totals[number, lanes].get().fold(combine))
+            narrowed = convert(result, dtypes.arithmetic(_running_dtype(term)), dtypes.arithmetic(term.dtype))
+            self._row.values[number] = rounded(narrowed, term.dtype)
+
+    def _identity(self, term: Term, lanes: int) -> Val:
+        kind: Any = term.detail[0]
+        return self._code.constant(identity(kind, term.dtype), IN_REGISTER[_running_dtype(term)], lanes)
+
+
+def _running_dtype(term: Term) -> DType:
+    return accumulator(term.dtype) if term.detail[0] == "sum" else term.dtype

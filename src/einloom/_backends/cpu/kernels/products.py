@@ -1,0 +1,374 @@
+"""Matrix products with a fused epilogue.
+
+With many rows, a block of the right operand is packed into panels that stay in the L2 cache, and strips of the left
+operand sweep it from L1. With few rows the time goes into reading the weight, so it is streamed straight from its
+stored panels, several at once. Both add in the same order, so a row's result does not depend on the other rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from einloom._backends.cpu.kernels.blocking import (
+    STREAMED_ROWS,
+    STREAMS,
+    STRIP_LANES,
+    Blocking,
+    in_integers,
+    in_pairs,
+    packs_left,
+    plan_blocking,
+)
+from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
+from einloom._backends.cpu.kernels.code import (
+    Condition,
+    Index,
+    Val,
+    Variable,
+    ceil_divide,
+    dot,
+    fitting,
+    is_static,
+    larger,
+    product,
+    select,
+    smaller,
+)
+from einloom._backends.cpu.kernels.elements import Pointer
+from einloom._backends.cpu.kernels.packing import (
+    copy_words,
+    pack_lines,
+    pack_matrix,
+    pack_rows,
+    rows_in_words,
+    widen_panel,
+)
+from einloom._backends.cpu.kernels.pairs import rows_per_word
+from einloom._backends.cpu.kernels.quantised_products import ACTIVATION_BYTES, Activations, QuantisedProduct
+from einloom._backends.cpu.kernels.quantised_weights import QuantisedWeights
+from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
+from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix, Prefetch, Tile
+from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.kernels import ProductKernel, Ref, Size
+from einloom._storage.block_formats import BLOCK, WORD_BYTES
+from einloom._storage.dtypes import BFLOAT16, INT32
+
+_LOOK_AHEAD_BYTES = 1024
+_SHORT_TILE = 4
+
+
+def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
+    m, n, entries = size(kernel.m), size(kernel.n), math.prod(map(size, kernel.batch))
+    depths = [size(factors.k) for factors in kernel.products]
+    blocking = plan_blocking(kernel, target, m, n, [*depths])
+    parts = [part for depth in blocking.depths for part in blocking.scratch_parts(depth)]
+    parts += [
+        blocking.rows * depth // BLOCK * ACTIVATION_BYTES // 4
+        for depth, own in zip(depths, kernel.products)
+        if in_integers(own)
+    ]
+    cost = (
+        entries * n * (sum(depths) * (m + 6) / (2 * target.lanes(kernel.dtype)) + m * cycles_per_element(kernel.body))
+    )
+    units = entries * blocking.row_blocks * blocking.panels * blocking.slices
+    return Demand(units, int(cost), scratch_bytes(kernel.dtype, *parts), m <= STREAMED_ROWS)
+
+
+def generate(code: KernelCode, kernel: ProductKernel) -> None:
+    m, n, batch = code.size(kernel.m), code.size(kernel.n), code.sizes(kernel.batch)
+    blocking = plan_blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
+    quantised: dict[tuple[Ref, Size, str], Activations] = {}  # products of the same rows share them
+    products = [_Product(code, kernel, blocking, number, quantised) for number in range(len(kernel.products))]
+    streamed: Condition = m <= STREAMED_ROWS if all(p.packed_across for p in products) else False
+    grid = [*batch, blocking.row_blocks, blocking.panels * blocking.slices]
+    for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
+        top = row_block * blocking.rows
+        height = m if is_static(blocking.row_blocks, 1) else smaller(m - top, blocking.rows)
+        for (ref, _, _), activations in quantised.items():
+            activations.fill(_matrix(code, ref, entry).at(top), height)
+        for panel, panels, first, rows in _pieces(code, blocking, start, stop, height, streamed):
+            left = panel * blocking.width
+            block = _Block(entry, top + first, rows, panel, panels, left, smaller(panels * blocking.width, n - left))
+            _compute_block(code, kernel, blocking, products, block, streamed)
+
+
+def _pieces(
+    code: KernelCode, blocking: Blocking, start: Index, stop: Index, height: Index, streamed: Condition
+) -> Iterator[tuple[Index, Index, Index, Index]]:
+    """The first panel, the panels, the first row and the rows of each block. At its ends a task may share a panel."""
+    slices, tiles, position = blocking.slices, ceil_divide(height, blocking.tile_rows), Variable(code.index(start))
+    for _ in code.repeat_while(lambda: position.get() < stop):
+        panel, first, left = position.get() // slices, position.get() % slices, stop - position.get()
+        last, whole = smaller(first + left, slices), select(first > 0, 1, larger(left // slices, 1))
+        even = ceil_divide(whole, ceil_divide(whole, blocking.block_panels))
+        panels = select(streamed, smaller(whole, blocking.block_panels), even)
+        position.set(position.get() + panels * (last - first))
+        top, bottom = [smaller(tiles * edge // slices * blocking.tile_rows, height) for edge in (first, last)]
+        yield (panel, panels, 0, height) if is_static(slices, 1) else (panel, panels, top, bottom - top)
+
+
+class _Block(NamedTuple):
+    entry: list[Index]
+    top: Index
+    height: Index
+    panel: Index
+    panels: Index
+    left: Index
+    columns: Index
+
+
+def _compute_block(
+    code: KernelCode,
+    kernel: ProductKernel,
+    blocking: Blocking,
+    products: list[_Product],
+    block: _Block,
+    streamed: Condition,
+) -> None:
+    rounds = select(streamed, 1, blocking.depth_blocks)
+    for layer in code.range(0, rounds):
+        for _ in code.when(~streamed if isinstance(streamed, Val) else not streamed):
+            for item in products:
+                item.pack_block(block, layer)
+        for row, rows in code.blocks(0, block.height, select(streamed, STREAMED_ROWS, blocking.tile_rows)):
+            results = [item.results.at(select(rounds > 1, row, 0)) for item in products]
+            _prefetch_epilogue(code, kernel, block, row, rows)
+            for streaming in code.branches(streamed):
+                for item, result in zip(products, results):
+                    if streaming:
+                        item.stream(block, result)
+                    else:
+                        item.sweep(block, layer, row, rows, result)
+            for _ in code.when(layer + 1 >= rounds):
+                _epilogue(code, kernel, block, row, rows, results)
+
+
+def _epilogue(
+    code: KernelCode, kernel: ProductKernel, block: _Block, first: Index, rows: Index, results: list[Matrix]
+) -> None:
+    lanes = code.target.lanes(kernel.dtype)
+    widths = fitting([lanes, 4, 1] if lanes > 4 else [lanes, 1], code.size(kernel.n))
+    terms: Any = kernel.body.terms
+    for row in code.range(0, rows):
+        for column, width in code.spans(block.columns, widths):
+            position = [*block.entry, block.top + first + row, block.left + column]
+            sums = [result.at(row, column).start.load(width) for result in results]
+            supplied = {i: sums[term.detail[0]] for i, term in enumerate(terms) if term.operation == "product"}
+            Evaluation(code, kernel.body, position, len(position) - 1, width, supplied.get).store(kernel.body.stores)
+
+
+def _prefetch_epilogue(code: KernelCode, kernel: ProductKernel, block: _Block, first: Index, rows: Index) -> None:
+    details: list[Any] = [term.detail[0] for term in kernel.body.terms if term.operation == "load"]
+    for ref in [*details, *(store.target for store in kernel.body.stores)]:
+        if ref.strides[-1] == 1 and ref.strides[-2] != 0:
+            matrix = _matrix(code, ref, block.entry).at(block.top + first, block.left)
+            for row in code.range(0, rows):
+                for column in code.range(0, block.columns, CACHE_LINE // ref.dtype.itemsize):
+                    matrix.at(row, column).start.prefetch(level=2)
+
+
+def _matrix(code: KernelCode, ref: Ref, entry: list[Index]) -> Matrix:
+    *batch, down, across = code.sizes(ref.strides)
+    return Matrix(code.pointer(ref).at(dot(entry, batch)), down, across)
+
+
+class _Product:
+    """One of a kernel's products."""
+
+    def __init__(
+        self,
+        code: KernelCode,
+        kernel: ProductKernel,
+        blocking: Blocking,
+        number: int,
+        quantised: dict[tuple[Ref, Size, str], Activations],
+    ) -> None:
+        self._code, self._blocking, self._width = code, blocking, blocking.width
+        self._left, self._right, k, _ = kernel.products[number]
+        self._k, self._m, self._depth = code.size(k), code.size(kernel.m), blocking.depths[number]
+        parts = [code.scratch(kernel.dtype, elements) for elements in blocking.scratch_parts(self._depth)]
+        self._in_pairs = in_pairs(kernel, kernel.products[number], code.target)
+        self._block, self._strip = [part._replace(dtype=BFLOAT16) if self._in_pairs else part for part in parts[:2]]
+        self.results = Matrix(parts[2], blocking.result_columns, 1)
+        self.packed_across = self._right.panel_axis == len(self._right.strides) - 1
+        self._ready = self.packed_across and self._right.dtype == self._block.dtype
+        self._packs_left = packs_left(kernel, kernel.products[number], code.target)
+        self._integers: QuantisedProduct | None = None
+        if self._right.format and self.packed_across:
+            if (key := (self._left, k, self._right.format)) not in quantised:
+                quantised[key] = Activations(code, blocking, self._k, self._right.format)
+            self._integers = QuantisedProduct(code, QuantisedWeights(code, self._right), quantised[key])
+
+    def _matrix(self, ref: Ref, block: _Block) -> Matrix:
+        return _matrix(self._code, ref, block.entry)
+
+    def _layer(self, layer: Index) -> tuple[Index, Index]:
+        """Where a block of the depth starts, and how deep it is."""
+        if (
+            isinstance(self._k, int)
+            and isinstance(self._depth, int)
+            and is_static(self._blocking.depth_blocks, self._k // self._depth)
+            and self._k % self._depth == 0
+        ):
+            return layer * self._depth, self._depth
+        return layer * self._depth, smaller(larger(self._k - layer * self._depth, 0), self._depth)
+
+    def pack_block(self, block: _Block, layer: Index) -> None:
+        code, width, right = self._code, self._width, self._matrix(self._right, block)
+        (start, depth), size = self._layer(layer), self._depth * width
+        if self._ready:
+            return
+        if self._right.format:
+            self._dequantise_block(block, start, depth, right.row_stride)
+            return
+        if self._right.panel_axis is None:
+            pack_matrix(code, self._block, width, right.at(start, block.left), depth, block.columns, size)
+            return
+        for panel in code.range(0, block.panels):
+            target = self._block.at(panel * size)
+            if self.packed_across:
+                widen_panel(code, target, width, right.at(start, block.panel + panel).start, depth)
+            else:
+                left = panel * width
+                self._pack_transposed(target, right.at(start // width, block.left + left), depth, block.columns - left)
+
+    def _pack_transposed(self, target: Pointer, source: Matrix, depth: Index, columns: Index) -> None:
+        """One panel of a weight that was packed for the forward product. A row of `source` is one of its panels."""
+        code, width = self._code, self._width
+        if source.start.dtype != BFLOAT16:
+
+            def line(j: Index) -> Pointer:
+                return source.at(0, smaller(j, columns - 1)).start
+
+            pack_lines(code, target, width, line, depth, 1, lambda k: k // width * source.row_stride + k % width)
+            return
+        # Transposing whole words leaves each pair side by side in a plain row.
+        square = Pointer(code.allocate(f"[{width * width} x i16], align {CACHE_LINE}"), BFLOAT16)
+        for first, count in code.blocks(0, depth, width):
+
+            def pairs(j: Index, first: Index = first) -> Pointer:
+                return source.at(first // width, smaller(j, (columns - 1) // 2) * 2).start._replace(dtype=INT32)
+
+            pack_lines(code, square._replace(dtype=INT32), width // 2, pairs, width, 1)
+            pack_rows(code, target.at(first * width), width, 0, Matrix(square, width, 1), count, width)
+
+    def _dequantise_block(self, block: _Block, start: Index, depth: Index, panel_stride: Index) -> None:
+        """For the transposed product, in which the depth runs along the weight's outputs."""
+        code, width, weights = self._code, self._width, QuantisedWeights(self._code, self._right)
+        for column in code.range(0, block.panels * width, WORD_BYTES):
+            target = self._block.at(column // width * (self._depth * width) + column % width)
+            source = (block.left + smaller(column, block.columns - WORD_BYTES)) * width
+            for k in code.range(0, depth):
+                position = (start + k) // width * panel_stride + source + (start + k) % width
+                target.at(k * width).store(weights.values(position, WORD_BYTES))
+
+    def sweep(self, block: _Block, layer: Index, row: Index, rows: Index, result: Matrix) -> None:
+        """One strip of rows times the whole block."""
+        start, depth = self._layer(layer)
+        if self._integers is not None:
+            stride, tile = self._code.size(self._right.strides[-1]), self._blocking.tile_rows
+            for panel in self._code.range(0, block.panels):
+                positions, target = [(block.panel + panel) * stride], result.at(0, panel * self._width)
+                self._integers.multiply(row, rows, positions, (start, depth), target, tile, streaming=False)
+            return
+        left = self._matrix(self._left, block).at(block.top + row, start)
+        if self._packs_left:
+            left = self._pack_strip(left, rows, depth)
+        panels = Matrix(self._block, self._width, self._depth * self._width)
+        if self._ready:
+            panels = self._matrix(self._right, block).at(start, block.panel)
+        only_row = not self.packed_across and is_static(self._m, 1)
+        tile, streams = (1, STREAMS) if only_row else (self._blocking.tile_rows, 1)
+        for panel in self._code.range(0, block.panels, streams):
+            sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
+            ahead = self._next_block(block, layer, row, panel)
+            self._multiply(left, tile, rows, sources, depth, result.at(0, panel * self._width), layer, ahead)
+
+    def _next_block(self, block: _Block, layer: Index, row: Index, panel: Index) -> Prefetch | None:
+        """While the strips sweep a panel, they take turns to fetch the one that will be in its place."""
+        if not self.packed_across:
+            return None
+        deeper, size = layer + 1 < self._blocking.depth_blocks, self._right.dtype.itemsize
+        start, number = select(deeper, (layer + 1) * self._depth, 0), select(deeper, 0, block.panels) + block.panel
+        rounds = self._depth // (Tile.unrolled(1) * rows_per_word(self._block.dtype))
+        turn = row // self._blocking.tile_rows * rounds * (CACHE_LINE // size) % (self._depth * self._width)
+        return Prefetch([self._matrix(self._right, block).at(start, number + panel).start.at(turn)], 1)
+
+    def _multiply(
+        self,
+        left: Matrix,
+        tile: int,
+        rows: Index,
+        panels: list[Pointer],
+        depth: Index,
+        result: Matrix,
+        layer: Index,
+        prefetch: Prefetch | None,
+    ) -> None:
+        width = self._width
+        Tile(left, tile, rows, panels, width, depth, result, layer > 0, prefetch, width, self._in_pairs).multiply(
+            self._code
+        )
+
+    def _pack_strip(self, left: Matrix, rows: Index, depth: Index) -> Matrix:
+        code, tile = self._code, self._blocking.tile_rows
+        whole: Condition = rows >= tile if is_static(left.row_stride, 1) else False
+        for contiguous in code.branches(whole):
+            if not contiguous:
+                pack_lines(
+                    code,
+                    self._strip,
+                    STRIP_LANES,
+                    lambda j: left.at(smaller(j, rows - 1)).start,
+                    depth,
+                    left.column_stride,
+                )
+                continue
+            for k, sources in rows_in_words(code, left.transposed, depth, self._strip):
+                for source in sources:
+                    source.at(3 * tile * 4 // source.dtype.itemsize).prefetch(level=1)
+                for first in range(0, tile, 4):
+                    copy_words(sources, first, min(tile - first, 4), self._strip.at(k * STRIP_LANES), first)
+        return Matrix(self._strip, rows_per_word(self._strip.dtype), STRIP_LANES)
+
+    def stream(self, block: _Block, result: Matrix) -> None:
+        """All the rows, which are few, times the block as it is stored."""
+        code, m = self._code, self._m
+        vectors = code.target.tile_vectors
+        for single in code.branches(m <= 1):
+            if single:
+                # One sequential stream is read fastest. More are only for enough chains of multiply-adds.
+                self._stream(block, result, 1, STREAMS if vectors < 4 and not self._integers else 1)
+                continue
+            tall = code.target.tile_rows
+            for short in code.branches(ceil_divide(m, _SHORT_TILE) * _SHORT_TILE < ceil_divide(m, tall) * tall):
+                self._stream(block, result, _SHORT_TILE if short else tall, 1)
+
+    def _stream(self, block: _Block, result: Matrix, tile: int, streams: int) -> None:
+        code, left, right = self._code, self._matrix(self._left, block), self._matrix(self._right, block)
+        for panel in code.range(0, block.panels, streams):
+            for layer in code.range(0, self._blocking.depth_blocks):
+                start, depth = self._layer(layer)
+                numbers = [block.panel + smaller(panel + i, block.panels - 1) for i in range(streams)]
+                sources = [right.at(start, number).start for number in numbers]
+                for row, rows in code.blocks(0, self._m, tile) if tile > 1 else [(0, self._m)]:
+                    target = result.at(row, panel * self._width)
+                    if self._integers is not None:
+                        positions = [number * right.column_stride for number in numbers]
+                        self._integers.multiply(row, rows, positions, (start, depth), target, tile, streaming=True)
+                        continue
+                    ahead = self._look_ahead(sources, depth, tile, row)
+                    strip = left.at(row, start)
+                    if self._in_pairs and self._packs_left:
+                        strip = self._pack_strip(strip, rows, depth)
+                    self._multiply(strip, tile, rows, sources, depth, target, layer, ahead)
+
+    def _look_ahead(self, sources: list[Pointer], depth: Index, tile: int, row: Index) -> Prefetch:
+        """One strip fetches just ahead of itself. Several share out the next panel, so that memory is never idle."""
+        size, strips = self._right.dtype.itemsize, ceil_divide(self._m, tile) if tile > 1 else 1
+        lines = Tile.unrolled(len(sources)) * self._width * size * rows_per_word(self._right.dtype) // CACHE_LINE
+        extent = depth * self._width
+        distance = select(strips > 1, extent + row // tile * extent // strips, _LOOK_AHEAD_BYTES // size)
+        return Prefetch([source.at(distance) for source in sources], lines, ceil_divide(CACHE_LINE, strips))

@@ -1,0 +1,128 @@
+"""Evaluate a kernel's body at one position: the part that loops and matmul epilogues share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from einloom._backends.cpu.kernels.calling import KernelCode
+from einloom._backends.cpu.kernels.code import BITS, I64, Index, Val, dot, is_static, larger, select, smaller
+from einloom._backends.cpu.kernels.elements import IN_MEMORY, Pointer, convert, decode, encode_exact, rounded
+from einloom._backends.cpu.kernels.functions import FUNCTIONS
+from einloom._backends.cpu.kernels.pairs import among_pairs
+from einloom._backends.cpu.kernels.quantised_weights import QuantisedWeights
+from einloom._compiler.lowering.kernels import Body, Indexed, Ref, Store, Term
+from einloom._storage.dtypes import BFLOAT16
+
+_COSTLY = {"exp": 2, "sigmoid": 3, "silu": 3, "log": 3, "log1p": 4, "tanh": 4, "erf": 4, "random_bits": 8}
+_COSTLY |= dict.fromkeys(["sin", "cos", "power", "floor_divide", "remainder"], 20)
+
+
+def cycles_per_element(body: Body) -> float:
+    details: list[Any] = [term.detail for term in body.terms if term.operation == "lookup"]
+    dequantising = 8 * sum(bool(ref.format) for ref, _ in details)
+    return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores) + dequantising
+
+
+def _reads_pairs(ref: Ref, indexed: Indexed) -> bool:
+    return bool(indexed.panel_width) and ref.dtype == BFLOAT16
+
+
+class Evaluation:
+    """The terms at `position`, for `lanes` elements along `axis`. Each is computed when first asked for."""
+
+    def __init__(
+        self,
+        code: KernelCode,
+        body: Body,
+        position: Sequence[Index],
+        axis: int,
+        lanes: int,
+        outside: Callable[[int], Val | None],
+    ) -> None:
+        self._code, self._body, self._position, self._axis, self._lanes = code, body, position, axis, lanes
+        self._outside = outside  # supplies the terms that are not this loop's to compute
+        self.values: dict[int, Val] = {}
+
+    def value(self, number: int) -> Val:
+        if number not in self.values:
+            supplied = self._outside(number)
+            computed = self._compute(self._body.terms[number]) if supplied is None else supplied
+            self.values[number] = computed.splat(self._lanes)
+        return self.values[number]
+
+    def store(self, stores: Iterable[Store]) -> None:
+        # All loads come first, since a result may be taking an operand's place in memory.
+        for store, value in [(store, self.value(store.term)) for store in stores]:
+            if store.indexed is None:
+                places = [(*self._place(store.target), value)]
+            else:
+                found = self._indexed(store.target, store.indexed)
+                places = [(*place, value.lane(i) if len(found) > 1 else value) for i, place in enumerate(found)]
+            for pointer, stride, part in places:
+                if store.add:
+                    pointer.store(pointer.load(part.lanes, stride) + part, stride)
+                else:
+                    pointer.store_bits(encode_exact(part, pointer.dtype), stride)
+
+    def _place(self, ref: Ref) -> tuple[Pointer, Index]:
+        strides = self._code.sizes(ref.strides)
+        return self._code.pointer(ref).at(dot(self._position, strides)), strides[self._axis]
+
+    def _indexed_position(self, ref: Ref, indexed: Indexed, lane: int) -> Index:
+        strides, (indices, step) = self._code.sizes(ref.strides), self._place(indexed.indices)
+        index = indices.at(step * lane).load().convert("sext", I64)
+        index = larger(smaller(index, self._code.size(indexed.extent) - 1), 0)
+        jump, width = self._code.size(indexed.stride), indexed.panel_width
+        moved: Index = index // width * jump + index % width if width else index * jump
+        position = dot(self._position, strides) + strides[self._axis] * lane + moved
+        return among_pairs(position, width) if _reads_pairs(ref, indexed) else position
+
+    def _indexed(self, ref: Ref, indexed: Indexed) -> list[tuple[Pointer, Index]]:
+        """One place for all lanes if they share their index and lie apart, and else one place for each lane."""
+        stride, step = (self._code.size(own.strides[self._axis]) for own in (ref, indexed.indices))
+        strided = is_static(step, 0) and not is_static(stride, 0) and not _reads_pairs(ref, indexed)
+        lanes = 1 if strided else self._lanes
+        return [(self._code.pointer(ref).at(self._indexed_position(ref, indexed, i)), stride) for i in range(lanes)]
+
+    def _compute(self, term: Term) -> Val:
+        code, lanes = self._code, self._lanes
+        detail: Any = term.detail
+        operands = [self.value(operand) for operand in term.operands]
+        match term.operation:
+            case "load":
+                pointer, stride = self._place(detail[0])
+                return pointer.load(lanes, stride)
+            case "lookup" if detail[0].format:
+                weights, positions = QuantisedWeights(code, detail[0]), range(lanes)
+                return code.vector(
+                    [weights.values(self._indexed_position(detail[0], detail[1], i), 1) for i in positions]
+                )
+            case "lookup":
+                places = self._indexed(*detail)
+                if len(places) == 1:
+                    return places[0][0].load(lanes, places[0][1])
+                return decode(code.vector([pointer.load_bits() for pointer, _ in places]), term.dtype)
+            case "literal":
+                kind = IN_MEMORY[term.dtype]
+                bits = code.constant(int.from_bytes(detail[0], "little"), f"i{BITS[kind]}", lanes)
+                return decode(bits.convert("bitcast", kind), term.dtype)
+            case "position":
+                strides = code.sizes(detail[1])
+                first = code.size(detail[0]) + dot(self._position, strides)
+                return code.lane_numbers(lanes) * strides[self._axis] + first
+            case "astype":
+                return convert(operands[0], self._body.terms[term.operands[0]].dtype, term.dtype)
+            case "check_index":
+                return self._checked(operands[0], *code.sizes(detail))
+        return rounded(FUNCTIONS[term.operation](*operands), term.dtype)
+
+    def _checked(self, index: Val, low: Index, high: Index, wrap: Index, number: Index) -> Val:
+        outside = (index < low) | (index > high)
+        for _ in self._code.when(outside.fold(lambda a, b: a | b)):
+            culprit = index.lane(0)
+            for lane in reversed(range(index.lanes)):
+                culprit = select(outside.lane(lane), index.lane(lane), culprit)
+            self._code.fail(number, culprit, low, high)
+        result: Val = select(index < 0, index + wrap, index)
+        return result

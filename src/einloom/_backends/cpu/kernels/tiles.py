@@ -1,0 +1,115 @@
+"""The register tile at the heart of every product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from einloom._backends.cpu.kernels.code import Code, Condition, Index, Variable, larger, smaller
+from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, widened
+from einloom._backends.cpu.kernels.functions import fma
+from einloom._backends.cpu.kernels.pairs import add_products, half, load_words, rows_per_word
+from einloom._storage.dtypes import BOOL
+
+CACHE_LINE = 64
+_CHAIN = 128  # multiply-adds into one register; rounding error grows with the root of this
+
+
+class Matrix(NamedTuple):
+    start: Pointer
+    row_stride: Index
+    column_stride: Index
+
+    def at(self, row: Index, column: Index = 0) -> Matrix:
+        return self._replace(start=self.start.at(row * self.row_stride + column * self.column_stride))
+
+    @property
+    def transposed(self) -> Matrix:
+        return Matrix(self.start, self.column_stride, self.row_stride)
+
+
+class Prefetch(NamedTuple):
+    """Memory to bring into L2 meanwhile: from each of `starts` on, `lines` places each round, `step` bytes apart."""
+
+    starts: Sequence[Pointer]
+    lines: int
+    step: Index = CACHE_LINE
+
+
+class Tile(NamedTuple):
+    """`result[:rows] (+)= left[:rows, :depth] @ panels`, side by side, each panel's rows `panel_stride` apart.
+
+    Rows past `valid_rows` repeat the last valid one, so `result` needs room for them but `left` is never overrun.
+    Each result is a sum of chains of multiply-adds in order of depth, so it does not depend on the tile's shape.
+    """
+
+    left: Matrix
+    rows: int
+    valid_rows: Index
+    panels: Sequence[Pointer]
+    panel_stride: Index
+    depth: Index
+    result: Matrix
+    accumulate: Condition
+    prefetch: Prefetch | None = None
+    width: int | None = None  # of a panel, if it is not the target's own
+    in_pairs: bool = False  # `left` is made of pairs like the panels, and the CPU multiplies those
+
+    @staticmethod
+    def unrolled(panels: int) -> int:
+        """Rows of words that each round of the loop takes from each panel."""
+        return 4 if panels == 1 else 2
+
+    def multiply(self, code: Code) -> None:
+        starts = [self.left.at(smaller(row, self.valid_rows - 1) if row else 0).start for row in range(self.rows)]
+        code.outline(_multiply, self._replace(valid_rows=0, left=self.left._replace(row_stride=0)), starts)
+
+
+def _multiply(code: Code, tile: Tile, starts: Sequence[Pointer]) -> None:
+    span = larger(tile.depth, 1)  # a depth of zero still writes zeros
+    # Pairs take one chain, since rounding them to bfloat16 has cost far more than it does.
+    for top, depth in [(0, span)] if tile.in_pairs else code.blocks(0, span, _CHAIN):
+        _add_chain(code, tile, starts, top, smaller(depth, tile.depth), (top > 0) | tile.accumulate)
+
+
+def _add_chain(code: Code, tile: Tile, starts: Sequence[Pointer], top: Index, depth: Index, add: Condition) -> None:
+    dtype, rows = tile.result.start.dtype, rows_per_word(tile.panels[0].dtype)
+    lanes, width = code.target.lanes(dtype), tile.width or code.target.panel_width(dtype)
+    columns = [panel.at(offset * rows) for panel in tile.panels for offset in range(0, width, lanes)]
+    sums = [[Variable(code.constant(0, IN_REGISTER[dtype], lanes)) for _ in columns] for _ in starts]
+
+    def add_row(k: Index, number: int) -> None:
+        """`number` counts within the word that starts at depth `k`."""
+        places = [column.at(k * tile.panel_stride) for column in columns]
+        factors = [half(load_words(place, lanes), number) if rows > 1 else place.load(lanes) for place in places]
+        factors = [widened(factor, dtype) for factor in factors]
+        for start, totals in zip(starts, sums):
+            element = widened(start.at((k + number) * tile.left.column_stride).load(), dtype).splat(lanes)
+            for factor, total in zip(factors, totals):
+                total.set(fma(element, factor, total.get()))
+
+    def add_pair(k: Index) -> None:
+        factors = [load_words(column.at(k * tile.panel_stride), lanes) for column in columns]
+        for start, totals in zip(starts, sums):
+            pair = load_words(start.at(k * tile.left.column_stride)).splat(lanes)
+            for factor, total in zip(factors, totals):
+                total.set(add_products(total.get(), pair, factor))
+
+    unrolled = rows * Tile.unrolled(len(tile.panels))
+    for offset, count in code.spans(depth, [unrolled, rows, 1]):
+        first = top + offset
+        if count == unrolled and tile.prefetch:
+            for start in tile.prefetch.starts:
+                for line in range(tile.prefetch.lines):
+                    number = first // unrolled * tile.prefetch.lines + line
+                    start._replace(dtype=BOOL).at(number * tile.prefetch.step).prefetch(level=2)
+        for k in (first + i for i in range(0, count, rows)):
+            if tile.in_pairs and count > 1:
+                add_pair(k)
+            else:
+                for number in range(min(rows, count)):
+                    add_row(k, number)
+    places = [(tile.result.at(r, c * lanes).start, s.get()) for r, row in enumerate(sums) for c, s in enumerate(row)]
+    for adding in code.branches(add):
+        for place, value in places:
+            place.store(place.load(lanes) + value if adding else value)

@@ -1,0 +1,109 @@
+"""Timing a call's steps one at a time, beside the arithmetic and the memory traffic that each stands for."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from einloom._backends.cpu.runtime.program import Call
+from einloom._compiler.lowering.kernels import AttentionKernel, Body, LoopKernel, MergeKernel, ProductKernel, Ref, Size
+from einloom._compiler.lowering.memory import in_order
+from einloom._compiler.lowering.steps import Step
+from einloom._ir.extents import Binding, evaluate
+from einloom._storage.block_formats import BLOCK, block_bytes
+
+_MOVES = ("load", "literal", "position", "product", "astype")
+_ROUNDS = 5
+
+
+class Measured(NamedTuple):
+    label: str  # equal for steps that do the same work
+    seconds: float
+    flops: int
+    nbytes: float  # of each element that it touches, once
+
+
+class Profile(NamedTuple):
+    steps: list[Measured]
+    seconds: float  # of the whole call, in which independent steps overlap
+    arena_bytes: int
+
+
+def profile(call: Call) -> Profile:
+    """Medians of several runs. The call must give the same results when it runs again."""
+    steps, sizing = call.variant.schedule.plan.steps, call.workspace.sizing
+    assert sizing is not None
+    lengths = [len(list(in_order([step]))) for step in steps]
+    wholes, rounds = [], []
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        call.run()
+        wholes.append(time.perf_counter() - start)
+        rounds.append(call.workspace.time_parts(lengths))
+    medians = map(statistics.median, zip(*rounds))
+    measured = [_Counter(step, sizing.binding).measured(seconds) for step, seconds in zip(steps, medians)]
+    return Profile(measured, statistics.median(wholes), sizing.arena_bytes)
+
+
+class _Counter:
+    def __init__(self, step: Step, binding: Binding) -> None:
+        self._work, self._binding = step.work, binding
+        self._arguments: Any = step.arguments
+
+    def measured(self, seconds: float) -> Measured:
+        work = self._work
+        if isinstance(work, ProductKernel):
+            return self._product(work, seconds)
+        if isinstance(work, AttentionKernel):
+            return self._attention(work, seconds)
+        if isinstance(work, LoopKernel):
+            shape = work.kept + work.reduced
+            label = f"loop {self._show(shape)} {_operations(work.body) or 'copy'}"
+            return Measured(label, seconds, 0, self._body_bytes(work.body, shape))
+        if isinstance(work, MergeKernel):
+            return Measured("merging attention's parts", seconds, 0, 0)
+        return Measured(getattr(work, "operation", type(work).__name__), seconds, 0, 0)
+
+    def _product(self, kernel: ProductKernel, seconds: float) -> Measured:
+        shape = (*kernel.batch, kernel.m, kernel.n)
+        nbytes, texts = self._body_bytes(kernel.body, shape), []
+        for left, right, k, _ in kernel.products:
+            nbytes += self._bytes(left, (*shape[:-1], k)) + self._bytes(right, (*kernel.batch, k, kernel.n))
+            texts.append(f"{self._show((*shape[:-1], k))} @ {self._show((k, kernel.n))} {right.format or right.dtype}")
+        flops = 2 * self._count(shape) * sum(self._count([factors.k]) for factors in kernel.products)
+        repeated = f"{len(texts)} × " if len(texts) > 1 == len(set(texts)) else ""
+        label = f"product {repeated}{', '.join(dict.fromkeys(texts))} {_operations(kernel.body)}"
+        return Measured(label.rstrip(), seconds, flops, nbytes)
+
+    def _attention(self, kernel: AttentionKernel, seconds: float) -> Measured:
+        """Counted as if every query saw every key."""
+        rows, keys = kernel.shared + kernel.rows, (*kernel.shared, kernel.keys)
+        nbytes = self._bytes(kernel.q, (*rows, kernel.dim)) + self._bytes(kernel.output, (*rows, kernel.value_dim))
+        nbytes += self._bytes(kernel.k, (*keys, kernel.dim)) + self._bytes(kernel.v, (*keys, kernel.value_dim))
+        flops = (5 if kernel.gradients else 2) * self._count((*rows, kernel.keys))
+        flops *= self._count([kernel.dim]) + self._count([kernel.value_dim])
+        name = "attention's gradient" if kernel.gradients else "attention"
+        label = f"{name} {self._show((*rows, kernel.dim))} over {self._count([kernel.keys])} keys"
+        return Measured(label, seconds, flops, nbytes)
+
+    def _body_bytes(self, body: Body, shape: Sequence[Size]) -> float:
+        refs = [part for term in body.terms for part in term.detail if isinstance(part, Ref)]
+        return sum(self._bytes(ref, shape) for ref in (*refs, *(store.target for store in body.stores)))
+
+    def _bytes(self, ref: Ref, shape: Sequence[Size]) -> float:
+        each = block_bytes(ref.format) / BLOCK if ref.format else ref.dtype.itemsize
+        return each * self._count([size for size, stride in zip(shape, ref.strides) if stride != 0])
+
+    def _count(self, sizes: Sequence[Size]) -> int:
+        return math.prod(s if isinstance(s, int) else evaluate(self._arguments[s.number], self._binding) for s in sizes)
+
+    def _show(self, shape: Sequence[Size]) -> str:
+        return "[" + ", ".join(str(self._count([size])) for size in shape) + "]"
+
+
+def _operations(body: Body) -> str:
+    details: list[Any] = [term.detail[0] if term.operation == "reduce" else term.operation for term in body.terms]
+    return " ".join(dict.fromkeys(name for name in details if name not in _MOVES))

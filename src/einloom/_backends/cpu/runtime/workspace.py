@@ -1,0 +1,121 @@
+"""One run of a schedule: the memory that it needs, and how it starts, fails and is interrupted."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from einloom._backends.cpu.kernels.calling import ERROR_WORDS
+from einloom._backends.cpu.kernels.scheduler import Entry, Job
+from einloom._backends.cpu.runtime.host_calls import HOST_FAILURE
+from einloom._backends.cpu.runtime.step_table import Schedule, Sizing
+from einloom._ops.elementwise import CheckIndex
+from einloom._storage.allocation import ALIGNMENT, address_of, aligned, allocate_region
+from einloom._storage.dtypes import INT64
+
+_SECONDS_BETWEEN_LOOKS = 0.05  # on Windows, a signal does not end a wait
+
+
+class Workspace:
+    """The memory for one run at a time: a frame, an arena and each thread's scratch."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._pool, self._checks, self._host_calls = schedule.pool, schedule.checks, schedule.host_calls
+        self._first_slot, self._first_number = schedule.first_slot, schedule.first_number
+        self._job = (ctypes.c_int64 * Job.WORDS)()
+        self._job_address = ctypes.addressof(self._job)
+        self._job[Job.TABLE], self._job[Job.STEPS] = address_of(schedule.table), len(schedule.table)
+        self._job[Job.AWAITED] = int(schedule.table[:, Entry.ALWAYS].any())
+        self._running = threading.Lock()
+        self._memory = allocate_region(0, "")
+        self.sizing: Sizing | None = None
+        self._frame: Any = None
+
+    def prepare(self, sizing: Sizing, addresses: list[int]) -> None:
+        if sizing is not self.sizing:
+            self._resize(sizing)
+        self._frame[ERROR_WORDS : self._first_slot] = addresses
+
+    def _resize(self, sizing: Sizing) -> None:
+        self.sizing = None
+        needed = sizing.arena_bytes + sizing.scratch_bytes * self._pool.threads + ALIGNMENT
+        if needed > self._memory.size:
+            self._memory = allocate_region(0, "")  # so that the old and the new are never held together
+            self._memory = allocate_region(needed, "the intermediate results of a compiled function")
+        if self._frame is None:
+            self._frame = (ctypes.c_int64 * (self._first_number + len(sizing.numbers)))()
+        start, words = aligned(address_of(self._memory)), np.frombuffer(self._frame, INT64)
+        words[self._first_slot : self._first_number] = sizing.slot_offsets + start
+        words[self._first_number :] = sizing.numbers
+        self._job[Job.FRAME] = ctypes.addressof(self._frame)
+        self._job[Job.SCRATCH], self._job[Job.SCRATCH_BYTES] = start + sizing.arena_bytes, sizing.scratch_bytes
+        self._host_calls.bind(ctypes.addressof(self._frame), sizing.binding)
+        self.sizing, self._parallel = sizing, sizing.parallel
+        # A signal that arrived in native code would be raised on entering a callback, where nothing can catch it.
+        self._runs_aside = bool(self._host_calls) or (sizing.long and not self._job[Job.AWAITED])
+
+    def run(self, owner: object) -> None:
+        """`owner` keeps alive all the memory that the frame points to."""
+        if self._runs_aside and threading.current_thread() is threading.main_thread():
+            self._run_aside(owner)
+        else:
+            self._frame[0] = 0
+            self._pool.run(self._job_address, self._parallel)
+        if self._frame[0]:
+            raise self._failure()
+
+    def _failure(self) -> BaseException:
+        failure, index, low, high = self._frame[:ERROR_WORDS]
+        if failure == HOST_FAILURE:
+            return self._host_calls.take_failure(ctypes.addressof(self._frame))
+        check: CheckIndex = self._checks[failure - 1]
+        return check.error(index, low, high)
+
+    def _run_aside(self, owner: object) -> None:
+        """On another thread, since Python handles signals only in the main one, and only outside native code."""
+        failures: list[BaseException] = []
+        abandoned = threading.Event()
+
+        def work(_: object) -> None:
+            with self._running:
+                self._frame[0] = 0
+                try:
+                    if not abandoned.is_set():
+                        self._pool.run(self._job_address, self._parallel)
+                except BaseException as error:
+                    failures.append(error)
+
+        thread = threading.Thread(target=work, args=(owner,), name="einloom-0")
+        try:
+            try:
+                thread.start()
+            except RuntimeError:  # no more threads to be had
+                work(owner)
+            while thread.is_alive():
+                thread.join(_SECONDS_BETWEEN_LOOKS)
+        except BaseException as error:
+            failures.append(error)
+            abandoned.set()
+            self._frame[0] = HOST_FAILURE
+        with self._running:
+            if failures:
+                raise failures.pop()
+
+    def time_parts(self, lengths: Sequence[int]) -> list[float]:
+        """Run the table in consecutive parts of these lengths, and give the seconds that each took."""
+        job, seconds = self._job, []
+        whole = job[Job.TABLE], job[Job.STEPS]
+        try:
+            for length in lengths:
+                job[Job.STEPS], start = length, time.perf_counter()
+                self._pool.run(self._job_address, self._parallel)
+                seconds.append(time.perf_counter() - start)
+                job[Job.TABLE] += length * Entry.WORDS * INT64.itemsize
+        finally:
+            job[Job.TABLE], job[Job.STEPS] = whole
+        return seconds

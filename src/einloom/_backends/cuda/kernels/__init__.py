@@ -1,0 +1,1 @@
+"""CUDA C for each kind of kernel, and the cuBLAS calls for products."""

@@ -1,0 +1,78 @@
+"""Calls to the CUDA driver and to NVRTC, with their failures as DeviceError."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from cuda.bindings import driver, nvrtc
+
+from einloom._backends import disk_cache
+from einloom._counters import counters
+from einloom._errors import AllocationError, DeviceError
+
+
+class DeviceMemoryError(DeviceError, AllocationError):
+    """A GPU has too little free memory."""
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """The function's result, if it has one besides its status."""
+    try:
+        status, *results = getattr(driver, name)(*arguments)
+    except RuntimeError as error:
+        raise DeviceError(f"CUDA needs an NVIDIA GPU, and a driver for CUDA 13 or later installed ({error})") from error
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise DeviceMemoryError(f"the GPU is out of memory in {name}; use smaller extents, or more shards")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        hint = "; check that nvidia-smi shows a GPU, and CUDA 13 or later" if name == "cuInit" else ""
+        raise DeviceError(f"{name} failed with {status.name}{hint}")
+    return results[0] if results else None
+
+
+def gpu_names() -> list[str]:
+    call("cuInit", 0)
+    names = [call("cuDeviceGetName", 128, call("cuDeviceGet", n)) for n in range(call("cuDeviceGetCount"))]
+    return [name.partition(b"\0")[0].decode().strip() for name in names]
+
+
+def cubin(text: str, architecture: int) -> bytes:
+    """Machine code for compute capability `architecture`, such as 90. Compiling needs no GPU."""
+    key = hashlib.sha256(f"{_nvrtc('nvrtcVersion')} sm_{architecture}\n{text}".encode()).hexdigest()
+    if (image := disk_cache.read(key)) is None:
+        image = _compile(text, architecture)
+        counters.kernels_compiled += 1
+        disk_cache.write(key, image)
+    return image
+
+
+def supported_architectures() -> list[int]:
+    return list(_nvrtc("nvrtcGetSupportedArchs")[0])
+
+
+def _compile(text: str, architecture: int) -> bytes:
+    (program,) = _nvrtc("nvrtcCreateProgram", text.encode(), b"kernel.cu", 0, [], [])
+    try:
+        options = [b"--gpu-architecture=sm_%d" % architecture, b"--std=c++17", b"--disable-warnings"]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = _fetch(program, "nvrtcGetProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise DeviceError(f"NVRTC cannot compile a kernel for sm_{architecture}:\n{log}")
+        return _fetch(program, "nvrtcGetCUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, getter: str) -> bytes:
+    content = bytearray(*_nvrtc(f"{getter}Size", program))
+    _nvrtc(getter, program, content)
+    return bytes(content)
+
+
+def _nvrtc(name: str, *arguments: Any) -> list[Any]:
+    try:
+        status, *results = getattr(nvrtc, name)(*arguments)
+    except RuntimeError as error:
+        raise DeviceError(f'NVRTC does not load: pip install "einloom[cuda]" ({error})') from error
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise DeviceError(f"{name} failed with {status.name}")
+    return list(results)

@@ -1,0 +1,162 @@
+"""Cross-entropy of a contraction, without ever holding all of the logits.
+
+The classes are cut into chunks. Each chunk is a checkpoint that computes its own logits and reduces them to three
+numbers a row, so the backward pass too rebuilds one chunk at a time. This must run before differentiation.
+A frozen head is spared that; see `frozen_head`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+from einloom._compiler.frozen_head import HeadLoss, is_head
+from einloom._control.recompute import Checkpoint
+from einloom._ir.builder import Builder, build, emit, origin
+from einloom._ir.extents import largest_size
+from einloom._ir.graph import Graph, Operation, Value, types_of
+from einloom._ir.sharding import Cut, planned_sharding
+from einloom._ops import elementwise as ew
+from einloom._ops import reductions, shapes
+from einloom._ops.contraction import Contract
+from einloom._ops.softmax import CrossEntropy, finite_or_zero, peak_and_mass, pick
+
+_CHUNK = 4096
+_NARROWEST = 256  # a multiple of every panel width, so chunks of a packed weight stay packed
+_MOST_CHUNKS = 32
+_FEWEST_LOGITS = 1 << 21
+
+
+def _has_loss(graph: Graph) -> bool:
+    bodies = [body for op in graph.operations if isinstance(body := getattr(op.primitive, "body", None), Graph)]
+    return any(isinstance(op.primitive, CrossEntropy) for op in graph.operations) or any(map(_has_loss, bodies))
+
+
+def chunk_losses(graph: Graph) -> Graph:
+    if not _has_loss(graph):
+        return graph
+    graph = graph.pruned()
+    producers = {result: operation for operation in graph.operations for result in operation.results}
+    uses = Counter([*graph.outputs, *[operand for op in graph.operations for operand in set(op.operands)]])
+    with Builder() as builder:
+        values = dict(zip(graph.inputs, builder.add_inputs(types_of(graph.inputs))))
+        for operation in graph.operations:
+            primitive: Any = operation.primitive
+            if isinstance(getattr(primitive, "body", None), Graph):
+                primitive = replace(primitive, body=chunk_losses(primitive.body))
+            recipe = _Recipe(operation.operands[0], producers, uses) if isinstance(primitive, CrossEntropy) else None
+            operands = [values.get(operand, operand) for operand in operation.operands]
+            with origin(operation):
+                if recipe is not None and recipe.worth_chunking():
+                    results = recipe.loss([values.get(leaf, leaf) for leaf, _ in recipe.leaves], operands[1])
+                else:
+                    results = emit(primitive, *operands)
+            values.update(zip(operation.results, results))
+        return builder.finish(values.get(output, output) for output in graph.outputs).pruned()
+
+
+def _class_axes(operation: Operation, axis: int) -> Sequence[int | None] | None:
+    """Where the result's class axis is in each operand, if the operation treats every class by itself."""
+    result, operands = operation.results[0], operation.operands
+    match operation.primitive:
+        case ew.Pointwise():
+            return [axis] * len(operands)
+        case Contract(left, right, letters):
+            return [own.index(letters[axis]) if letters[axis] in own else None for own in (left, right)]
+        case shapes.Broadcast(_, axes):
+            return [axes.index(axis) if axis in axes else None]
+        case shapes.Permute(order):
+            return [order[axis]]
+        case shapes.Slice(other) if other != axis:
+            return [axis]
+        case shapes.Reshape() if operands[0].shape[axis - result.rank :] == result.shape[axis:]:
+            return [operands[0].rank + axis - result.rank]
+    return None
+
+
+class _Recipe:
+    """How the logits are made from contractions whose results nothing else uses."""
+
+    def __init__(self, logits: Value, producers: dict[Value, Operation], uses: Counter[Value]) -> None:
+        self._logits, self._producers, self._uses = logits, producers, uses
+        self.leaves: dict[tuple[Value, int | None], None] = {}
+        self._steps: list[tuple[Operation, int, Sequence[int | None]]] = []
+        self._visit(logits, logits.rank - 1, depth=0)
+
+    def _visit(self, value: Value, axis: int | None, depth: int) -> None:
+        operation = self._producers.get(value)
+        if operation is not None and axis is not None and self._uses[value] == 1 and depth < 16:
+            axes = _class_axes(operation, axis)
+            if axes is not None:
+                for operand, own in dict.fromkeys(zip(operation.operands, axes)):
+                    self._visit(operand, own, 16 if isinstance(operation.primitive, Contract) else depth + 1)
+                self._steps.append((operation, axis, axes))
+                return
+        self.leaves[value, axis] = None
+
+    def worth_chunking(self) -> bool:
+        classes = self._logits.shape[-1]
+        large = isinstance(classes, int) and classes > _CHUNK and largest_size(self._logits.shape) >= _FEWEST_LOGITS
+        return large and any(isinstance(operation.primitive, Contract) for operation, _, _ in self._steps)
+
+    def _windows(self) -> list[list[range]]:
+        """For each shard, its classes in each chunk. Every chunk takes some from every shard, so that all have work."""
+        classes, sharding = largest_size(self._logits.shape[-1:]), planned_sharding()
+        name = self._logits.names[-1] if self._logits.names else ""
+        spans = Cut(0, sharding.sizes_of(name, classes) if sharding and name in sharding.granules else (classes,)).spans
+        longest, unit = max(map(len, spans)), max(_CHUNK >> (len(spans) - 1).bit_length(), _NARROWEST)
+        width = -(-longest // (unit * _MOST_CHUNKS)) * unit
+        return [[span[start : start + width] for start in range(0, longest, width)] for span in spans]
+
+    def loss(self, leaves: Sequence[Value], targets: Value) -> Sequence[Value]:
+        windows, product = self._windows(), self._steps[0][0].primitive
+        if len(windows) == len(self._steps) == 1 and len(leaves) == 2 and is_head(product):
+            body = build(lambda *values: self._chunked(windows, values[:2], values[2]), types_of([*leaves, targets]))
+            return emit(HeadLoss(body, product, tuple(windows[0])), *leaves, targets)
+        return self._chunked(windows, leaves, targets)
+
+    def _chunked(self, windows: list[list[range]], leaves: Sequence[Value], targets: Value) -> Sequence[Value]:
+        count, sizes = len(windows[0]), tuple(len(window) for own in windows for window in own)
+        pieces = [
+            None if axis is None else emit(shapes.Split(axis, sizes), leaf)
+            for leaf, (_, axis) in zip(leaves, self.leaves)
+        ]
+        chunks: dict[int, Checkpoint] = {}
+        summaries = []
+        for i, column in enumerate(zip(*windows)):
+            size, operands = sum(map(len, column)), [_places_among(column, targets)]
+            for leaf, piece, (_, axis) in zip(leaves, pieces, self.leaves):
+                operands.append(leaf if piece is None or axis is None else shapes.concat(piece[i::count], axis))
+            if size not in chunks:
+                chunks[size] = Checkpoint(build(lambda *v, size=size: self._summarize(size, *v), types_of(operands)))
+            summaries.append(emit(chunks[size], *operands))
+        peaks, masses, picks = zip(*summaries)
+        peak = finite_or_zero(reduce(ew.maximum, peaks))
+        mass = reduce(ew.add, [ew.multiply(own, ew.exp(ew.subtract(top, peak))) for top, own in zip(peaks, masses)])
+        return [ew.add(ew.subtract(peak, reduce(ew.add, picks)), ew.log(mass))]
+
+    def _summarize(self, size: int, targets: Value, *leaves: Value) -> Sequence[Value]:
+        values = dict(zip(self.leaves, leaves))
+        for operation, axis, axes in self._steps:
+            primitive, result = operation.primitive, operation.results[0]
+            if isinstance(primitive, shapes.Broadcast | shapes.Reshape):
+                primitive = replace(primitive, shape=shapes.with_extent(result.type, axis, size).shape)
+            values[result, axis] = emit(primitive, *[values[pair] for pair in zip(operation.operands, axes)])[0]
+        last = self._logits.rank - 1
+        logits = values[self._logits, last]
+        top = ew.stop_gradient(reductions.reduce("max", logits, [last]))
+        return top, peak_and_mass(logits, [last])[1], pick(logits, targets)
+
+
+def _places_among(windows: Sequence[range], targets: Value) -> Value:
+    """Where each target is when the windows are laid end to end, or some number outside them."""
+    places, offset = ew.subtract(targets, windows[0].start), 0
+    for before, window in pairwise(windows):
+        offset += len(before)
+        moved = ew.select(ew.less(targets, window.start), -1, ew.add(targets, offset - window.start))
+        places = ew.select(ew.less(targets, before.stop), places, moved)
+    return places

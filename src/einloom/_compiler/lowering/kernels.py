@@ -1,0 +1,183 @@
+"""Kernels as plain data, which a back end turns into code.
+
+A kernel refers to buffers and dynamic extents by argument number only, so the layers of a model share their kernels,
+and a kernel's `repr` is its identity in the disk cache.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+from einloom._storage.dtypes import DType
+from einloom._storage.storage import Panels
+
+MOST_ROWS_IN_PARTS = 16
+
+
+class Argument(NamedTuple):
+    number: int
+
+
+Size: TypeAlias = int | Argument
+
+
+class Ref(NamedTuple):
+    """Memory, with a stride in elements for each loop axis. See `layouts.Paneled` for a `panel_axis`."""
+
+    base: Argument
+    offset: Size
+    dtype: DType
+    strides: tuple[Size, ...]
+    panel_axis: int | None = None
+    format: str | None = None  # of quantised panels
+
+
+class Indexed(NamedTuple):
+    """Moves a `Ref` by `stride` for each unit of an index that is itself loaded, and clamped below `extent`."""
+
+    indices: Ref
+    extent: Size
+    stride: Size
+    panel_width: int = 0
+
+
+class Term(NamedTuple):
+    """A value in a loop's body, computed from earlier terms.
+
+    operation       detail
+    load            a Ref
+    lookup          a Ref and an Indexed
+    literal         its bytes
+    position        an offset and strides
+    product         which one of the kernel's
+    check_index     low, high, wrap and the number that identifies the check
+    reduce          "sum", "max" or "min"
+    any other       none: it is the elementwise primitive of that name
+    """
+
+    operation: str
+    dtype: DType
+    operands: tuple[int, ...] = ()
+    detail: tuple[object, ...] = ()
+    per_row: bool = False
+
+
+class Store(NamedTuple):
+    term: int
+    target: Ref
+    per_row: bool = False
+    indexed: Indexed | None = None
+    add: bool = False
+
+
+class Body(NamedTuple):
+    terms: tuple[Term, ...]
+    stores: tuple[Store, ...]
+
+    def passes(self) -> list[int]:
+        """How many passes over a row must be complete before each term is known."""
+        counts: list[int] = []
+        for term in self.terms:
+            counts.append(max((counts[i] for i in term.operands), default=0) + (term.operation == "reduce"))
+        return counts
+
+
+class LoopKernel(NamedTuple):
+    """Threads share out the `kept` axes; the `reduced` ones are walked in order. Strides cover both, kept first.
+
+    Vectors run along the last reduced axis if `along_rows`, and else along the last kept one.
+    """
+
+    kept: tuple[Size, ...]
+    reduced: tuple[Size, ...]
+    along_rows: bool
+    body: Body
+
+
+class Factors(NamedTuple):
+    left: Ref  # [*batch, m, k]
+    right: Ref  # [*batch, k, n]
+    k: Size
+    in_bfloat16: bool = False  # both are, in the program and not only in memory
+
+
+class ProductKernel(NamedTuple):
+    """Matrix products of one shape, and an epilogue over `[*batch, m, n]` that combines and stores them."""
+
+    dtype: DType
+    batch: tuple[Size, ...]
+    m: Size
+    n: Size
+    products: tuple[Factors, ...]
+    body: Body
+
+
+class AttentionKernel(NamedTuple):
+    """Strides cover `shared`, then `rows` (queries, then groups) or the keys, then features or the keys."""
+
+    shared: tuple[Size, ...]
+    rows: tuple[Size, ...]
+    keys: Size
+    dim: Size
+    value_dim: Size
+    dtype: DType
+    scale: float
+    q: Ref
+    k: Ref
+    v: Ref
+    limit: Ref
+    bias: Ref | None
+    segments: tuple[Ref, Ref] | None
+    output: Ref
+    logsumexp: Ref | None
+    gradients: tuple[Ref, Ref, Ref, Ref] | None  # backward: the output's cotangent, then those of q, k and v
+    rounds_weights: bool = False
+    parts: int = 1
+    partials: Ref | None = None  # with few rows it fills these and not the output; see `MergeKernel`
+
+
+class MergeKernel(NamedTuple):
+    """Finishes an attention of few rows that has gone over its keys in `parts`, and does nothing for many rows.
+
+    `partials` is `[*shared, row, part, value_dim + 2]`: the weighted sums, the largest score and the sum of weights.
+    """
+
+    shared: tuple[Size, ...]
+    rows: tuple[Size, ...]
+    value_dim: Size
+    parts: int
+    partials: Ref
+    output: Ref
+
+
+class RowKernel(NamedTuple):
+    """`operation` ("cumsum" or "top_indices") turns each row of `length` elements into `results` elements."""
+
+    operation: str
+    rows: tuple[Size, ...]
+    length: Size
+    results: Size
+    source: Ref
+    target: Ref
+
+
+class PackKernel(NamedTuple):
+    """Copies a weight from argument 0 into panels at argument 1, and touches argument 2 huge pages after them."""
+
+    dtype: DType
+    layout: Panels
+
+
+class CollectiveKernel(NamedTuple):
+    """Calls MPI on contiguous buffers. See `MpiCall`."""
+
+    function: str
+    handles: tuple[Argument, ...]
+    elements: Size
+    source: Ref
+    target: Ref
+
+
+Kernel: TypeAlias = (
+    CollectiveKernel | LoopKernel | ProductKernel | AttentionKernel | MergeKernel | RowKernel | PackKernel
+)

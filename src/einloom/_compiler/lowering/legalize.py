@@ -1,0 +1,79 @@
+"""Rewrites that leave only operations for which there is a good kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from einloom._ir.extents import largest_size
+from einloom._ir.graph import Value
+from einloom._ir.primitive import Composite, Primitive
+from einloom._ops import elementwise as ew
+from einloom._ops.attention import Attention, AttentionGradient, AttentionWithLogSumExp
+from einloom._ops.contraction import Contract, contract
+from einloom._ops.reductions import Reduce, reduce
+from einloom._ops.rules import other_axes
+from einloom._ops.shapes import broadcast, permute, reshape
+from einloom._storage import dtypes
+from einloom._storage.dtypes import BOOL, FLOATS, HALVES
+
+# A reduction of this many elements is worth more threads than it has results.
+LONG_REDUCTION = 1 << 17
+_PARTS = 64
+
+
+def has_kernel(composite: Composite) -> bool:
+    return isinstance(composite, Attention | AttentionWithLogSumExp | AttentionGradient)
+
+
+def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:
+    result = None
+    if isinstance(primitive, Contract):
+        result = _contraction(primitive, *operands)
+    elif isinstance(primitive, Reduce):
+        result = _in_two_levels(primitive, operands[0])
+    return None if result is None else [result]
+
+
+def _contraction(primitive: Contract, a: Value, b: Value) -> Value | None:
+    extents = dict(zip(primitive.left + primitive.right, a.shape + b.shape))
+    _, rows, columns, summed = [largest_size(tuple(map(extents.__getitem__, group))) for group in primitive.groups()]
+    if primitive.dtype not in FLOATS or rows * columns == 1 or summed == 1:
+        return _multiply_and_sum(primitive, a, b)
+    if primitive.dtype in HALVES:
+        wide = contract(a, primitive.left, b, primitive.right, primitive.result, dtypes.FLOAT32)
+        return ew.cast(wide, primitive.dtype)
+    return None
+
+
+def _multiply_and_sum(primitive: Contract, a: Value, b: Value) -> Value:
+    """The two fuse into one loop, so the products are never stored."""
+    letters = primitive.result + primitive.groups()[3]
+    extents = dict(zip(primitive.left + primitive.right, a.shape + b.shape))
+    shape = tuple(extents[letter] for letter in letters)
+
+    def spread(x: Value, own: str) -> Value:
+        ordered = permute(x, [own.index(letter) for letter in letters if letter in own])
+        return broadcast(ew.cast(ordered, dtypes.arithmetic(primitive.dtype)), shape, sorted(map(letters.index, own)))
+
+    multiply = ew.bitwise_and if primitive.dtype == BOOL else ew.multiply
+    products = multiply(spread(a, primitive.left), spread(b, primitive.right))
+    sums = reduce("max" if primitive.dtype == BOOL else "sum", products, range(len(primitive.result), len(letters)))
+    return ew.cast(sums, primitive.dtype)
+
+
+def _in_two_levels(primitive: Reduce, x: Value) -> Value | None:
+    """Reduce to one value through partial results. Their number follows from the shape, never from the threads."""
+    results = largest_size(tuple(x.shape[axis] for axis in other_axes(x.rank, primitive.axes)))
+    if results > 1 or largest_size(x.shape) < LONG_REDUCTION or x.dtype in HALVES:
+        return None
+    long = [axis for axis in primitive.axes if x.shape[axis] != 1]
+    extent = x.shape[long[0]]
+    if len(long) > 1:
+        partial = reduce(primitive.kind, x, [axis for axis in primitive.axes if axis != long[0]])
+    elif (primitive.kind, x.dtype) == ("min", dtypes.INT64):
+        return None  # as in argmax, whose candidate indices a reshape would force into memory
+    elif isinstance(extent, int) and extent % _PARTS == 0:
+        partial = reduce(primitive.kind, reshape(x, (_PARTS, extent // _PARTS)), [1])
+    else:
+        return None
+    return reshape(reduce(primitive.kind, partial, range(partial.rank)), (1,) * (x.rank - len(primitive.axes)))

@@ -1,1 +1,0 @@
-"""Accelerators: which one a tensor lives on, and running programs there."""

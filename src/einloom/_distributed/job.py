@@ -1,0 +1,30 @@
+"""Which transport a number of shards runs on."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from einloom._compiler.partition.collectives import Threads, Transport
+from einloom._errors import ShardingError
+from einloom._launcher import world_size
+
+
+@cache
+def job() -> Transport:
+    """All processes that were started together. Under `mpiexec`, the first call starts MPI."""
+    if world_size() == 1:
+        return Threads(1)
+    from einloom._distributed.mpi import Mpi
+
+    return Mpi()
+
+
+def transport_for(shards: int) -> Transport:
+    if world_size() == 1:
+        return Threads(shards)
+    if shards != (ranks := job().count):
+        raise ShardingError(
+            f"the job has {ranks} ranks, but the number of shards is {shards}; each rank runs one shard, "
+            f"so use --shards {ranks} or mpiexec -n {shards}"
+        )
+    return job()

@@ -1,0 +1,71 @@
+"""A graph compiled in shards. Calling it is like calling any other, but its results stay split."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from einloom._backends.device import Prepared, Runnable
+from einloom._compiler.partition.partition import partition
+from einloom._distributed.job import transport_for
+from einloom._distributed.split_storage import joined, local_parts
+from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.printer import format_graph
+from einloom._ir.sharding import Sharding
+from einloom._ir.types import Names, TensorType
+from einloom._storage.storage import Source, Storage
+
+
+class Sharded:
+    def __init__(
+        self,
+        graph: Graph,
+        sharding: Sharding,
+        donated: Sequence[int],
+        compile_: Callable[[Graph, Sequence[int]], Runnable],
+    ) -> None:
+        self.transport = transport_for(sharding.count)
+        self.partitioned = split = partition(graph, sharding, self.transport)
+        self.output_names = [type_.names for type_ in types_of(graph.outputs)]
+        self._donated = set(donated)
+        owners = [i for i, cut in enumerate(split.inputs) for _ in (self.transport.local if cut else range(1))]
+        self._compiled = compile_(split.graph, [i for i, owner in enumerate(owners) if owner in self._donated])
+        text = f"{format_graph(graph)}\n{sharding}" if self.transport.is_distributed else ""
+        self._digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    def arena_bytes(self, extents: tuple[int, ...]) -> int:
+        return self._compiled.arena_bytes(extents)
+
+    def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> ShardedCall:
+        sources: list[Source] = []
+        for i, (argument, cut) in enumerate(zip(arguments, self.partitioned.inputs)):
+            if cut is None:
+                sources.append(argument)
+                continue
+            parts = local_parts(argument, cut, self.transport)
+            if i in self._donated and isinstance(argument, Storage) and not argument.exclusive:
+                for part in parts:
+                    if isinstance(part, Storage):
+                        part.exclusive = False
+            sources += parts
+        activity = f"runs the program {self._digest}" + (f" with the extents {extents}" if extents else "")
+        return ShardedCall(self, self._compiled.prepare(sources, extents), activity)
+
+
+class ShardedCall:
+    def __init__(self, program: Sharded, call: Prepared, activity: str) -> None:
+        self._transport, self._call, self._activity = program.transport, call, activity
+        values, count = iter(call.results), len(program.transport.local)
+        self.results = [
+            joined(list(islice(values, count)), cut, names, program.transport) if cut else _named(next(values), names)
+            for cut, names in zip(program.partitioned.outputs, program.output_names)
+        ]
+
+    def run(self) -> None:
+        self._transport.together(self._activity, self._call.run)
+
+
+def _named(result: Value, names: Names) -> Value:
+    """Not `rename`, after which donating it would cost a copy."""
+    return Value(TensorType(result.dtype, result.shape, names), None, result.storage)

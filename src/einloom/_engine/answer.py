@@ -1,0 +1,71 @@
+"""One answer as it grows: its tokens, its text, and when it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from einloom._engine.options import Options
+from einloom._text.detokenizer import Detokenizer
+from einloom._text.prompts import Prompt
+from einloom._text.stop_strings import StopFilter
+from einloom._text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What `generate` returns: the new text and ids, without EOS, and why they ended."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+
+
+class Answer:
+    def __init__(
+        self,
+        prompt: Prompt,
+        options: Options,
+        tokenizer: Tokenizer | None,
+        eos_ids: Collection[int],
+        context_length: int,
+    ) -> None:
+        self.prompt_ids = prompt.ids
+        self.options = options
+        self.max_tokens = min(options.max_tokens, context_length - len(prompt.ids))
+        self.tokens: list[int] = []
+        self.text = ""
+        self.finish_reason: FinishReason | None = None if self.max_tokens else "length"
+        self._eos_ids = () if options.ignore_eos else eos_ids
+        self._stops = StopFilter(options.stop)
+        # A chat answer is a text of its own; any other continues its prompt, and so keeps a leading space.
+        self._detokenizer = Detokenizer(tokenizer, () if prompt.is_chat else prompt.ids) if tokenizer else None
+
+    def accept(self, token: int) -> str:
+        """Take the model's next token, and return the text that can now be shown."""
+        decoded = ""
+        if token in self._eos_ids:
+            self.finish_reason = "stop"
+        else:
+            self.tokens.append(token)
+            if self._detokenizer:
+                decoded = self._detokenizer.push(token)
+            if len(self.tokens) == self.max_tokens:
+                self.finish_reason = "length"
+        if self.finish_reason and self._detokenizer:
+            decoded += self._detokenizer.flush()
+
+        piece = self._stops.push(decoded)
+        if self._stops.stopped:
+            self.finish_reason = "stop"
+        elif self.finish_reason:
+            piece += self._stops.flush()
+        self.text += piece
+        return piece
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        return Completion(self.text, self.tokens, self.finish_reason)

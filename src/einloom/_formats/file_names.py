@@ -1,0 +1,78 @@
+"""Which files make up a checkpoint, in a folder or in a hub repository."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path, PureWindowsPath
+
+from einloom._errors import CheckpointError
+from einloom._formats.files import parse_object, read_document
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+PREPROCESSOR = "preprocessor_config.json"
+MODULES = "modules.json"
+POOLING = "1_Pooling/config.json"
+SENTENCE_ENCODER = "sentence_bert_config.json"
+SENTENCE_MODEL = "config_sentence_transformers.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+SENTENCE_DOCUMENTS = (MODULES, POOLING, SENTENCE_ENCODER, SENTENCE_MODEL)
+# Everything that is read besides the weights. Only the config is required.
+DOCUMENTS = (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    CHAT_TEMPLATE,
+    TOKENIZER,
+    PREPROCESSOR,
+    *SENTENCE_DOCUMENTS,
+)
+
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+def require_checkpoint(source: object, names: Collection[str]) -> None:
+    """Say what is wrong if a folder or repository with these file names is not a checkpoint that can be read."""
+    has_weights = WEIGHTS in names or WEIGHTS_INDEX in names
+    if has_weights and CONFIG in names:
+        return
+    if not has_weights and (files := sorted(name for name in names if name.lower().endswith(".gguf"))):
+        raise CheckpointError(
+            f"{source} holds GGUF files, such as {files[0]}; give the path of one, "
+            "which for a repository `hf download ID FILE` prints"
+        )
+    if CONFIG not in names and ADAPTER_CONFIG in names:
+        raise CheckpointError(f"{source} has no {CONFIG}: it is an adapter, not a model; give its base model")
+    if CONFIG not in names:
+        raise CheckpointError(f"{source} has no {CONFIG}; give a Hugging Face checkpoint, with {CONFIG} and {WEIGHTS}")
+    pickles = sorted(name for name in names if name.endswith(_PICKLE_SUFFIXES) and name != "training_args.bin")
+    if pickles:
+        raise CheckpointError(
+            f"{source} has its weights only as a pickle ({pickles[0]}), which could run code and is never opened; "
+            "if you trust it, load it in Transformers and call save_pretrained() to write safetensors"
+        )
+    raise CheckpointError(f"{source} has no weights: it needs {WEIGHTS} or {WEIGHTS_INDEX}")
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Map each tensor's name to the file that holds it, relative to the index's folder."""
+    weight_map = parse_object(read_document(path), path).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise CheckpointError(f'{path} needs a "weight_map" from tensor names to file names; fetch it again')
+    for name in set(weight_map.values()):
+        # Windows paths know both separators and drives, so this one test serves every system.
+        parts = PureWindowsPath(name)
+        if parts.anchor or ".." in parts.parts or "\0" in name:
+            raise CheckpointError(f"{path} names {name!r}, which is outside the checkpoint's folder")
+        if not name.endswith(".safetensors"):
+            raise CheckpointError(f"{path} names {name!r}, which is not a .safetensors file")
+    return weight_map

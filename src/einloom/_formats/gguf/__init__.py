@@ -1,0 +1,1 @@
+"""GGUF files, presented as the Hugging Face checkpoints that they were made from."""

@@ -1,0 +1,169 @@
+"""One GGUF file: its metadata, and where its tensors lie.
+
+The gguf package's reader takes seconds over a vocabulary and trusts every count in the file, so the header is parsed
+here. The package supplies the types' sizes and dequantises.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from einloom._errors import CheckpointError
+from einloom._formats.files import MAX_DOCUMENT_BYTES
+from einloom._formats.safetensors import StoredTensor, map_file, require_size
+from einloom._storage import block_formats
+from einloom._storage.dtypes import FLOAT32
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+_MAX_VALUES = 4_000_000  # in all the metadata; the largest vocabularies need a third of this
+_MAX_ENTRIES = 65_536  # keys, and tensors
+_MAX_NESTING = 4
+_MAX_RANK = 4
+# GGML's number, weights in a block and bytes in a block, for the types that are read without the slow-loading package.
+_NATIVE = {0: ("F32", 1, 4), 1: ("F16", 1, 2), 30: ("BF16", 1, 2)} | {
+    number: (name.upper(), block_formats.BLOCK, block_formats.block_bytes(name))
+    for number, name in ((2, "q4_0"), (8, "q8_0"))
+}
+_FLOATS = ("F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class GgufTensor(StoredTensor):
+    interleaved_heads: int = 0  # if each head's rows are stored as rotary pairs, and are to be read as two halves
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return super().dtype if self.dtype_code in _FLOATS else FLOAT32
+
+    @property
+    def block_format(self) -> str | None:
+        return self.dtype_code.lower() if self.dtype_code.lower() in block_formats.WORDS else None
+
+    @property
+    def is_converted(self) -> bool:
+        return self.dtype_code not in _FLOATS and self.block_format is None
+
+    def raw(self) -> NDArray[np.uint8]:
+        stored = super().raw()
+        if not (heads := self.interleaved_heads):
+            return stored
+        return stored.reshape(heads, self.shape[0] // heads // 2, 2, -1).swapaxes(1, 2).reshape(-1)
+
+    def array(self) -> NDArray[Any]:
+        if self.dtype_code in _FLOATS:
+            return super().array()
+        rows = self.raw().reshape(math.prod(self.shape[:-1]), -1)
+        try:
+            values = block_formats.dequantise(rows, self.dtype_code, self.shape[-1])
+        except NotImplementedError as error:
+            raise CheckpointError(
+                f"{self.path}: {self.name!r} is stored as {self.dtype_code}, which cannot be dequantised; "
+                "use the model's Q8_0 or Q4_0 file"
+            ) from error
+        self.release()
+        return values.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    metadata: dict[str, Any]
+    tensors: dict[str, GgufTensor]
+
+
+def read_gguf_file(path: Path) -> GgufFile:
+    header = _Header(path, map_file(path))
+    if header.take(4) != b"GGUF":
+        header.damaged("it does not start with GGUF")
+    if (version := header.number("I")) not in (2, 3):
+        raise CheckpointError(
+            f"{path} is GGUF version {version}; einloom reads little-endian files of versions 2 and 3"
+        )
+    tensor_count, key_count = header.number("Q"), header.number("Q")
+    if max(tensor_count, key_count) > _MAX_ENTRIES:
+        header.damaged(f"it claims more than {_MAX_ENTRIES:,} tensors or keys")
+    metadata = {}
+    for _ in range(key_count):
+        (key,) = header.strings(1)
+        (metadata[key],) = header.values(header.number("I"), 1)
+    entries = [header.tensor_entry() for _ in range(tensor_count)]
+
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+        header.damaged("its general.alignment is not a power of two")
+    data_start = header.position + -header.position % alignment
+    tensors = {}
+    for name, shape, (code, weights, size), offset in entries:
+        if not shape or not all(shape) or shape[-1] % weights or name in tensors:
+            header.damaged(f"{name!r} is listed twice, or its shape {list(shape)} does not fit {code}")
+        start = data_start + offset
+        tensors[name] = GgufTensor(
+            path, name, code, shape, header.data, start, start + math.prod(shape) // weights * size
+        )
+        require_size(path, len(header.data), tensors[name].stop)
+    return GgufFile(metadata, tensors)
+
+
+class _Header:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.data, self.position = data, 0
+        self._path, self._values_left = path, _MAX_VALUES
+
+    def damaged(self, cause: str) -> NoReturn:
+        raise CheckpointError(f"{self._path} is damaged or not a GGUF file: {cause}; delete it and fetch it again")
+
+    def take(self, count: int) -> bytes:
+        start, self.position = self.position, self.position + count
+        if self.position > MAX_DOCUMENT_BYTES:
+            self.damaged(f"its header is longer than {MAX_DOCUMENT_BYTES:,} bytes")
+        if self.position > len(self.data):
+            require_size(self._path, len(self.data), self.position)
+        return self.data[start : self.position]
+
+    def number(self, code: str) -> int:
+        return int.from_bytes(self.take(struct.calcsize(f"<{code}")), "little")
+
+    def strings(self, count: int) -> list[str]:
+        take, length = self.take, _LENGTH.unpack
+        return [take(*length(take(_LENGTH.size))).decode(errors="replace") for _ in range(count)]
+
+    def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
+        self._values_left -= count
+        if self._values_left < 0 or depth > _MAX_NESTING:
+            self.damaged(f"its metadata has over {_MAX_VALUES:,} values, or lists nested over {_MAX_NESTING} deep")
+        if kind == _STRING:
+            return self.strings(count)
+        if kind == _ARRAY:
+            return [self.values(self.number("I"), self.number("Q"), depth + 1) for _ in range(count)]
+        if kind not in _NUMBERS:
+            self.damaged(f"its metadata has a value of the unknown type {kind}")
+        layout = f"<{count}{_NUMBERS[kind]}"
+        return list(struct.unpack(layout, self.take(struct.calcsize(layout))))
+
+    def tensor_entry(self) -> tuple[str, tuple[int, ...], tuple[str, int, int], int]:
+        (name,) = self.strings(1)
+        if (rank := self.number("I")) > _MAX_RANK:
+            self.damaged(f"{name!r} has {rank} axes")
+        shape = tuple(self.number("Q") for _ in range(rank))[::-1]
+        return name, shape, self._tensor_type(name, self.number("I")), self.number("Q")
+
+    def _tensor_type(self, name: str, number: int) -> tuple[str, int, int]:
+        if number in _NATIVE:
+            return _NATIVE[number]
+        from gguf import GGML_QUANT_SIZES
+
+        for kind, (weights, size) in GGML_QUANT_SIZES.items():
+            if kind == number:
+                return kind.name, weights, size
+        raise CheckpointError(
+            f"{self._path}: {name!r} has the unknown type {number}; use the model's Q8_0 or Q4_0 file"
+        )

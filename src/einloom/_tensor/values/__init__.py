@@ -1,0 +1,1 @@
+"""What Tensor's methods do, on IR values. Nothing here knows the Tensor class."""

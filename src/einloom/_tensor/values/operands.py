@@ -1,0 +1,281 @@
+"""From what users pass to IR values: conversion, promotion, axes by name, and alignment."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from einloom._backends import dlpack
+from einloom._errors import DTypeError, ShapeError, caller_location, located
+from einloom._ir.builder import emit_one
+from einloom._ir.extents import Extent, Polynomial, Shape, lower_bound, upper_bound
+from einloom._ir.graph import Value, constant, scalar
+from einloom._ir.types import Names, TensorType, describe_axes
+from einloom._ops.elementwise import CheckIndex, cast
+from einloom._ops.shapes import ExtentValue, broadcast, permute, stretch
+from einloom._storage import dtypes
+from einloom._storage.allocation import allocate
+from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, INTEGERS, Array, DType
+from einloom._storage.storage import Storage
+from einloom._tensor.dynamic import DynamicExtent, as_extent, is_extent
+from einloom._tensor.tensor import Axes, Operand, Tensor
+
+
+def shape_error(message: str) -> ShapeError:
+    return ShapeError(located(message, caller_location()))
+
+
+def dtype_error(message: str) -> DTypeError:
+    return DTypeError(located(message, caller_location()))
+
+
+def show(x: Value | TensorType, label: str = "") -> str:
+    return label + describe_axes(x.type if isinstance(x, Value) else x)
+
+
+def is_operand(x: object) -> bool:
+    return isinstance(x, Tensor | np.ndarray | np.generic | int | float | DynamicExtent | list | tuple)
+
+
+def to_array(data: Any, dtype: DType | None = None) -> Array:
+    """`data` in NumPy, copied only if need be. Python floats become float32 unless `dtype` says otherwise."""
+    try:
+        array = _foreign_array(data) if not isinstance(data, Tensor) and dlpack.device_of(data) else np.asarray(data)
+    except ValueError as error:
+        raise shape_error(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise dtype_error(f"expected a tensor, an array or numbers within 64 bits, but got {type(data).__name__}")
+    if dtype is None:
+        dtype = FLOAT32 if array.dtype == FLOAT64 and _only_python(data) else dtypes.as_dtype(array.dtype)
+    elif array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
+        raise dtype_error(f"cannot convert {array.dtype} to {dtype}")
+    elif dtype in INTEGERS and array.dtype.kind in "iu" and _only_python(data) and (array.astype(dtype) != array).any():
+        raise dtype_error(f"an integer does not fit in {dtype}")
+    return dtypes.convert(array, dtype)
+
+
+def _foreign_array(data: Any) -> Array:
+    if hasattr(data, "__array__"):
+        with suppress(TypeError, RuntimeError, ValueError):  # as for bfloat16, which only DLPack can describe
+            return np.asarray(data)
+    if (device := dlpack.device_of(data)) != (dlpack.HOST, 0):
+        raise dtype_error(f"this {type(data).__name__} lies on DLPack's device {device}; pass it through el.tensor")
+    return dlpack.described(data)
+
+
+def _only_python(data: Any) -> bool:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return type(data) in (bool, int, float, list, tuple, range)
+
+
+def copied(array: Array, names: Names = None) -> Value:
+    copy = allocate(array.shape, array.dtype)
+    copy[...] = array
+    return Value(TensorType(array.dtype, array.shape, names), None, Storage(copy, exclusive=True))
+
+
+def weak(exact: Value) -> Tensor:
+    """The tensor for values that came from Python numbers."""
+    if exact.dtype == BOOL:
+        return Tensor(exact)
+    if exact.dtype == FLOAT64 and exact.scope is None:
+        return Tensor(constant(dtypes.convert(exact.stored().read(), FLOAT32), exact.names), exact)
+    return Tensor(cast(exact, FLOAT32) if exact.dtype == FLOAT64 else exact, exact)
+
+
+def python_number(number: bool | int | float) -> Array:
+    if isinstance(number, int) and not -(2**63) <= number < 2**63:
+        raise dtype_error(f"the integer {number} does not fit in int64; write it as a float")
+    return np.asarray(number, BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FLOAT64)
+
+
+def as_tensor(x: Operand) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    if isinstance(x, int | float) and not isinstance(x, np.generic):
+        return weak(constant(python_number(x)))
+    if isinstance(x, DynamicExtent | Polynomial):
+        return weak(emit_one(ExtentValue(as_extent(x))))
+    # A copy, since the result may be a view and the caller may change the array afterwards.
+    return Tensor(copied(to_array(x)))
+
+
+def value_of(x: Operand) -> Value:
+    return as_tensor(x)._value
+
+
+def float_value(x: Operand) -> Value:
+    value = value_of(x)
+    return cast(value, dtypes.floating(value.dtype))
+
+
+def index_value(operation: str, x: Operand) -> Value:
+    """Integers of any width, as int64."""
+    if not isinstance(x, Tensor | DynamicExtent):
+        array = np.asarray(x)
+        if array.dtype.kind in "iu" or (array.size == 0 and isinstance(x, list | tuple)):
+            x = np.minimum(array, np.uint64(2**63 - 1)) if array.dtype == np.uint64 else array
+            x = x.astype(INT64)
+    value = value_of(x)
+    if value.dtype not in INTEGERS:
+        way_out = "select with el.where" if value.dtype == BOOL else "convert them with astype"
+        raise dtype_error(f"{operation} needs integers, but got {value.type}; {way_out}")
+    return cast(value, INT64)
+
+
+def as_type(x: Operand, dtype: DType) -> Value:
+    """`x` in `dtype`. A Python number is converted from its exact value, and must fit."""
+    tensor = as_tensor(x)
+    exact = tensor._exact
+    if exact is None:
+        return cast(tensor._value, dtype)
+    if exact.scope is None and not exact.shape:
+        number = exact.stored().read()
+        if exact.dtype == INT64 and dtype == INT32 and not -(2**31) <= int(number) < 2**31:
+            raise dtype_error(f"the integer {number} does not fit in int32; convert the tensor to int64 first")
+        return scalar(number, dtype)
+    if exact.dtype == INT64 and dtype == INT32:
+        exact = emit_one(CheckIndex(-(2**31), 2**31 - 1, 0, "int32"), exact)
+    return cast(exact, dtype)
+
+
+def common_dtype(tensors: Sequence[Tensor], *, floating: bool = False) -> DType:
+    """JAX's promotion. If all are Python numbers, it is the 64-bit dtype that keeps them exact."""
+    strong = [t.dtype for t in tensors if t._exact is None]
+    floating = floating or any(t.dtype in FLOATS for t in tensors)
+    if not strong:
+        return FLOAT64 if floating else INT64
+    dtype = reduce(dtypes.promote, strong)
+    if floating:
+        return dtypes.floating(dtype)
+    return INT64 if dtype == BOOL and len(strong) < len(tensors) else dtype
+
+
+def promoted(operands: Iterable[Operand]) -> list[Value]:
+    """The operands in one dtype, for operations whose result is never a Python number."""
+    tensors = [as_tensor(x) for x in operands]
+    tensors = [Tensor(t._value) for t in tensors] if all(t._exact for t in tensors) else tensors
+    dtype = common_dtype(tensors)
+    return [as_type(t, dtype) for t in tensors]
+
+
+def as_shape(operation: str, shape: Any) -> Shape:
+    extents = tuple(map(as_extent, shape if isinstance(shape, Iterable) and not _is_scalar(shape) else [shape]))
+    for extent in extents:
+        if lower_bound(extent) < 0:
+            problem = "is negative" if upper_bound(extent) < 0 else "can be negative"
+            raise shape_error(f"{operation}: the extent {extent} in {list(extents)} {problem}")
+    return extents
+
+
+def _is_scalar(x: Any) -> bool:
+    return is_extent(x) or getattr(x, "ndim", None) == 0
+
+
+def as_names(operation: str, names: Any, shape: Shape) -> Names:
+    if names is None:
+        return None
+    listed = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
+    if not all(isinstance(name, str) and name for name in listed):
+        raise shape_error(f"{operation}: axis names must be non-empty strings, but got {listed}; name all axes or none")
+    if len(listed) != len(shape):
+        raise shape_error(f"{operation}: the names {listed} do not fit the shape {list(shape)}; give one per axis")
+    if len(set(listed)) < len(listed):
+        twice = next(name for name in listed if listed.count(name) > 1)
+        raise shape_error(f'{operation}: the axis "{twice}" would appear twice in {listed}; rename one of them')
+    return listed or None
+
+
+def axis_of(operation: str, x: Value, axis: Any) -> int:
+    if isinstance(axis, str):
+        if axis not in (x.names or ()):
+            way_out = "" if x.names else "; name its axes with .named(...), or give the axis by number"
+            raise shape_error(f'{operation}: {show(x, "x")} has no axis "{axis}"{way_out}')
+        return (x.names or ()).index(axis)
+    if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
+        raise dtype_error(f"{operation}: an axis is an int or a name, not {axis!r}")
+    if not -x.rank <= axis < x.rank:
+        raise shape_error(f"{operation}: {show(x, 'x')} has no axis {axis}")
+    return operator.index(axis) % x.rank
+
+
+def axes_of(operation: str, x: Value, axes: Axes) -> tuple[int, ...]:
+    """Axis numbers in the order given; None means all."""
+    if axes is None:
+        return tuple(range(x.rank))
+    listed = axes if isinstance(axes, Iterable) and not isinstance(axes, str) else [axes]
+    numbers = tuple(axis_of(operation, x, axis) for axis in listed)
+    if len(set(numbers)) < len(numbers):
+        raise shape_error(f"{operation}: {axes} repeats an axis of {show(x, 'x')}")
+    return numbers
+
+
+def require_same_extent(operation: str, name: str, a: Value | TensorType, b: Value | TensorType) -> None:
+    left, right = [x.shape[(x.names or ()).index(name)] for x in (a, b)]
+    if left != right:
+        hint = "; a named axis of extent 1 does not stretch, so drop it or use expand" if 1 in (left, right) else ""
+        raise shape_error(f'{operation}: {show(a)} and {show(b)} disagree on "{name}" ({left} vs {right}){hint}')
+
+
+def _mixed(operation: str, a: Value | TensorType, b: Value | TensorType) -> ShapeError:
+    return shape_error(
+        f"{operation}: {show(a)} and {show(b)} mix named and unnamed axes; use .named(...) or .unnamed() on one"
+    )
+
+
+def require_alike(operation: str, values: Sequence[Value]) -> None:
+    """All named or all unnamed, scalars aside."""
+    shaped = [x for x in values if x.rank]
+    for x in shaped:
+        if (x.names is None) != (shaped[0].names is None):
+            raise _mixed(operation, shaped[0], x)
+
+
+def _numpy_shape(operation: str, values: Sequence[Value]) -> Shape:
+    rank = max(x.rank for x in values)
+    shape: list[Extent] = []
+    for extents in zip(*[(1,) * (rank - x.rank) + x.shape for x in values]):
+        distinct = set(extents) - {1}
+        if len(distinct) > 1:
+            listed = " and ".join(map(show, values))
+            raise shape_error(f"{operation}: the shapes {listed} do not broadcast; extents must be equal or 1")
+        shape.append(distinct.pop() if distinct else 1)
+    return tuple(shape)
+
+
+def fit(operation: str, x: Value, target: TensorType) -> Value:
+    """Broadcast `x` to the axes of `target`: by name if they are named, else as NumPy does."""
+    if x.shape == target.shape and x.names == target.names:
+        return x
+    if x.rank and target.shape and (x.names is None) != (target.names is None):
+        raise _mixed(operation, target, x)
+    if x.names is None or target.names is None:
+        trailing = target.shape[len(target.shape) - x.rank :]
+        if x.rank > len(target.shape) or any(own not in (1, wanted) for own, wanted in zip(x.shape, trailing)):
+            raise shape_error(f"{operation}: {show(x)} does not broadcast to {show(target)}")
+        return stretch(x, target.shape, target.names)
+    for name, extent in zip(x.names, x.shape):
+        if name not in target.names:
+            raise shape_error(
+                f'{operation}: {show(target)} lacks the axis "{name}" of {show(x)}; '
+                f"if an outer product is meant, add it with .expand({name}={extent})"
+            )
+        require_same_extent(operation, name, target, x)
+    places = [target.names.index(name) for name in x.names]
+    ordered = permute(x, sorted(range(x.rank), key=places.__getitem__))
+    return broadcast(ordered, target.shape, sorted(places), target.names)
+
+
+def align(operation: str, values: Sequence[Value]) -> list[Value]:
+    """Give all values one shape. Among named ones, the first that has the most axes sets the order."""
+    require_alike(operation, values)
+    target = max(values, key=lambda x: x.rank).type
+    if target.names is None:
+        target = TensorType(target.dtype, _numpy_shape(operation, values))
+    return [fit(operation, x, target) for x in values]

@@ -1,0 +1,121 @@
+"""Text to token ids and back, as tokenizer.json says."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, SupportsIndex
+
+from einloom._errors import CheckpointError, DataError, DTypeError, Error, OutOfRangeError
+from einloom._formats import file_names
+from einloom._formats.checkpoint import Checkpoint
+
+_SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer. The two methods take the arguments of their namesakes in Transformers."""
+
+    def __init__(self, definition: str, origin: object) -> None:
+        import tokenizers
+
+        self._origin = origin
+        with _failing_as(CheckpointError, f"{origin} is not a valid tokenizer"):
+            self._backend = tokenizers.Tokenizer.from_str(definition)
+        # Presets left in the file by training would cut or pad a prompt unannounced.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`, with those that the checkpoint puts around a text (such as BOS) unless told otherwise."""
+        if not isinstance(text, str):
+            raise DTypeError(f"encode takes a string, not {type(text).__name__}")
+        return list(self._encodings([text], add_special_tokens)[0].ids)
+
+    def decode(self, ids: Iterable[SupportsIndex], skip_special_tokens: bool = False) -> str:
+        """The text of `ids`. Models often pad their vocabulary, so an id past the tokenizer's gives no text."""
+        try:
+            tokens = [operator.index(token) for token in ids]
+        except TypeError as error:
+            raise DTypeError(f"decode takes a sequence of integer token ids: {error}") from error
+        if tokens and not 0 <= min(tokens) <= max(tokens) < 2**32:
+            raise OutOfRangeError("decode takes token ids from 0 up to the size of the vocabulary")
+        with _failing_as(CheckpointError, f"{self._origin} cannot decode these tokens"):
+            return str(self._backend.decode(tokens, skip_special_tokens=bool(skip_special_tokens)))
+
+    def _encode_cut(self, texts: list[str], limit: int, keeps: Literal["start", "end"]) -> tuple[list[list[int]], int]:
+        """The ids of each text, at most `limit` with its special tokens, and how many texts that cut."""
+        room = limit - self._backend.num_special_tokens_to_add(False)
+        if room < 1:
+            raise CheckpointError(f"the checkpoint's maximum length, {limit}, leaves no room for text")
+        encodings = self._encodings(texts, add_special_tokens=False)
+        cut = [encoding for encoding in encodings if len(encoding) > room]
+        for encoding in cut:
+            # The second cut drops the first one's overflow, which would otherwise be post-processed piece by piece.
+            for length in (room + 1, room):
+                encoding.truncate(length, direction="right" if keeps == "start" else "left")
+        with _failing_as(CheckpointError, f"{self._origin} cannot add its special tokens"):
+            rows = [self._backend.post_process(encoding).ids for encoding in encodings]
+        if not all(rows):
+            raise DataError("this checkpoint's tokenizer gives no token for an empty text; leave such texts out")
+        return rows, len(cut)
+
+    def _encodings(self, texts: list[str], add_special_tokens: bool) -> list[Any]:
+        try:
+            for text in texts:
+                text.encode()
+        except UnicodeEncodeError as error:
+            raise DataError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from error
+        with _failing_as(DataError, "the checkpoint's tokenizer cannot encode this text"):
+            return [self._backend.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+
+
+@contextmanager
+def _failing_as(kind: type[Error], what: str) -> Iterator[None]:
+    """The library raises plain exceptions, and for some broken files a Rust panic, which is not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise kind(f"{what} ({error})") from error
+
+
+def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise CheckpointError(
+            "this checkpoint has no tokenizer.json, so it works on token ids only; "
+            "to use text, write that file with Transformers' AutoTokenizer.save_pretrained()"
+        )
+    return tokenizer
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+    if file_names.TOKENIZER not in checkpoint.documents:
+        return None
+    path = checkpoint.folder / file_names.TOKENIZER
+    return Tokenizer(checkpoint.documents[file_names.TOKENIZER].decode(), path)
+
+
+def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """The text of each special token by its role, such as "bos_token"."""
+    tokens = {}
+    for name in (file_names.SPECIAL_TOKENS, file_names.TOKENIZER_CONFIG):
+        settings = checkpoint.settings(name)
+        for role in _SPECIAL_TOKEN_ROLES:
+            if isinstance(settings.values.get(role), dict):
+                tokens[role] = settings.section(role).text("content")
+            elif role in settings:
+                tokens[role] = settings.text(role)
+    return tokens
+
+
+def read_eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """The ids that end an answer: the generation config's, or else the config's, or else the tokenizer's."""
+    for name in (file_names.GENERATION_CONFIG, file_names.CONFIG):
+        if ids := checkpoint.settings(name).token_ids("eos_token_id"):
+            return frozenset(ids)
+    text = read_special_tokens(checkpoint).get("eos_token")
+    ids = tokenizer.encode(text, add_special_tokens=False) if tokenizer and text else []
+    return frozenset(ids if len(ids) == 1 else ())

@@ -1,0 +1,80 @@
+"""Low-rank updates of a model's layers. They know a layer by its checkpoint name and axes, whatever its family."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+import einloom as el
+from einloom import Tensor
+from einloom._formats.peft import PREFIX
+
+RANK = "rank"
+
+# A parameter's name in the checkpoint, and its axes in their stored order.
+ParamShape = tuple[str, dict[str, int]]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A matrix that an adapter can update: that of a linear layer, or an embedding table."""
+
+    name: str
+    role: str  # its name in a plan, which is the same in every family
+    outputs: Mapping[str, int]
+    inputs: Mapping[str, int]
+    bias: bool = False
+    inputs_first: bool = False  # in a linear layer's stored matrix
+    in_block: bool = True
+    is_embedding: bool = False
+
+    def shapes(self) -> Iterator[ParamShape]:
+        first, second = (
+            (self.inputs, self.outputs) if self.inputs_first or self.is_embedding else (self.outputs, self.inputs)
+        )
+        yield f"{self.name}.weight", {**first, **second}
+        if self.bias:
+            yield f"{self.name}.bias", dict(self.outputs)
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """Adds `scale * up @ down` to a layer's matrix. PEFT calls `down` A, and `up` B."""
+
+    layer: Layer
+    rank: int
+    scale: float
+
+    @property
+    def down(self) -> str:
+        return self._factor_name("A")
+
+    @property
+    def up(self) -> str:
+        return self._factor_name("B")
+
+    def shapes(self) -> dict[str, dict[str, int]]:
+        return {self.down: {RANK: self.rank, **self.layer.inputs}, self.up: {**self.layer.outputs, RANK: self.rank}}
+
+    def initial(self, rng: np.random.Generator) -> dict[str, Tensor]:
+        """Factors whose product is zero, drawn from PEFT's distributions."""
+        down, up = (tuple(axes.values()) for axes in self.shapes().values())
+        if self.layer.is_embedding:
+            arrays = np.zeros(down), rng.standard_normal(up)
+        else:
+            arrays = rng.uniform(-1, 1, down) * down[1] ** -0.5, np.zeros(up)
+        return {
+            name: el.tensor(array, names=tuple(axes), dtype="float32")
+            for (name, axes), array in zip(self.shapes().items(), arrays)
+        }
+
+    def folded_into(self, weight: Tensor, params: Mapping[str, Tensor]) -> Tensor:
+        """In float32: rounding to 16 bits would erase much of a small update."""
+        down, up = (params[name].astype("float32") for name in (self.down, self.up))
+        return weight.astype("float32") + el.contract(up, down, RANK) * self.scale
+
+    def _factor_name(self, letter: str) -> str:
+        factor = f"lora_embedding_{letter}" if self.layer.is_embedding else f"lora_{letter}.weight"
+        return f"{PREFIX}{self.layer.name}.{factor}"

@@ -1,0 +1,68 @@
+"""The BERT family, which MiniLM, BGE, E5 and GTE belong to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from einloom import Tensor
+from einloom._engine.stepper import Params
+from einloom._formats.config import Settings
+from einloom.models._architecture.encoder import Encoder, read_encoder_fields
+from einloom.models._architecture.layers import embedding, positions_of
+from einloom.models._architecture.lora import Layer, ParamShape
+
+
+@dataclass(frozen=True)
+class Bert(Encoder):
+    ROOT = "bert."
+    BLOCKS = "encoder.layer"
+    PROJECTIONS = "attention.self"
+    LEFTOVERS = ("embeddings.position_ids", "embeddings.token_type_ids")
+    OTHER_HEADS = ("pooler.", "cls.", "classifier.", "qa_outputs.")
+
+    vocab: int
+    token_types: int
+
+    def hidden_states(self, params: Params, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self._encode(params, ids, positions_of(ids), None if mask is None else mask.rename(seq="key"), None)
+
+    def packed_states(self, params: Params, ids: Tensor, positions: Tensor, texts: Tensor) -> Tensor:
+        """For texts laid end to end along `seq`. A token attends to those with the same number in `texts`."""
+        return self._encode(params, ids, positions, None, texts)
+
+    def _encode(
+        self, params: Params, ids: Tensor, positions: Tensor, mask: Tensor | None, segments: Tensor | None
+    ) -> Tensor:
+        root = self.weights(params)
+        p = root / "embeddings"
+        x = embedding(p / "word_embeddings", ids, "vocab") + p["token_type_embeddings.weight"][{"token_type": 0}]
+        x = self.norm(p / "LayerNorm", x + embedding(p / "position_embeddings", positions, "position"))
+        for layer in range(self.layers):
+            p = root / self.BLOCKS / layer
+            x = self.norm(p / "attention.output.LayerNorm", x + self.attention(p, x, mask, segments))
+            x = self.norm(p / "output.LayerNorm", x + self.feed_forward(p, x))
+        return x
+
+    def block_norms(self) -> Iterator[ParamShape]:
+        return self.layer_norms("attention.output.LayerNorm", "output.LayerNorm")
+
+    def outer_layers(self) -> tuple[list[Layer], list[Layer]]:
+        vocab, embed = {"vocab": self.vocab}, {"embed": self.embed}
+        return [Layer("embeddings.word_embeddings", "token_embd", embed, vocab, in_block=False, is_embedding=True)], []
+
+    def outer_shapes(self) -> Iterator[ParamShape]:
+        yield "embeddings.position_embeddings.weight", {"position": self.context_length, "embed": self.embed}
+        yield "embeddings.token_type_embeddings.weight", {"token_type": self.token_types, "embed": self.embed}
+        yield from self.layer_norms("embeddings.LayerNorm")
+
+
+def read_bert(config: Settings) -> Bert:
+    config.allow_only("position_embedding_type", "absolute")
+    return Bert(
+        **read_encoder_fields(config),
+        qkv_bias=True,
+        vocab=config.size("vocab_size"),
+        context_length=config.size("max_position_embeddings", 512),
+        token_types=config.size("type_vocab_size", 2),
+    )

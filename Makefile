@@ -10,7 +10,7 @@ PROMPT ?= Explain in three sentences how a loom works.
 demo: $(VENV)/product
 	$(BIN)/einloom generate "$(MODEL)" "$(PROMPT)"
 
-SLOW := tests/devices tests/hardening tests/parity
+SLOW := tests/backends/accelerators tests/hardening tests/parity
 PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
 test: $(VENV)/development
@@ -21,7 +21,7 @@ test-all: test $(VENV)/engines
 
 test-gpu: $(VENV)/peers
 	test "$$(uname)" = Darwin || $(BIN)/pip install --quiet --editable ".[cuda]"
-	$(BIN)/pytest -q --hardware tests/devices/test_operations.py tests/devices/test_residency.py tests/devices/test_models.py
+	$(BIN)/pytest -q --hardware $(addprefix tests/backends/accelerators/,test_operations.py test_residency.py test_models.py)
 	$(BIN)/python -m benchmarks gpu
 
 lint: $(VENV)/development

@@ -24,4 +24,4 @@ def pytest_configure():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--hardware", action="store_true", help="run tests/devices on this machine's GPU")
+    parser.addoption("--hardware", action="store_true", help="run tests/backends/accelerators on this machine's GPU")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import einloom as el
-from tests.backends.test_attention import *  # noqa: F403
-from tests.backends.test_functions import *  # noqa: F403
-from tests.backends.test_products import *  # noqa: F403
+from tests.backends.cpu.kernels.test_attention import *  # noqa: F403
+from tests.backends.cpu.kernels.test_functions import *  # noqa: F403
+from tests.backends.cpu.kernels.test_products import *  # noqa: F403
 from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.aarch64 import MISSING, Emulated
 from tests.support.checkpoints import random_ids

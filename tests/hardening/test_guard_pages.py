@@ -10,8 +10,8 @@ import pytest
 
 import einloom as el
 from einloom._backends.cpu.target import host_target
-from tests.backends.test_attention import *  # noqa: F403
-from tests.backends.test_products import *  # noqa: F403
+from tests.backends.cpu.kernels.test_attention import *  # noqa: F403
+from tests.backends.cpu.kernels.test_products import *  # noqa: F403
 from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.guards import guard_every_buffer
 from tests.support.random_kernels import check_attention, check_product

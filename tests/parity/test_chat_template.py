@@ -1,7 +1,7 @@
 import transformers
 
-from tests.checkpoints.test_chat_template import MESSAGES, template_of
 from tests.support.checkpoints import write_checkpoint
+from tests.text.test_chat_template import MESSAGES, template_of
 
 EVERY_FEATURE = """{{ bos_token }}
 {% set seen = namespace(count=0) %}

@@ -1,7 +1,7 @@
 from huggingface_hub import hf_hub_download
 
 import einloom as el
-from tests.checkpoints.test_hub import hub  # noqa: F401
+from tests.formats.test_hub import hub  # noqa: F401
 from tests.support.checkpoints import write_json
 from tests.support.families import copy_of
 

@@ -22,9 +22,9 @@ def main(names: list[str]) -> None:
         for comparison in importlib.import_module(f"benchmarks.{names[0]}").compare():
             print(comparison, flush=True)
         return
-    from einloom._backends.cpu.cores import describe
+    from einloom._backends.cpu.device import CPU
 
-    machine = describe()
+    machine = CPU.describe()
     print(f"{machine['CPU']}, {machine['threads']} threads\n")
     print("| work | einloom | peer | einloom's advantage (range) | goal | of the limit |")
     print("|---|---|---|---|---|---|", flush=True)

@@ -12,7 +12,7 @@ from transformers import AutoModel
 import einloom as el
 from benchmarks import limits, workloads
 from benchmarks.harness import Comparison, interleave, milliseconds, not_applicable, seconds
-from einloom._backends.cpu.cores import thread_count
+from einloom._backends.cpu.device import CPU
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -35,7 +35,7 @@ def _at(shape: tuple[int, int], calls: int, goal: float, precision: str = "float
     converted = openvino.convert_model(_States(), example_input=tuple(map(torch.tensor, inputs)), input=[shape] * 2)
     settings = {
         "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[precision],
-        "INFERENCE_NUM_THREADS": thread_count(),
+        "INFERENCE_NUM_THREADS": CPU.threads,
         "PERFORMANCE_HINT": "LATENCY",
     }
     request = openvino.compile_model(converted, "CPU", settings).create_infer_request()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
 from benchmarks.harness import seconds
-from einloom._backends.cpu.cores import thread_count
+from einloom._backends.cpu.device import CPU
 from einloom._backends.cpu.kernels.code import F32, I8, I32, I64, PTR, Code, Val, Variable, module_text
 from einloom._backends.cpu.kernels.functions import fma
 from einloom._backends.cpu.kernels.integer_dots import IntegerDot
@@ -55,14 +55,14 @@ def computing(operations: float, kind: str = "float32") -> float:
         for place, total in zip(places, totals):
             code.store(total.get(), place)
 
-    memory = [ctypes.create_string_buffer(size * (_CHAINS + 1)) for _ in range(thread_count())]
+    memory = [ctypes.create_string_buffer(size * (_CHAINS + 1)) for _ in range(CPU.threads)]
     done = 2 * size / {"float32": 4, "bfloat16": 2, "int8": 1}[kind] * _CHAINS * _ROUNDS * len(memory)
     return operations / done * _best_seconds(write, list(map(ctypes.addressof, memory)), _ROUNDS)
 
 
 def reading(nbytes: float) -> float:
     """Seconds to read this much memory, in one run or in several at once, whichever is quicker."""
-    size, threads = host_target().vector_bytes, thread_count()
+    size, threads = host_target().vector_bytes, CPU.threads
     share = int(nbytes) // (threads * _STREAMS * size) * _STREAMS * size
     memory = allocate_region(share * threads, "the bandwidth test")
     memory[:] = 1

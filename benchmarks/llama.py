@@ -13,7 +13,7 @@ import numpy as np
 import einloom as el
 from benchmarks.gguf_export import export
 from benchmarks.harness import prompt, require_alike
-from einloom._backends.cpu.cores import thread_count
+from einloom._backends.cpu.device import CPU
 
 _BATCH = 512
 
@@ -25,7 +25,7 @@ class Peer:
         self._llama = llama_cpp.Llama(str(path), n_ctx=32, verbose=False)
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = context * rows, rows
-        settings.n_threads = settings.n_threads_batch = thread_count()
+        settings.n_threads = settings.n_threads_batch = CPU.threads
         settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
         self._context = llama_cpp.llama_init_from_model(self._llama.model, settings)
         self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)

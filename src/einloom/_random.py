@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from einloom._ir.extents import Shape, product
-from einloom._ir.graph import Value
 from einloom._ir.types import Names
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
 from einloom._storage.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, as_dtype

@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+from einloom._backends.cpu.device import CPU
+from einloom._backends.cpu.runtime import program
+from einloom._backends.registry import describe_devices
 from tests.support.checkpoints import CONTEXT, write_checkpoint
 from tests.support.commands import run
 from tests.support.models import tiny_folder, tiny_model
@@ -76,19 +79,22 @@ def test_debug_shows_the_traceback_before_or_after_the_command(tmp_path):
         assert done.exit_code == 2 and "Traceback" in done.stderr and "config.json" in done.stderr
 
 
-def test_threads_is_set_before_the_model_loads(tmp_path, monkeypatch):
+def test_threads_reaches_every_program_of_a_command_and_no_other(monkeypatch):
+    counts, pool_of = [], program.pool_of
+    monkeypatch.setattr(program, "pool_of", lambda threads: counts.append(threads) or pool_of(threads))
     monkeypatch.setenv("EINLOOM_THREADS", "1")
-    assert run("generate", tmp_path, "a", "--threads", 0).exit_code == 2 and os.environ["EINLOOM_THREADS"] == "1"
-    run("generate", tmp_path, "a", "--threads", 3)
-    assert os.environ["EINLOOM_THREADS"] == "3"
+    assert run("generate", tiny_folder(), "a", "--max-tokens", 2, "--threads", 3).exit_code == 0
+    assert set(counts) == {3}
+    assert (CPU.threads, os.environ["EINLOOM_THREADS"]) == (1, "1")
+
+
+@pytest.mark.parametrize("count", [0, 1025])
+def test_a_thread_count_out_of_range_is_refused(count):
+    done = run("generate", tiny_folder(), "a", "--threads", count)
+    assert done.exit_code == 2 and "threads" in done.stderr and str(count) in done.stderr
 
 
 def test_info_prints_every_fact():
-    from einloom._backends.cpu.cores import describe
-    from einloom._backends.registry import describe_devices
-
-    lines = run("info").stdout.splitlines()
-    assert len(lines) == len(describe() | describe_devices()) > 0
-    assert all(
-        line.startswith(label) and line.endswith(value) for line, (label, value) in zip(lines, describe().items())
-    )
+    lines, facts = run("info").stdout.splitlines(), describe_devices()
+    assert len(lines) == len(facts) > len(CPU.describe()) > 0
+    assert all(line.startswith(label) and line.endswith(value) for line, (label, value) in zip(lines, facts.items()))

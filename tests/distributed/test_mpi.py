@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from einloom._backends.cpu.cores import thread_count
+from einloom._backends.cpu.device import CPU
 from tests.support import commands
 from tests.support.checkpoints import random_weights, write_checkpoint
 from tests.support.models import tiny_folder
@@ -51,9 +51,9 @@ def test_layers_and_collectives_work_in_the_script_that_threads_run():
             for result in (layer(x), combine([s(x) for s in layer.shards]), combine([layer.shards[rank](x)])):
                 assert np.array_equal(result, x @ weight.T + bias)
         assert p.all_reduce(el.full((), rank + 1, "bfloat16")).item() == 3
-        os.write(1, b"%d %d\\n" % (rank, el._backends.cpu.cores.thread_count()))
+        os.write(1, b"%d %d\\n" % (rank, el._backends.cpu.device.CPU.threads))
     """)
-    threads = max(thread_count() // 2, 1)
+    threads = max(CPU.threads // 2, 1)
     assert sorted(succeed(program, program).stdout.splitlines()) == [f"0 {threads}", f"1 {threads}"]
 
 

@@ -11,7 +11,7 @@ NAMES = ("row", "mlp")
 
 
 def addresses(tensor):
-    return [part.block().address for part in tensor._value.stored().own_parts]
+    return [part.host_bytes().address for part in tensor._value.stored().own_parts]
 
 
 def test_results_stay_split_and_are_updated_in_place():

@@ -1,7 +1,8 @@
 import pytest
 
 import einloom as el
-from einloom._ir.graph import Graph, Operation, Value
+from einloom._ir.graph import Graph, Operation
+from einloom._ir.value import Value
 from einloom._ir.verifier import verify
 
 

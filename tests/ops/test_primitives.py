@@ -6,9 +6,11 @@ from numpy.testing import assert_allclose
 
 import einloom as el
 from einloom._ir.builder import decomposition
-from einloom._ir.graph import Graph, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.primitive import Composite, Primitive
+from einloom._ir.value import types_of
 from einloom._ops import elementwise
+from einloom._ops.reducing import Reduce
 from tests.support.compiled import eps
 from tests.support.samples import SAMPLES
 
@@ -128,6 +130,7 @@ def test_every_primitive_has_a_sample():
         "einloom._ops.mpi",
     )
     kinds = {k for k in _kinds(Primitive) if "name" in vars(k) and not k.__module__.startswith(after_transforms)}
+    kinds = kinds - {Reduce} | set(Reduce.__subclasses__())
     instances = {value for value in vars(elementwise).values() if isinstance(value, elementwise.Elementwise)}
     # These have no forward mode, or need a dynamic axis or a large vocabulary; tests/transforms covers them.
     elsewhere = {"custom_vjp", "custom_vjp_tangent", "extent", "head_loss", "loss_with_slope"}

@@ -40,14 +40,14 @@ def test_native_types_are_held_as_they_are_stored(tmp_path, kind, dtype, quantiz
         assert model.params[name].dtype == dtype
         assert np.array_equal(model.params[name], source.params[name].astype(dtype))
     model.generate([5], 2)
-    assert model.params[UP]._value.stored().block().layout.format == quantize
+    assert model.params[UP]._value.stored().host_bytes().layout.format == quantize
     assert el.parallel.Plan.for_model(tmp_path / "no suffix", 2).dtype == (quantize or dtype)
 
 
 def test_quantize_narrows_a_file_but_never_widens_it(tmp_path):
     for kind, quantize in [("Q8_0", "q4_0"), ("Q4_0", "q8_0"), ("F16", "q4_0")]:
         model = el.models.load(export(family_folder("llama"), tmp_path / f"{kind}.gguf", kind), quantize)
-        assert model.params[UP]._value.stored().block().layout.format == "q4_0"
+        assert model.params[UP]._value.stored().host_bytes().layout.format == "q4_0"
 
 
 def test_another_type_is_converted_with_a_warning(tmp_path):

@@ -42,7 +42,7 @@ def test_accumulating_unequal_batches_equals_the_one_large_batch(full):
 
 def test_a_step_is_one_native_call_in_place_and_leaves_packed_weights_packed():
     def blocks(*trees):
-        found = [weight._value.stored().block() for weight in el.tree.flatten(trees)[0] if weight.ndim]
+        found = [weight._value.stored().host_bytes() for weight in el.tree.flatten(trees)[0] if weight.ndim]
         return {block.address: block.layout for block in found}
 
     model = el.models.load(tiny_folder())

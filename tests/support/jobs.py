@@ -4,7 +4,7 @@ import numpy as np
 
 from einloom._backends.cpu.kernels.calling import ERROR_WORDS
 from einloom._backends.cpu.runtime import packing
-from einloom._backends.cpu.runtime.program import Call
+from einloom._backends.cpu.runtime.program import CpuCall
 from einloom._backends.cpu.runtime.workspace import Workspace
 from einloom._ir.extents import evaluate
 
@@ -18,7 +18,7 @@ def divert_runs(monkeypatch, run):
     """
 
     def diverted(workspace, owner):
-        if isinstance(owner, Call):
+        if isinstance(owner, CpuCall):
             schedule, blocks, overwritten = owner.variant.schedule, owner._blocks, owner.variant.overwritten
         else:
             (schedule, *blocks), overwritten = owner, []

@@ -3,10 +3,10 @@
 import numpy as np
 
 import einloom as el
-from einloom._ir.graph import Value
+from einloom._ir.value import Value
 from einloom._storage.block_formats import WORDS, block_bytes
+from einloom._storage.layouts import Panels
 from einloom._storage.quantised_storage import QuantisedStorage
-from einloom._storage.storage import Panels
 
 
 def random_blocks(rng, format_, outputs, depth, outputs_first=True):

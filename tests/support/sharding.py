@@ -7,15 +7,17 @@ import numpy as np
 import einloom as el
 from einloom._compiler.partition.collectives import Threads
 from einloom._compiler.partition.partition import partition
+from einloom._ir.builder import Builder
 from einloom._ir.graph import Graph
-from einloom._ir.sharding import Sharding, planning
+from einloom._ir.sharding import Sharding
 from tests.support.compiled import assert_close
 
 
 def partitioned(f, arguments, names, shards):
     sharding = Sharding(shards, dict.fromkeys(names, 1))
-    with planning(sharding):
-        return partition(el.trace(f, *arguments)._graph, sharding, Threads(shards))
+    with Builder(sharding=sharding):
+        graph = el.trace(f, *arguments)._graph
+    return partition(graph, sharding, Threads(shards))
 
 
 def collectives(graph):

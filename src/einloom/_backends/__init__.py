@@ -1,1 +1,1 @@
-"""Back ends. The reference interpreter needs no package here: it is `replay`, outside a trace."""
+"""Devices. `device.py` says what one offers, `registry.py` finds one by name, and each back end is a folder."""

@@ -1,4 +1,4 @@
-"""A graph compiled for a device. The rules of residency are here, once for all devices."""
+"""A graph compiled for an accelerator, and run section by section. The rules of residency are here, for all."""
 
 from __future__ import annotations
 
@@ -8,52 +8,61 @@ from typing import Any
 
 import numpy as np
 
-from einloom._backends.residency import Allocation, Device, Resident, Runner, moved
-from einloom._backends.sections import Place, Stage, cut_into_stages
+from einloom._backends.cpu.device import CPU
+from einloom._backends.residency import Allocation, Resident
+from einloom._backends.sections import Runner, Section, SectionCompiler, Site, cut_into_sections
 from einloom._control.scan import Scan
 from einloom._errors import Error
 from einloom._ir.extents import Symbol, evaluate
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.types import bind_type
+from einloom._ir.value import Value, types_of
 from einloom._ops.mpi import MpiCall
 from einloom._storage.dtypes import INT64
 from einloom._storage.storage import Source, Storage
 
 
-class DeviceProgram:
+class AcceleratorProgram:
     def __init__(
-        self, device: Device, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int] = (), once: bool = False
+        self,
+        device: SectionCompiler,
+        graph: Graph,
+        symbols: Sequence[Symbol],
+        donated: Sequence[int] = (),
+        once: bool = False,
     ) -> None:
         self.device, self.symbols = device, symbols
         self.output_types = types_of(graph.outputs)
-        graph = device.simplify(graph)
+        graph = device.optimise(graph)
         self.inputs = graph.inputs
-        self.stages = cut_into_stages(graph, device)
+        self.sections = cut_into_sections(graph, device)
         self.has_collectives = any(isinstance(operation.primitive, MpiCall) for operation in graph.operations)
         kept = set(graph.inputs) - {graph.inputs[position] for position in donated}
-        self.spendable = [[i for i in stage.dying if stage.graph.inputs[i] not in kept] for stage in self.stages]
-        self.compiled = [self._compile(stage, spendable, once) for stage, spendable in zip(self.stages, self.spendable)]
+        self.spendable = [
+            [i for i in section.dying if section.graph.inputs[i] not in kept] for section in self.sections
+        ]
+        self.compiled = [
+            self._compile(section, spendable, once) for section, spendable in zip(self.sections, self.spendable)
+        ]
 
-    def _compile(self, stage: Stage, spendable: list[int], once: bool) -> Any:
-        if stage.place is Place.DEVICE:
-            return self.device.compile(stage.graph, self.symbols, spendable, once)
-        if stage.place is Place.LOOP:
-            return _Loop(self.device, stage.graph, self.symbols)
-        from einloom._backends.cpu.runtime.program import Compiled
-
-        return Compiled(stage.graph, self.symbols)
+    def _compile(self, section: Section, spendable: list[int], once: bool) -> Any:
+        if section.site is Site.DEVICE:
+            return self.device.compile_section(section.graph, self.symbols, spendable, once)
+        if section.site is Site.LOOP:
+            return _Loop(self.device, section.graph, self.symbols)
+        return CPU.compile(section.graph, self.symbols)
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         return max(int(compiled.arena_bytes(extents)) for compiled in self.compiled)
 
-    def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> DeviceCall:
-        return DeviceCall(self, arguments, extents)
+    def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> AcceleratorCall:
+        return AcceleratorCall(self, arguments, extents)
 
 
-class DeviceCall:
+class AcceleratorCall:
     """Each run reads the arguments afresh, and replaces what the results hold."""
 
-    def __init__(self, program: DeviceProgram, arguments: Sequence[Source], extents: tuple[int, ...]) -> None:
+    def __init__(self, program: AcceleratorProgram, arguments: Sequence[Source], extents: tuple[int, ...]) -> None:
         self._program, self._arguments, self._extents = program, arguments, extents
         self._binding = dict(zip(program.symbols, extents))
         self._stored = [self._resident(type_) for type_ in program.output_types]
@@ -75,7 +84,7 @@ class DeviceCall:
             return
         values = dict(zip(program.inputs, self._arguments))
         try:
-            self._run_stages(values)
+            self._run_sections(values)
         except BaseException:
             # The traceback keeps this call alive for as long as the caller keeps the error.
             for upload in self._uploads.values():
@@ -84,17 +93,17 @@ class DeviceCall:
             self._uploads, self._last_runner = {}, None
             raise
 
-    def _run_stages(self, values: dict[Value, Source]) -> None:
+    def _run_sections(self, values: dict[Value, Source]) -> None:
         program, failure = self._program, None
-        for number, (stage, compiled) in enumerate(zip(program.stages, program.compiled)):
-            if stage.place is Place.DEVICE:
+        for number, (section, compiled) in enumerate(zip(program.sections, program.compiled)):
+            if section.site is Site.DEVICE:
                 failure = self._run_on_device(number, values) or failure
             else:
                 values.update(
-                    zip(stage.graph.outputs, _run(compiled, [values[v] for v in stage.graph.inputs], self._extents))
+                    zip(section.graph.outputs, _run(compiled, [values[v] for v in section.graph.inputs], self._extents))
                 )
-            for position in stage.dying:
-                del values[stage.graph.inputs[position]]
+            for position in section.dying:
+                del values[section.graph.inputs[position]]
             if failure and not program.has_collectives:  # in which other ranks wait for this one
                 break
         if failure:
@@ -106,8 +115,8 @@ class DeviceCall:
                 del failure  # or this frame and the error would keep each other, and the arguments, alive
 
     def _run_on_device(self, number: int, values: dict[Value, Source]) -> Error | None:
-        program, graph = self._program, self._program.stages[number].graph
-        is_last = number == len(program.stages) - 1
+        program, graph = self._program, self._program.sections[number].graph
+        is_last = number == len(program.sections) - 1
         runner = (is_last and self._last_runner) or program.compiled[number].runner(self._extents)
         inputs = [self._allocation(value, values[value]) for value in graph.inputs]
         outputs, failure = runner(inputs, self._spare(program.spendable[number], graph, values))
@@ -117,12 +126,12 @@ class DeviceCall:
                 result.hold(allocation)
         else:
             values.update((value, self._resident(value, own)) for value, own in zip(graph.outputs, outputs))
-        if len(program.stages) > 1:
+        if len(program.sections) > 1:
             self._uploads.clear()
         return failure
 
     def _is_here(self, source: Source) -> bool:
-        return isinstance(source, Resident) and source.device is self._program.device
+        return isinstance(source, Resident) and source.memory is self._program.device
 
     def _allocation(self, value: Value, source: Any) -> Allocation:
         if self._is_here(source):
@@ -148,12 +157,12 @@ def _run(compiled: Any, arguments: Sequence[Source], extents: tuple[int, ...]) -
 class _Loop:
     """A scan whose body is a program of its own."""
 
-    def __init__(self, device: Device, graph: Graph, symbols: Sequence[Symbol]) -> None:
+    def __init__(self, device: SectionCompiler, graph: Graph, symbols: Sequence[Symbol]) -> None:
         (self._operation,) = graph.operations
         assert isinstance(self._operation.primitive, Scan)
         self._scan, self._graph, self._symbols = self._operation.primitive, graph, symbols
         self._device, self._state_size = device, 1 + len(self._operation.results)
-        self._body = DeviceProgram(device, self._scan.as_state_update(), symbols, range(self._state_size))
+        self._body = AcceleratorProgram(device, self._scan.as_state_update(), symbols, range(self._state_size))
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         return self._body.arena_bytes(extents)
@@ -172,4 +181,5 @@ class _Loop:
 
     def _kept(self, source: Source, value: Value) -> Source:
         """On the device for all iterations, none of which may overwrite it."""
-        return moved(source if isinstance(source, Storage) else Storage(source), value.dtype, self._device).share()
+        storage = source if isinstance(source, Storage) else Storage(source)
+        return self._device.resident(storage, value.dtype).share()

@@ -5,16 +5,23 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import sys
 import tempfile
 from pathlib import Path
-
-from einloom._backends.cpu.cores import cache_folder
 
 LARGEST_SIZE = 256 << 20
 _WRITES_BETWEEN_SWEEPS = 256
 _DIGEST_BYTES = 32
 
 _writes = 0
+
+
+def cache_folder() -> Path:
+    if setting := os.environ.get("EINLOOM_CACHE"):
+        return Path(os.path.expanduser(setting))
+    platform: str = sys.platform
+    default = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(platform, "~/.cache")
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)) / "einloom"
 
 
 def _folder() -> Path:

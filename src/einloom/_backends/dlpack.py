@@ -82,7 +82,7 @@ def described(producer: Any, **options: Any) -> Array:
     return array.view(BFLOAT16) if is_bfloat else array
 
 
-def device_of(data: Any) -> tuple[int, int] | None:
+def location_of(data: Any) -> tuple[int, int] | None:
     """Where another library's array lies."""
     if isinstance(data, np.ndarray) or not hasattr(type(data), "__dlpack_device__"):
         return None

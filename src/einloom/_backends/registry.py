@@ -1,27 +1,34 @@
-"""From a device's name to the device, which is opened when it is first asked for."""
+"""Finding a device: by its name, or by a tensor that lies on it. An accelerator is opened when first asked for."""
 
 from __future__ import annotations
 
-import os
 import re
 import threading
-from collections.abc import Callable, Iterable
-from typing import cast
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, cast
 
 from einloom import _launcher
-from einloom._backends.residency import Device
+from einloom._backends.cpu.device import CPU
+from einloom._backends.device import Device
 from einloom._errors import DeviceError
 from einloom._storage.storage import Storage
 
-opened: dict[str, Device] = {}
+if TYPE_CHECKING:
+    from einloom._backends.accelerator import Accelerator
+
+opened: dict[str, Accelerator] = {}
 _lock = threading.Lock()
 _UNTRIED = "not yet run on hardware"
 
 
-def find_device(name: object) -> Device | None:
-    """None stands for the host."""
-    if name is None or (isinstance(name, str) and name == "cpu"):
-        return None
+def find_device(name: object) -> Device:
+    if name is None or (isinstance(name, str) and name == CPU.name):
+        return CPU
+    return find_accelerator(name)
+
+
+def find_accelerator(name: object) -> Accelerator:
     if not (isinstance(name, str) and re.fullmatch(r"mlx|cuda(:(0|[1-9][0-9]{0,3}))?", name)):
         raise DeviceError(f'there is no device {name!r}; use "cpu", "cuda", "cuda:N" or "mlx"')
     with _lock:
@@ -31,35 +38,34 @@ def find_device(name: object) -> Device | None:
         return opened[name]
 
 
-def first_device(storages: Iterable[object]) -> Device | None:
-    """Of the leftmost that is resident."""
-    found = next((own.device for own in storages if isinstance(own, Storage) and own.device is not None), None)
-    return cast(Device | None, found)
+def device_of(storage: Storage | None) -> Device:
+    """A value without storage, such as a traced one, counts as the CPU's."""
+    # An accelerator is its own memory.
+    return CPU if storage is None or storage.on_host else cast(Device, storage.memory)
+
+
+def first_device(arguments: Iterable[object]) -> Device:
+    """Where the leftmost storage is that lies on an accelerator, and else the CPU."""
+    if opened:  # most programs never open one, and need not look
+        for argument in arguments:
+            if isinstance(argument, Storage) and not argument.on_host:
+                return device_of(argument)
+    return CPU
 
 
 def describe_devices() -> dict[str, str]:
-    def cuda() -> str:
-        from einloom._backends.cuda.runtime.driver import gpu_names
-
-        return ", ".join(f"cuda:{number} is {name}" for number, name in enumerate(gpu_names()))
-
-    def mlx() -> str:
-        from einloom._backends.mlx.device import describe_mlx
-
-        return describe_mlx()
-
-    def state(name: str, probe: Callable[[], str]) -> str:
+    """What `einloom info` prints."""
+    facts = CPU.describe()
+    for label, name in (("cuda", "cuda:0"), ("mlx", "mlx")):
         try:
-            find_device(name)
-            return f"{probe()} ({_UNTRIED})"
+            facts[label] = f"{find_device(name).describe()[label]} ({_UNTRIED})"
         except DeviceError as error:
-            return f"absent ({_UNTRIED}): {error}"
+            facts[label] = f"absent ({_UNTRIED}): {error}"
+    return facts
 
-    return {"cuda": state("cuda:0", cuda), "mlx": state("mlx", mlx)}
 
-
-def _open(name: str) -> Device:
-    try:
+def _open(name: str) -> Accelerator:
+    with _needing_extra(name):
         if name == "mlx":
             from einloom._backends.mlx.device import MlxDevice
 
@@ -67,22 +73,23 @@ def _open(name: str) -> Device:
         from einloom._backends.cuda.device import CudaDevice
 
         return CudaDevice(int(name.removeprefix("cuda:")))
-    except ImportError as error:
-        raise _not_installed(name, error) from error
 
 
 def _own_gpu() -> int:
     """Under `mpiexec`, each rank of a host takes a GPU of its own."""
     if not (rank := _launcher.rank_on_this_host()):
         return 0
+    with _needing_extra("cuda"):
+        from einloom._backends.cuda.device import gpu_for_rank
+    return gpu_for_rank(rank)
+
+
+@contextmanager
+def _needing_extra(name: str) -> Iterator[None]:
     try:
-        from einloom._backends.cuda.runtime.driver import gpu_names
+        yield
     except ImportError as error:
-        raise _not_installed("cuda", error) from error
-    # A launcher that hands out GPUs itself shows each rank only its own.
-    return 0 if "CUDA_VISIBLE_DEVICES" in os.environ and len(gpu_names()) == 1 else rank
-
-
-def _not_installed(name: str, error: ImportError) -> DeviceError:
-    extra = name.partition(":")[0]
-    return DeviceError(f'the device "{name}" needs einloom\'s {extra} extra: pip install "einloom[{extra}]" ({error})')
+        extra = name.partition(":")[0]
+        raise DeviceError(
+            f'the device "{name}" needs einloom\'s {extra} extra: pip install "einloom[{extra}]" ({error})'
+        ) from error

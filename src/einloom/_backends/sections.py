@@ -1,70 +1,113 @@
-"""Cutting a graph where it needs what a device cannot do: Python, MPI, a loop or a dtype."""
+"""Cutting a graph into sections where it needs what an accelerator cannot do: Python, MPI, a loop or a dtype."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from einloom._backends.residency import Device
+from einloom._backends.residency import AcceleratorMemory, Allocation
 from einloom._control.scan import Scan
-from einloom._errors import warn
-from einloom._ir.graph import Graph, Operation, Value
+from einloom._errors import Error, warn
+from einloom._ir.extents import Symbol
+from einloom._ir.graph import Graph, Operation
+from einloom._ir.value import Value
+from einloom._storage.dtypes import DType
 
 
-class Place(IntEnum):
-    """In the order in which stages take turns."""
+class Outcome(NamedTuple):
+    outputs: list[Allocation]
+    failure: Error | None  # an index was out of range, and the outputs are meaningless
+
+
+# Takes the inputs, and the positions of those that it may use up. A later run may overwrite an earlier one's outputs.
+Runner = Callable[[Sequence[Allocation], Collection[int]], Outcome]
+
+
+class CompiledSection(Protocol):
+    def runner(self, extents: tuple[int, ...]) -> Runner: ...
+
+    def arena_bytes(self, extents: tuple[int, ...]) -> int: ...
+
+
+class SectionCompiler(AcceleratorMemory):
+    """What an accelerator can run in its own memory."""
+
+    lacking: frozenset[DType] = frozenset()  # dtypes that it holds, but cannot compute in
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.warned: set[DType] = set()
+
+    @abstractmethod
+    def optimise(self, graph: Graph) -> Graph:
+        """The pipeline's stage of that name, for the composites that the back end has kernels for."""
+
+    @abstractmethod
+    def runs(self, operation: Operation) -> bool:
+        """False leaves a loop to Python, and any other operation to the host."""
+
+    @abstractmethod
+    def compile_section(
+        self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool
+    ) -> CompiledSection:
+        """For a graph that it runs whole. `once` says that other shapes are likelier to follow than the same again."""
+
+
+class Site(IntEnum):
+    """In the order in which sections take turns."""
 
     HOST = 0
     LOOP = 1  # one scan, whose iterations Python starts
     DEVICE = 2
 
 
-class Stage(NamedTuple):
-    place: Place
+class Section(NamedTuple):
+    site: Site
     graph: Graph  # its inputs and outputs are values of the whole graph
-    dying: list[int]  # positions of the inputs that no later stage reads
+    dying: list[int]  # positions of the inputs that no later section reads
 
 
-def cut_into_stages(graph: Graph, device: Device) -> list[Stage]:
+def cut_into_sections(graph: Graph, device: SectionCompiler) -> list[Section]:
     """As few as the dependences allow. The last one runs on the device, and gives all of the graph's outputs."""
     turns: dict[int, list[Operation]] = defaultdict(list)
     ready = dict.fromkeys(graph.inputs, 0)
     from_arguments = graph.dependents(graph.inputs)
     for operation in graph.operations:
         earliest = max((ready.get(operand, 0) for operand in operation.operands), default=0)
-        turn = earliest + (_place(operation, device, from_arguments) - earliest) % len(Place)
+        turn = earliest + (_site(operation, device, from_arguments) - earliest) % len(Site)
         turns[turn].append(operation)
         ready.update(dict.fromkeys(operation.results, turn))
     last = max(turns, default=0)
-    turns.setdefault(last + (Place.DEVICE - last) % len(Place), [])
+    turns.setdefault(last + (Site.DEVICE - last) % len(Site), [])
 
-    groups: list[tuple[Place, Sequence[Operation]]] = []
+    groups: list[tuple[Site, Sequence[Operation]]] = []
     for turn, operations in sorted(turns.items()):
-        place = Place(turn % len(Place))
-        groups += [(place, [loop]) for loop in operations] if place is Place.LOOP else [(place, operations)]
-    stages: list[Stage] = []
+        site = Site(turn % len(Site))
+        groups += [(site, [loop]) for loop in operations] if site is Site.LOOP else [(site, operations)]
+    sections: list[Section] = []
     needed: set[Value] = set()
-    for place, group in reversed(groups):
+    for site, group in reversed(groups):
         made = dict.fromkeys(result for operation in group for result in operation.results)
-        outputs = [value for value in made if value in needed] if stages else list(graph.outputs)
+        outputs = [value for value in made if value in needed] if sections else list(graph.outputs)
         used = dict.fromkeys([*(operand for operation in group for operand in operation.operands), *outputs])
         inputs = [value for value in used if value.scope is not None and value not in made]
         dying = [position for position, value in enumerate(inputs) if value not in needed]
-        stages.append(Stage(place, Graph(inputs, group, outputs), dying))
+        sections.append(Section(site, Graph(inputs, group, outputs), dying))
         needed.update(inputs)
-    return stages[::-1]
+    return sections[::-1]
 
 
-def _place(operation: Operation, device: Device, from_arguments: set[Value]) -> Place:
+def _site(operation: Operation, device: SectionCompiler, from_arguments: set[Value]) -> Site:
     lacking = [value for value in (*operation.operands, *operation.results) if value.dtype in device.lacking]
     # Python's numbers arrive as float64 scalars, and are not worth a warning.
     for dtype in {value.dtype for value in lacking if value.shape and value in from_arguments} - device.warned:
         device.warned.add(dtype)
         warn(f"{device.name} has no {dtype} arithmetic, so it is done on the host; use float32 to stay on the device")
     if lacking:
-        return Place.HOST
+        return Site.HOST
     if device.runs(operation):
-        return Place.DEVICE
-    return Place.LOOP if isinstance(operation.primitive, Scan) else Place.HOST
+        return Site.DEVICE
+    return Site.LOOP if isinstance(operation.primitive, Scan) else Site.HOST

@@ -13,6 +13,7 @@ import click
 from einloom._cli.datasets import load_dataset
 from einloom._cli.options import ModelLoader, debug_option, model_options
 from einloom._cli.progress import progress_bar
+from einloom._integers import ceil_div
 
 if TYPE_CHECKING:
     from einloom._training.examples import Dataset
@@ -44,7 +45,7 @@ def _score(model: LanguageModel, data: Dataset, batch_size: int) -> str:
     from einloom._training.step import Scorer
 
     scorer, params, total = Scorer(model), model._running_params, 0.0
-    with progress_bar("batch", -(-len(data.examples) // batch_size)) as advance:
+    with progress_bar("batch", ceil_div(len(data.examples), batch_size)) as advance:
         for number, batch in enumerate(batches(data.examples, batch_size), 1):
             total += scorer.summed_loss(params, {}, batch)
             advance(number, "")

@@ -11,10 +11,9 @@ from einloom._cli.options import debug_option
 @debug_option
 def info() -> None:
     """Show the CPU, threads, devices and cache folder."""
-    from einloom._backends.cpu.cores import describe
     from einloom._backends.registry import describe_devices
 
-    facts = describe() | describe_devices()
+    facts = describe_devices()
     width = max(map(len, facts))
     for label, value in facts.items():
         click.echo(f"{label:<{width}}  {value}")

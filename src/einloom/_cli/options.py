@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
@@ -74,7 +73,9 @@ def model_options(command: Command) -> Command:
     def with_loader(model: str, threads: int | None, **arguments: Any) -> None:
         settings = {name: arguments.pop(name) for name in ("adapter", "quantize", "precision", "device", "shards")}
         if threads is not None:
-            os.environ["EINLOOM_THREADS"] = str(threads)
+            from einloom._backends.cpu.device import CPU
+
+            click.get_current_context().with_resource(CPU.using_threads(threads))
         if world_size() > 1:
             from einloom._distributed.job import transport_for
 

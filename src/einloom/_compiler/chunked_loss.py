@@ -16,14 +16,17 @@ from typing import Any
 
 from einloom._compiler.frozen_head import HeadLoss, is_head
 from einloom._control.recompute import Checkpoint
+from einloom._integers import ceil_div
 from einloom._ir.builder import Builder, build, emit, origin
 from einloom._ir.extents import largest_size
-from einloom._ir.graph import Graph, Operation, Value, types_of
-from einloom._ir.sharding import Cut, planned_sharding
+from einloom._ir.graph import Graph, Operation
+from einloom._ir.sharding import Sharding
+from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
 from einloom._ops.contraction import Contract
 from einloom._ops.softmax import CrossEntropy, finite_or_zero, peak_and_mass, pick
+from einloom._storage.layouts import Cut
 
 _CHUNK = 4096
 _NARROWEST = 256  # a multiple of every panel width, so chunks of a packed weight stay packed
@@ -36,7 +39,8 @@ def _has_loss(graph: Graph) -> bool:
     return any(isinstance(op.primitive, CrossEntropy) for op in graph.operations) or any(map(_has_loss, bodies))
 
 
-def chunk_losses(graph: Graph) -> Graph:
+def chunk_losses(graph: Graph, sharding: Sharding | None = None) -> Graph:
+    """`sharding` is how the graph will be split later, which the chunks must suit."""
     if not _has_loss(graph):
         return graph
     graph = graph.pruned()
@@ -47,12 +51,12 @@ def chunk_losses(graph: Graph) -> Graph:
         for operation in graph.operations:
             primitive: Any = operation.primitive
             if isinstance(getattr(primitive, "body", None), Graph):
-                primitive = replace(primitive, body=chunk_losses(primitive.body))
+                primitive = replace(primitive, body=chunk_losses(primitive.body, sharding))
             recipe = _Recipe(operation.operands[0], producers, uses) if isinstance(primitive, CrossEntropy) else None
             operands = [values.get(operand, operand) for operand in operation.operands]
             with origin(operation):
                 if recipe is not None and recipe.worth_chunking():
-                    results = recipe.loss([values.get(leaf, leaf) for leaf, _ in recipe.leaves], operands[1])
+                    results = recipe.loss([values.get(leaf, leaf) for leaf, _ in recipe.leaves], operands[1], sharding)
                 else:
                     results = emit(primitive, *operands)
             values.update(zip(operation.results, results))
@@ -103,17 +107,17 @@ class _Recipe:
         large = isinstance(classes, int) and classes > _CHUNK and largest_size(self._logits.shape) >= _FEWEST_LOGITS
         return large and any(isinstance(operation.primitive, Contract) for operation, _, _ in self._steps)
 
-    def _windows(self) -> list[list[range]]:
+    def _windows(self, sharding: Sharding | None) -> list[list[range]]:
         """For each shard, its classes in each chunk. Every chunk takes some from every shard, so that all have work."""
-        classes, sharding = largest_size(self._logits.shape[-1:]), planned_sharding()
+        classes = largest_size(self._logits.shape[-1:])
         name = self._logits.names[-1] if self._logits.names else ""
         spans = Cut(0, sharding.sizes_of(name, classes) if sharding and name in sharding.granules else (classes,)).spans
         longest, unit = max(map(len, spans)), max(_CHUNK >> (len(spans) - 1).bit_length(), _NARROWEST)
-        width = -(-longest // (unit * _MOST_CHUNKS)) * unit
+        width = ceil_div(longest, unit * _MOST_CHUNKS) * unit
         return [[span[start : start + width] for start in range(0, longest, width)] for span in spans]
 
-    def loss(self, leaves: Sequence[Value], targets: Value) -> Sequence[Value]:
-        windows, product = self._windows(), self._steps[0][0].primitive
+    def loss(self, leaves: Sequence[Value], targets: Value, sharding: Sharding | None) -> Sequence[Value]:
+        windows, product = self._windows(sharding), self._steps[0][0].primitive
         if len(windows) == len(self._steps) == 1 and len(leaves) == 2 and is_head(product):
             body = build(lambda *values: self._chunked(windows, values[:2], values[2]), types_of([*leaves, targets]))
             return emit(HeadLoss(body, product, tuple(windows[0])), *leaves, targets)

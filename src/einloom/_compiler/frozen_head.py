@@ -13,9 +13,9 @@ from typing import TypeGuard
 
 from einloom._control.recompute import Call
 from einloom._ir.builder import build, emit, emit_one
-from einloom._ir.graph import Value, types_of
 from einloom._ir.primitive import Primitive, Tangents
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.contraction import Contract, contract

@@ -18,7 +18,7 @@ from einloom._ir.graph import Graph
 from einloom._ir.verifier import verify
 from einloom._passes.simplify import simplify
 from einloom._storage.dtypes import DType
-from einloom._storage.storage import Panels
+from einloom._storage.layouts import Panels
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from einloom._control.scan import Scan
 from einloom._errors import DifferentiationError, DTypeError, ShapeError, located
 from einloom._ir.builder import build, current_location, emit
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Value, types_of
 from einloom._ir.primitive import Composite, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value, types_of
 from einloom._ops.rules import known
 from einloom._ops.shapes import map_all, or_zeros
 from einloom._passes.batch import map_rows, one_row

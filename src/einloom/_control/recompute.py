@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from einloom._ir.builder import Builder, build, emit, replay
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import map_all
 from einloom._passes.backward import Transposer
 from einloom._passes.batch import vectorize

@@ -11,9 +11,10 @@ import numpy as np
 
 from einloom._ir.builder import Builder, build, closed, emit, emit_one, replay
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Graph, Value, constant, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.primitive import Linear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value, constant, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops.attention import AttentionFamily
 from einloom._ops.contraction import Contract

@@ -21,14 +21,14 @@ from einloom._compiler.partition.collectives import Transport
 from einloom._errors import ShardingError
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import upper_bound
-from einloom._ir.graph import Value
-from einloom._ir.sharding import Cut
 from einloom._ir.types import nbytes
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.mpi import LARGEST_COUNT, MpiCall
 from einloom._storage.allocation import allocate
 from einloom._storage.dtypes import INT64, Array
+from einloom._storage.layouts import Cut, slice_along
 
 T = TypeVar("T")
 _DATATYPES = {"int32": "INT32_T", "int64": "INT64_T", "float32": "FLOAT", "float64": "DOUBLE"}
@@ -83,12 +83,12 @@ class Mpi(Transport):
         return token, shapes.concat([shapes.narrow(x, cut.axis, 0, n) for x, n in zip(rows, cut.sizes)], cut.axis)
 
     def gather(self, parts: Sequence[Array], cut: Cut) -> Array:
-        (own,), before = parts, (slice(None),) * cut.axis
+        (own,) = parts
         whole = allocate((*own.shape[: cut.axis], sum(cut.sizes), *own.shape[cut.axis + 1 :]), own.dtype)
         with self._lock:
             self.agree(f"reads a split tensor, {whole.dtype}{list(whole.shape)}")
             for rank, span in enumerate(cut.spans):
-                place = whole[(*before, slice(span.start, span.stop))]
+                place = slice_along(whole, cut.axis, span)
                 part = np.array(own, order="C") if rank == self._rank else np.empty(place.shape, own.dtype)
                 data = part.reshape(-1).view(np.uint8)
                 for start in range(0, data.size, LARGEST_COUNT):

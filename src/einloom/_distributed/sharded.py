@@ -3,34 +3,33 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
-from einloom._backends.device import Prepared, Runnable
+from einloom._backends.device import Device, Prepared
 from einloom._compiler.partition.partition import partition
 from einloom._distributed.job import transport_for
 from einloom._distributed.split_storage import joined, local_parts
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.extents import Symbol
+from einloom._ir.graph import Graph
 from einloom._ir.printer import format_graph
 from einloom._ir.sharding import Sharding
 from einloom._ir.types import Names, TensorType
+from einloom._ir.value import Value, types_of
 from einloom._storage.storage import Source, Storage
 
 
-class Sharded:
+class ShardedProgram:
     def __init__(
-        self,
-        graph: Graph,
-        sharding: Sharding,
-        donated: Sequence[int],
-        compile_: Callable[[Graph, Sequence[int]], Runnable],
+        self, device: Device, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], sharding: Sharding
     ) -> None:
         self.transport = transport_for(sharding.count)
         self.partitioned = split = partition(graph, sharding, self.transport)
         self.output_names = [type_.names for type_ in types_of(graph.outputs)]
         self._donated = set(donated)
         owners = [i for i, cut in enumerate(split.inputs) for _ in (self.transport.local if cut else range(1))]
-        self._compiled = compile_(split.graph, [i for i, owner in enumerate(owners) if owner in self._donated])
+        donated_parts = [i for i, owner in enumerate(owners) if owner in self._donated]
+        self._compiled = device.compile(split.graph, symbols, donated_parts)
         text = f"{format_graph(graph)}\n{sharding}" if self.transport.is_distributed else ""
         self._digest = hashlib.sha256(text.encode()).hexdigest()[:12]
 
@@ -47,14 +46,14 @@ class Sharded:
             if i in self._donated and isinstance(argument, Storage) and not argument.exclusive:
                 for part in parts:
                     if isinstance(part, Storage):
-                        part.exclusive = False
+                        part.mark_shared()
             sources += parts
         activity = f"runs the program {self._digest}" + (f" with the extents {extents}" if extents else "")
         return ShardedCall(self, self._compiled.prepare(sources, extents), activity)
 
 
 class ShardedCall:
-    def __init__(self, program: Sharded, call: Prepared, activity: str) -> None:
+    def __init__(self, program: ShardedProgram, call: Prepared, activity: str) -> None:
         self._transport, self._call, self._activity = program.transport, call, activity
         values, count = iter(call.results), len(program.transport.local)
         self.results = [

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from einloom._compiler.partition.collectives import Transport
-from einloom._ir.graph import Value
-from einloom._ir.sharding import Cut
 from einloom._ir.types import Names, TensorType
+from einloom._ir.value import Value
 from einloom._ops.shapes import with_extent
 from einloom._storage.dtypes import Array
-from einloom._storage.storage import Block, Storage
+from einloom._storage.layouts import Cut, slice_along
+from einloom._storage.storage import HostBytes, Storage
 
 
 class SplitStorage(Storage):
@@ -23,7 +23,7 @@ class SplitStorage(Storage):
     def __init__(self, shape: tuple[int, ...], cut: Cut, parts: Sequence[Storage], transport: Transport) -> None:
         super().__init__(_NOTHING, exclusive=True)
         self.shape, self.cut, self.transport, self._gathered = shape, cut, transport, False
-        self.parts, self.device = (cut, parts), parts[0].device
+        self.parts, self.memory = (cut, parts), parts[0].memory
 
     @property
     def own_parts(self) -> Sequence[Storage]:
@@ -37,10 +37,10 @@ class SplitStorage(Storage):
         self._gather()
         return super().peek()  # a copy, so the parts can still be overwritten
 
-    def block(self) -> Block:
+    def host_bytes(self) -> HostBytes:
         self._gather()
-        self.exclusive = False
-        return super().block()
+        self.mark_shared()
+        return super().host_bytes()
 
     def _gather(self) -> None:
         if not self._gathered:
@@ -71,5 +71,5 @@ def local_parts(source: Storage | Array, cut: Cut, transport: Transport) -> Sequ
 
 
 def _views(array: Array, cut: Cut, transport: Transport) -> list[Array]:
-    spans, before = cut.spans, (slice(None),) * cut.axis
-    return [array[(*before, slice(spans[shard].start, spans[shard].stop))] for shard in transport.local]
+    spans = cut.spans
+    return [slice_along(array, cut.axis, spans[shard]) for shard in transport.local]

@@ -6,19 +6,27 @@ import dataclasses
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from einloom._errors import Location, TraceError, caller_location, located
 from einloom._ir.extents import Binding, Polynomial, largest_size, substitute
-from einloom._ir.graph import Graph, Operation, Scope, Value, types_of
+from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Composite, Primitive
+from einloom._ir.sharding import Sharding
 from einloom._ir.types import TensorType, bind_type
+from einloom._ir.value import Scope, Value, types_of
 from einloom._storage.allocation import require_room, too_large
 from einloom._storage.storage import Storage
 
 Rewrite: TypeAlias = Callable[[Primitive, Sequence[Value]], Sequence[Value] | None]
+
+
+class RunsEagerly(Protocol):
+    """An accelerator's memory. NumPy cannot read it, so an operation on a value that lies there is handed over."""
+
+    def run_eagerly(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]: ...
 
 
 class _Context(threading.local):
@@ -33,8 +41,10 @@ context = _Context()
 class Builder:
     """Collects operations. Values of enclosing traces that they use become trailing inputs, its `captures`."""
 
-    def __init__(self, rewrite: Rewrite | None = None) -> None:
+    def __init__(self, rewrite: Rewrite | None = None, sharding: Sharding | None = None) -> None:
+        """`sharding` is how the graph will be split. A nested builder has that of the one around it."""
         self.rewrite = rewrite
+        self.sharding = sharding
         self.scope = Scope()
         self.inputs: list[Value] = []
         self.operations: list[Operation] = []
@@ -44,6 +54,8 @@ class Builder:
 
     def __enter__(self) -> Builder:
         self._enclosing, context.builder = context.builder, self
+        if self.sharding is None and self._enclosing is not None:
+            self.sharding = self._enclosing.sharding
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -178,8 +190,8 @@ def _run(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
         if operand.scope is not None:
             raise foreign_value(operand)
     for operand in operands:
-        if (device := operand.stored().device) is not None:
-            return device.run_eagerly(primitive, operands)
+        if not (storage := operand.stored()).on_host:
+            return cast(RunsEagerly, storage.memory).run_eagerly(primitive, operands)
     if isinstance(primitive, Composite):
         return primitive.decompose(*operands)
     types = result_types(primitive, types_of(operands))

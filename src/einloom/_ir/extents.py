@@ -11,6 +11,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
+from einloom._integers import ceil_div
+
 
 class Symbol(NamedTuple):
     """An extent between 1 and `bound`."""
@@ -127,10 +129,6 @@ def maximum(a: Extent, b: Extent) -> Extent:
 
 def minimum(a: Extent, b: Extent) -> Extent:
     return a - _positive_part(a - b)
-
-
-def ceil_divide(a: Extent, b: int) -> Extent:
-    return (a + (b - 1)) // b
 
 
 def exact_quotient(dividend: Extent, divisor: Extent) -> Extent | None:
@@ -282,7 +280,7 @@ def _bernstein_interval(polynomial: Polynomial, atom: _Atom) -> tuple[int, int]:
         for power, factor in enumerate(factors):
             choices = itertools.combinations([end] * index + [start] * (degree - index), power)
             scaled += factor * sum(map(math.prod, choices)) * math.factorial(power) * math.factorial(degree - power)
-        lows.append(-(-lower_bound(scaled) // math.factorial(degree)))
+        lows.append(ceil_div(lower_bound(scaled), math.factorial(degree)))
         highs.append(upper_bound(scaled) // math.factorial(degree))
     return min(lows), max(highs)
 

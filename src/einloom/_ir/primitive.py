@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from einloom._errors import DifferentiationError
 from einloom._ir.extents import Extent, Shape
-from einloom._ir.graph import Value
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._storage.dtypes import DType
 
 Tangents: TypeAlias = Sequence[Value | None]  # None is a symbolic zero

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Any
 
-from einloom._ir.graph import Graph, Operation, Value
+from einloom._ir.graph import Graph, Operation
+from einloom._ir.value import Value
 
 
 def format_graph(graph: Graph) -> str:

@@ -2,29 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from numbers import Integral
-from typing import NamedTuple
 
 from einloom._errors import ShardingError
+from einloom._storage.layouts import Cut
 
 MOST_SHARDS = 4096
 _REMAINDERS = ("spread", "last")
-
-
-class Cut(NamedTuple):
-    """An axis in consecutive parts, one for each shard. Parts may be empty."""
-
-    axis: int
-    sizes: tuple[int, ...]
-
-    @property
-    def spans(self) -> list[range]:
-        return [range(start, stop) for start, stop in pairwise([0, *accumulate(self.sizes)])]
 
 
 def shard_count(count: object) -> int:
@@ -59,17 +45,3 @@ class Sharding:
 
     def sizes_of(self, name: str, extent: int) -> tuple[int, ...]:
         return self.sizes(extent, extent // self.granules[name])
-
-
-# The sharding of the function being traced, for rewrites that come before the partition pass and must suit it.
-_planned: ContextVar[Sharding | None] = ContextVar("planned_sharding", default=None)
-planned_sharding = _planned.get
-
-
-@contextmanager
-def planning(sharding: Sharding | None) -> Iterator[None]:
-    token = _planned.set(sharding)
-    try:
-        yield
-    finally:
-        _planned.reset(token)

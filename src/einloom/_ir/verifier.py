@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from einloom._errors import Error, located
 from einloom._ir.builder import result_types
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
+from einloom._ir.value import Value, types_of
 
 
 class MalformedGraph(Error):

@@ -19,9 +19,9 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Composite, Labels, Operands, Tangents
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.contraction import contract
 from einloom._ops.reductions import reduce, reduce_sum

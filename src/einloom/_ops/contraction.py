@@ -11,9 +11,9 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType, distinct_names
+from einloom._ir.value import Value
 from einloom._ops.elementwise import cast, total
 from einloom._ops.rules import addition, known, present, require
 from einloom._storage import dtypes

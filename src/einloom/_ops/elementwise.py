@@ -13,9 +13,9 @@ import numpy as np
 from einloom._errors import DTypeError, OutOfRangeError, located
 from einloom._ir.builder import current_location, emit, emit_one
 from einloom._ir.extents import Extent, Polynomial
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Labels, Linear, NotLinear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops.rules import all_but, known, present, require
 from einloom._ops.shapes import ExtentValue, broadcast, full, map_all, or_zeros
 from einloom._ops.threefry import threefry

@@ -13,9 +13,9 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.rules import LinearMap, addition, known, present, require
 from einloom._ops.shapes import full, map_all, move_axis, or_zeros

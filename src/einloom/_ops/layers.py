@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Composite
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.contraction import contract
 from einloom._ops.indexing import Gather

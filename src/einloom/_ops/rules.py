@@ -7,9 +7,9 @@ from typing import Literal
 
 from einloom._errors import ShapeError, located
 from einloom._ir.builder import current_location, emit
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Labels, Linear, NotLinear, Primitive, Tangents
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._storage.dtypes import BOOL, DType
 
 

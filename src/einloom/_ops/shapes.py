@@ -11,9 +11,10 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, product
-from einloom._ir.graph import Value, scalar
 from einloom._ir.primitive import Labels, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import Names, TensorType, select_axes
+from einloom._ir.value import Value, scalar
+from einloom._ops.reducing import Reduce
 from einloom._ops.rules import LinearMap, all_but, other_axes, present, require, shifted
 from einloom._storage.dtypes import INT64, Array, DType
 
@@ -36,9 +37,8 @@ class Broadcast(LinearMap):
         return np.broadcast_to(np.expand_dims(x, other_axes(len(shape), self.axes)), shape)
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
-        from einloom._ops.reductions import reduce_sum  # each is the other's transpose
-
-        return [reduce_sum(present(cotangents[0]), other_axes(len(self.shape), self.axes))]
+        added = other_axes(len(self.shape), self.axes)
+        return emit(Sum("sum", added), present(cotangents[0])) if added else cotangents
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return [broadcast(operands[0], (size, *self.shape), (0, *shifted(self.axes)))]
@@ -48,6 +48,13 @@ class Broadcast(LinearMap):
 
     def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value]:
         return emit(replace(self, shape=piece.results[0].shape), *operands)
+
+
+class Sum(Reduce, LinearMap):
+    """It stands beside `Broadcast` because each is the other's transpose."""
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        return [expand(present(cotangents[0]), operands[0].type, self.axes)]
 
 
 @dataclass(frozen=True)

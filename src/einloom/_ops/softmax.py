@@ -9,9 +9,9 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Composite, Tangents
 from einloom._ir.types import TensorType, select_axes
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.indexing import Gather
 from einloom._ops.reductions import reduce, reduce_sum

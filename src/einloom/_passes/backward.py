@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from einloom._errors import DifferentiationError, located
 from einloom._ir.builder import Builder, decomposition, emit, origin
-from einloom._ir.graph import Graph, Operation, Value, types_of
+from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Composite, Linear, NotLinear, Operands, Primitive, Tangents
+from einloom._ir.value import Value, types_of
 from einloom._ops.elementwise import total
 
 

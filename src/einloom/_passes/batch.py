@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 from einloom._ir.builder import Builder, decomposition, emit, origin
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.primitive import Composite
 from einloom._ir.types import TensorType, select_axes
+from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import map_all
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einloom._ir.builder import decomposition, emit, origin
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.primitive import Composite, Tangents
+from einloom._ir.value import Value, types_of
 from einloom._ops.elementwise import stop_gradient
 from einloom._storage.dtypes import FLOATS
 

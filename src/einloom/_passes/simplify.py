@@ -13,8 +13,9 @@ from typing import Any
 from einloom._errors import OutOfRangeError
 from einloom._ir.builder import Builder, Rewrite, eagerly, emit, emit_one, replay, result_types
 from einloom._ir.extents import Polynomial, Shape, largest_size
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.primitive import Composite, Primitive
+from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops.contraction import Contract
 from einloom._ops.indexing import Scatter

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from einloom._errors import AllocationError
-from einloom._storage.dtypes import Array, DType
+from einloom._integers import round_up
+from einloom._storage.dtypes import BYTE, Array, DType
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
 _WORTH_MAPPING = 128 << 10
-_BYTE = np.dtype(np.uint8)
 
 
 @cache
@@ -53,7 +53,7 @@ def address_of(array: Array) -> int:
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
@@ -64,7 +64,7 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
     try:
         if size > _capacity():
             raise MemoryError
-        raw = np.empty(size + ALIGNMENT, _BYTE)
+        raw = np.empty(size + ALIGNMENT, BYTE)
     except MemoryError:
         raise too_large(f"{dtype}{list(shape)}", size) from None
     return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
@@ -95,10 +95,10 @@ def _map(size: int, what: str) -> mmap.mmap:
 def allocate_region(size: int, what: str) -> Array:
     """Long-lived bytes, on huge pages where the system has them, and returned to the system when dropped."""
     if size < HUGE_PAGE or not hasattr(mmap, "MAP_PRIVATE"):
-        return allocate((size,), _BYTE)
+        return allocate((size,), BYTE)
     mapping = _map(size + HUGE_PAGE, what)
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    raw = np.frombuffer(mapping, _BYTE)
+    raw = np.frombuffer(mapping, BYTE)
     start = -address_of(raw) % HUGE_PAGE
     return raw[start : start + size]

@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from einloom._storage.allocation import allocate_pages
-from einloom._storage.dtypes import FLOAT32, Array
+from einloom._storage.dtypes import BYTE, FLOAT32, Array
 
 BLOCK = 32
 SCALE_BYTES, WORD_BYTES = 2, 4
 WORDS = {"q8_0": 8, "q4_0": 4}  # in a block
-_BYTE = np.dtype(np.uint8)
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
@@ -40,7 +39,7 @@ def _chunks(outputs: int, depth: int) -> list[slice]:
 def quantise(matrix: Array, format_: str) -> Array:
     """From `[outputs, depth]` to rows of `[outputs, blocks, bytes]`, rounded as GGML does."""
     (outputs, depth), (quants, kind) = matrix.shape, _ggml(format_)
-    rows = allocate_pages((outputs, depth // BLOCK, block_bytes(format_)), _BYTE)
+    rows = allocate_pages((outputs, depth // BLOCK, block_bytes(format_)), BYTE)
     for chunk in _chunks(outputs, depth) if depth else ():
         with np.errstate(all="ignore"):
             rows[chunk] = quants.quantize(matrix[chunk].astype(FLOAT32, order="C"), kind).reshape(rows[chunk].shape)
@@ -75,7 +74,7 @@ def interleave(rows: Array, panels: Array, width: int) -> None:
 def rows_of(panels: Array, width: int, outputs: int) -> Array:
     if width == 1:
         return panels
-    rows = allocate_pages((len(panels) * width, panels.shape[1], panels.shape[2] // width), _BYTE)
+    rows = allocate_pages((len(panels) * width, panels.shape[1], panels.shape[2] // width), BYTE)
     for target, source in zip(_fields(rows, 1), _fields(panels, width)):
         target[:, 0].reshape(source.shape)[...] = source
     return rows[:outputs]

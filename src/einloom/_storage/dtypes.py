@@ -19,6 +19,7 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+BYTE: DType = np.dtype(np.uint8)  # for raw memory; no tensor has it
 
 _RANKS = {BOOL: 0, INT32: 1, INT64: 2, FLOAT16: 3, BFLOAT16: 3, FLOAT32: 4, FLOAT64: 5}
 ALL = tuple(_RANKS)

@@ -10,7 +10,8 @@ from einloom._storage import block_formats
 from einloom._storage.allocation import paged_copy
 from einloom._storage.block_formats import BLOCK
 from einloom._storage.dtypes import FLOAT32, Array
-from einloom._storage.storage import Block, Panels, Storage
+from einloom._storage.layouts import Panels, slice_along
+from einloom._storage.storage import HostBytes, Storage
 
 
 class QuantisedStorage(Storage):
@@ -22,20 +23,20 @@ class QuantisedStorage(Storage):
     __slots__ = ("_rows",)
 
     def __init__(self, source: Array, rows: Panels, pager: Callable[[], None] | None = None) -> None:
-        super().__init__(source if source.ndim == 2 else Block(source, rows), pager=pager)
+        super().__init__(source if source.ndim == 2 else HostBytes(source, rows), pager=pager)
         self._rows = rows
         self.shape = (rows.outputs, rows.depth) if rows.outputs_first else (rows.depth, rows.outputs)
 
-    def block(self) -> Block:
+    def host_bytes(self) -> HostBytes:
         held, rows = self._held, self._rows
-        if not isinstance(held, Block):
+        if not isinstance(held, HostBytes):
             assert rows.format is not None
-            held = Block(block_formats.quantise(held if rows.outputs_first else held.T, rows.format), rows)
+            held = HostBytes(block_formats.quantise(held if rows.outputs_first else held.T, rows.format), rows)
             self.repack(held)
         return held
 
     def peek(self) -> Array:
-        self.block()
+        self.host_bytes()
         return super().peek()
 
     def part(self, axis: int, span: range) -> Storage:
@@ -46,8 +47,8 @@ class QuantisedStorage(Storage):
         if not (along_outputs or span.start % BLOCK == span.stop % BLOCK == 0):
             return Storage(self.peek().take(span, axis), exclusive=True)
         rows = self._rows._replace(outputs=len(span)) if along_outputs else self._rows._replace(depth=len(span))
-        if not isinstance(held, Block):
-            return QuantisedStorage(held[(*[slice(None)] * axis, slice(span.start, span.stop))], rows, self.pager)
+        if not isinstance(held, HostBytes):
+            return QuantisedStorage(slice_along(held, axis, span), rows, self.pager)
         assert held.layout is not None
         whole = block_formats.rows_of(held.array, held.layout.width, held.layout.outputs)
         own = whole[span.start : span.stop] if along_outputs else whole[:, span.start // BLOCK : span.stop // BLOCK]

@@ -3,65 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TypeAlias
 
-import numpy as np
-
-from einloom._ir.sharding import Cut
-from einloom._storage import block_formats
 from einloom._storage.allocation import address_of, allocate, paged_copy
 from einloom._storage.dtypes import Array
-
-if TYPE_CHECKING:
-    from einloom._ir.graph import Value
-    from einloom._ir.primitive import Primitive
+from einloom._storage.layouts import Cut, Panels, slice_along
 
 
-class Accelerator(Protocol):
-    name: str
+class Memory:
+    """Where values lie: with the host, or on an accelerator. It has the name of the device that works on it."""
 
-    def run_eagerly(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]: ...
-
-
-class Panels(NamedTuple):
-    """A matrix laid out for contraction: `[ceil(outputs / width), depth, width]`, the last panel padded.
-
-    Logically the elements form `[outputs, depth]` if `outputs_first`, else `[depth, outputs]`.
-    With a `format` they are float32, held as `[panels, blocks, bytes]`; see `quantised`.
-    If `paired`, as bfloat16 always is, a panel is `[ceil(depth / 2), width, 2]`: neighbours in depth share a word.
-    """
-
-    outputs: int
-    depth: int
-    width: int
-    outputs_first: bool
-    format: str | None = None
-    paired: bool = False
-
-    @property
-    def padded_depth(self) -> int:
-        return self.depth + self.depth % 2 if self.paired else self.depth
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        panels = -(-self.outputs // self.width)
-        if self.format is None:
-            return panels, self.padded_depth, self.width
-        return panels, self.depth // block_formats.BLOCK, self.width * block_formats.block_bytes(self.format)
-
-    def unpack(self, packed: Array) -> Array:
-        if self.format is None:
-            words = packed.reshape(len(packed), -1, self.width, 1 + self.paired).transpose(0, 2, 1, 3)
-            matrix = words.reshape(-1, self.padded_depth)[: self.outputs, : self.depth]
-        else:
-            matrix = block_formats.dequantise(
-                block_formats.rows_of(packed, self.width, self.outputs), self.format, self.depth
-            )
-        return np.ascontiguousarray(matrix if self.outputs_first else matrix.T)
+    name = "cpu"
 
 
-class Block:
-    """Contiguous bytes in one layout. Native code holds a block for a whole call, whatever its storage does."""
+HOST_MEMORY = Memory()
+
+
+class HostBytes:
+    """Contiguous bytes in one layout. Native code holds them for a whole call, whatever their storage does."""
 
     __slots__ = ("address", "array", "layout", "state")
 
@@ -79,72 +38,100 @@ def contiguous_copy(array: Array) -> Array:
 
 
 class Storage:
-    """Holds a strided array until native code needs it, and a `Block` from then on.
+    """Holds a strided array until native code needs it, and `HostBytes` from then on.
 
-    `exclusive` says that nothing else can see the memory, so that donating may overwrite it.
-    `volatile` marks the outputs of a bound executable, which each run overwrites.
     `pager` drops the memory from the resident set, if it is mapped from a file and so can come back.
     `parts` are the same values as the local shards hold them.
-    `device` is where the values are, and so where operations on them run, unless that is the host.
+
+    Only this class decides who may overwrite the memory. A storage is exclusive from its making or never, and stops
+    being so for good with `mark_shared`, which everything that hands out the memory calls.
     """
 
-    __slots__ = ("_held", "device", "exclusive", "pager", "parts", "shape", "volatile")
+    __slots__ = ("_exclusive", "_held", "_volatile", "memory", "pager", "parts", "shape")
 
-    def __init__(self, held: Array | Block, exclusive: bool = False, pager: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, held: Array | HostBytes, exclusive: bool = False, pager: Callable[[], None] | None = None
+    ) -> None:
         self._held = held
+        self._exclusive = exclusive
+        self._volatile = False
         self.pager = pager
         self.parts: tuple[Cut, Sequence[Storage]] | None = None
-        self.shape: tuple[int, ...] = held.array.shape if isinstance(held, Block) else held.shape
-        self.exclusive = exclusive
-        self.volatile = False
-        self.device: Accelerator | None = None
+        self.shape: tuple[int, ...] = held.array.shape if isinstance(held, HostBytes) else held.shape
+        self.memory = HOST_MEMORY
+
+    @property
+    def on_host(self) -> bool:
+        return self.memory is HOST_MEMORY
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether nothing else can see the memory, so that donating may overwrite it."""
+        return self._exclusive
+
+    @property
+    def volatile(self) -> bool:
+        """Whether it is an output of a bound executable, which each run overwrites."""
+        return self._volatile
+
+    def mark_shared(self) -> None:
+        self._exclusive = False
+
+    def mark_volatile(self) -> None:
+        """It reads as zeros until the first run, and stays in the layout that runs write."""
+        self._exclusive, self._volatile = False, True
+        if self.on_host:
+            array = self.backing()
+            array[...] = 0
+            self._held = HostBytes(array, owned=False)
 
     def backing(self) -> Array:
         """The memory itself, in whatever layout it has."""
         held = self._held
-        return held.array if isinstance(held, Block) else held
+        return held.array if isinstance(held, HostBytes) else held
 
     def view(self) -> Array:
         """The logical array, sharing memory where it can."""
-        self.exclusive = False
+        self.mark_shared()
         return self.peek()
 
     def peek(self) -> Array:
         """The logical array, valid only until the tensor is donated."""
         held = self._held
-        if not isinstance(held, Block):
+        if not isinstance(held, HostBytes):
             return held
         return held.array if held.layout is None else held.layout.unpack(held.array).reshape(self.shape)
 
     def read(self) -> Array:
         """The logical array, which will not change later."""
-        return self.view().copy() if self.volatile else self.view()
+        return self.view().copy() if self._volatile else self.view()
 
     def share(self) -> Storage:
         """A storage for a second tensor with these values."""
-        self.exclusive = False
-        return Storage(self.read()) if self.volatile else self
+        self.mark_shared()
+        return Storage(self.read()) if self._volatile else self
 
-    def block(self) -> Block:
+    def host_bytes(self) -> HostBytes:
         held = self._held
-        if not isinstance(held, Block):
-            held = self._held = Block(held if held.flags.c_contiguous else contiguous_copy(held))
+        if not isinstance(held, HostBytes):
+            held = self._held = HostBytes(held if held.flags.c_contiguous else contiguous_copy(held))
         return held
 
-    def repack(self, packed: Block) -> None:
-        self._held, self.exclusive = packed, False
+    def repack(self, packed: HostBytes) -> None:
+        self._held = packed
+        self.mark_shared()
         self.drop_pages()
         self.pager = None
 
     def part(self, axis: int, span: range) -> Storage:
         """The values in a range of one axis, for a shard."""
-        view = self.peek()[(*[slice(None)] * axis, slice(span.start, span.stop))]
+        view = slice_along(self.peek(), axis, span)
         if view.flags.c_contiguous:
-            self.exclusive = False
+            self.mark_shared()
             return Storage(view, pager=self.pager)
         return Storage(paged_copy(view), exclusive=True)
 
-    def place(self) -> object:
+    def identity(self) -> object:
         """Equal for two storages if one has taken over the other's memory."""
         return address_of(self.backing()) if self.backing().size else None
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from einloom._errors import ArgumentError
 from einloom._ir.extents import Extent, largest_size
-from einloom._ir.graph import Value
 from einloom._ir.types import distinct_names
+from einloom._ir.value import Value
 from einloom._ops import contraction, reductions, shapes
 from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import BOOL

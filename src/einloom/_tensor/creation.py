@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from einloom._backends.registry import device_of
 from einloom._errors import ArgumentError
+from einloom._integers import ceil_div
 from einloom._ir import extents
-from einloom._ir.graph import Value
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import concat, iota, rename, reshape
 from einloom._storage.dtypes import FLOAT32, FLOAT64, INT64, Array, as_dtype
 from einloom._storage.storage import Storage
-from einloom._tensor.devices import device_name, from_gpu, placed
+from einloom._tensor.devices import from_gpu, placed
 from einloom._tensor.dynamic import DynamicExtent, as_extent, is_extent
 from einloom._tensor.tensor import Operand, Tensor
 from einloom._tensor.values.operands import (
@@ -46,7 +48,7 @@ def tensor(data: Any, names: NamesArgument = None, dtype: Any = None, device: st
     source = _stacked(data) if isinstance(data, list | tuple) else as_tensor(data)
     value = source._value if wanted is None else as_type(source, wanted)
     value_names = value.names if names is None else as_names("tensor", names, value.shape)
-    on_host = value.scope is None and value.stored().device is None
+    on_host = value.scope is None and value.stored().on_host
     return Tensor(placed(copied(value.stored().view(), value_names) if on_host else rename(value, value_names), device))
 
 
@@ -95,7 +97,7 @@ def _full_like(x: Operand, fill_value: int, dtype: Any, names: NamesArgument) ->
         fill_value,
         like.dtype if dtype is None else dtype,
         names=names or like.names,
-        device=device_name(like),
+        device=device_of(like.storage).name,
     )
 
 
@@ -122,7 +124,7 @@ def arange(
         raise ArgumentError("arange: the step must not be zero")
     if all(map(is_extent, (start, stop, step))):
         start, stop, step = as_extent(start), as_extent(stop), step.__index__()
-        count = extents.maximum(extents.ceil_divide(stop - start if step > 0 else start - stop, abs(step)), 0)
+        count = extents.maximum(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
         exact, default = INT64, INT64
     else:
         start, stop, step = float(start), float(stop), float(step)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, lower_bound, product, upper_bound
-from einloom._ir.graph import Value
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.indexing import Gather, Scatter

@@ -11,8 +11,8 @@ from einloom._errors import ArgumentError
 from einloom._ir import extents
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent, Shape, exact_quotient, product
-from einloom._ir.graph import Value
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._tensor.dynamic import as_extent, is_extent
 from einloom._tensor.indexing import take

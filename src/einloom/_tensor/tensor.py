@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from einloom._backends.registry import device_of
 from einloom._errors import DTypeError, ShapeError, TraceError, caller_location, located
-from einloom._ir.graph import Value
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import BOOL, INTEGERS, Array, DType, as_dtype
 from einloom._storage.storage import Storage
@@ -78,7 +79,7 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        return devices.device_name(self._value)
+        return device_of(self._value.storage).name
 
     def to(self, device: str) -> Tensor:
         """The same values on "cpu", "cuda", "cuda:N" or "mlx"."""
@@ -110,10 +111,11 @@ class Tensor:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return devices.export(self._stored("DLPack"), **options)
+        storage = self._stored("DLPack")
+        return device_of(storage).export(storage, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return devices.dlpack_device(self._value)
+        return device_of(self._value.storage).dlpack_device(self._value.storage)
 
     def __bool__(self) -> bool:
         return bool(self._only_element("Python control flow", "use el.where, or mark the argument static"))

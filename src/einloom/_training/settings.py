@@ -9,6 +9,7 @@ from typing import Any
 
 from einloom._errors import ArgumentError
 from einloom._formats.peft import ALL_LINEAR
+from einloom._integers import ceil_div
 
 _LORA = ("lora_rank", "lora_alpha", "lora_targets")
 _LENGTH = ("steps", "epochs")
@@ -37,7 +38,7 @@ class Settings:
         return self.batch_size * self.grad_accum
 
     def steps_per_epoch(self, examples: int) -> int:
-        return -(-examples // self.examples_per_step)
+        return ceil_div(examples, self.examples_per_step)
 
     def total_steps(self, examples: int) -> int:
         return self.steps or (self.epochs or 1) * self.steps_per_epoch(examples)

@@ -12,8 +12,9 @@ from einloom._control.recompute import Checkpoint
 from einloom._control.scan import Scan
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType, distinct_names
+from einloom._ir.value import Value, types_of
 from einloom._passes.batch import one_row
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.operands import as_shape, as_type, common_dtype, dtype_error, shape_error, show, weak

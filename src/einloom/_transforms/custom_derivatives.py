@@ -11,9 +11,10 @@ from typing import Any
 from einloom._control.custom import CustomJvp, CustomVjp, Rule
 from einloom._ir.builder import emit, replay, tracing
 from einloom._ir.extents import as_symbol
-from einloom._ir.graph import Graph, Scope, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.primitive import Primitive
 from einloom._ir.types import TensorType, bind_type
+from einloom._ir.value import Scope, Value, types_of
 from einloom._ops.shapes import full, rename
 from einloom._storage.dtypes import FLOATS
 from einloom._tensor.tensor import Tensor

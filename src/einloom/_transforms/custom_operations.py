@@ -8,9 +8,9 @@ from typing import Any
 from einloom._control.custom import CustomOp
 from einloom._errors import ArgumentError, DifferentiationError, located
 from einloom._ir.builder import current_location, emit, origin
-from einloom._ir.graph import Value, types_of
 from einloom._ir.primitive import Linear, Operands, Tangents
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value, types_of
 from einloom._storage.dtypes import FLOATS, Array
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.operands import dtype_error

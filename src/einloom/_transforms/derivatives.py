@@ -9,8 +9,9 @@ from typing import Any
 from einloom._compiler.chunked_loss import chunk_losses
 from einloom._errors import DifferentiationError, caller_location, located
 from einloom._ir.builder import Builder, replay
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.primitive import Linear
+from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import full, or_zeros, rename
 from einloom._passes.backward import Transposer
 from einloom._passes.forward import push_forward
@@ -35,8 +36,8 @@ def refuse(message: str) -> DifferentiationError:
 
 def linearized(graph: Graph, wrt: Sequence[int], builder: Builder, count: int | None = None) -> Graph:
     """`(*primals, *tangents of wrt, *what custom rules captured) -> (*outputs, *tangents of the first count)`."""
-    graph = chunk_losses(graph)
     with builder:
+        graph = chunk_losses(graph, builder.sharding)
         primals = builder.add_inputs(types_of(graph.inputs))
         tangents = dict(zip(wrt, builder.add_inputs(graph.inputs[i].type for i in wrt)))
         outputs, slopes = push_forward(graph, primals, [tangents.get(i) for i in range(len(primals))], count)

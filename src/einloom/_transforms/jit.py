@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from einloom._backends.cpu.pages import expecting_to_pack
-from einloom._backends.registry import find_device, first_device, opened
-from einloom._distributed.compiling import compile_graph
+from einloom._backends.device import Device, Prepared, Runnable
+from einloom._backends.registry import find_device, first_device
 from einloom._errors import ArgumentError, ShardingError
 from einloom._ir.builder import context, foreign_value
 from einloom._ir.extents import Symbol
-from einloom._ir.graph import Value
-from einloom._ir.sharding import Sharding, planning, shard_count
+from einloom._ir.graph import Graph
+from einloom._ir.sharding import Sharding, shard_count
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._storage.storage import Source, Storage
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.operands import python_number, shape_error, to_array, weak
@@ -32,9 +32,6 @@ from einloom._transforms.tracing import (
     with_arguments,
 )
 from einloom._trees import Node, count_leaves, flatten_into, map_trees, rebuild
-
-if TYPE_CHECKING:
-    from einloom._backends.device import Prepared, Runnable
 
 _MOST_REMEMBERED = 4096
 _MOST_PROGRAMS = 256
@@ -138,7 +135,7 @@ class Jitted:
         leaves: list[Any] = []
         structure = flatten_into(traced, leaves), flatten_into(kwargs, leaves) if kwargs else None
         sources, seen = self._inspect(leaves)
-        device = first_device(sources) if opened and self._follows_arguments else self._device
+        device = first_device(sources) if self._follows_arguments else self._device
         statics = static and tuple([_static_key(args[i]) for i in static])
         key = structure, tuple([leaf.kind for leaf in seen]), statics, device
         try:
@@ -147,8 +144,8 @@ class Jitted:
             raise ArgumentError(f"static arguments and static fields must be hashable ({error})") from None
         extents = self._extents(seen) if self._bounds else {}
         if program is None:
-            with expecting_to_pack(sources):
-                program = self._compile(key, args, static, tuple(extents))
+            with device.compiling_for(sources):
+                program = self._compile(key, args, sources, static, tuple(extents))
                 call = _prepared(program, sources, extents)
         else:
             call = _prepared(program, sources, extents)
@@ -206,8 +203,10 @@ class Jitted:
                     )
         return extents
 
-    def _compile(self, key: Any, args: Sequence[Any], static: Sequence[int], dynamic: Sequence[str]) -> _Program:
-        (of_args, of_kwargs), numbers, _, device = key
+    def _compile(
+        self, key: Any, args: Sequence[Any], sources: Sequence[Source], static: Sequence[int], dynamic: Sequence[str]
+    ) -> _Program:
+        (of_args, of_kwargs), numbers, *_ = key
         donated = positions("donate_argnums", self._donated, len(args))
         if set(donated) & set(static):
             raise ArgumentError("jit: an argument cannot be both static and donated")
@@ -223,20 +222,27 @@ class Jitted:
                 return self._programs[key]
             all_kinds = list(self._kinds)
             kinds = [all_kinds[number] for number in numbers]
-            with planning(self._sharding):
-                traced = trace_values(function, [kind.type for kind in kinds])
+            traced = trace_values(function, [kind.type for kind in kinds], self._sharding)
             if traced.captures:
                 raise foreign_value(traced.captures[0])
             names = tuple(sorted(dynamic))
             leaves = [leaf for leaf, owner in enumerate(owners) if owner in donated]
-            if device is None and opened and self._follows_arguments:
-                device = first_device(value.storage for value in traced.graph.constants())
+            device = self._device
+            if self._follows_arguments:
+                device = first_device([*sources, *(value.storage for value in traced.graph.constants())])
             symbols = [Symbol(name, self._bounds[name]) for name in names]
-            compiled = compile_graph(traced.graph, symbols, leaves, device, self._sharding)
+            compiled = self._compile_graph(traced.graph, symbols, leaves, device)
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             program = self._programs[key] = _Program(compiled, names, leaves, traced.structure._node)
             return program
+
+    def _compile_graph(self, graph: Graph, symbols: list[Symbol], donated: list[int], device: Device) -> Runnable:
+        if self._sharding is None:
+            return device.compile(graph, symbols, donated)
+        from einloom._distributed.sharded import ShardedProgram  # it loads the compiler, which eager code does without
+
+        return ShardedProgram(device, graph, symbols, donated, self._sharding)
 
 
 def _prepared(program: _Program, sources: Sequence[Source], extents: Mapping[str, int]) -> Prepared:
@@ -250,5 +256,5 @@ def _share_repeated(sources: Sequence[Source]) -> None:
     passed = set()
     for source in sources:
         if id(source) in passed and isinstance(source, Storage):
-            source.exclusive = False
+            source.mark_shared()
         passed.add(id(source))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from einloom._ir.builder import Builder, closed, foreign_value, origin, result_types
-from einloom._ir.graph import Value, types_of
 from einloom._ir.primitive import Linear, Primitive
+from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import Broadcast, Permute, Reshape, or_zeros, rename
 from einloom._passes.backward import Transposer
 from einloom._storage.dtypes import FLOATS, Array

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from einloom._distributed.split_storage import SplitStorage, joined
-from einloom._ir.graph import Value
+from einloom._ir.value import Value
 from einloom._ops.shapes import with_extent
 from einloom._tensor.tensor import Tensor
 
@@ -27,4 +27,4 @@ def piecewise(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Ten
 def addresses_of(tensor: Tensor) -> list[object]:
     """Where the tensor or each of its local parts lies in memory."""
     storage = tensor._value.stored()
-    return [part.place() for part in (storage.own_parts if isinstance(storage, SplitStorage) else [storage])]
+    return [part.identity() for part in (storage.own_parts if isinstance(storage, SplitStorage) else [storage])]

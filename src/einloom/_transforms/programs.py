@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from einloom._backends.device import Device, Prepared
 from einloom._backends.registry import find_device
-from einloom._backends.residency import Device, Resident
-from einloom._distributed.compiling import compile_graph
 from einloom._errors import ArgumentError
 from einloom._ir.builder import foreign_value, replay, tracing
 from einloom._ir.extents import Extent, Symbol, as_symbol, evaluate, lower_bound, upper_bound
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.printer import format_graph
 from einloom._ir.types import TensorType, bind_type
+from einloom._ir.value import Value, types_of
 from einloom._ir.verifier import verify
 from einloom._ops.shapes import rename
 from einloom._storage.dtypes import as_dtype
-from einloom._storage.storage import Block, Source, Storage
+from einloom._storage.storage import Source
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.operands import as_names, as_shape, dtype_error, shape_error, show
 from einloom._transforms.tracing import conform, dynamic_bounds, leaf_tensor, make_dynamic, require_callable, trace_tree
 from einloom._trees import flatten
-
-if TYPE_CHECKING:
-    from einloom._backends.device import Prepared
 
 
 def spec(dtype: Any, shape: Any = None, names: Any = None, **sizes: int) -> TensorType:
@@ -113,9 +110,9 @@ def compile(program: Program, device: str = "cpu") -> Executable:
 
 
 class Executable:
-    def __init__(self, program: Program, device: Device | None) -> None:
+    def __init__(self, program: Program, device: Device) -> None:
         self._program = program
-        self._compiled = compile_graph(program._graph, program._symbols, device=device)
+        self._compiled = device.compile(program._graph, program._symbols)
         self._arena_bytes = self._compiled.arena_bytes(tuple(symbol.bound for symbol in program._symbols))
 
     @property
@@ -140,7 +137,7 @@ class Executable:
                 )
         for tensor in arrays:
             if isinstance(tensor, Tensor) and tensor._value.storage is not None:
-                tensor._value.storage.exclusive = False  # donating it later must not overwrite what runs read
+                tensor._value.storage.mark_shared()  # donating it later must not overwrite what runs read
         return Bound(self._prepare(arrays))
 
     def _prepare(self, arrays: Sequence[Any]) -> Prepared:
@@ -166,11 +163,7 @@ class Bound:
     def __init__(self, call: Prepared) -> None:
         self._call = call
         for value in call.results:
-            if not isinstance(value.storage, Resident):
-                array = value.stored().backing()
-                array[...] = 0
-                value.storage = Storage(Block(array, owned=False))
-            value.stored().volatile, value.stored().exclusive = True, False
+            value.stored().mark_volatile()
         self._outputs = tuple(map(Tensor, call.results))
 
     @property

@@ -12,8 +12,10 @@ from einloom._counters import counters
 from einloom._errors import ArgumentError
 from einloom._ir.builder import Builder, origin
 from einloom._ir.extents import Extent, symbol
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
+from einloom._ir.sharding import Sharding
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import rename
 from einloom._storage.dtypes import arithmetic
 from einloom._tensor.tensor import Tensor
@@ -34,9 +36,11 @@ class Traced(NamedTuple):
         return as_tree(self.structure, results, self.output_types)
 
 
-def trace_values(function: Callable[[list[Value]], Any], types: Iterable[TensorType]) -> Traced:
+def trace_values(
+    function: Callable[[list[Value]], Any], types: Iterable[TensorType], sharding: Sharding | None = None
+) -> Traced:
     counters.traces += 1
-    with Builder() as builder, origin(None):
+    with Builder(sharding=sharding) as builder, origin(None):
         results, structure = flatten_values(function(builder.add_inputs(types)), "the function's result")
         return Traced(builder.finish(results), list(builder.captures), structure)
 

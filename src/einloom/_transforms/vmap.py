@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from einloom._ir.extents import Extent
-from einloom._ir.graph import Value
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops.shapes import map_all, move_axis, rename
 from einloom._passes.batch import one_row, vectorize
 from einloom._tensor.tensor import Tensor

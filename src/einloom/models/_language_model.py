@@ -8,8 +8,7 @@ from typing import Any, overload
 from numpy.typing import ArrayLike
 
 from einloom import Tensor
-from einloom._backends.device import Prepared
-from einloom._backends.residency import Device
+from einloom._backends.device import Device, Prepared
 from einloom._compiler.partition.collectives import Transport
 from einloom._engine.answer import Completion
 from einloom._engine.generator import Generator
@@ -39,7 +38,7 @@ class LanguageModel(Model[Decoder]):
         architecture: Decoder,
         transport: Transport,
         quantize: str | None,
-        device: Device | None,
+        device: Device,
     ) -> None:
         super().__init__(checkpoint, architecture, transport, quantize, device)
         template, special = read_chat_template(checkpoint), read_special_tokens(checkpoint)

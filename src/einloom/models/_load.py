@@ -49,7 +49,7 @@ def load(
     check_format(quantize)
     if not (isinstance(precision, str) and precision in _PRECISIONS):
         raise ArgumentError(f"precision must be {' or '.join(_PRECISIONS)}, not {precision!r}")
-    accelerator = find_device(device)
+    target = find_device(device)
     transport = Threads(1) if shard_count(shards) == 1 else transport_for(int(shards))
     stored_adapter = None if adapter is None else open_adapter(adapter)
     checkpoint = open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS)
@@ -58,7 +58,7 @@ def load(
             f"loads the checkpoint {_identity(checkpoint, stored_adapter)} with {quantize=} and {precision=}"
         )
     architecture = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
-    model = _kind(architecture)(checkpoint, architecture, transport, quantize, accelerator)
+    model = _kind(architecture)(checkpoint, architecture, transport, quantize, target)
     return model if stored_adapter is None else model._with_stored_adapter(stored_adapter)
 
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVa
 import numpy as np
 
 from einloom import Tensor
-from einloom._backends.device import Prepared
-from einloom._backends.residency import Device, moved
+from einloom._backends.device import Device, Prepared
+from einloom._backends.registry import device_of
 from einloom._compiler.partition.collectives import Transport
 from einloom._engine.stepper import Params
 from einloom._errors import CheckpointError, warn
@@ -24,8 +24,8 @@ from einloom._formats.config import Config
 from einloom._formats.files import as_path
 from einloom._formats.peft import StoredAdapter
 from einloom._formats.safetensors import Deferred
-from einloom._ir.graph import Value
 from einloom._ir.sharding import Sharding
+from einloom._ir.value import Value
 from einloom._tensor.creation import adopt
 from einloom._text.tokenizer import Tokenizer, read_tokenizer
 from einloom._transforms.jit import Jitted
@@ -51,7 +51,7 @@ class Model(ABC, Generic[A]):
     _ADAPTER_TASKS: ClassVar[tuple[str, ...]]  # PEFT's task types
 
     def __init__(
-        self, checkpoint: Checkpoint, architecture: A, transport: Transport, quantize: str | None, device: Device | None
+        self, checkpoint: Checkpoint, architecture: A, transport: Transport, quantize: str | None, device: Device
     ) -> None:
         settled, params, self._stored_names, self._other_heads = map_params(checkpoint, architecture, quantize)
         self._architecture = cast(A, settled)
@@ -61,7 +61,7 @@ class Model(ABC, Generic[A]):
         self._tokenizer = read_tokenizer(checkpoint)
         self._sharding = Sharding(transport.count, settled.split_axes) if transport.count > 1 else None
         self._device = device
-        if device is not None and settled.weights_per_block > 1:
+        if settled.weights_per_block > 1 and not device.reads_block_formats:
             warn(f"{device.name} has no kernels for quantised weights, so it holds their values as float32")
         self._params = self._placed(params)
         self._compile()
@@ -120,17 +120,16 @@ class Model(ABC, Generic[A]):
         return conform_params(params, self._architecture, self._stored_names, (*WEIGHT_DTYPES, "float64"))
 
     def _jit(self, function: Callable[..., Any], donated: tuple[int, ...] = (), **bounds: int) -> Jitted:
-        device = self._device.name if self._device else "cpu"
-        return Jitted(function, donated=donated, bounds=bounds, sharding=self._sharding, device=device)
+        return Jitted(function, donated=donated, bounds=bounds, sharding=self._sharding, device=self._device.name)
 
     def _placed(self, params: Params) -> Params:
         """A sharded model's weights wait, so that only each rank's part reaches its device."""
 
         def place(weight: Tensor) -> Tensor:
             value = weight._value
-            if value.storage is None or value.storage.device is self._device:
+            if value.storage is None or device_of(value.storage) is self._device:
                 return weight
-            storage = moved(value.storage, value.dtype, self._device, lazily=self._sharding is not None)
+            storage = self._device.place(value.storage, value.dtype, lazily=self._sharding is not None)
             return Tensor(Value(value.type, None, storage))
 
         return {name: place(weight) for name, weight in params.items()}

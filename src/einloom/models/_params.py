@@ -13,12 +13,12 @@ from einloom._engine.stepper import Params
 from einloom._errors import ArgumentError, CheckpointError, DTypeError, ShapeError, warn
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.safetensors import StoredTensor
-from einloom._ir.graph import Value
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._storage.block_formats import BLOCK
 from einloom._storage.dtypes import FLOAT32
+from einloom._storage.layouts import Panels
 from einloom._storage.quantised_storage import QuantisedStorage
-from einloom._storage.storage import Panels
 from einloom._tensor.creation import adopt
 from einloom.models._architecture.base import Architecture
 from einloom.models._quantising import Quantised, choose_formats, quantised_as
@@ -121,7 +121,7 @@ def _quantised(weight: StoredTensor, axes: Mapping[str, int], how: Quantised) ->
     source = weight.raw().reshape(outputs, depth // BLOCK, -1) if weight.block_format == how.format else weight.array()
     storage = QuantisedStorage(source, Panels(outputs, depth, 1, how.depth_last, how.format), weight.release)
     if source.flags.writeable:
-        storage.block()  # a converted copy must not wait in memory with all the others
+        storage.host_bytes()  # a converted copy must not wait in memory with all the others
     return Tensor(Value(TensorType(FLOAT32, weight.shape, tuple(axes)), None, storage))
 
 

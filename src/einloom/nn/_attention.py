@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, Shape, exact_quotient, upper_bound
-from einloom._ir.graph import Value
 from einloom._ir.types import TensorType, select_axes
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import Attention

@@ -7,9 +7,9 @@ from typing import Any
 
 from einloom._errors import ArgumentError
 from einloom._ir.builder import emit_one
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Primitive
 from einloom._ir.types import select_axes
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.layers import Normalize

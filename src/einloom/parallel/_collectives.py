@@ -13,12 +13,12 @@ from einloom._distributed.job import job
 from einloom._errors import ShardingError
 from einloom._ir.builder import tracing
 from einloom._ir.extents import upper_bound
-from einloom._ir.graph import Value, scalar
-from einloom._ir.sharding import Cut
+from einloom._ir.value import Value, scalar
 from einloom._ops import elementwise as ew
 from einloom._ops.rules import addition
 from einloom._ops.shapes import rename, with_extent
 from einloom._storage import dtypes
+from einloom._storage.layouts import Cut
 from einloom._tensor.shaping import in_one_order
 from einloom._tensor.tensor import Axis, Operand, Tensor
 from einloom._tensor.values.operands import axis_of, shape_error

@@ -11,10 +11,12 @@ from einloom._compiler.partition.axes import SplitAxes
 from einloom._engine.kv_cache import LayerCache
 from einloom._formats.sources import open_config
 from einloom._ir.extents import largest_size
-from einloom._ir.graph import Graph, Value
-from einloom._ir.sharding import Cut, Sharding
+from einloom._ir.graph import Graph
+from einloom._ir.sharding import Sharding
+from einloom._ir.value import Value
 from einloom._storage.block_formats import BLOCK, WORDS, block_bytes
 from einloom._storage.dtypes import as_dtype
+from einloom._storage.layouts import Cut
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._families.bert import Bert

@@ -11,7 +11,7 @@ from einloom._backends.cpu.kernels.scheduler import scheduler_text
 from einloom._backends.cpu.runtime.native import compile_object
 from einloom._backends.cpu.target import describe_cpu
 from einloom._compiler.pipeline import Lowered, for_kernels
-from einloom._storage.storage import Panels
+from einloom._storage.layouts import Panels
 
 
 def test_every_kind_of_kernel_compiles_for_aarch64():

@@ -1,1 +1,1 @@
-"""The CPU back end: Python writes LLVM IR, and llvmlite compiles it."""
+"""The CPU: `kernels` writes LLVM IR for the steps of a plan, and `runtime` compiles it and runs it on threads."""

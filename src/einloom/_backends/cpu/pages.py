@@ -41,7 +41,7 @@ _reserves: ContextVar[list[_Reserve]] = ContextVar("reserves")
 @contextmanager
 def expecting_to_pack(arguments: Sequence[Source]) -> Iterator[None]:
     """Those that are still mapped from a file."""
-    size = sum(x.backing().nbytes for x in arguments if isinstance(x, Storage) and x.pager and x.device is None)
+    size = sum(x.backing().nbytes for x in arguments if isinstance(x, Storage) and x.pager and x.on_host)
     reserves: list[_Reserve] = []
     token = _reserves.set(reserves)
     try:

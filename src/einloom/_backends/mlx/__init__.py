@@ -1,1 +1,1 @@
-"""A graph as MLX operations."""
+"""Apple GPUs: an optimised graph as MLX operations."""

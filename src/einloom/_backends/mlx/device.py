@@ -11,16 +11,19 @@ from typing import Any
 
 import mlx.core as mx
 
+from einloom._backends.accelerator import Accelerator, allows_tf32
 from einloom._backends.mlx.elementwise import DTYPES, Lazy, from_numpy, to_numpy
 from einloom._backends.mlx.fused import for_mlx
 from einloom._backends.mlx.translation import Translation
-from einloom._backends.residency import Allocation, Device, Outcome, Resident, Runner, allows_tf32
+from einloom._backends.residency import Allocation, Resident
+from einloom._backends.sections import Outcome, Runner
 from einloom._control.custom import CustomOp
 from einloom._control.scan import Scan
 from einloom._counters import counters
 from einloom._errors import DeviceError, DTypeError
 from einloom._ir.extents import Symbol
-from einloom._ir.graph import Graph, Operation, Value
+from einloom._ir.graph import Graph, Operation
+from einloom._ir.value import Value
 from einloom._ops.elementwise import CheckIndex
 from einloom._ops.indexing import Scatter
 from einloom._ops.mpi import MpiCall
@@ -28,10 +31,6 @@ from einloom._storage.dtypes import FLOAT64, INT64, Array, DType
 
 _SHAPES_KEPT = 32
 _lock = threading.RLock()
-
-
-def describe_mlx() -> str:
-    return f"MLX {mx.__version__} on the {mx.default_device().type.name.upper()}"
 
 
 @contextmanager
@@ -43,13 +42,16 @@ def _using_mlx() -> Iterator[None]:
         raise DeviceError(f"MLX failed: {error}") from error
 
 
-class MlxDevice(Device):
+class MlxDevice(Accelerator):
     name = "mlx"
     lacking = frozenset({FLOAT64})
 
     def __init__(self) -> None:
         super().__init__()
         os.environ.setdefault("MLX_ENABLE_TF32", str(int(allows_tf32())))  # MLX's own default is on
+
+    def describe(self) -> dict[str, str]:
+        return {"mlx": f"MLX {mx.__version__} on the {mx.default_device().type.name.upper()}"}
 
     def holding(self, array: Lazy, counted: bool = True) -> Allocation:
         return Allocation(self, array if array.size else None, array.nbytes, counted)
@@ -71,7 +73,7 @@ class MlxDevice(Device):
     def release(self, handle: Any) -> None:
         """MLX frees an array with its last reference."""
 
-    def simplify(self, graph: Graph) -> Graph:
+    def optimise(self, graph: Graph) -> Graph:
         return for_mlx(graph)
 
     def runs(self, operation: Operation) -> bool:
@@ -79,8 +81,10 @@ class MlxDevice(Device):
             return operation.results[0].dtype != INT64  # Metal has no 64-bit atomics
         return not isinstance(operation.primitive, CustomOp | MpiCall | Scan)
 
-    def compile(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool) -> _Executable:
-        return _Executable(self, graph, symbols, fuses=not once)
+    def compile_section(
+        self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool
+    ) -> _MlxSection:
+        return _MlxSection(self, graph, symbols, fuses=not once)
 
     def take_in(self, producer: Any) -> Resident:
         with _using_mlx():
@@ -91,7 +95,7 @@ class MlxDevice(Device):
         return Resident(self, dtype, tuple(array.shape), self.holding(array))
 
 
-class _Executable:
+class _MlxSection:
     def __init__(self, device: MlxDevice, graph: Graph, symbols: Sequence[Symbol], fuses: bool) -> None:
         constants = {value: device.constant(value) for value in graph.constants()}
         self._runners = lru_cache(_SHAPES_KEPT)(partial(_Runner, device, graph, constants, symbols, fuses))

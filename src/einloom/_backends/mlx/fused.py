@@ -13,9 +13,10 @@ from einloom._compiler.chunked_loss import chunk_losses
 from einloom._compiler.lowering.legalize import legalize
 from einloom._ir.builder import context, emit
 from einloom._ir.extents import lower_bound
-from einloom._ir.graph import Graph, Operation, Value
+from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Composite, Primitive
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import Attention

@@ -15,14 +15,16 @@ from einloom._backends.mlx import fused
 from einloom._backends.mlx.elementwise import DTYPES, FUNCTIONS, Lazy, cast, number
 from einloom._ir.builder import bind_parameters
 from einloom._ir.extents import Binding, evaluate
-from einloom._ir.graph import Graph, Value
+from einloom._ir.graph import Graph
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import Attention
 from einloom._ops.contraction import Contract
 from einloom._ops.indexing import Gather, Scatter, index_axes
 from einloom._ops.layers import Normalize
-from einloom._ops.reductions import CumulativeSum, Reduce, TopIndices, identity
+from einloom._ops.reducing import Reduce, identity
+from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
 from einloom._storage.dtypes import FLOATS, HALVES, INT64, DType
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from einloom._ir.extents import Extent, Shape, contiguous_strides, product
-from einloom._ir.graph import Value
+from einloom._ir.value import Value
 from einloom._storage.dtypes import INT64, DType
 
 

@@ -11,15 +11,16 @@ from einloom._compiler.lowering.kernels import MOST_ROWS_IN_PARTS
 from einloom._compiler.lowering.matmul import plan_matmul
 from einloom._control.scan import Scan
 from einloom._ir.extents import Extent, Shape, largest_size, lower_bound, product, upper_bound
-from einloom._ir.graph import Graph, Operation, Value, scalar
+from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Primitive
+from einloom._ir.value import Value, scalar
 from einloom._ops import shapes
 from einloom._ops.attention import Attention, AttentionFamily
 from einloom._ops.contraction import Contract
 from einloom._ops.elementwise import Cast, Pointwise
 from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.mpi import MpiCall
-from einloom._ops.reductions import Reduce, identity
+from einloom._ops.reducing import Reduce, identity
 from einloom._storage import dtypes
 from einloom._storage.dtypes import INT64, DType
 

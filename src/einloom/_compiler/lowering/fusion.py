@@ -17,7 +17,7 @@ from einloom._compiler.lowering.legalize import LONG_REDUCTION
 from einloom._ir.extents import Shape, largest_size
 from einloom._ops.elementwise import Pointwise, add
 from einloom._ops.indexing import Gather, Scatter, index_axes
-from einloom._ops.reductions import Reduce
+from einloom._ops.reducing import Reduce
 from einloom._ops.rules import other_axes
 
 _MOST_NODES = 64  # keeps LLVM's time linear in the size of the program

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple, TypeAlias
 
 from einloom._storage.dtypes import DType
-from einloom._storage.storage import Panels
+from einloom._storage.layouts import Panels
 
 MOST_ROWS_IN_PARTS = 16
 

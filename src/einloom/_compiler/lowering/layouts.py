@@ -12,7 +12,7 @@ from einloom._ir.extents import lower_bound
 from einloom._ops.indexing import Gather
 from einloom._storage.block_formats import BLOCK
 from einloom._storage.dtypes import BFLOAT16, FLOAT32, DType
-from einloom._storage.storage import Panels
+from einloom._storage.layouts import Panels
 
 # Packing pays where a product is bound by reading the weight. With more rows, packing on the fly is as good.
 _FEW_ROWS = 96

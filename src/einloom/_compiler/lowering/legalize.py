@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einloom._ir.extents import largest_size
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Composite, Primitive
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.attention import Attention, AttentionGradient, AttentionWithLogSumExp
 from einloom._ops.contraction import Contract, contract
-from einloom._ops.reductions import Reduce, reduce
+from einloom._ops.reducing import Reduce
+from einloom._ops.reductions import reduce
 from einloom._ops.rules import other_axes
 from einloom._ops.shapes import broadcast, permute, reshape
 from einloom._storage import dtypes

@@ -18,10 +18,11 @@ from einloom._ops.attention import AttentionFamily, AttentionGradient
 from einloom._ops.elementwise import CheckIndex
 from einloom._ops.indexing import Gather, Scatter, index_axes
 from einloom._ops.mpi import MpiCall
-from einloom._ops.reductions import CumulativeSum, Reduce, TopIndices
+from einloom._ops.reducing import Reduce
+from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
 from einloom._storage.dtypes import BFLOAT16, DType
-from einloom._storage.storage import Panels
+from einloom._storage.layouts import Panels
 
 StepArgument: TypeAlias = Buffer | Extent | CheckIndex
 

@@ -12,10 +12,12 @@ from typing import TypeAlias
 from einloom._control.recompute import Call
 from einloom._control.scan import Scan
 from einloom._ir.builder import decomposition
-from einloom._ir.graph import Graph, Operation, Value, types_of
+from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Composite
-from einloom._ir.sharding import Cut, Sharding
+from einloom._ir.sharding import Sharding
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value, types_of
+from einloom._storage.layouts import Cut
 
 _Axis: TypeAlias = tuple[Value, int]
 

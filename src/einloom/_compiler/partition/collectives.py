@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Composite
-from einloom._ir.sharding import Cut
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import concat, with_extent
 from einloom._storage.dtypes import INT64, Array
+from einloom._storage.layouts import Cut
 
 T = TypeVar("T")
 TOKEN = TensorType(INT64, ())

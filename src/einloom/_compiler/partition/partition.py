@@ -18,13 +18,16 @@ from einloom._control.scan import Scan
 from einloom._errors import ShardingError, warn
 from einloom._ir.builder import Builder, closed, emit, origin
 from einloom._ir.extents import largest_size
-from einloom._ir.graph import Graph, Operation, Value, scalar, types_of
+from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Labels, Piece
-from einloom._ir.sharding import Cut, Sharding, planning
+from einloom._ir.sharding import Sharding
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value, scalar, types_of
 from einloom._ops.contraction import Contract
-from einloom._ops.shapes import Broadcast, with_extent
+from einloom._ops.elementwise import cast
+from einloom._ops.shapes import Broadcast, Sum, with_extent
 from einloom._storage import dtypes
+from einloom._storage.layouts import Cut
 
 
 class Partitioned(NamedTuple):
@@ -36,8 +39,7 @@ class Partitioned(NamedTuple):
 
 
 def partition(graph: Graph, sharding: Sharding, transport: Transport) -> Partitioned:
-    with planning(sharding):
-        graph = chunk_losses(graph).pruned()
+    graph = chunk_losses(graph, sharding).pruned()
     axes = SplitAxes(graph, sharding)
     if sharding.checks_names:
         _check_names(set(sharding.granules), axes.names)
@@ -139,6 +141,8 @@ class _Splitter:
         for i, shard in enumerate(self._transport.local):
             types = [piece_type(result, cut, shard) for result, cut in zip(operation.results, choice.results)]
             own = [part[0 if cut is None else i] for part, cut in zip(parts, choice.operands)]
+            if isinstance(operation.primitive, Sum):  # whose pieces are rounded only once they are added up
+                own = [cast(own[0], types[0].dtype)]
             piece = Piece(choice.label, spans[shard].start, types)
             pieces.append(operation.primitive.shard(own, piece) or emit(operation.primitive, *own))
         return [

@@ -8,11 +8,11 @@ from dataclasses import replace
 from einloom._compiler.partition.collectives import Transport
 from einloom._compiler.partition.spread import Parts, Spread, Terms
 from einloom._ir.builder import emit_one
-from einloom._ir.graph import Value
 from einloom._ir.primitive import Primitive
-from einloom._ir.sharding import Cut
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
+from einloom._storage.layouts import Cut
 
 
 def without_collective(primitive: Primitive, operands: Sequence[Spread], transport: Transport) -> list[Spread] | None:

@@ -8,12 +8,13 @@ from typing import TypeAlias
 
 from einloom._compiler.partition.collectives import AllGather, AllReduce, Transport
 from einloom._ir.builder import emit
-from einloom._ir.graph import Value
-from einloom._ir.sharding import Cut
 from einloom._ir.types import TensorType
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
-from einloom._ops.reductions import Kind, reduce
+from einloom._ops.reducing import Kind
+from einloom._ops.reductions import reduce
 from einloom._ops.shapes import narrow, reshape, with_extent
+from einloom._storage.layouts import Cut
 
 
 @dataclass(frozen=True, eq=False)

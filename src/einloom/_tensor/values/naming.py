@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from einloom._ir.extents import product
-from einloom._ir.graph import Value
+from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._ops.rules import other_axes
 from einloom._tensor.shaping import resolve_shape

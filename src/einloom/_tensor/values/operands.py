@@ -14,8 +14,8 @@ from einloom._backends import dlpack
 from einloom._errors import DTypeError, ShapeError, caller_location, located
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, Polynomial, Shape, lower_bound, upper_bound
-from einloom._ir.graph import Value, constant, scalar
 from einloom._ir.types import Names, TensorType, describe_axes
+from einloom._ir.value import Value, constant, scalar
 from einloom._ops.elementwise import CheckIndex, cast
 from einloom._ops.shapes import ExtentValue, broadcast, permute, stretch
 from einloom._storage import dtypes
@@ -45,7 +45,7 @@ def is_operand(x: object) -> bool:
 def to_array(data: Any, dtype: DType | None = None) -> Array:
     """`data` in NumPy, copied only if need be. Python floats become float32 unless `dtype` says otherwise."""
     try:
-        array = _foreign_array(data) if not isinstance(data, Tensor) and dlpack.device_of(data) else np.asarray(data)
+        array = _foreign_array(data) if not isinstance(data, Tensor) and dlpack.location_of(data) else np.asarray(data)
     except ValueError as error:
         raise shape_error(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
     if array.dtype.kind in "OSU":
@@ -63,7 +63,7 @@ def _foreign_array(data: Any) -> Array:
     if hasattr(data, "__array__"):
         with suppress(TypeError, RuntimeError, ValueError):  # as for bfloat16, which only DLPack can describe
             return np.asarray(data)
-    if (device := dlpack.device_of(data)) != (dlpack.HOST, 0):
+    if (device := dlpack.location_of(data)) != (dlpack.HOST, 0):
         raise dtype_error(f"this {type(data).__name__} lies on DLPack's device {device}; pass it through el.tensor")
     return dlpack.described(data)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import lower_bound, maximum, product, upper_bound
-from einloom._ir.graph import Value
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
 from einloom._ops.indexing import Gather
+from einloom._ops.reducing import Kind
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOAT64, FLOATS, INT64, as_dtype
 from einloom._tensor.dynamic import as_extent
@@ -64,7 +65,7 @@ def var(x: Operand, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, ke
     return _finish(ew.cast(ew.divide(squares, ew.maximum(ew.subtract(count, ddof), 0)), result), value, axes, keepdims)
 
 
-def _extreme(kind: reductions.Kind, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
+def _extreme(kind: Kind, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
     value = value_of(x)
     axes = axes_of(kind, value, axis)
     _require_elements(kind, value, axes)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from einloom._errors import ArgumentError, Error, OutOfRangeError, caller_location, located
-from einloom._ir.extents import Extent, ceil_divide, lower_bound, maximum, minimum, upper_bound
-from einloom._ir.graph import Value
+from einloom._integers import ceil_div
+from einloom._ir.extents import Extent, lower_bound, maximum, minimum, upper_bound
 from einloom._ir.types import select_axes
+from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._ops.rules import other_axes
 from einloom._tensor.dynamic import as_extent, is_extent, present_extent
@@ -46,7 +47,7 @@ def window(part: slice, extent: Extent) -> tuple[Extent, Extent, int]:
         return minimum(maximum(index, low), high)
 
     start, stop = position(part.start, low if step > 0 else high), position(part.stop, high if step > 0 else low)
-    size = maximum(ceil_divide(stop - start if step > 0 else start - stop, abs(step)), 0)
+    size = maximum(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
     return (0, 0, 1) if size == 0 else (start, size, step)
 
 

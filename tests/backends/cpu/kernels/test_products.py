@@ -16,7 +16,7 @@ def named(dtype="float32", **sizes):
 
 
 def is_packed(weight):
-    return weight._value.stored().block().layout is not None
+    return weight._value.stored().host_bytes().layout is not None
 
 
 @pytest.mark.parametrize("shape", [(1, 70, 131), (13, 1601, 67), (590, 19, 300), (70, 130, 8), (9, 200, 3)], ids=str)
@@ -69,7 +69,7 @@ def test_a_packed_weight_with_any_number_of_rows(rows, dtype, sizes):
 def test_a_packed_weight_serves_its_transpose_a_gather_and_other_programs(rows, dtype):
     table, x = named(dtype, vocab=203, embed=71), named(rows, seq=3, embed=71)
     check(lambda x, table: el.contract(x, table, "embed"), x, table)
-    block = table._value.stored().block()
+    block = table._value.stored().host_bytes()
     check(lambda x, table: el.contract(x, table, "embed"), named(rows, embed=71, seq=9), table)
     check(lambda y, table: el.contract(y, table, "vocab"), named(rows, seq=40, vocab=203), table)
     for part in ({"embed": slice(2, 69)}, {"embed": slice(1, 69)}):
@@ -79,7 +79,7 @@ def test_a_packed_weight_serves_its_transpose_a_gather_and_other_programs(rows, 
     check(lambda x, table: el.contract(x, table[{"vocab": slice(64, 190)}], "embed"), x, table)
     check(lambda x, table: el.contract(x, table[{"vocab": slice(3, None)}], "embed"), x, table)
     check(lambda table: table.sum("embed"), table)
-    assert is_packed(table) and table._value.stored().block() is block
+    assert is_packed(table) and table._value.stored().host_bytes() is block
     wanted = table + 1
     assert_close(el.jit(lambda table: table + 1, donate_argnums=0)(table), wanted)
 

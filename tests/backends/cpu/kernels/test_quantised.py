@@ -16,7 +16,7 @@ def product(x, w):
 
 
 def layout(weight):
-    return weight._value.stored().block().layout
+    return weight._value.stored().host_bytes().layout
 
 
 @each_format
@@ -45,11 +45,11 @@ def test_streamed_and_deep_with_the_weight_stored_either_way(format_):
 def test_the_transpose_a_gather_and_slices_read_the_same_panels(format_):
     weight, x = random_blocks(RNG, format_, 803, 96), lossless(RNG, 3, 96)
     check(lambda y, w: el.contract(y, w, "n"), el.tensor(whole_numbers(RNG, 40, 803), ("m", "n")), weight)
-    block = weight._value.stored().block()
+    block = weight._value.stored().host_bytes()
     check(lambda ids, w: el.take(w, ids, "n"), el.tensor([802, 0, 65, -2], "m"), weight)
     check(lambda x, w: product(x[{"k": slice(32, None)}], w[64:190, 32:]), x, weight)
     check(lambda x, w: (product(x[{"k": slice(5, None)}], w[3:, 5:]), w.sum("k")), x, weight)
-    assert block.layout.width > 1 and weight._value.stored().block() is block
+    assert block.layout.width > 1 and weight._value.stored().host_bytes() is block
 
 
 def test_activations_lose_half_a_step_at_most_whatever_the_other_rows():

@@ -7,7 +7,6 @@ import pytest
 
 import einloom as el
 from einloom import nn
-from einloom._backends.cpu.cores import thread_count
 from tests.support.compiled import assert_same_bits
 from tests.support.models import tiny_folder, tiny_model
 
@@ -69,4 +68,4 @@ def test_a_forked_child_can_compute(monkeypatch):
 def test_a_bad_thread_count_is_refused(monkeypatch, setting):
     monkeypatch.setenv("EINLOOM_THREADS", setting)
     with pytest.raises(el.Error, match="EINLOOM_THREADS"):
-        thread_count()
+        el.jit(el.exp)(np.ones(2))

@@ -14,21 +14,22 @@ from einloom._backends.cpu.kernels.attention_blocks import (
 )
 from einloom._backends.cpu.kernels.attention_decoding import FewRows, few_rows, rows_together
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import Index, Val, Variable, ceil_divide, larger, product, unravel
+from einloom._backends.cpu.kernels.code import Index, Val, Variable, larger, product, unravel
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma, rough_exp2
 from einloom._backends.cpu.kernels.packing import pack_rows
 from einloom._backends.cpu.kernels.pairs import rounded_into_words
 from einloom._backends.cpu.kernels.tiles import Matrix
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import AttentionKernel
+from einloom._integers import ceil_div
 from einloom._storage.dtypes import BFLOAT16, BOOL
 
 
 def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
     entries, rows = math.prod(map(size, kernel.shared)), math.prod(map(size, kernel.rows))
-    units = -(-rows // block_rows(target, kernel.dtype))
+    units = ceil_div(rows, block_rows(target, kernel.dtype))
     if rows <= few_rows(target, kernel.dtype):
-        units = -(-rows // rows_together(kernel, target)) * kernel.parts
+        units = ceil_div(rows, rows_together(kernel, target)) * kernel.parts
     cost = entries * (rows + 2) * (size(kernel.keys) + 8) * (size(kernel.dim) + size(kernel.value_dim) + 32) // 8
     return Demand(entries * units, cost, block_scratch(kernel, target, size, 6))
 
@@ -37,7 +38,7 @@ def generate(code: KernelCode, kernel: AttentionKernel) -> None:
     shared, rows = code.sizes(kernel.shared), product(code.sizes(kernel.rows))
     tiled, direct = (_InPairs if _suits_pairs(kernel, code.target) else _Tiled)(code, kernel), FewRows(code, kernel)
     for few in code.branches(rows <= few_rows(code.target, kernel.dtype)):
-        grid = [*shared, ceil_divide(rows, direct.height if few else tiled.height), kernel.parts if few else 1]
+        grid = [*shared, ceil_div(rows, direct.height if few else tiled.height), kernel.parts if few else 1]
         for unit in code.range(*code.share(product(grid))):
             *entry, block, part = unravel(unit, grid)
             if few:

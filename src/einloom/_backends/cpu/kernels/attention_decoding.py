@@ -16,7 +16,6 @@ from einloom._backends.cpu.kernels.code import (
     Index,
     Val,
     Variable,
-    ceil_divide,
     dot,
     fitting,
     larger,
@@ -30,6 +29,7 @@ from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
 from einloom._backends.cpu.kernels.tiles import Matrix
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import MOST_ROWS_IN_PARTS, AttentionKernel, MergeKernel
+from einloom._integers import ceil_div
 from einloom._storage.dtypes import DType
 
 _KEYS_AT_ONCE = 4
@@ -44,7 +44,8 @@ def rows_together(kernel: AttentionKernel, target: Target) -> int:
     """Over a cache, a dynamic number of queries is nearly always one."""
     most, static = 4 if target.registers > 16 else 3, [size for size in kernel.rows if isinstance(size, int)]
     rows = max(math.prod(static), 1) if kernel.partials or len(static) == len(kernel.rows) else most
-    return -(-rows // -(-rows // most))
+    passes = ceil_div(rows, most)
+    return ceil_div(rows, passes)
 
 
 class _Row:
@@ -71,7 +72,7 @@ class FewRows(Addressing):
         for row, position in zip(self._rows, positions):
             self._begin(row, position)
         longest = reduce(larger, limits)
-        length = ceil_divide(longest, kernel.parts * _PART_STEP) * _PART_STEP
+        length = ceil_div(longest, kernel.parts * _PART_STEP) * _PART_STEP
         keys, values = self.by_keys(kernel.k, entry), self.by_keys(kernel.v, entry)
         for start, count in code.blocks(part * length, smaller((part + 1) * length, longest), KEY_BLOCK):
             self._score(keys.at(start), count, values.at(start))

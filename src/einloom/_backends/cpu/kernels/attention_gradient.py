@@ -9,13 +9,14 @@ import math
 
 from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, RowBlock, block_scratch
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import Index, Variable, ceil_divide, product, select, unravel
+from einloom._backends.cpu.kernels.code import Index, Variable, product, select, unravel
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
 from einloom._backends.cpu.kernels.packing import pack_matrix
 from einloom._backends.cpu.kernels.tiles import Matrix, Tile
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import AttentionKernel
+from einloom._integers import ceil_div
 
 
 def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
@@ -39,7 +40,7 @@ class _Backward(RowBlock):
         self._seeds, self._outputs = self.matrix(self.value_dim), self.matrix(self.value_dim)
         self._of_queries, self._of_scores = self.matrix(self.dim), self.matrix(KEY_BLOCK)
         self._query_rows, self._seed_rows = [
-            code.scratch(self.dtype, ceil_divide(features, self.width) * self.width * self.height)
+            code.scratch(self.dtype, ceil_div(features, self.width) * self.width * self.height)
             for features in (self.dim, self.value_dim)
         ]
         self._shifts, self._drifts = code.scratch(self.dtype, self.height), code.scratch(self.dtype, self.height)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from einloom._backends.cpu.kernels.code import Index, ceil_divide, larger, select, smaller
+from einloom._backends.cpu.kernels.code import Index, larger, select, smaller
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import Factors, ProductKernel
+from einloom._integers import ceil_div
 from einloom._storage.block_formats import BLOCK
 from einloom._storage.dtypes import FLOAT32
 
@@ -80,26 +81,26 @@ def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, dep
     tile, width = target.tile_rows, target.panel_width(kernel.dtype)
     if is_narrow(kernel, target):
         tile, width = STRIP_LANES, target.lanes(kernel.dtype)
-    limits, panels = _limits(kernel, target), ceil_divide(n, width)
+    limits, panels = _limits(kernel, target), ceil_div(n, width)
     # Few panels are hard to share among threads, and cheap to pack, so they take fewer rows at a time.
     # So do integer products, since each task quantises all of its rows.
     most_rows = _FEWEST_ROWS if any(map(in_integers, kernel.products)) else _MOST_ROWS
-    row_blocks = larger(ceil_divide(m, smaller(larger(panels * (2 * width), _FEWEST_ROWS), most_rows)), 1)
-    rows = larger(ceil_divide(ceil_divide(m, row_blocks), tile), 1) * tile
+    row_blocks = larger(ceil_div(m, smaller(larger(panels * (2 * width), _FEWEST_ROWS), most_rows)), 1)
+    rows = larger(ceil_div(ceil_div(m, row_blocks), tile), 1) * tile
     deepest: Index = 1
     for depth in depths:
         deepest = larger(deepest, depth)
     halved = 2 if all(in_pairs(kernel, factors, target) for factors in kernel.products) else 1
-    depth_blocks = ceil_divide(deepest, limits.depth * halved)
+    depth_blocks = ceil_div(deepest, limits.depth * halved)
     # Whole panels deep, since a packed weight that is read transposed is contiguous only within one,
     # and whole blocks of a quantised one.
     step = max(target.panel_width(kernel.dtype), BLOCK)
-    block_depths = [larger(ceil_divide(ceil_divide(depth, depth_blocks), step), 1) * step for depth in depths]
+    block_depths = [larger(ceil_div(ceil_div(depth, depth_blocks), step), 1) * step for depth in depths]
     fitting = limits.bytes * halved // (sum(block_depths) * (width * kernel.dtype.itemsize))
     block_panels = larger(smaller(smaller(fitting, limits.columns // width), panels), 1)
-    block_panels = select(m <= STREAMED_ROWS, ceil_divide(block_panels, STREAMS) * STREAMS, block_panels)
+    block_panels = select(m <= STREAMED_ROWS, ceil_div(block_panels, STREAMS) * STREAMS, block_panels)
     result_rows = larger(select(depth_blocks > 1, rows, tile), STREAMED_ROWS)
-    result_columns = ceil_divide(block_panels, STREAMS) * (STREAMS * width)
-    sizes = panels, rows, ceil_divide(m, rows), block_depths, depth_blocks, block_panels, result_rows, result_columns
+    result_columns = ceil_div(block_panels, STREAMS) * (STREAMS * width)
+    sizes = panels, rows, ceil_div(m, rows), block_depths, depth_blocks, block_panels, result_rows, result_columns
     slices = 1 if any(map(in_integers, kernel.products)) else larger(smaller(rows // _SLICE_ROWS, _MOST_SLICES), 1)
     return Blocking(tile, width, *sizes, slices)

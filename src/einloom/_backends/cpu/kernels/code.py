@@ -187,10 +187,6 @@ def larger(a: Any, b: Any) -> Any:
     return select(a > b, a, b)
 
 
-def ceil_divide(a: Index, b: Index) -> Index:
-    return (a + (b - 1)) // b
-
-
 def total(terms: Sequence[Index]) -> Index:
     return reduce(operator.add, terms, 0)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.code import F16, F32, F64, I1, I8, I16, I32, I64, Index, Val, is_static, select
-from einloom._storage.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, DType
+from einloom._storage.dtypes import BFLOAT16, BOOL, BYTE, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, DType
 
 IN_REGISTER = {BOOL: I1, INT32: I32, INT64: I64, FLOAT16: F32, BFLOAT16: F32, FLOAT32: F32, FLOAT64: F64}
-IN_MEMORY = {**IN_REGISTER, BOOL: I8, FLOAT16: I16, BFLOAT16: I16}
+IN_MEMORY = {**IN_REGISTER, BOOL: I8, BYTE: I8, FLOAT16: I16, BFLOAT16: I16}
 
 
 class Pointer(NamedTuple):

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import Index, Val, Variable, ceil_divide, fitting, product, smaller
+from einloom._backends.cpu.kernels.code import Index, Val, Variable, fitting, product, smaller
 from einloom._backends.cpu.kernels.elements import IN_REGISTER, convert, rounded
 from einloom._backends.cpu.kernels.functions import maximum, minimum
 from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import LoopKernel, Term
-from einloom._ops.reductions import accumulator, identity
+from einloom._integers import ceil_div
+from einloom._ops.reducing import accumulator, identity
 from einloom._storage import dtypes
 from einloom._storage.dtypes import DType
 
@@ -28,13 +29,13 @@ def _chunk(kernel: LoopKernel) -> int:
 def demand(kernel: LoopKernel, _: Target, size: Resolve) -> Demand:
     *outer, last = kept = [size(extent) for extent in kernel.kept]
     elements = math.prod(kept) * max(math.prod(map(size, kernel.reduced)), 1)
-    return Demand(math.prod(outer) * -(-last // _chunk(kernel)), int(elements * cycles_per_element(kernel.body)))
+    return Demand(math.prod(outer) * ceil_div(last, _chunk(kernel)), int(elements * cycles_per_element(kernel.body)))
 
 
 def generate(code: KernelCode, kernel: LoopKernel) -> None:
     *outer, last = code.sizes(kernel.kept)
     chunk, widths = _chunk(kernel), _widths(kernel, code.target)
-    grid = [*outer, ceil_divide(last, chunk)]
+    grid = [*outer, ceil_div(last, chunk)]
     if kernel.along_rows or (isinstance(last, int) and last <= chunk):
         # A unit is a whole row, so runs can follow the axis before it.
         rows = code.sizes(kernel.kept) if kernel.along_rows else outer or [1]

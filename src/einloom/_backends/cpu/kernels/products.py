@@ -27,7 +27,6 @@ from einloom._backends.cpu.kernels.code import (
     Index,
     Val,
     Variable,
-    ceil_divide,
     dot,
     fitting,
     is_static,
@@ -52,6 +51,7 @@ from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix, Prefetch, Tile
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import ProductKernel, Ref, Size
+from einloom._integers import ceil_div
 from einloom._storage.block_formats import BLOCK, WORD_BYTES
 from einloom._storage.dtypes import BFLOAT16, INT32
 
@@ -98,11 +98,11 @@ def _pieces(
     code: KernelCode, blocking: Blocking, start: Index, stop: Index, height: Index, streamed: Condition
 ) -> Iterator[tuple[Index, Index, Index, Index]]:
     """The first panel, the panels, the first row and the rows of each block. At its ends a task may share a panel."""
-    slices, tiles, position = blocking.slices, ceil_divide(height, blocking.tile_rows), Variable(code.index(start))
+    slices, tiles, position = blocking.slices, ceil_div(height, blocking.tile_rows), Variable(code.index(start))
     for _ in code.repeat_while(lambda: position.get() < stop):
         panel, first, left = position.get() // slices, position.get() % slices, stop - position.get()
         last, whole = smaller(first + left, slices), select(first > 0, 1, larger(left // slices, 1))
-        even = ceil_divide(whole, ceil_divide(whole, blocking.block_panels))
+        even = ceil_div(whole, ceil_div(whole, blocking.block_panels))
         panels = select(streamed, smaller(whole, blocking.block_panels), even)
         position.set(position.get() + panels * (last - first))
         top, bottom = [smaller(tiles * edge // slices * blocking.tile_rows, height) for edge in (first, last)]
@@ -343,7 +343,7 @@ class _Product:
                 self._stream(block, result, 1, STREAMS if vectors < 4 and not self._integers else 1)
                 continue
             tall = code.target.tile_rows
-            for short in code.branches(ceil_divide(m, _SHORT_TILE) * _SHORT_TILE < ceil_divide(m, tall) * tall):
+            for short in code.branches(ceil_div(m, _SHORT_TILE) * _SHORT_TILE < ceil_div(m, tall) * tall):
                 self._stream(block, result, _SHORT_TILE if short else tall, 1)
 
     def _stream(self, block: _Block, result: Matrix, tile: int, streams: int) -> None:
@@ -367,8 +367,8 @@ class _Product:
 
     def _look_ahead(self, sources: list[Pointer], depth: Index, tile: int, row: Index) -> Prefetch:
         """One strip fetches just ahead of itself. Several share out the next panel, so that memory is never idle."""
-        size, strips = self._right.dtype.itemsize, ceil_divide(self._m, tile) if tile > 1 else 1
+        size, strips = self._right.dtype.itemsize, ceil_div(self._m, tile) if tile > 1 else 1
         lines = Tile.unrolled(len(sources)) * self._width * size * rows_per_word(self._right.dtype) // CACHE_LINE
         extent = depth * self._width
         distance = select(strips > 1, extent + row // tile * extent // strips, _LOOK_AHEAD_BYTES // size)
-        return Prefetch([source.at(distance) for source in sources], lines, ceil_divide(CACHE_LINE, strips))
+        return Prefetch([source.at(distance) for source in sources], lines, ceil_div(CACHE_LINE, strips))

@@ -22,10 +22,10 @@ from einloom._backends.cpu.kernels.code import (
 from einloom._backends.cpu.kernels.elements import Pointer, widened
 from einloom._backends.cpu.kernels.functions import fma
 from einloom._backends.cpu.kernels.integer_dots import IntegerDot
-from einloom._backends.cpu.kernels.quantised_weights import BYTES, QuantisedWeights
+from einloom._backends.cpu.kernels.quantised_weights import QuantisedWeights
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
 from einloom._storage.block_formats import BLOCK, SCALE_BYTES, WORD_BYTES, WORDS, block_bytes
-from einloom._storage.dtypes import FLOAT16, FLOAT32, INT32
+from einloom._storage.dtypes import BYTE, FLOAT16, FLOAT32, INT32
 
 # A block of activations: their codes, their scale, and what the weights' offset adds to a sum with them.
 ACTIVATION_BYTES = BLOCK + 8
@@ -40,7 +40,7 @@ class Activations:
     def __init__(self, code: KernelCode, blocking: Blocking, depth: Index, format_: str) -> None:
         self._code, self._depth, self._offset = code, depth, IntegerDot(code, format_).offset
         self._row_bytes = depth // BLOCK * ACTIVATION_BYTES
-        self._memory = code.scratch(BYTES, blocking.rows * self._row_bytes)
+        self._memory = code.scratch(BYTE, blocking.rows * self._row_bytes)
 
     def row(self, number: Index) -> Pointer:
         return self._memory.at(number * self._row_bytes)

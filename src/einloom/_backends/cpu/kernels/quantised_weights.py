@@ -1,4 +1,4 @@
-"""Reading weights in a block format. `_ir/quantised.py` describes the layout."""
+"""Reading weights in a block format. `_storage/block_formats.py` describes the layout."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ from einloom._backends.cpu.kernels.code import F32, I8, I32, Index, Val, select
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._compiler.lowering.kernels import Ref
 from einloom._storage.block_formats import BLOCK, SCALE_BYTES, WORD_BYTES, WORDS, block_bytes
-from einloom._storage.dtypes import BOOL, FLOAT16
-
-BYTES = BOOL  # the one-byte dtype, whose `load_bits` gives what is in memory
+from einloom._storage.dtypes import BYTE, FLOAT16
 
 
 class QuantisedWeights:
@@ -18,7 +16,7 @@ class QuantisedWeights:
     def __init__(self, code: KernelCode, ref: Ref) -> None:
         assert ref.format is not None
         self.format, self.width = ref.format, code.target.panel_width(ref.dtype)
-        self._start, self._offset = code.pointer(ref._replace(offset=0, dtype=BYTES)), code.size(ref.offset)
+        self._start, self._offset = code.pointer(ref._replace(offset=0, dtype=BYTE)), code.size(ref.offset)
 
     def block(self, position: Index) -> Pointer:
         return self._start.at(

@@ -11,7 +11,7 @@ from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, convert
 from einloom._backends.cpu.kernels.functions import FUNCTIONS
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import RowKernel
-from einloom._ops.reductions import accumulator
+from einloom._ops.reducing import accumulator
 from einloom._storage import dtypes
 
 

@@ -9,7 +9,7 @@ from einloom._backends.cpu.kernels.code import Code, Condition, Index, Variable,
 from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, widened
 from einloom._backends.cpu.kernels.functions import fma
 from einloom._backends.cpu.kernels.pairs import add_products, half, load_words, rows_per_word
-from einloom._storage.dtypes import BOOL
+from einloom._storage.dtypes import BYTE
 
 CACHE_LINE = 64
 _CHAIN = 128  # multiply-adds into one register; rounding error grows with the root of this
@@ -102,7 +102,7 @@ def _add_chain(code: Code, tile: Tile, starts: Sequence[Pointer], top: Index, de
             for start in tile.prefetch.starts:
                 for line in range(tile.prefetch.lines):
                     number = first // unrolled * tile.prefetch.lines + line
-                    start._replace(dtype=BOOL).at(number * tile.prefetch.step).prefetch(level=2)
+                    start._replace(dtype=BYTE).at(number * tile.prefetch.step).prefetch(level=2)
         for k in (first + i for i in range(0, count, rows)):
             if tile.in_pairs and count > 1:
                 add_pair(k)

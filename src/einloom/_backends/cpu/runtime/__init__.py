@@ -1,1 +1,1 @@
-"""Running plans: threads, the kernel cache, and executables."""
+"""Running a plan: loading its kernels, packing its weights, its memory and the worker threads."""

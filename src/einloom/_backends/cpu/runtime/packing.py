@@ -19,7 +19,8 @@ from einloom._ir.extents import Symbol, symbol
 from einloom._storage.allocation import ALIGNMENT, HUGE_PAGE, aligned
 from einloom._storage.block_formats import interleave
 from einloom._storage.dtypes import DType
-from einloom._storage.storage import Block, Panels, Storage
+from einloom._storage.layouts import Panels
+from einloom._storage.storage import HostBytes, Storage
 
 _PAGES_PER_THREAD = 8
 _PAGES = Symbol("pages", 1 << 20)  # huge ones, after the copy, to be touched
@@ -38,11 +39,11 @@ def repack(weights: Sequence[tuple[Storage, Panels]], target: Target, pool: Pool
     packers: dict[tuple[DType, Panels], Schedule] = {}
     start = touched = 0
     for (storage, layout), size in zip(weights, sizes):
-        source = storage.block()
+        source = storage.host_bytes()
         if source.layout is not None and source.layout.width > 1:  # passed twice, or another thread was quicker
             continue
         dtype = source.array.dtype
-        packed = Block(region[start : start + size].view(dtype).reshape(layout.shape), layout)
+        packed = HostBytes(region[start : start + size].view(dtype).reshape(layout.shape), layout)
         if layout.format:
             interleave(source.array, packed.array, layout.width)
         else:

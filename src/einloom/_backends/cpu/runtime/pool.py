@@ -7,7 +7,6 @@ import os
 import threading
 from functools import cache
 
-from einloom._backends.cpu.cores import thread_count
 from einloom._backends.cpu.kernels.scheduler import Board, scheduler_text
 from einloom._backends.cpu.runtime.loader import load_library
 from einloom._backends.cpu.target import host_target
@@ -75,9 +74,6 @@ class Pool:
 
 
 @cache
-def _pool(threads: int) -> Pool:
+def pool_of(threads: int) -> Pool:
+    """Programs with the same number of threads share them."""
     return Pool(threads)
-
-
-def current_pool() -> Pool:
-    return _pool(thread_count())

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from einloom._backends.cpu.runtime.program import Call
+from einloom._backends.cpu.runtime.program import CpuCall
 from einloom._compiler.lowering.kernels import AttentionKernel, Body, LoopKernel, MergeKernel, ProductKernel, Ref, Size
 from einloom._compiler.lowering.memory import in_order
 from einloom._compiler.lowering.steps import Step
@@ -32,7 +32,7 @@ class Profile(NamedTuple):
     arena_bytes: int
 
 
-def profile(call: Call) -> Profile:
+def profile(call: CpuCall) -> Profile:
     """Medians of several runs. The call must give the same results when it runs again."""
     steps, sizing = call.variant.schedule.plan.steps, call.workspace.sizing
     assert sizing is not None

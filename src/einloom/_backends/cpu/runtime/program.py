@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from einloom._backends.cpu.runtime.packing import repack
-from einloom._backends.cpu.runtime.pool import current_pool
+from einloom._backends.cpu.runtime.pool import pool_of
 from einloom._backends.cpu.runtime.step_table import Schedule, Sizing
 from einloom._backends.cpu.runtime.workspace import Workspace
 from einloom._backends.cpu.target import host_target
 from einloom._compiler.pipeline import Lowered, for_kernels
 from einloom._ir.extents import Symbol
-from einloom._ir.graph import Graph, Value, types_of
+from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType, bind_type
+from einloom._ir.value import Value, types_of
 from einloom._storage.allocation import allocate
 from einloom._storage.dtypes import Array
-from einloom._storage.storage import Block, Panels, Source, Storage, contiguous_copy
+from einloom._storage.layouts import Panels
+from einloom._storage.storage import HostBytes, Source, Storage, contiguous_copy
 
 Layouts: TypeAlias = tuple[Panels | None, ...]
 
@@ -34,12 +36,12 @@ class _Variant:
         self.overwritten = sorted({positions[home] for home in map(plan.homes.of, plan.homes) if home in positions})
 
 
-class Call:
+class CpuCall:
     """Everything that a run touches, held for as long as it may run. Each run overwrites the results."""
 
     __slots__ = ("_blocks", "results", "variant", "workspace")
 
-    def __init__(self, variant: _Variant, workspace: Workspace, blocks: list[Block], results: list[Value]) -> None:
+    def __init__(self, variant: _Variant, workspace: Workspace, blocks: list[HostBytes], results: list[Value]) -> None:
         self.variant, self.workspace, self._blocks, self.results = variant, workspace, blocks, results
 
     def run(self) -> None:
@@ -49,9 +51,9 @@ class Call:
         self.variant.idle.append(self.workspace)
 
 
-class Compiled:
-    def __init__(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int] = ()) -> None:
-        self._target, self._pool = host_target(), current_pool()
+class CpuProgram:
+    def __init__(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], threads: int) -> None:
+        self._target, self._pool = host_target(), pool_of(threads)
         self._lowered = Lowered(for_kernels(graph), self._target.panel_width)
         self._symbols, self._donated = symbols, donated
         self._output_types = types_of(graph.outputs)
@@ -87,11 +89,11 @@ class Compiled:
             .arena_bytes
         )
 
-    def _gather(self, sources: Sequence[Source]) -> tuple[list[Block], tuple[Panels | bool, ...]]:
-        blocks = [source.block() if isinstance(source, Storage) else _borrow(source) for source in sources]
+    def _gather(self, sources: Sequence[Source]) -> tuple[list[HostBytes], tuple[Panels | bool, ...]]:
+        blocks = [source.host_bytes() if isinstance(source, Storage) else _borrow(source) for source in sources]
         return blocks, tuple([block.state for block in blocks])
 
-    def _arrange(self, sources: Sequence[Source]) -> tuple[_Variant, list[Block]]:
+    def _arrange(self, sources: Sequence[Source]) -> tuple[_Variant, list[HostBytes]]:
         """Bring the arguments into layouts that the program can read."""
         blocks, states = self._gather(sources)
         if states not in self._choices:
@@ -111,33 +113,33 @@ class Compiled:
         for i, (block, layout) in enumerate(zip(blocks, layouts)):
             if block.layout is not None and layout is None:
                 # Only for this call: another program needs the panels, and the two must not take turns repacking.
-                blocks[i] = Block(block.layout.unpack(block.array))
+                blocks[i] = HostBytes(block.layout.unpack(block.array))
         return variant, blocks
 
-    def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> Call:
+    def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> CpuCall:
         sources = [*arguments, *self._constants]
         variant, blocks = self._arrange(sources)
         sizing = variant.schedule.sizing(extents)
         for position in variant.overwritten:
             source = sources[position]
             if not (isinstance(source, Storage) and source.exclusive):
-                blocks[position] = Block(contiguous_copy(blocks[position].array))
+                blocks[position] = HostBytes(contiguous_copy(blocks[position].array))
         results = []
         for type_, reused in zip(self._result_types(sizing), variant.reused):
             shape: tuple[int, ...] = type_.shape  # type: ignore[assignment]
             if reused is None:
-                block = Block(allocate(shape, type_.dtype))
+                block = HostBytes(allocate(shape, type_.dtype))
                 blocks.append(block)
             else:
                 block = blocks[reused]
-                block = block if block.array.shape == shape else Block(block.array.reshape(shape))
+                block = block if block.array.shape == shape else HostBytes(block.array.reshape(shape))
             results.append(Value(type_, None, Storage(block, True)))
         try:
             workspace = variant.idle.pop()
         except IndexError:
             workspace = Workspace(variant.schedule)
         workspace.prepare(sizing, [block.address for block in blocks])
-        return Call(variant, workspace, blocks, results)
+        return CpuCall(variant, workspace, blocks, results)
 
     def _result_types(self, sizing: Sizing) -> list[TensorType]:
         known, types = self._bound_types
@@ -147,5 +149,5 @@ class Compiled:
         return types
 
 
-def _borrow(array: Array) -> Block:
-    return Block(array if array.flags.c_contiguous else contiguous_copy(array), owned=False)
+def _borrow(array: Array) -> HostBytes:
+    return HostBytes(array if array.flags.c_contiguous else contiguous_copy(array), owned=False)

@@ -10,6 +10,7 @@ from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_th
 from einloom._backends.cuda.kernels.source import IN_MEMORY, IN_REGISTER, Module, Source
 from einloom._backends.cuda.kernels.terms import literal
 from einloom._compiler.lowering.kernels import AttentionKernel, Ref
+from einloom._integers import ceil_div
 from einloom._storage.dtypes import BOOL
 
 _THREADS, _OWN, _SLAB = 128, 16, 128  # as in attention.cuh
@@ -21,7 +22,7 @@ def attention_launches(kernel: AttentionKernel, frame: Frame) -> list[Work]:
     drifts = kernel.gradients and frame.scratch(kernel.dtype, (entries, rows))
 
     def tiled(function: str, lines: int, features: int) -> list[Work]:
-        blocks = entries * -(-lines // _OWN) * max(-(-features // _SLAB), 1)
+        blocks = entries * ceil_div(lines, _OWN) * max(ceil_div(features, _SLAB), 1)
         return launch(_tiled(kernel, drifts, function, frame.general), blocks, _THREADS)
 
     if drifts is None:

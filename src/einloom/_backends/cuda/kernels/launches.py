@@ -10,12 +10,15 @@ from einloom._backends.cuda.kernels.source import Module
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.kernels import Argument, Ref, Size
 from einloom._compiler.lowering.steps import StepArgument
+from einloom._integers import ceil_div, round_up
 from einloom._ir.extents import Binding, evaluate
 from einloom._ops.elementwise import CheckIndex
 from einloom._storage.dtypes import DType
 
 THREADS = 256
 ALIGNMENT = 256
+_WARP = 32
+_ELEMENTS_PER_THREAD = 4
 _MOST_BLOCKS = 1 << 20  # kernels stride over the rest
 
 
@@ -60,7 +63,7 @@ Work: TypeAlias = Launch | Gemm
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(nbytes, ALIGNMENT)
 
 
 def launch(module: Module, blocks: int, threads: int = THREADS) -> list[Work]:
@@ -68,12 +71,12 @@ def launch(module: Module, blocks: int, threads: int = THREADS) -> list[Work]:
 
 
 def for_threads(module: Module, count: int) -> list[Work]:
-    return launch(module, -(-count // THREADS), min(THREADS, -(-count // 32) * 32))
+    return launch(module, ceil_div(count, THREADS), min(THREADS, round_up(count, _WARP)))
 
 
 def team_size(length: int) -> int:
     """Threads that share a row: whole warps, each thread with a few elements."""
-    return min(THREADS, 32 * -(-length // 128))
+    return min(THREADS, _WARP * ceil_div(length, _WARP * _ELEMENTS_PER_THREAD))
 
 
 class Frame:

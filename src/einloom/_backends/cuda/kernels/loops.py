@@ -13,7 +13,7 @@ from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_th
 from einloom._backends.cuda.kernels.source import IN_REGISTER, Module, Source
 from einloom._backends.cuda.kernels.terms import Evaluation, convert, literal
 from einloom._compiler.lowering.kernels import LoopKernel
-from einloom._ops.reductions import accumulator, identity
+from einloom._ops.reducing import accumulator, identity
 from einloom._storage import dtypes
 
 _ENOUGH_ROWS = 2048  # to fill a GPU with a thread each

@@ -8,7 +8,7 @@ from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_th
 from einloom._backends.cuda.kernels.source import IN_REGISTER, Module, Source
 from einloom._backends.cuda.kernels.terms import convert
 from einloom._compiler.lowering.kernels import RowKernel
-from einloom._ops.reductions import accumulator
+from einloom._ops.reducing import accumulator
 from einloom._storage import dtypes
 
 _MOST_PASSES = 64

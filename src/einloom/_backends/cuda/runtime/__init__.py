@@ -1,1 +1,1 @@
-"""NVIDIA GPUs, through the CUDA driver, NVRTC and cuBLAS."""
+"""Running a plan on a GPU, through the CUDA driver, NVRTC and cuBLAS."""

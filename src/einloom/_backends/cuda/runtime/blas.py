@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cublas
 
+from einloom._backends.accelerator import allows_tf32
 from einloom._backends.cuda.kernels.launches import Gemm
-from einloom._backends.residency import allows_tf32
 from einloom._errors import DeviceError
 from einloom._storage.allocation import address_of
 from einloom._storage.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from einloom._backends.cuda.kernels.products import product_launches
 from einloom._backends.cuda.kernels.rows import row_launches
 from einloom._backends.cuda.kernels.source import ERROR_RECORD, ERROR_WORDS
 from einloom._backends.cuda.runtime.driver import call
+from einloom._backends.cuda.runtime.memory import CudaMemory
 from einloom._backends.cuda.runtime.stream import Recording
-from einloom._backends.residency import Allocation, Outcome
+from einloom._backends.residency import Allocation
+from einloom._backends.sections import Outcome
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.kernels import AttentionKernel, LoopKernel, ProductKernel, RowKernel, Size
 from einloom._compiler.lowering.memory import in_order
@@ -28,9 +30,6 @@ from einloom._ir.extents import Binding, Symbol, evaluate
 from einloom._ir.graph import Graph
 from einloom._ops.elementwise import CheckIndex
 from einloom._storage.dtypes import INT64
-
-if TYPE_CHECKING:
-    from einloom._backends.cuda.device import CudaDevice
 
 _SHAPES_KEPT = 32
 _MOST_RECORDED = 20_000  # launches; a longer loop is enqueued afresh
@@ -53,13 +52,13 @@ class _Sized(NamedTuple):
     arena_bytes: int
 
 
-class CudaExecutable:
+class CudaSection:
     def __init__(
-        self, device: CudaDevice, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], general: bool
+        self, gpu: CudaMemory, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], general: bool
     ) -> None:
         lowered = Lowered(graph, panel_width=None)
-        self.device, self.plan = device, lowered.plan([None] * len(lowered.inputs), donated)
-        self.constants = [device.constant(buffer.constant) for buffer in lowered.constants if buffer.constant]
+        self.gpu, self.plan = gpu, lowered.plan([None] * len(lowered.inputs), donated)
+        self.constants = [gpu.constant(buffer.constant) for buffer in lowered.constants if buffer.constant]
         arguments = [argument for step in in_order(self.plan.steps) for argument in step.arguments]
         self.checks = list(dict.fromkeys(argument for argument in arguments if isinstance(argument, CheckIndex)))
         self._sized = lru_cache(_SHAPES_KEPT)(partial(_size, self.plan, symbols, general))
@@ -83,8 +82,8 @@ def _size(plan: Plan, symbols: Sequence[Symbol], general: bool, extents: tuple[i
 
 
 class _Runner:
-    def __init__(self, executable: CudaExecutable, sized: _Sized) -> None:
-        self._executable, self._sized, self._device, self._plan = executable, sized, executable.device, executable.plan
+    def __init__(self, section: CudaSection, sized: _Sized) -> None:
+        self._section, self._sized, self._gpu, self._plan = section, sized, section.gpu, section.plan
         self._overwritten = set(map(self._plan.homes.of, self._plan.homes))
         self._own: dict[Buffer, Allocation] = {}  # the outputs, and copies of inputs that must stay as they are
         self._tables: list[Allocation] = []
@@ -95,8 +94,8 @@ class _Runner:
 
     def __call__(self, inputs: Sequence[Allocation], spare: Collection[int]) -> Outcome:
         try:
-            with self._device.stream.in_use():
-                memory = self._memory([*inputs, *self._executable.constants], spare)
+            with self._gpu.stream.in_use():
+                memory = self._memory([*inputs, *self._section.constants], spare)
                 self._enqueue({buffer: allocation.handle or 0 for buffer, allocation in memory.items()})
                 return Outcome([memory[self._plan.homes.of(output)] for output in self._plan.outputs], self._failure())
         except BaseException:
@@ -107,20 +106,20 @@ class _Runner:
         given = dict(zip(self._plan.inputs, inputs))
         for position, buffer in enumerate(self._plan.inputs):
             if buffer in self._overwritten and position not in spare:
-                self._own[buffer] = self._device.copy(given[buffer], into=self._own.get(buffer))
+                self._own[buffer] = self._gpu.copy(given[buffer], into=self._own.get(buffer))
         for home in map(self._plan.homes.of, self._plan.outputs):
             if home not in given and home not in self._own:
-                self._own[home] = self._device.allocate(evaluate(home.nbytes, self._sized.binding))
+                self._own[home] = self._gpu.allocate(evaluate(home.nbytes, self._sized.binding))
         return given | self._own
 
     def _enqueue(self, addresses: dict[Buffer, int]) -> None:
-        arena = self._device.arena(self._sized.arena_bytes)
+        arena = self._gpu.arena(self._sized.arena_bytes)
         counters.native_calls += 1
         if (addresses, arena) != (self._addresses, self._arena):
             self._addresses, self._arena, self._tables, self._recording = addresses, arena, [], None
             self._actions = self._clearing() + self._bind(self._plan.steps)
         elif self._recording is None and 0 < len(self._actions) <= _MOST_RECORDED:
-            self._recording = self._device.stream.capture(self._act)
+            self._recording = self._gpu.stream.capture(self._act)
         self._recording.replay() if self._recording else self._act()
 
     def _act(self) -> None:
@@ -128,16 +127,16 @@ class _Runner:
             action()
 
     def _clearing(self) -> list[Action]:
-        if not self._executable.checks:
+        if not self._section.checks:
             return []
-        record = self._device.error_record
-        return [partial(call, "cuMemsetD8Async", record.handle, 0, record.nbytes, self._device.stream.handle)]
+        record = self._gpu.error_record
+        return [partial(call, "cuMemsetD8Async", record.handle, 0, record.nbytes, self._gpu.stream.handle)]
 
     def _failure(self) -> Error | None:
-        if not self._executable.checks:
+        if not self._section.checks:
             return None
-        number, *details = self._device.download(self._device.error_record, INT64, (ERROR_WORDS,)).tolist()
-        return self._executable.checks[number - 1].error(*details) if number else None
+        number, *details = self._gpu.download(self._gpu.error_record, INT64, (ERROR_WORDS,)).tolist()
+        return self._section.checks[number - 1].error(*details) if number else None
 
     def _bind(self, steps: Sequence[Step]) -> list[Action]:
         """All that capture forbids happens here: loading modules, starting cuBLAS, and uploading pointers."""
@@ -153,8 +152,8 @@ class _Runner:
     def _action(self, frame: Frame, work: Launch | Gemm) -> Action:
         if isinstance(work, Gemm):
             addresses = [self._matrices(frame, operand) for operand in (work.a, work.b, work.c)]
-            return partial(self._device.blas.multiply, work, addresses)
-        stream, words = self._device.stream, np.array([self._word(frame, word) for word in work.module.words], INT64)
+            return partial(self._gpu.blas.multiply, work, addresses)
+        stream, words = self._gpu.stream, np.array([self._word(frame, word) for word in work.module.words], INT64)
         return partial(stream.launch, stream.function(work.module.text), work.blocks, work.threads, words)
 
     def _matrices(self, frame: Frame, operand: Operand) -> int:
@@ -162,17 +161,17 @@ class _Runner:
         if operand.offsets is None:
             return first
         pointers = first + np.array(operand.offsets, INT64) * operand.dtype.itemsize
-        self._tables.append(self._device.upload(pointers, counted=False))
+        self._tables.append(self._gpu.upload(pointers, counted=False))
         return int(self._tables[-1].handle)
 
     def _word(self, frame: Frame, word: Size) -> int:
         if word == ERROR_RECORD:
-            return int(self._device.error_record.handle)
+            return int(self._gpu.error_record.handle)
         value, offsets = word if isinstance(word, int) else frame.arguments[word.number], self._sized.slot_offsets
         if isinstance(value, int):
             return value
         if isinstance(value, CheckIndex):
-            return self._executable.checks.index(value) + 1
+            return self._section.checks.index(value) + 1
         assert self._arena is not None
         if isinstance(value, Scratch):
             return self._arena + offsets[-1] + value.start

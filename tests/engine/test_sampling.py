@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import einloom as el
-from einloom._compiler.partition.collectives import Threads
+from einloom._distributed.process_group import OneProcess
 from einloom._engine.options import Options
 from einloom._engine.sampling import Sampler, filtered_scores
 from einloom._engine.stepper import Prediction
@@ -42,7 +42,7 @@ def test_top_k_tells_neighbouring_floats_apart_and_keeps_ties():
 def test_draws_follow_the_distribution():
     draws = 2000
     prediction = Prediction(el.tensor(np.stack([-LOGITS, LOGITS]), names=("batch", "vocab")), [0, 0])
-    sampler = Sampler(Options(temperature=1.5, top_k=12, top_p=0.9, seed=0), Threads(1))
+    sampler = Sampler(Options(temperature=1.5, top_k=12, top_p=0.9, seed=0), OneProcess(1))
     counts = np.bincount([sampler.pick(prediction, row=1) for _ in range(draws)], minlength=VOCAB)
     expected = draws * probabilities_by_sorting(LOGITS, 1.5, 12, 0.9)
     assert np.all(np.abs(counts - expected) <= 4 * np.sqrt(expected))

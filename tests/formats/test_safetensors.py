@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save, save_file
 
 import einloom as el
-from einloom._formats.safetensors import Deferred, read_tensor_file, write_tensor_file
+from einloom._formats.deferred import Deferred
+from einloom._formats.safetensors import read_tensor_file, write_tensor_file
 
 ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
 

@@ -57,15 +57,15 @@ class Emulated:
             subprocess.run([LINKER, "-static", "-o", path, *objects, "-lm"], cwd=self._folder, check=True)
         return self._programs[numbers]
 
-    def _run(self, workspace, schedule, buffers):
+    def _run(self, workspace, steps, buffers):
         job, frame = np.array(workspace._job), np.array(workspace._frame)
-        table, board = step_table.table.copy(), np.zeros(Board.WORDS, np.int64)
-        scratch = np.full(step_table.pool.threads * job[Job.SCRATCH_BYTES], UNWRITTEN, np.uint8)
-        parts = [job, board, frame, table, step_table._slots, scratch, *buffers.values()]
+        table, board = steps.entries.copy(), np.zeros(Board.WORDS, np.int64)
+        scratch = np.full(steps.pool.threads * job[Job.SCRATCH_BYTES], UNWRITTEN, np.uint8)
+        parts = [job, board, frame, table, steps._slots, scratch, *buffers.values()]
         starts = np.cumsum([0, *[aligned(part.nbytes) for part in parts]])
         _, _, job[Job.FRAME], job[Job.TABLE], slots, job[Job.SCRATCH], *addresses, _ = _BASE + starts
         frame[list(buffers)] = addresses
-        table[table[:, Entry.FUNCTION] != 0, Entry.SLOTS] += slots - step_table._slots.ctypes.data
+        table[table[:, Entry.FUNCTION] != 0, Entry.SLOTS] += slots - steps._slots.ctypes.data
 
         file = np.memmap(self._folder / "memory", np.uint8, "w+", shape=starts[-1])
         places = [file[start : start + part.nbytes] for start, part in zip(starts, parts)]

@@ -12,24 +12,24 @@ UNWRITTEN = 0xFF  # NaN in every float format
 
 
 def divert_runs(monkeypatch, run):
-    """`run(workspace, schedule, buffers)` takes the place of the native call, and leaves its results in `buffers`.
+    """`run(workspace, steps, buffers)` takes the place of the native call, and leaves its results in `buffers`.
 
     These map each word of the frame that is an address to bytes, which are read-only unless a kernel may write them.
     """
 
     def diverted(workspace, owner):
         if isinstance(owner, CpuCall):
-            schedule, blocks, overwritten = owner.variant.schedule, owner._blocks, owner.variant.overwritten
+            steps, blocks, overwritten = owner.variant.table, owner._blocks, owner.variant.overwritten
         else:
-            (schedule, *blocks), overwritten = owner, []
+            (steps, *blocks), overwritten = owner, []
         buffers = {ERROR_WORDS + i: block.array.reshape(-1).view(np.uint8) for i, block in enumerate(blocks)}
-        for position in set(range(len(schedule.plan.inputs))) - set(overwritten):
+        for position in set(range(len(steps.plan.inputs))) - set(overwritten):
             buffers[ERROR_WORDS + position].flags.writeable = False
-        for word, sizes in enumerate(schedule.plan.slot_sizes, schedule.first_slot):
+        for word, sizes in enumerate(steps.plan.slot_sizes, steps.first_slot):
             size = max(evaluate(size, workspace.sizing.binding) for size in sizes)
             buffers[word] = np.full(size, UNWRITTEN, np.uint8)
         workspace._frame[0] = 0
-        run(workspace, schedule, buffers)
+        run(workspace, steps, buffers)
         if workspace._frame[0]:
             raise workspace._failure()
 

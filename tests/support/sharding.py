@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 import einloom as el
+from einloom._compiler import pipeline
 from einloom._compiler.partition.collectives import Threads
-from einloom._compiler.partition.partition import partition
 from einloom._ir.builder import Builder
 from einloom._ir.graph import Graph
 from einloom._ir.sharding import Sharding
@@ -17,7 +17,7 @@ def partitioned(f, arguments, names, shards):
     sharding = Sharding(shards, dict.fromkeys(names, 1))
     with Builder(sharding=sharding):
         graph = el.trace(f, *arguments)._graph
-    return partition(graph, sharding, Threads(shards))
+    return pipeline.split(graph, sharding, Threads(shards))
 
 
 def collectives(graph):

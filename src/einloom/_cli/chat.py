@@ -32,11 +32,11 @@ def chat(load_model: ModelLoader, options: Options) -> None:
     from einloom._engine.chat import Conversation
 
     generator = load_model.language_model()._generator
-    conversation, transport = Conversation(generator, options), generator.transport
+    conversation, processes = Conversation(generator, options), generator.processes
     # Ranks cannot agree on where an answer was interrupted, so with them Ctrl-C ends the chat.
-    interactive = sys.stdin.isatty() and not transport.is_distributed
-    lines = iter(()) if not transport.leads else _typed_lines() if interactive else lines_of(sys.stdin.buffer, "stdin")
-    while (question := transport.exchange("waits for a question", next(lines, None))[0]) is not None:
+    interactive = sys.stdin.isatty() and not processes.is_distributed
+    lines = iter(()) if not processes.leads else _typed_lines() if interactive else lines_of(sys.stdin.buffer, "stdin")
+    while (question := processes.exchange("waits for a question", next(lines, None))[0]) is not None:
         if not question.strip():
             continue
         try:

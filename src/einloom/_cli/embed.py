@@ -21,7 +21,7 @@ from einloom._errors import ArgumentError, DataError
 from einloom._formats.text_file import lines_of
 
 if TYPE_CHECKING:
-    from einloom._compiler.partition.collectives import Transport
+    from einloom._distributed.process_group import ProcessGroup
 
 _LINES_AT_ONCE = 1024
 
@@ -87,7 +87,7 @@ def _all_lines(source: IO[bytes], origin: str) -> Iterator[str]:
     return lines_of(source, origin)
 
 
-def _shared(lines: Iterator[str], ranks: Transport) -> Iterator[str]:
+def _shared(lines: Iterator[str], ranks: ProcessGroup) -> Iterator[str]:
     """The leading rank's lines, in every rank."""
     while group := ranks.exchange("reads lines", list(islice(lines, _LINES_AT_ONCE)))[0]:
         yield from group

@@ -77,9 +77,9 @@ def model_options(command: Command) -> Command:
 
             click.get_current_context().with_resource(CPU.using_threads(threads))
         if world_size() > 1:
-            from einloom._distributed.job import transport_for
+            from einloom._distributed.job import processes_for
 
-            transport_for(settings["shards"])  # refuses even one shard, since the ranks would all do the same
+            processes_for(settings["shards"])  # refuses even one shard, since the ranks would all do the same
         command(load_model=ModelLoader(model, **settings), **arguments)
 
     return _decorate(

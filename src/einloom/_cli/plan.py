@@ -13,7 +13,7 @@ from einloom._cli.options import debug_option, quantize_option
 from einloom._cli.terminal import aligned
 
 if TYPE_CHECKING:
-    from einloom.parallel._model_plan import ModelPlan
+    from einloom.parallel._plan import ModelPlan
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""The transport between the processes of an MPI job, each of which runs one shard."""
+"""The processes of an MPI job, each of which runs one shard."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from einloom import _launcher
-from einloom._compiler.partition.collectives import Transport
+from einloom._distributed.process_group import ProcessGroup
 from einloom._errors import ShardingError
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import upper_bound
@@ -37,7 +37,7 @@ _POLL_SECONDS = 0.001
 _EAGER_POLLS = 20_000
 
 
-class Mpi(Transport):
+class MpiJob(ProcessGroup):
     def __init__(self) -> None:
         try:
             from mpi4py import MPI

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import islice
 
 from einloom._backends.device import Device, Prepared
-from einloom._compiler.partition.partition import partition
-from einloom._distributed.job import transport_for
+from einloom._compiler import pipeline
+from einloom._distributed.job import processes_for
 from einloom._distributed.split_storage import joined, local_parts
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
@@ -23,14 +23,14 @@ class ShardedProgram:
     def __init__(
         self, device: Device, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], sharding: Sharding
     ) -> None:
-        self.transport = transport_for(sharding.count)
-        self.partitioned = split = partition(graph, sharding, self.transport)
+        self.processes = processes_for(sharding.count)
+        self.partitioned = split = pipeline.split(graph, sharding, self.processes)
         self.output_names = [type_.names for type_ in types_of(graph.outputs)]
         self._donated = set(donated)
-        owners = [i for i, cut in enumerate(split.inputs) for _ in (self.transport.local if cut else range(1))]
+        owners = [i for i, cut in enumerate(split.inputs) for _ in (self.processes.local if cut else range(1))]
         donated_parts = [i for i, owner in enumerate(owners) if owner in self._donated]
         self._compiled = device.compile(split.graph, symbols, donated_parts)
-        text = f"{format_graph(graph)}\n{sharding}" if self.transport.is_distributed else ""
+        text = f"{format_graph(graph)}\n{sharding}" if self.processes.is_distributed else ""
         self._digest = hashlib.sha256(text.encode()).hexdigest()[:12]
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
@@ -42,7 +42,7 @@ class ShardedProgram:
             if cut is None:
                 sources.append(argument)
                 continue
-            parts = local_parts(argument, cut, self.transport)
+            parts = local_parts(argument, cut, self.processes)
             if i in self._donated and isinstance(argument, Storage) and not argument.exclusive:
                 for part in parts:
                     if isinstance(part, Storage):
@@ -54,15 +54,15 @@ class ShardedProgram:
 
 class ShardedCall:
     def __init__(self, program: ShardedProgram, call: Prepared, activity: str) -> None:
-        self._transport, self._call, self._activity = program.transport, call, activity
-        values, count = iter(call.results), len(program.transport.local)
+        self._processes, self._call, self._activity = program.processes, call, activity
+        values, count = iter(call.results), len(program.processes.local)
         self.results = [
-            joined(list(islice(values, count)), cut, names, program.transport) if cut else _named(next(values), names)
+            joined(list(islice(values, count)), cut, names, program.processes) if cut else _named(next(values), names)
             for cut, names in zip(program.partitioned.outputs, program.output_names)
         ]
 
     def run(self) -> None:
-        self._transport.together(self._activity, self._call.run)
+        self._processes.together(self._activity, self._call.run)
 
 
 def _named(result: Value, names: Names) -> Value:

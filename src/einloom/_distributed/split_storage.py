@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from einloom._compiler.partition.collectives import Transport
+from einloom._distributed.process_group import ProcessGroup
 from einloom._ir.types import Names, TensorType
 from einloom._ir.value import Value
 from einloom._ops.shapes import with_extent
@@ -18,11 +18,11 @@ from einloom._storage.storage import HostBytes, Storage
 class SplitStorage(Storage):
     """Holds the local shards' parts, and gathers the whole when that is first read."""
 
-    __slots__ = ("_gathered", "cut", "transport")
+    __slots__ = ("_gathered", "cut", "processes")
 
-    def __init__(self, shape: tuple[int, ...], cut: Cut, parts: Sequence[Storage], transport: Transport) -> None:
+    def __init__(self, shape: tuple[int, ...], cut: Cut, parts: Sequence[Storage], processes: ProcessGroup) -> None:
         super().__init__(_NOTHING, exclusive=True)
-        self.shape, self.cut, self.transport, self._gathered = shape, cut, transport, False
+        self.shape, self.cut, self.processes, self._gathered = shape, cut, processes, False
         self.parts, self.memory = (cut, parts), parts[0].memory
 
     @property
@@ -31,7 +31,7 @@ class SplitStorage(Storage):
         return self.parts[1]
 
     def peek(self) -> Array:
-        return super().peek() if self._gathered else self.transport.gather([p.peek() for p in self.own_parts], self.cut)
+        return super().peek() if self._gathered else self.processes.gather([p.peek() for p in self.own_parts], self.cut)
 
     def view(self) -> Array:
         self._gather()
@@ -50,26 +50,26 @@ class SplitStorage(Storage):
 _NOTHING = np.empty(0)
 
 
-def joined(parts: Sequence[Value], cut: Cut, names: Names, transport: Transport) -> Value:
+def joined(parts: Sequence[Value], cut: Cut, names: Names, processes: ProcessGroup) -> Value:
     type_ = with_extent(TensorType(parts[0].dtype, parts[0].shape, names), cut.axis, sum(cut.sizes))
     shape: tuple[int, ...] = type_.shape  # type: ignore[assignment]
-    return Value(type_, None, SplitStorage(shape, cut, [part.stored() for part in parts], transport))
+    return Value(type_, None, SplitStorage(shape, cut, [part.stored() for part in parts], processes))
 
 
-def local_parts(source: Storage | Array, cut: Cut, transport: Transport) -> Sequence[Storage | Array]:
+def local_parts(source: Storage | Array, cut: Cut, processes: ProcessGroup) -> Sequence[Storage | Array]:
     """A tensor's parts stay with it, so that a weight is cut, and its parts packed, only once."""
     if not isinstance(source, Storage):
-        return _views(source, cut, transport)
+        return _views(source, cut, processes)
     if (known := source.parts) is not None and known[0] == cut:
         return known[1]
     if source.volatile or isinstance(source, SplitStorage):
-        return _views(source.view(), cut, transport)
-    parts = [source.part(cut.axis, cut.spans[shard]) for shard in transport.local]
+        return _views(source.view(), cut, processes)
+    parts = [source.part(cut.axis, cut.spans[shard]) for shard in processes.local]
     source.drop_pages()
     source.parts = cut, parts
     return parts
 
 
-def _views(array: Array, cut: Cut, transport: Transport) -> list[Array]:
+def _views(array: Array, cut: Cut, processes: ProcessGroup) -> list[Array]:
     spans = cut.spans
-    return [slice_along(array, cut.axis, spans[shard]) for shard in transport.local]
+    return [slice_along(array, cut.axis, spans[shard]) for shard in processes.local]

@@ -1,1 +1,1 @@
-"""Turning a network that predicts one token into text: the KV cache, sampling and detokenising."""
+"""Generating: from a network that predicts one token to whole answers, with the KV cache and sampling."""

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from einloom._compiler.partition.collectives import Transport
+from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.answer import Answer, Completion
 from einloom._engine.kv_cache import KVCache, join
 from einloom._engine.options import Options
@@ -29,7 +29,7 @@ class Generator:
     params: Params
     prompts: PromptEncoder
     eos_ids: frozenset[int]
-    transport: Transport
+    processes: ProcessGroup
 
     def begin(self, prompt: object, options: Options) -> Answer:
         """Check and encode a prompt; nothing runs yet."""
@@ -66,11 +66,11 @@ class Generator:
         """
         rows: list[tuple[Answer, Sampler]] = []
         filled = []
-        if self.transport.is_distributed:
+        if self.processes.is_distributed:
             request = repr([(answer.prompt_ids, answer.options) for answer in answers]).encode()
-            self.transport.agree(f"generates for the prompts and options {hashlib.sha256(request).hexdigest()[:12]}")
+            self.processes.agree(f"generates for the prompts and options {hashlib.sha256(request).hexdigest()[:12]}")
         for answer, cache in zip(answers, caches):
-            sampler = Sampler(answer.options, self.transport)
+            sampler = Sampler(answer.options, self.processes)
             spare = min(answer.max_tokens, _ANSWER_ROOM)
             yield answer.accept(sampler.pick(self.stepper.prefill(self.params, cache, answer.prompt_ids, spare), 0))
             if answer.finish_reason is None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import einloom as el
 from einloom import Tensor
-from einloom._compiler.partition.collectives import Transport
+from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.options import Options
 from einloom._engine.stepper import Prediction
 
@@ -22,8 +22,8 @@ _COLDEST, _HOTTEST = 1e-30, 1e30
 class Sampler:
     """The choices of one sequence. It has its own random stream, so that its batch mates do not matter."""
 
-    def __init__(self, options: Options, transport: Transport) -> None:
-        self._greedy, self._transport = options.temperature == 0, transport
+    def __init__(self, options: Options, processes: ProcessGroup) -> None:
+        self._greedy, self._processes = options.temperature == 0, processes
         if self._greedy:
             return
         seed = int.from_bytes(os.urandom(7)) if options.seed is None else int(options.seed)
@@ -37,7 +37,7 @@ class Sampler:
         if self._greedy:
             return prediction.likeliest[row]
         logits = prediction.rows[row]  # every rank takes part in gathering them, and then the first decides for all
-        return self._transport.exchange("samples", self._draw(logits) if self._transport.leads else 0)[0]
+        return self._processes.exchange("samples", self._draw(logits) if self._processes.leads else 0)[0]
 
     def _draw(self, logits: NDArray[np.float32]) -> int:
         token, self._key = _draw_compiled(logits, self._key, self._temperature, self._top_k, self._top_p)

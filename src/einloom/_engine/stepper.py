@@ -14,9 +14,8 @@ import einloom as el
 from einloom import Tensor
 from einloom._backends.device import Prepared
 from einloom._engine.kv_cache import CacheShape, KVCache, LayerCache
-from einloom._formats.deferred import borrowed
 from einloom._ir.sharding import Sharding
-from einloom._tensor.creation import adopt
+from einloom._tensor.borrowing import adopt, borrowed
 from einloom._transforms.jit import Jitted
 
 PREFILL_CHUNK = 512

@@ -1,1 +1,1 @@
-"""Reading and writing checkpoints. Their files are untrusted: nothing in them is run, and all of it is checked."""
+"""Reading and writing files. They are untrusted: nothing in them is run, and all of it is checked."""

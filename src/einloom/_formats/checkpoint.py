@@ -11,8 +11,9 @@ from pathlib import Path
 from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.config import Settings
+from einloom._formats.deferred import Deferred
 from einloom._formats.files import parse_object, replacing
-from einloom._formats.safetensors import Deferred, StoredTensor, fingerprint, read_tensor_file, write_tensor_file
+from einloom._formats.safetensors import StoredTensor, fingerprint, read_tensor_file, write_tensor_file
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,28 @@
-"""Looking at a tensor's values for a moment, as writing them to a file does."""
+"""Arrays that wait to be written to a file."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from einloom import Tensor
-from einloom._formats.safetensors import Deferred
+from einloom._tensor.borrowing import borrowed
+from einloom._tensor.tensor import Tensor
 
 
-def borrowed(tensor: Tensor) -> NDArray[Any]:
-    """The values, valid until the tensor is donated. After `.numpy()`, donating it would have to copy it."""
-    if tensor._value.scope is not None:
-        return tensor.numpy()  # which explains that a traced tensor has no values
-    return tensor._value.stored().peek()
+@dataclass(frozen=True)
+class Deferred:
+    """An array that is made only when its turn to be written comes, and is dropped before the next."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[], NDArray[Any]]
+
+    def astype(self, dtype: np.dtype[Any]) -> Deferred:
+        return Deferred(self.shape, dtype, lambda: self.read().astype(dtype, copy=False))
 
 
 def deferred(tensor: Tensor) -> Deferred:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.config import Settings
+from einloom._formats.deferred import Deferred
 from einloom._formats.files import as_path, parse_object, read_document, replacing
-from einloom._formats.safetensors import Deferred, StoredTensor, read_tensor_file, write_tensor_file
-from einloom._text import sandbox
+from einloom._formats.safetensors import StoredTensor, read_tensor_file, write_tensor_file
 
 # What PEFT puts before the base model's own names.
 PREFIX = "base_model.model."
@@ -35,66 +33,13 @@ _UNDERSTOOD = (
 
 
 @dataclass(frozen=True)
-class AdapterConfig:
-    """adapter_config.json. A `layer` is a module's dotted name in the base model."""
-
-    settings: Settings
-
-    def rank(self, layer: str) -> int:
-        ranks, key = self._override("rank_pattern", layer)
-        return self.settings.size("r", 8) if key is None else ranks.size(key)
-
-    def scale(self, layer: str) -> float:
-        alphas, key = self._override("alpha_pattern", layer)
-        alpha = self.settings.real("lora_alpha", 8) if key is None else alphas.real(key)
-        rank = self.rank(layer)
-        return alpha / (math.sqrt(rank) if self.settings.flag("use_rslora", False) else rank)
-
-    def targets(self, layer: str, in_block: bool) -> bool:
-        if self._lists("exclude_modules", layer) or self.saves_whole(layer):
-            return False
-        wanted = self.settings.values.get("target_modules")
-        if isinstance(wanted, str):
-            return in_block if wanted.lower() == ALL_LINEAR else self._lists("target_modules", layer)
-        if not self._lists("target_modules", layer):
-            return False
-        blocks = self.settings.integers("layers_to_transform")
-        if not blocks or layer in self.settings.texts("target_modules"):
-            return True
-        number = re.search(r"\.(\d+)\.", layer)
-        return number is not None and int(number[1]) in blocks
-
-    def saves_whole(self, module: str) -> bool:
-        """Whether the adapter has its own copy of the module, or of one that contains it."""
-        parts = module.split(".")
-        enclosing = [".".join(parts[: i + 1]) for i in range(len(parts))]
-        return any(name.endswith(saved) for saved in self.settings.texts("modules_to_save") for name in enclosing)
-
-    def _lists(self, key: str, layer: str) -> bool:
-        if isinstance(pattern := self.settings.values.get(key), str):
-            return self._first_match(key, [pattern], layer) is not None
-        return any(f".{layer}".endswith(f".{name}") for name in self.settings.texts(key))
-
-    def _override(self, key: str, layer: str) -> tuple[Settings, str | None]:
-        table = self.settings.section(key)
-        found = self._first_match(key, [rf"(.*\.)?({end})" for end in table.values], layer)
-        return table, None if found is None else list(table.values)[found]
-
-    def _first_match(self, key: str, patterns: list[str], layer: str) -> int | None:
-        outcome, found = sandbox.ask("first match", patterns, layer) if patterns else ("done", None)
-        if outcome != "done":
-            self.settings.invalid(key, f"made of valid regular expressions ({found})")
-        return cast(int | None, found)
-
-
-@dataclass(frozen=True)
 class StoredAdapter:
     folder: Path
-    config: AdapterConfig
+    settings: Settings
     tensors: Mapping[str, StoredTensor]
 
 
-def new_config(base: str, rank: int, alpha: float, targets: list[str], fan_in_fan_out: bool) -> AdapterConfig:
+def new_config(base: str, rank: int, alpha: float, targets: list[str], fan_in_fan_out: bool) -> Settings:
     values = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -107,7 +52,7 @@ def new_config(base: str, rank: int, alpha: float, targets: list[str], fan_in_fa
         "bias": "none",
         "inference_mode": True,
     }
-    return AdapterConfig(Settings(values, "the new adapter"))
+    return Settings(values, "the new adapter")
 
 
 def open_adapter(source: object) -> StoredAdapter:
@@ -127,7 +72,7 @@ def open_adapter(source: object) -> StoredAdapter:
             f"{source} has its weights only as a pickle (adapter_model.bin), which could run code and is never opened; "
             "if you trust it, load it in PEFT and call save_pretrained() to write safetensors"
         )
-    return StoredAdapter(folder, AdapterConfig(settings), read_tensor_file(weights).tensors)
+    return StoredAdapter(folder, settings, read_tensor_file(weights).tensors)
 
 
 def write_adapter(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Deferred]) -> None:

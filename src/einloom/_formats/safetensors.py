@@ -11,7 +11,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from einloom._errors import CheckpointError
+from einloom._formats.deferred import Deferred
 from einloom._formats.files import MAX_DOCUMENT_BYTES, parse_object, replacing
 
 _LENGTH_BYTES = 8
@@ -38,18 +39,6 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _DATA_ALIGNMENT = 64
 _HASHED_AT_ONCE = 16 << 20
 _MAPPED_AT_ONCE = 2 << 20  # touching one page of a file can make this much around it resident
-
-
-@dataclass(frozen=True)
-class Deferred:
-    """An array that is made only when its turn to be written comes, and is dropped before the next."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    read: Callable[[], NDArray[Any]]
-
-    def astype(self, dtype: np.dtype[Any]) -> Deferred:
-        return Deferred(self.shape, dtype, lambda: self.read().astype(dtype, copy=False))
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ import numpy as np
 
 from einloom import Tensor, tensor
 from einloom._errors import ArgumentError, CheckpointError, DTypeError, ShapeError
-from einloom._formats.deferred import deferred
+from einloom._formats.deferred import Deferred, deferred
 from einloom._formats.files import as_path, parse_object
-from einloom._formats.safetensors import Deferred, StoredTensor, read_tensor_file, write_tensor_file
+from einloom._formats.safetensors import StoredTensor, read_tensor_file, write_tensor_file
 
 _METADATA_KEY = "einloom"
 _VERSION = 1

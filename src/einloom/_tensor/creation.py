@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,9 @@ from einloom._errors import ArgumentError
 from einloom._integers import ceil_div
 from einloom._ir import extents
 from einloom._ir.types import TensorType
-from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import concat, iota, rename, reshape
-from einloom._storage.dtypes import FLOAT32, FLOAT64, INT64, Array, as_dtype
-from einloom._storage.storage import Storage
+from einloom._storage.dtypes import FLOAT32, FLOAT64, INT64, as_dtype
 from einloom._tensor.devices import from_gpu, placed
 from einloom._tensor.dynamic import DynamicExtent, as_extent, is_extent
 from einloom._tensor.tensor import Operand, Tensor
@@ -63,12 +61,6 @@ def _stacked(items: Sequence[Any]) -> Tensor:
     if len({(row.shape, row.names) for row in rows}) > 1:
         raise shape_error(f"tensor: the items differ in their axes: {[row.type for row in rows]}")
     return Tensor(concat([reshape(row, (1, *row.shape)) for row in rows], 0))
-
-
-def adopt(array: Array, names: NamesArgument = None, release: Callable[[], None] | None = None) -> Tensor:
-    """A tensor over `array` itself, which must never change. `release` is called once it is no longer read."""
-    type_ = TensorType(as_dtype(array.dtype), array.shape, as_names("tensor", names, array.shape))
-    return Tensor(Value(type_, None, Storage(array, pager=release)))
 
 
 def full(

@@ -15,8 +15,7 @@ import einloom as el
 from einloom import Tensor
 from einloom._engine.stepper import Params
 from einloom._errors import ArgumentError, CheckpointError, Error
-from einloom._formats.deferred import borrowed
-from einloom._tensor.creation import adopt
+from einloom._tensor.borrowing import adopt, borrowed
 from einloom._training.checkpoint import TrainingCheckpoint
 from einloom._training.examples import Dataset, Example, batches
 from einloom._training.run_folder import LogEntry, RunFolder
@@ -50,9 +49,9 @@ class Run:
             "data": data.fingerprint(),
             "adapter": json.dumps(model._adapter and model._adapter.config.settings.values, sort_keys=True),
         }
-        self._transport = model._transport
+        self._processes = model._processes
         terms = repr((settings, self._sources, held_out and held_out.fingerprint())).encode()
-        self._transport.agree(f"trains with the data and options {hashlib.sha256(terms).hexdigest()[:12]}")
+        self._processes.agree(f"trains with the data and options {hashlib.sha256(terms).hexdigest()[:12]}")
         self._model = _trainable(model, settings)
         self.total = settings.total_steps(len(data.examples))
         self.step = self._saved_step = resumed.step if resumed else 0
@@ -64,7 +63,7 @@ class Run:
         state = (resumed.trained, resumed.optimizer) if resumed and resumed.trained and resumed.optimizer else None
         self._trainer = Trainer(self._model, optimizer, state)
         self.history: list[LogEntry] = []
-        if self._transport.leads:
+        if self._processes.leads:
             if not self.step:
                 TrainingCheckpoint(settings, self._sources).write(folder.checkpoint)
             self.history = folder.rewind_log(self.step)
@@ -80,7 +79,7 @@ class Run:
 
     def steps(self, interrupted: Callable[[], bool]) -> Iterator[LogEntry]:
         """Train to the end, or until `interrupted`. Either way the last step is saved."""
-        if self.step == self.total and self._transport.leads:
+        if self.step == self.total and self._processes.leads:
             self._export(self._trainer.trained)  # the process may have died between the checkpoint and this
         while self.step < self.total:
             parts = list(batches(self._examples(), self._settings.batch_size))
@@ -93,8 +92,8 @@ class Run:
             if due and (loss := self.held_out_loss()) is not None:
                 self._require_finite("held-out loss", loss)
                 entry["eval_loss"] = loss
-            stopping = any(self._transport.exchange("ends a step", interrupted()))
-            if self._transport.leads:
+            stopping = any(self._processes.exchange("ends a step", interrupted()))
+            if self._processes.leads:
                 self._folder.log(entry, durable=due or stopping)
                 self.history.append(entry)
             if due or stopping:
@@ -114,20 +113,20 @@ class Run:
         # A step's own loss comes from before its update, and so cannot vouch for these weights.
         self._require_finite("loss after the update", trainer.summed_loss(probe))
         trained, state = el.tree.map(self._for_writing, (trainer.trained, trainer.state))
-        if self._transport.leads:
+        if self._processes.leads:
             for tensor in el.tree.flatten((trained, state))[0]:
                 self._require_finite("update", float(borrowed(tensor).sum(dtype=np.float64)))
             TrainingCheckpoint(self._settings, self._sources, self.step, trained, state).write(self._folder.checkpoint)
             self._export(trained)
-        self._transport.agree("has saved")
+        self._processes.agree("has saved")
         self._saved_step = self.step
 
     def _for_writing(self, tensor: Tensor) -> Tensor | None:
         """Every rank takes part in gathering a tensor, and the leading one keeps it."""
-        if not self._transport.is_distributed:
+        if not self._processes.is_distributed:
             return tensor
         whole = adopt(borrowed(tensor), tensor.names)
-        return whole if self._transport.leads else None
+        return whole if self._processes.leads else None
 
     def _export(self, trained: Params) -> None:
         params = self._trainer.frozen | trained

@@ -15,13 +15,13 @@ def piecewise(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Ten
     split = [storage for tensor in tensors if isinstance(storage := tensor._value.stored(), SplitStorage)]
     if len(split) < len(tensors) or len({storage.cut for storage in split}) != 1:
         return function(*tensors)
-    cut, transport = split[0].cut, split[0].transport
+    cut, processes = split[0].cut, split[0].processes
     results = []
-    for i, shard in enumerate(transport.local):
+    for i, shard in enumerate(processes.local):
         types = [with_extent(tensor._value.type, cut.axis, cut.sizes[shard]) for tensor in tensors]
         parts = [Tensor(Value(type_, None, storage.own_parts[i].share())) for type_, storage in zip(types, split)]
         results.append(function(*parts)._value)
-    return Tensor(joined(results, cut, results[0].names, transport))
+    return Tensor(joined(results, cut, results[0].names, processes))
 
 
 def addresses_of(tensor: Tensor) -> list[object]:

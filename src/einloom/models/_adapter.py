@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from einloom._engine.stepper import Params
 from einloom._errors import ArgumentError, CheckpointError
-from einloom._formats.deferred import deferred
-from einloom._formats.peft import ALL_LINEAR, PREFIX, AdapterConfig, StoredAdapter, new_config, write_adapter
-from einloom._formats.safetensors import Deferred
+from einloom._formats.deferred import Deferred, deferred
+from einloom._formats.peft import ALL_LINEAR, PREFIX, StoredAdapter, new_config, write_adapter
+from einloom.models._adapter_config import AdapterConfig
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.lora import LowRank
 from einloom.models._params import stored_weight
@@ -40,7 +40,7 @@ def attach_stored(
     stored: StoredAdapter, architecture: Architecture, params: Params
 ) -> tuple[Adapter, Architecture, Params]:
     """Whole weights that the adapter carries, such as `modules_to_save`, take the place of the base model's."""
-    config = stored.config
+    config = AdapterConfig(stored.settings)
     ends = _tied_layers(architecture)
     if any(config.saves_whole(end) or config.targets(end, in_block=False) for end in ends):
         config.settings.allow_only("ensure_weight_tying", False)
@@ -81,7 +81,8 @@ def attach_new(
         if not any(f".{layer.name}".endswith(f".{end}") for layer in layers):
             choices = ", ".join(dict.fromkeys(layer.name.rpartition(".")[2] for layer in layers))
             raise ArgumentError(f"the LoRA target {end!r} names no layer of this model; choose among {choices}")
-    config = new_config(base, rank, alpha, ends, fan_in_fan_out=any(layer.inputs_first for layer in layers))
+    inputs_first = any(layer.inputs_first for layer in layers)
+    config = AdapterConfig(new_config(base, rank, alpha, ends, fan_in_fan_out=inputs_first))
     updates = _updates(config, architecture)
     rng = np.random.default_rng(seed)
     factors = {name: factor for update in updates.values() for name, factor in update.initial(rng).items()}

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from einloom import Tensor
 from einloom._backends.device import Device, Prepared
-from einloom._compiler.partition.collectives import Transport
+from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.answer import Completion
 from einloom._engine.generator import Generator
 from einloom._engine.options import Options, stop_strings
@@ -36,11 +36,11 @@ class LanguageModel(Model[Decoder]):
         self,
         checkpoint: Checkpoint,
         architecture: Decoder,
-        transport: Transport,
+        processes: ProcessGroup,
         quantize: str | None,
         device: Device,
     ) -> None:
-        super().__init__(checkpoint, architecture, transport, quantize, device)
+        super().__init__(checkpoint, architecture, processes, quantize, device)
         template, special = read_chat_template(checkpoint), read_special_tokens(checkpoint)
         self._prompts = PromptEncoder(
             self._tokenizer, template, special, architecture.vocab, architecture.context_length
@@ -57,7 +57,7 @@ class LanguageModel(Model[Decoder]):
 
     @property
     def _generator(self) -> Generator:
-        return Generator(self._stepper, self._running_params, self._prompts, self._eos_ids, self._transport)
+        return Generator(self._stepper, self._running_params, self._prompts, self._eos_ids, self._processes)
 
     def logits(self, ids: Tensor | ArrayLike) -> Tensor:
         """From integer ids [batch, seq] to float32 logits [batch, seq, vocab], compiled."""

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from einloom._backends.registry import find_device
-from einloom._compiler.partition.collectives import Threads
-from einloom._distributed.job import transport_for
+from einloom._distributed.job import processes_for
+from einloom._distributed.process_group import OneProcess
 from einloom._errors import ArgumentError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
@@ -50,15 +50,15 @@ def load(
     if not (isinstance(precision, str) and precision in _PRECISIONS):
         raise ArgumentError(f"precision must be {' or '.join(_PRECISIONS)}, not {precision!r}")
     target = find_device(device)
-    transport = Threads(1) if shard_count(shards) == 1 else transport_for(int(shards))
+    processes = OneProcess(1) if shard_count(shards) == 1 else processes_for(int(shards))
     stored_adapter = None if adapter is None else open_adapter(adapter)
     checkpoint = open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS)
-    if transport.is_distributed:
-        transport.agree(
+    if processes.is_distributed:
+        processes.agree(
             f"loads the checkpoint {_identity(checkpoint, stored_adapter)} with {quantize=} and {precision=}"
         )
     architecture = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
-    model = _kind(architecture)(checkpoint, architecture, transport, quantize, target)
+    model = _kind(architecture)(checkpoint, architecture, processes, quantize, target)
     return model if stored_adapter is None else model._with_stored_adapter(stored_adapter)
 
 
@@ -72,5 +72,5 @@ def _identity(checkpoint: Checkpoint, adapter: StoredAdapter | None) -> str:
     """Of every byte that matters, since fine-tuned copies of one model differ in nothing but their weights."""
     digest = hashlib.sha256(b"".join(checkpoint.documents.values()) + checkpoint.fingerprint().encode())
     if adapter is not None:
-        digest.update(fingerprint(adapter.config.settings.values, adapter.tensors).encode())
+        digest.update(fingerprint(adapter.settings.values, adapter.tensors).encode())
     return digest.hexdigest()[:12]

@@ -15,18 +15,18 @@ import numpy as np
 from einloom import Tensor
 from einloom._backends.device import Device, Prepared
 from einloom._backends.registry import device_of
-from einloom._compiler.partition.collectives import Transport
+from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.stepper import Params
 from einloom._errors import CheckpointError, warn
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Config
+from einloom._formats.deferred import Deferred
 from einloom._formats.files import as_path
 from einloom._formats.peft import StoredAdapter
-from einloom._formats.safetensors import Deferred
 from einloom._ir.sharding import Sharding
 from einloom._ir.value import Value
-from einloom._tensor.creation import adopt
+from einloom._tensor.borrowing import adopt
 from einloom._text.tokenizer import Tokenizer, read_tokenizer
 from einloom._transforms.jit import Jitted
 from einloom.models._adapter import Adapter, attach_new, attach_stored, fold
@@ -51,15 +51,15 @@ class Model(ABC, Generic[A]):
     _ADAPTER_TASKS: ClassVar[tuple[str, ...]]  # PEFT's task types
 
     def __init__(
-        self, checkpoint: Checkpoint, architecture: A, transport: Transport, quantize: str | None, device: Device
+        self, checkpoint: Checkpoint, architecture: A, processes: ProcessGroup, quantize: str | None, device: Device
     ) -> None:
         settled, params, self._stored_names, self._other_heads = map_params(checkpoint, architecture, quantize)
         self._architecture = cast(A, settled)
-        self._checkpoint, self._transport, self._quantize = checkpoint, transport, quantize
+        self._checkpoint, self._processes, self._quantize = checkpoint, processes, quantize
         self._adapter: Adapter | None = None
         self._config = Config(checkpoint.settings(file_names.CONFIG).values)
         self._tokenizer = read_tokenizer(checkpoint)
-        self._sharding = Sharding(transport.count, settled.split_axes) if transport.count > 1 else None
+        self._sharding = Sharding(processes.count, settled.split_axes) if processes.count > 1 else None
         self._device = device
         if settled.weights_per_block > 1 and not device.reads_block_formats:
             warn(f"{device.name} has no kernels for quantised weights, so it holds their values as float32")
@@ -164,7 +164,7 @@ class Model(ABC, Generic[A]):
         self._checkpoint.save(folder, weights, **ties)
 
     def _with_stored_adapter(self, stored: StoredAdapter) -> Self:
-        stored.config.settings.allow_only("task_type", *self._ADAPTER_TASKS)
+        stored.settings.allow_only("task_type", *self._ADAPTER_TASKS)
         return self._rebuilt(*attach_stored(stored, self._architecture, self._params))
 
     def _with_new_adapter(self, rank: int, alpha: float, targets: Sequence[str], seed: int) -> Self:

@@ -19,7 +19,7 @@ from einloom._storage.block_formats import BLOCK
 from einloom._storage.dtypes import FLOAT32
 from einloom._storage.layouts import Panels
 from einloom._storage.quantised_storage import QuantisedStorage
-from einloom._tensor.creation import adopt
+from einloom._tensor.borrowing import adopt
 from einloom.models._architecture.base import Architecture
 from einloom.models._quantising import Quantised, choose_formats, quantised_as
 

@@ -15,8 +15,7 @@ from einloom._backends.device import Prepared
 from einloom._engine.options import positive_count
 from einloom._errors import DTypeError
 from einloom._formats import file_names
-from einloom._formats.deferred import borrowed
-from einloom._tensor.creation import adopt
+from einloom._tensor.borrowing import adopt, borrowed
 from einloom._text.prompts import check_token_range
 from einloom._text.tokenizer import require_tokenizer
 from einloom.models._families.bert import Bert

@@ -7,9 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from einloom._compiler.partition.collectives import TOKEN, Threads, Transport
+from einloom._compiler.partition.collectives import TOKEN
 from einloom._compiler.partition.spread import Converter, Parts, Terms
 from einloom._distributed.job import job
+from einloom._distributed.process_group import OneProcess, ProcessGroup
 from einloom._errors import ShardingError
 from einloom._ir.builder import tracing
 from einloom._ir.extents import upper_bound
@@ -27,33 +28,33 @@ from einloom._transforms.jit import Jitted
 
 def all_reduce(parts: Sequence[Operand]) -> Tensor:
     """The sum of each shard's part. Under `mpiexec` a rank gives its own part alone, or a list of all of them."""
-    transport, values = _local("all_reduce", parts)
-    types = [type_ for own in transport.exchange("calls all_reduce", [x.type for x in values]) for type_ in own]
+    processes, values = _local("all_reduce", parts)
+    types = [type_ for own in processes.exchange("calls all_reduce", [x.type for x in values]) for type_ in own]
     if len(set(types)) > 1:
         raise shape_error(f"all_reduce: the parts must be alike, but they are {types}")
-    return _combined(transport, values, None)
+    return _combined(processes, values, None)
 
 
 def all_gather(parts: Sequence[Operand], axis: Axis = -1) -> Tensor:
     """Each shard's part, side by side. They may differ in length along `axis`. Under `mpiexec`, as `all_reduce`."""
-    transport, values = _local("all_gather", parts)
+    processes, values = _local("all_gather", parts)
     along = axis_of("all_gather", values[0], axis)
     activity = f"calls all_gather along axis {along}"
-    types = [type_ for own in transport.exchange(activity, [x.type for x in values]) for type_ in own]
+    types = [type_ for own in processes.exchange(activity, [x.type for x in values]) for type_ in own]
     if len({with_extent(type_, along, 0) for type_ in types}) > 1:
         raise shape_error(f"all_gather: the parts may differ only along axis {axis!r}, but they are {types}")
     if not all(isinstance(type_.shape[along], int) for type_ in types):
         raise ShardingError(f"all_gather: axis {axis!r} of {types} is dynamic, and so cannot be split")
-    return _combined(transport, values, Cut(along, tuple(upper_bound(type_.shape[along]) for type_ in types)))
+    return _combined(processes, values, Cut(along, tuple(upper_bound(type_.shape[along]) for type_ in types)))
 
 
-def _local(operation: str, parts: Sequence[Operand]) -> tuple[Transport, list[Value]]:
+def _local(operation: str, parts: Sequence[Operand]) -> tuple[ProcessGroup, list[Value]]:
     listed = [parts] if isinstance(parts, Tensor | np.ndarray) else list(parts)
     if not listed:
         raise ShardingError(f"{operation} needs a part for each shard, but got none")
     values, ranks = in_one_order(operation, listed), job()
     if ranks.count == 1 or (tracing() and len(values) == ranks.count):
-        return Threads(len(values)), values
+        return OneProcess(len(values)), values
     if len(values) not in (1, ranks.count) or tracing():
         raise ShardingError(
             f"{operation} got {len(values)} parts in a job of {ranks.count} ranks; "
@@ -62,16 +63,16 @@ def _local(operation: str, parts: Sequence[Operand]) -> tuple[Transport, list[Va
     return ranks, values if len(values) == 1 else [values[rank] for rank in ranks.local]
 
 
-def _combined(transport: Transport, values: Sequence[Value], cut: Cut | None) -> Tensor:
+def _combined(processes: ProcessGroup, values: Sequence[Value], cut: Cut | None) -> Tensor:
     parts = list(map(Tensor, values))
-    if not transport.is_distributed:
-        return _combine(transport, cut, parts)[0]
-    result: Tensor = transport.together("combines parts", lambda: _compiled()(transport, cut, parts)[0])
+    if not processes.is_distributed:
+        return _combine(processes, cut, parts)[0]
+    result: Tensor = processes.together("combines parts", lambda: _compiled()(processes, cut, parts)[0])
     return result
 
 
-def _combine(transport: Transport, cut: Cut | None, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    values, convert = [part._value for part in parts], Converter(transport, scalar(0, TOKEN.dtype))
+def _combine(processes: ProcessGroup, cut: Cut | None, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    values, convert = [part._value for part in parts], Converter(processes, scalar(0, TOKEN.dtype))
     if cut is None:
         terms = [ew.cast(value, dtypes.arithmetic(value.dtype)) for value in values]
         whole = convert.whole(Terms(addition(values[0].dtype), values[0].type, terms))

@@ -7,7 +7,7 @@ from typing import Literal
 
 import einloom as el
 from einloom import Tensor
-from einloom._distributed.job import transport_for
+from einloom._distributed.job import processes_for
 from einloom._ir.sharding import Sharding, split
 from einloom._tensor.tensor import Operand
 from einloom._tensor.values.operands import as_tensor, shape_error, show
@@ -38,7 +38,7 @@ class Layer:
         self.mode = mode
         self.out_features, self.in_features = matrix.shape
         spans = split(matrix.shape[mode == "row"], shards, remainder)
-        transport_for(len(spans))
+        processes_for(len(spans))
         self._names = matrix.names
         self._weight, self._bias = matrix.named(*_AXES), None if offsets is None else offsets.named(_AXES[0])
         sharding = Sharding(len(spans), {_AXES[mode == "row"]: 1}, remainder, gathers_results=True)

@@ -1,10 +1,10 @@
-"""A real model's plan, read off the partition pass's own analysis of its program."""
+"""How a real model is split, read off the partition pass's own analysis of its program."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import einloom as el
 from einloom._compiler.partition.axes import SplitAxes
@@ -24,52 +24,70 @@ from einloom.models._families.registry import read_architecture
 from einloom.models._families.vit import Vit
 from einloom.models._params import WEIGHT_DTYPES
 from einloom.models._quantising import check_format, choose_formats, quantised_as
-from einloom.parallel._plan import Plan
 
 
-class ModelPlan(Plan):
-    """Also has, with an entry for each shard, the bytes of its `weights` and of its `kv_cache_per_token`.
+class SplitLayer(NamedTuple):
+    role: str
+    mode: str  # "column" or "row"
+    axis: str
+    sizes: tuple[int, ...]  # the shards' extents along it
 
-    `parts` gives each layer's split axis and the shards' extents along it.
-    """
 
-    def __init__(self, source: str | os.PathLike[str], shards: int, quantize: str | None) -> None:
-        super().__init__(shards)
-        check_format(quantize)
-        config, file = open_config(source)
-        architecture, key = read_architecture(config), "dtype" if "dtype" in config else "torch_dtype"
-        config.allow_only(key, *WEIGHT_DTYPES)
-        stored = file.map_weights() if file else {}
-        formats = choose_formats(architecture, quantize, stored)
-        architecture = quantised_as(architecture, formats)
-        shapes, usual = dict(architecture.param_shapes()), config.text(key, "float32")
-        held_as = dict.fromkeys(shapes, usual) | {name: stored[name].dtype.name for name in shapes if name in stored}
-        held_as |= {name: how.format for name, how in formats.items()}
-        self.dtype = " and ".join(sorted({held_as[name] for name, axes in shapes.items() if len(axes) > 1}))
-        self.context_length = architecture.context_length
+class ModelSplit(NamedTuple):
+    dtype: str  # of the matrices
+    context_length: int
+    weights: tuple[int, ...]  # the bytes in each shard
+    kv_cache_per_token: tuple[int, ...]
+    layers: list[SplitLayer]
 
-        graph, cached = _trace(architecture, {name: el.spec("float32", **axes) for name, axes in shapes.items()})
-        axes = SplitAxes(graph, Sharding(self.shards, architecture.split_axes))
-        weights = dict(zip(sorted(shapes), graph.inputs))
 
-        def held(values: list[tuple[Value, str]]) -> tuple[int, ...]:
-            each = [self._bytes(value, format_, axes.cut(value)) for value, format_ in values]
-            return tuple(sum(sizes[shard] for sizes in each) for shard in range(self.shards))
+def split_model(source: str | os.PathLike[str], shards: int, quantize: str | None) -> ModelSplit:
+    architecture, held_as = _read_formats(source, quantize)
+    shapes = dict(architecture.param_shapes())
+    graph, cached = _trace(architecture, {name: el.spec("float32", **axes) for name, axes in shapes.items()})
+    axes = SplitAxes(graph, Sharding(shards, architecture.split_axes))
+    weights = dict(zip(sorted(shapes), graph.inputs))
 
-        self.weights = held([(value, held_as[name]) for name, value in weights.items()])
-        self.kv_cache_per_token = held([(value, value.dtype.name) for value in cached])
-        self.parts: dict[str, tuple[str, tuple[int, ...]]] = {}
-        for layer in architecture.matrices():
-            name = f"{layer.name}.weight"
-            weight = weights[architecture.aliases.get(name, name)]
-            if (cut := axes.cut(weight)) and weight.names:
-                self.add(layer.role, "column" if weight.names[cut.axis] in layer.outputs else "row")
-                self.parts[layer.role] = weight.names[cut.axis], cut.sizes
+    def bytes_in_each_shard(values: list[tuple[Value, str]]) -> tuple[int, ...]:
+        each = [_bytes(value, format_, axes.cut(value), shards) for value, format_ in values]
+        return tuple(sum(sizes[shard] for sizes in each) for shard in range(shards))
 
-    def _bytes(self, value: Value, format_: str, cut: Cut | None) -> list[int]:
-        count = largest_size(value.shape)
-        whole = count // BLOCK * block_bytes(format_) if format_ in WORDS else count * as_dtype(format_).itemsize
-        return [whole] * self.shards if cut is None else [whole * size // sum(cut.sizes) for size in cut.sizes]
+    layers = []
+    for layer in architecture.matrices():
+        name = f"{layer.name}.weight"
+        weight = weights[architecture.aliases.get(name, name)]
+        if (cut := axes.cut(weight)) and weight.names:
+            axis = weight.names[cut.axis]
+            layers.append(SplitLayer(layer.role, "column" if axis in layer.outputs else "row", axis, cut.sizes))
+    matrix_formats = {held_as[name] for name, shape in shapes.items() if len(shape) > 1}
+    return ModelSplit(
+        dtype=" and ".join(sorted(matrix_formats)),
+        context_length=architecture.context_length,
+        weights=bytes_in_each_shard([(value, held_as[name]) for name, value in weights.items()]),
+        kv_cache_per_token=bytes_in_each_shard([(value, value.dtype.name) for value in cached]),
+        layers=layers,
+    )
+
+
+def _read_formats(source: str | os.PathLike[str], quantize: str | None) -> tuple[Architecture, dict[str, str]]:
+    """The architecture, and the dtype or block format in which loading would hold each parameter."""
+    check_format(quantize)
+    config, file = open_config(source)
+    architecture = read_architecture(config)
+    key = "dtype" if "dtype" in config else "torch_dtype"
+    config.allow_only(key, *WEIGHT_DTYPES)
+    stored = file.map_weights() if file else {}
+    formats = choose_formats(architecture, quantize, stored)
+    architecture = quantised_as(architecture, formats)
+    usual = config.text(key, "float32")
+    held_as = {name: stored[name].dtype.name if name in stored else usual for name, _ in architecture.param_shapes()}
+    return architecture, held_as | {name: how.format for name, how in formats.items()}
+
+
+def _bytes(value: Value, format_: str, cut: Cut | None, shards: int) -> list[int]:
+    count = largest_size(value.shape)
+    whole = count // BLOCK * block_bytes(format_) if format_ in WORDS else count * as_dtype(format_).itemsize
+    return [whole] * shards if cut is None else [whole * size // sum(cut.sizes) for size in cut.sizes]
 
 
 def _trace(architecture: Architecture, params: dict[str, Any]) -> tuple[Graph, Sequence[Value]]:

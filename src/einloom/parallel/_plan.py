@@ -6,14 +6,11 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from einloom._errors import ShardingError
 from einloom._ir.sharding import shard_count
 from einloom._storage.dtypes import as_dtype
-
-if TYPE_CHECKING:
-    from einloom.parallel._model_plan import ModelPlan
 
 _MODES = ("column", "row")
 _BLOCK = {
@@ -50,8 +47,6 @@ class Plan(Mapping[str, Entry]):
     @staticmethod
     def for_model(source: str | os.PathLike[str], shards: int, quantize: str | None = None) -> ModelPlan:
         """The plan that `el.models.load(source, quantize, shards=shards)` runs, from the config alone."""
-        from einloom.parallel._model_plan import ModelPlan
-
         return ModelPlan(source, shards, quantize)
 
     def add(self, name: str, mode: str) -> Plan:
@@ -78,6 +73,24 @@ class Plan(Mapping[str, Entry]):
 
     def __repr__(self) -> str:
         return f"<plan of {len(self)} layers in {self.shards} shards>"
+
+
+class ModelPlan(Plan):
+    """Also has, with an entry for each shard, the bytes of its `weights` and of its `kv_cache_per_token`.
+
+    `parts` gives each layer's split axis and the shards' extents along it.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], shards: int, quantize: str | None) -> None:
+        from einloom.parallel._model_plan import split_model  # it loads every family, which other plans do without
+
+        super().__init__(shards)
+        found = split_model(source, self.shards, quantize)
+        self.dtype, self.context_length = found.dtype, found.context_length
+        self.weights, self.kv_cache_per_token = found.weights, found.kv_cache_per_token
+        self.parts = {layer.role: (layer.axis, layer.sizes) for layer in found.layers}
+        for layer in found.layers:
+            self.add(layer.role, layer.mode)
 
 
 def _size(name: str, value: object) -> int:

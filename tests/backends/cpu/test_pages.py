@@ -5,7 +5,7 @@ import pytest
 
 import einloom as el
 from einloom._backends.cpu import pages
-from einloom._tensor.creation import adopt
+from einloom._tensor.borrowing import adopt
 from tests.support.compiled import assert_close, whole_numbers
 
 RNG = np.random.default_rng(0)

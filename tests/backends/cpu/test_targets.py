@@ -10,7 +10,7 @@ from einloom._backends.cpu.kernels.generators import kernel_text
 from einloom._backends.cpu.kernels.scheduler import scheduler_text
 from einloom._backends.cpu.runtime.native import compile_object
 from einloom._backends.cpu.target import describe_cpu
-from einloom._compiler.pipeline import Lowered, for_kernels
+from einloom._compiler import pipeline
 from einloom._storage.layouts import Panels
 
 
@@ -21,8 +21,8 @@ def test_every_kind_of_kernel_compiles_for_aarch64():
 
     target = describe_cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ())
     graph = el.trace(el.grad(loss), el.spec("float32", (40, 20)), el.spec("float16", (20, 30)))._graph
-    lowered = Lowered(for_kernels(graph), target.panel_width)
-    kernels = {step.work for step in lowered.plan([None] * len(lowered.inputs), ()).steps}
+    fused = pipeline.fuse(pipeline.optimise(graph), target.panel_width)
+    kernels = {step.work for step in pipeline.plan(fused, [None] * len(fused.inputs), ()).steps}
     for text in [scheduler_text(target), *[kernel_text(kernel, target) for kernel in kernels]]:
         assert int.from_bytes(compile_object(text, target)[18:20], "little") == 183  # ELF's EM_AARCH64
 
@@ -32,7 +32,8 @@ def test_integer_products_compile_to_neon_s_dot_product(format_):
     target = describe_cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ("dotprod",))
     graph = el.trace(lambda x, w: x @ w.T, el.spec("float32", (40, 64)), el.spec("float32", (30, 64)))._graph
     layout = Panels(30, 64, target.panel_width(np.dtype("float32")), True, format_)
-    (step,) = Lowered(for_kernels(graph), target.panel_width).plan([None, layout], ()).steps
+    fused = pipeline.fuse(pipeline.optimise(graph), target.panel_width)
+    (step,) = pipeline.plan(fused, [None, layout], ()).steps
     text = kernel_text(step.work, target)
     assert "neon.sdot" in text and compile_object(text, target)
 

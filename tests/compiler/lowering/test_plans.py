@@ -6,13 +6,12 @@ import pytest
 import einloom as el
 from einloom import nn
 from einloom._backends.cpu.target import host_target
-from einloom._compiler.pipeline import Lowered, for_kernels
+from einloom._compiler import pipeline
 
 
 def lowered(f, *shapes):
-    return Lowered(
-        for_kernels(el.trace(f, *[el.spec("float32", shape) for shape in shapes])._graph), host_target().panel_width
-    )
+    graph = el.trace(f, *[el.spec("float32", shape) for shape in shapes])._graph
+    return pipeline.fuse(pipeline.optimise(graph), host_target().panel_width)
 
 
 def operations(f, *shapes):
@@ -21,7 +20,7 @@ def operations(f, *shapes):
 
 def steps(f, *shapes, donated=()):
     program = lowered(f, *shapes)
-    return program.plan([None] * len(program.inputs), donated).steps
+    return pipeline.plan(program, [None] * len(program.inputs), donated).steps
 
 
 def kinds(f, *shapes, **options):
@@ -65,7 +64,7 @@ def test_a_gated_layer_is_one_kernel_with_its_bias_and_residual():
     assert kinds(f, (8, 32), (32, 32), (32, 32), (32,)) == ["Product"]
 
 
-def test_independent_products_share_a_stage():
+def test_independent_products_share_a_wave():
     planned = steps(lambda x, a, b: (x @ a, x @ b), (8, 32), (32, 32), (32, 64))
     assert [step.waits for step in planned] == [True, False]
 

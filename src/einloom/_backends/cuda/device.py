@@ -18,8 +18,8 @@ from einloom._backends.cuda.runtime.memory import CudaMemory
 from einloom._backends.cuda.runtime.section import CudaSection
 from einloom._backends.cuda.runtime.stream import Stream
 from einloom._backends.residency import Allocation, Resident
+from einloom._compiler import pipeline
 from einloom._compiler.lowering.kernels import Argument, Ref
-from einloom._compiler.pipeline import for_kernels
 from einloom._control.custom import CustomOp
 from einloom._control.scan import Scan
 from einloom._ir.extents import Symbol, contiguous_strides
@@ -39,7 +39,7 @@ class CudaDevice(CudaMemory, Accelerator):
         return {"cuda": ", ".join(f"cuda:{number} is {name}" for number, name in enumerate(gpu_names()))}
 
     def optimise(self, graph: Graph) -> Graph:
-        return for_kernels(graph)
+        return pipeline.optimise(graph)
 
     def runs(self, operation: Operation) -> bool:
         if isinstance(primitive := operation.primitive, Scan):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from einloom._backends.mlx.elementwise import Lazy, number
-from einloom._compiler.chunked_loss import chunk_losses
+from einloom._compiler import pipeline
 from einloom._compiler.lowering.legalize import legalize
 from einloom._ir.builder import context, emit
 from einloom._ir.extents import lower_bound
@@ -21,7 +21,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import Attention
 from einloom._ops.layers import Normalize, Rope
-from einloom._passes.simplify import simplify, uniform_value
+from einloom._passes.simplify import uniform_value
 from einloom._storage.dtypes import FLOAT32, INT32, INTEGERS
 
 Producers = Mapping[Value, Operation]
@@ -40,9 +40,11 @@ class RopeAt(Primitive):
 
 
 def for_mlx(graph: Graph) -> Graph:
-    return simplify(
-        chunk_losses(graph), lambda composite: isinstance(composite, Attention | Normalize | Rope), _rewrite
-    )
+    return pipeline.optimise(graph, _has_fast_kernel, _rewrite)
+
+
+def _has_fast_kernel(composite: Composite) -> bool:
+    return isinstance(composite, Attention | Normalize | Rope)
 
 
 def _rewrite(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:

@@ -1,1 +1,1 @@
-"""From a graph to a plan: kernels, in stages, over one arena."""
+"""From a graph to a plan: kernels, in waves, over one arena."""

@@ -55,12 +55,12 @@ def elementwise_reads(node: Node) -> Sequence[Access]:
     return node.reads if isinstance(node.primitive, Pointwise | Reduce) else ()
 
 
-def fuse(region: Region) -> list[Group]:
+def group_nodes(region: Region) -> list[Group]:
     """The region's kernels, in an order in which they can run."""
     groups = _Fuser(region).groups()
     for group in groups:
         if isinstance(loop := group.nodes[0].primitive, Repeat):
-            group.body = fuse(loop.body)
+            group.body = group_nodes(loop.body)
     return groups
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from einloom._compiler.lowering.access import Access, Buffer
 from einloom._compiler.lowering.dataflow import Node, Product
@@ -19,6 +19,16 @@ _FEW_ROWS = 96
 _SMALLEST_PACKED = 1 << 12
 
 
+PanelWidth: TypeAlias = Callable[[DType], int]  # for products with results of that dtype
+
+
+class Packing(NamedTuple):
+    """Which of a program's buffers are in panels."""
+
+    packed: Mapping[Buffer, Panels]
+    panel_width: PanelWidth
+
+
 class Paneled(NamedTuple):
     """Along `axis`, element `i` is at `i // width * stride + i % width`; the other axes are strided as usual.
 
@@ -31,7 +41,7 @@ class Paneled(NamedTuple):
     format: str | None
 
 
-def in_panels(node: Node, position: int, layout: Panels, panel_width: Callable[[DType], int]) -> Paneled | None:
+def in_panels(node: Node, position: int, layout: Panels, panel_width: PanelWidth) -> Paneled | None:
     """How the node reads an operand that is stored in `layout`, or None if it cannot."""
     access = node.reads[position]
     rank = len(access.shape)
@@ -69,8 +79,8 @@ def in_panels(node: Node, position: int, layout: Panels, panel_width: Callable[[
 class LayoutChooser:
     """Knows every read of every buffer in a program."""
 
-    def __init__(self, groups: Sequence[Group], panel_width: Callable[[DType], int]) -> None:
-        self._panel_width = panel_width
+    def __init__(self, groups: Sequence[Group], panel_width: PanelWidth | None) -> None:
+        self.panel_width: PanelWidth = panel_width or (lambda _: 1)
         self._reads: dict[Buffer, list[tuple[Node, int]]] = {}
         for node, position, access in _all_reads(groups):
             if isinstance(access.source, Buffer):
@@ -84,21 +94,21 @@ class LayoutChooser:
         reads = self._reads.get(buffer, [])
         layout = current
         if layout is not None and layout.width == 1:  # quantised rows
-            layout = layout._replace(width=self._panel_width(FLOAT32))
+            layout = layout._replace(width=self.panel_width(FLOAT32))
         if layout is None and may_repack:
             # A weight that is also read transposed is being trained through, and may be a new one each call.
             products = [read for read in reads if isinstance(read[0].primitive, Product)]
             wanted = {self._natural(buffer, *read) for read in products}
             few_rows = any(lower_bound(node.reads[0].shape[-2]) <= _FEW_ROWS for node, _ in products)
             layout = wanted.pop() if len(wanted) == 1 and few_rows else None
-        readable = layout and all(in_panels(node, position, layout, self._panel_width) for node, position in reads)
+        readable = layout and all(in_panels(node, position, layout, self.panel_width) for node, position in reads)
         return layout if readable else None
 
     def _natural(self, buffer: Buffer, node: Node, position: int) -> Panels | None:
         size = buffer.size
         if position != 1 or not isinstance(size, int) or size < _SMALLEST_PACKED:
             return None
-        width, paired = self._panel_width(node.writes[0].dtype), buffer.dtype == BFLOAT16
+        width, paired = self.panel_width(node.writes[0].dtype), buffer.dtype == BFLOAT16
         match node.reads[1].strides[-2:]:
             case (1, int(depth)) if depth > 1 and size % depth == 0 and size // depth >= width:
                 return Panels(size // depth, depth, width, outputs_first=True, paired=paired)

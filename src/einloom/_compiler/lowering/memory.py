@@ -70,7 +70,7 @@ def share_memory(
     return kept
 
 
-def form_stages(steps: Sequence[Step], homes: Homes) -> None:
+def form_waves(steps: Sequence[Step], homes: Homes) -> None:
     """Clear `waits` on each step that is independent of those since the last barrier."""
     read: set[Buffer] = set()
     written: dict[Buffer, Buffer] = {}
@@ -86,7 +86,7 @@ def form_stages(steps: Sequence[Step], homes: Homes) -> None:
         written |= writes
         after_loop = isinstance(step.work, Loop)
         if isinstance(step.work, Loop):
-            form_stages(step.work.steps, homes)
+            form_waves(step.work.steps, homes)
 
 
 def in_order(steps: Sequence[Step]) -> Iterator[Step]:
@@ -106,10 +106,10 @@ def assign_slots(
     """
     first, last = _lifetimes(steps, homes)
     events = sorted(
-        (stage, ends, i, home)
+        (wave, ends, i, home)
         for i, home in enumerate(first)
         if home not in outside
-        for stage, ends in ((first[home], False), (last[home], True))
+        for wave, ends in ((first[home], False), (last[home], True))
     )
     slots: dict[Buffer, int] = {}
     sizes: list[set[Extent]] = []
@@ -135,16 +135,16 @@ def _lifetimes(steps: Sequence[Step], homes: Homes) -> tuple[dict[Buffer, int], 
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
 
-    def walk(steps: Sequence[Step], stage: int) -> int:
+    def walk(steps: Sequence[Step], wave: int) -> int:
         for step in steps:
-            stage += step.waits
+            wave += step.waits
             used = [homes.of(argument) for argument in step.arguments if isinstance(argument, Buffer)]
             for home in used:
-                first.setdefault(home, stage)
+                first.setdefault(home, wave)
             if isinstance(step.work, Loop):
-                stage = walk(step.work.steps, stage)  # what a loop uses from outside lives through all of it
-            last.update(dict.fromkeys(used, stage))
-        return stage
+                wave = walk(step.work.steps, wave)  # what a loop uses from outside lives through all of it
+            last.update(dict.fromkeys(used, wave))
+        return wave
 
     walk(steps, 0)
     return first, last

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ from einloom._compiler.lowering.access import Access, Buffer, Literal, mergeable
 from einloom._compiler.lowering.dataflow import AttentionInParts, Copy, MergeParts, Node, Product
 from einloom._compiler.lowering.fusion import Group, elementwise_reads
 from einloom._compiler.lowering.kernels import Argument, Kernel, Ref, Size, Term
-from einloom._compiler.lowering.layouts import Paneled, in_panels
+from einloom._compiler.lowering.layouts import Packing, Paneled, in_panels
 from einloom._ir.extents import Extent, Shape, upper_bound
 from einloom._ir.primitive import Primitive
 from einloom._ops.attention import AttentionFamily, AttentionGradient
@@ -21,8 +21,7 @@ from einloom._ops.mpi import MpiCall
 from einloom._ops.reducing import Reduce
 from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
-from einloom._storage.dtypes import BFLOAT16, DType
-from einloom._storage.layouts import Panels
+from einloom._storage.dtypes import BFLOAT16
 
 StepArgument: TypeAlias = Buffer | Extent | CheckIndex
 
@@ -52,14 +51,9 @@ class Step:
     waits: bool = True  # for all earlier steps; otherwise it may run beside the one before it
 
 
-class Layouts(NamedTuple):
-    packed: Mapping[Buffer, Panels]
-    panel_width: Callable[[DType], int]
-
-
-def describe(group: Group, layouts: Layouts) -> Step:
+def describe(group: Group, packing: Packing) -> Step:
     first = group.nodes[0]
-    writer = _Writer(group, layouts)
+    writer = _Writer(group, packing)
     work: Kernel | HostCall
     if group.shape is not None:
         work = writer.product_kernel() if group.products() else writer.loop_kernel()
@@ -100,8 +94,8 @@ def _by_query(access: Access, shared: int, queries: int) -> Access:
 
 
 class _Writer:
-    def __init__(self, group: Group, layouts: Layouts) -> None:
-        self._group, self._layouts = group, layouts
+    def __init__(self, group: Group, packing: Packing) -> None:
+        self._group, self._packing = group, packing
         self.arguments: list[StepArgument] = []
         self.computed: dict[object, int] = {}  # the term that holds each buffer made inside the kernel
         self._terms: dict[Term, int] = {}
@@ -128,8 +122,8 @@ class _Writer:
         return Ref(base, self._offset(access.offset), access.buffer.dtype, self._sizes(access.strides), panel_axis)
 
     def _paneled(self, node: Node, position: int) -> Paneled | None:
-        layout = self._layouts.packed.get(node.reads[position].buffer)
-        return layout and in_panels(node, position, layout, self._layouts.panel_width)
+        layout = self._packing.packed.get(node.reads[position].buffer)
+        return layout and in_panels(node, position, layout, self._packing.panel_width)
 
     def _in_loop(self, access: Access, per_row: bool) -> Access:
         """`access` with one stride for each loop of the kernel."""
@@ -205,7 +199,7 @@ class _Writer:
         group = self._group
         assert group.shape is not None
         # A trial run finds every access, from which follow the axes that can merge and the one to vectorise.
-        trial = _Writer(group, self._layouts)
+        trial = _Writer(group, self._packing)
         trial._body()
         layouts = [access.strides for access, _ in trial._spread]
         walked = [access.strides for access, per_row in trial._spread if not per_row and access.source is not None]

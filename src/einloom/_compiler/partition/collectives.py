@@ -1,4 +1,4 @@
-"""All-reduce and all-gather, and the interface that threads and MPI share.
+"""All-reduce and all-gather as operations, and how a transport spells them.
 
 Each collective takes a token from the one before it. Ranks compile different programs, and the chain is what makes
 all of them keep every collective, in one order.
@@ -7,22 +7,19 @@ all of them keep every collective, in one order.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any
 
 from einloom._ir.primitive import Composite
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import concat, with_extent
-from einloom._storage.dtypes import INT64, Array
+from einloom._storage.dtypes import INT64
 from einloom._storage.layouts import Cut
 
-T = TypeVar("T")
 TOKEN = TensorType(INT64, ())
 
 
@@ -32,40 +29,15 @@ class Transport(ABC):
     count: int
     local: range
 
-    @property
-    def is_distributed(self) -> bool:
-        return len(self.local) < self.count
-
-    @property
-    def leads(self) -> bool:
-        """Whether this is the process that samples, prints and writes files."""
-        return 0 in self.local
-
     @abstractmethod
     def emit_all_reduce(self, token: Value, parts: Sequence[Value]) -> tuple[Value, Value]: ...
 
     @abstractmethod
     def emit_all_gather(self, token: Value, parts: Sequence[Value], cut: Cut) -> tuple[Value, Value]: ...
 
-    @abstractmethod
-    def gather(self, parts: Sequence[Array], cut: Cut) -> Array:
-        """An all-gather now, outside any program."""
-
-    @abstractmethod
-    def agree(self, activity: str) -> None:
-        """Raise in every process unless all of them give the same description."""
-
-    @abstractmethod
-    def together(self, activity: str, work: Callable[[], T]) -> T:
-        """Do work that has collectives in it. If it raises in one process, it does in all."""
-
-    @abstractmethod
-    def exchange(self, activity: str, item: T) -> list[T]:
-        """Each process's item."""
-
 
 class Threads(Transport):
-    """All shards in one program. Their kernels share a stage, so the worker threads run them side by side."""
+    """All shards in one program. Their kernels share a wave, so the worker threads run them side by side."""
 
     def __init__(self, count: int) -> None:
         self.count, self.local = count, range(count)
@@ -75,18 +47,6 @@ class Threads(Transport):
 
     def emit_all_gather(self, token: Value, parts: Sequence[Value], cut: Cut) -> tuple[Value, Value]:
         return token, concat(parts, cut.axis)
-
-    def gather(self, parts: Sequence[Array], cut: Cut) -> Array:
-        return np.concatenate(parts, cut.axis)
-
-    def agree(self, activity: str) -> None:
-        pass
-
-    def together(self, activity: str, work: Callable[[], T]) -> T:
-        return work()
-
-    def exchange(self, activity: str, item: T) -> list[T]:
-        return [item]
 
 
 @dataclass(frozen=True)

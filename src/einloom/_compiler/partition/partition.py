@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from einloom._compiler.chunked_loss import chunk_losses
 from einloom._compiler.partition.axes import SplitAxes
 from einloom._compiler.partition.collectives import TOKEN, Transport
 from einloom._compiler.partition.shortcuts import without_collective
@@ -39,7 +38,6 @@ class Partitioned(NamedTuple):
 
 
 def partition(graph: Graph, sharding: Sharding, transport: Transport) -> Partitioned:
-    graph = chunk_losses(graph, sharding).pruned()
     axes = SplitAxes(graph, sharding)
     if sharding.checks_names:
         _check_names(set(sharding.granules), axes.names)

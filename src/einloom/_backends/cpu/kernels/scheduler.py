@@ -1,7 +1,7 @@
 """The native code that runs a table of steps on any number of threads.
 
 All tasks of a run are numbered in order, and each thread draws the next number from one counter. A task starts once
-every task before its stage is done, and a thread waits for that before it draws. So nobody waits for a thread as
+every task before its wave is done, and a thread waits for that before it draws. So nobody waits for a thread as
 such, only for work that has begun, and a worker that is asleep or descheduled costs nothing but its absence.
 
 Once the frame's error record is set, each thread finishes its task and leaves. If other processes wait for the job,
@@ -58,7 +58,7 @@ class Board(IntEnum):
 class _Cursor(IntEnum):
     TICKET = 0  # the task that this thread holds
     FIRST = 1  # the first task of the step that it is looking at
-    STAGE = 2  # the first task of that step's stage
+    WAVE = 2  # the first task of that step's wave
 
 
 class _Words:
@@ -128,7 +128,7 @@ def _take_tasks(
 ) -> None:
     first = cursor.get(_Cursor.FIRST)
     for _ in code.when(entry.get(Entry.WAITS).differs(0)):
-        cursor.set(_Cursor.STAGE, first)
+        cursor.set(_Cursor.WAVE, first)
 
     def has_tasks() -> Val:
         ticket = cursor.get(_Cursor.TICKET)
@@ -136,7 +136,7 @@ def _take_tasks(
         return left
 
     for _ in code.repeat_while(lambda: has_tasks() & _goes_on(job)):
-        _wait_while(code, lambda _: (job.observe(Job.DONE) < cursor.get(_Cursor.STAGE)) & _goes_on(job))
+        _wait_while(code, lambda _: (job.observe(Job.DONE) < cursor.get(_Cursor.WAVE)) & _goes_on(job))
         for _ in code.when((cursor.get(_Cursor.TICKET) < 0) & has_tasks()):
             cursor.set(_Cursor.TICKET, job.add(Job.NEXT, 1))  # of a later step, if another thread was quicker
         task = cursor.get(_Cursor.TICKET) - first
@@ -154,7 +154,7 @@ def _take_part(code: Code, job: _Words, thread: Index) -> Val:
     cursor = _Words(code.allocate(f"[{len(_Cursor)} x i64]"))
     cursor.set(_Cursor.TICKET, _NO_TICKET)
     cursor.set(_Cursor.FIRST, 0)
-    cursor.set(_Cursor.STAGE, 0)
+    cursor.set(_Cursor.WAVE, 0)
     scratch = code.offset(job.get(Job.SCRATCH, PTR), "i8", job.get(Job.SCRATCH_BYTES) * thread)
     code.run("walk", [job.address, cursor.address, code.index(0), job.get(Job.STEPS), scratch], declare=False)
     return cursor.get(_Cursor.FIRST)

@@ -34,7 +34,7 @@ class Profile(NamedTuple):
 
 def profile(call: CpuCall) -> Profile:
     """Medians of several runs. The call must give the same results when it runs again."""
-    steps, sizing = call.variant.schedule.plan.steps, call.workspace.sizing
+    steps, sizing = call.variant.table.plan.steps, call.workspace.sizing
     assert sizing is not None
     lengths = [len(list(in_order([step]))) for step in steps]
     wholes, rounds = [], []

@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 from einloom._backends.cpu.runtime.packing import repack
 from einloom._backends.cpu.runtime.pool import pool_of
-from einloom._backends.cpu.runtime.step_table import Schedule, Sizing
+from einloom._backends.cpu.runtime.step_table import Sizing, StepTable
 from einloom._backends.cpu.runtime.workspace import Workspace
 from einloom._backends.cpu.target import host_target
-from einloom._compiler.pipeline import Lowered, for_kernels
+from einloom._compiler import pipeline
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType, bind_type
@@ -26,10 +26,10 @@ Layouts: TypeAlias = tuple[Panels | None, ...]
 class _Variant:
     """The program for one choice of layouts."""
 
-    def __init__(self, graph: Graph, schedule: Schedule) -> None:
-        self.graph, self.schedule = graph, schedule
+    def __init__(self, graph: Graph, table: StepTable) -> None:
+        self.graph, self.table = graph, table
         self.idle: list[Workspace] = []  # one for each thread that has called it at the same time
-        plan = schedule.plan
+        plan = table.plan
         positions = {buffer: i for i, buffer in enumerate(plan.inputs)}
         self.reused = [positions.get(plan.homes.of(output)) for output in plan.outputs]
         # A donated argument may also hold intermediate results only.
@@ -54,27 +54,27 @@ class CpuCall:
 class CpuProgram:
     def __init__(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], threads: int) -> None:
         self._target, self._pool = host_target(), pool_of(threads)
-        self._lowered = Lowered(for_kernels(graph), self._target.panel_width)
+        self._fused = pipeline.fuse(pipeline.optimise(graph), self._target.panel_width)
         self._symbols, self._donated = symbols, donated
         self._output_types = types_of(graph.outputs)
-        self._constants = [buffer.constant.stored() for buffer in self._lowered.constants if buffer.constant]
+        self._constants = [buffer.constant.stored() for buffer in self._fused.constants if buffer.constant]
         self._choices: dict[tuple[Panels | bool, ...], tuple[Layouts, _Variant | None]] = {}
         self._variants: dict[Layouts, _Variant] = {}
         self._bound_types: tuple[Sizing | None, list[TensorType]] = None, []
 
     def _variant(self, layouts: Layouts) -> _Variant:
         if layouts not in self._variants:
-            plan = self._lowered.plan(layouts, self._donated)
+            plan = pipeline.plan(self._fused, layouts, self._donated)
             self._variants[layouts] = _Variant(
-                self._lowered.graph, Schedule(plan, self._target, self._pool, self._symbols)
+                self._fused.graph, StepTable(plan, self._target, self._pool, self._symbols)
             )
         return self._variants[layouts]
 
     def _layouts(self, states: Sequence[Panels | bool]) -> Layouts:
         """A state is the layout that an argument has, or else whether it may be given one."""
         layouts = [
-            self._lowered.layouts.choose(buffer, None if isinstance(state, bool) else state, state is True)
-            for buffer, state in zip(self._lowered.inputs, states)
+            self._fused.layouts.choose(buffer, None if isinstance(state, bool) else state, state is True)
+            for buffer, state in zip(self._fused.inputs, states)
         ]
         for position in self._donated:
             layouts[position] = None
@@ -82,11 +82,9 @@ class CpuProgram:
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         """This compiles the variant that borrowed arrays get."""
-        states = [False] * (len(self._lowered.inputs) - len(self._constants))
+        states = [False] * (len(self._fused.arguments))
         return (
-            self._variant(self._layouts([*states, *self._gather(self._constants)[1]]))
-            .schedule.sizing(extents)
-            .arena_bytes
+            self._variant(self._layouts([*states, *self._gather(self._constants)[1]])).table.sizing(extents).arena_bytes
         )
 
     def _gather(self, sources: Sequence[Source]) -> tuple[list[HostBytes], tuple[Panels | bool, ...]]:
@@ -119,7 +117,7 @@ class CpuProgram:
     def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> CpuCall:
         sources = [*arguments, *self._constants]
         variant, blocks = self._arrange(sources)
-        sizing = variant.schedule.sizing(extents)
+        sizing = variant.table.sizing(extents)
         for position in variant.overwritten:
             source = sources[position]
             if not (isinstance(source, Storage) and source.exclusive):
@@ -137,7 +135,7 @@ class CpuProgram:
         try:
             workspace = variant.idle.pop()
         except IndexError:
-            workspace = Workspace(variant.schedule)
+            workspace = Workspace(variant.table)
         workspace.prepare(sizing, [block.address for block in blocks])
         return CpuCall(variant, workspace, blocks, results)
 

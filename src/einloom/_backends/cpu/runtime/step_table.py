@@ -1,7 +1,7 @@
 """A plan as the table that the native scheduler walks.
 
 A frame's words: the error record, the addresses of the inputs, of the new outputs and of the arena's slots, then
-extents and task counts. The table only holds positions in the frame, so one table serves all extents.
+extents and task counts. It only holds positions in the frame, so one table serves all extents.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.kernels import CollectiveKernel, Kernel, Size
 from einloom._compiler.lowering.memory import in_order
+from einloom._compiler.lowering.plan import StepPlan
 from einloom._compiler.lowering.steps import HostCall, Loop, Step, StepArgument
-from einloom._compiler.pipeline import Plan
 from einloom._ir.extents import Binding, Extent, Symbol, evaluate
 from einloom._ops.elementwise import CheckIndex
 from einloom._storage.allocation import address_of, aligned, too_large
@@ -58,8 +58,8 @@ class Sizing(NamedTuple):
     long: bool
 
 
-class Schedule:
-    def __init__(self, plan: Plan, target: Target, pool: Pool, symbols: Sequence[Symbol] = ()) -> None:
+class StepTable:
+    def __init__(self, plan: StepPlan, target: Target, pool: Pool, symbols: Sequence[Symbol] = ()) -> None:
         self.plan, self.pool = plan, pool
         self._target = target
         inputs = set(plan.inputs)
@@ -92,9 +92,9 @@ class Schedule:
         self._libraries = {kernel: load_kernel(kernel, self._target) for kernel in kernels}
         slots = [[] if isinstance(step.work, Loop) else list(map(self._word, step.arguments)) for step in steps]
         self._slots = np.array([word for words in slots for word in words], INT64)
-        self.table = np.zeros((len(steps), Entry.WORDS), INT64)
+        self.entries = np.zeros((len(steps), Entry.WORDS), INT64)
         address = address_of(self._slots)
-        for row, step, words, times in zip(self.table, steps, slots, _repetitions(self.plan.steps, 1)):
+        for row, step, words, times in zip(self.entries, steps, slots, _repetitions(self.plan.steps, 1)):
             row[:] = *self._entry(step, address, words, times), isinstance(step.work, CollectiveKernel)
             address += len(words) * INT64.itemsize
 
@@ -117,17 +117,17 @@ def _repetitions(steps: Sequence[Step], times: Extent) -> Iterator[Extent]:
 
 
 class _Sizer:
-    """Apart from the schedule, so that its cache forms no cycle and an executable's memory goes when it does."""
+    """Apart from the table, so that its cache forms no cycle and an executable's memory goes when it does."""
 
     def __init__(
         self,
-        schedule: Schedule,
+        table: StepTable,
         target: Target,
         symbols: Sequence[Symbol],
         numbers: list[Extent | _Work],
         runs: dict[Extent | _Work, Extent],
     ) -> None:
-        self._slot_sizes, self._threads = schedule.plan.slot_sizes, schedule.pool.threads
+        self._slot_sizes, self._threads = table.plan.slot_sizes, table.pool.threads
         self._target, self._symbols, self._numbers, self._runs = target, symbols, numbers, runs
 
     def __call__(self, extents: tuple[int, ...]) -> Sizing:

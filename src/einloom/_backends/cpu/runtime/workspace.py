@@ -1,4 +1,4 @@
-"""One run of a schedule: the memory that it needs, and how it starts, fails and is interrupted."""
+"""One run of a step table: the memory that it needs, and how it starts, fails and is interrupted."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from einloom._backends.cpu.kernels.calling import ERROR_WORDS
 from einloom._backends.cpu.kernels.scheduler import Entry, Job
 from einloom._backends.cpu.runtime.host_calls import HOST_FAILURE
-from einloom._backends.cpu.runtime.step_table import Schedule, Sizing
+from einloom._backends.cpu.runtime.step_table import Sizing, StepTable
 from einloom._ops.elementwise import CheckIndex
 from einloom._storage.allocation import ALIGNMENT, address_of, aligned, allocate_region
 from einloom._storage.dtypes import INT64
@@ -24,13 +24,13 @@ _SECONDS_BETWEEN_LOOKS = 0.05  # on Windows, a signal does not end a wait
 class Workspace:
     """The memory for one run at a time: a frame, an arena and each thread's scratch."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._pool, self._checks, self._host_calls = schedule.pool, schedule.checks, schedule.host_calls
-        self._first_slot, self._first_number = schedule.first_slot, schedule.first_number
+    def __init__(self, table: StepTable) -> None:
+        self._pool, self._checks, self._host_calls = table.pool, table.checks, table.host_calls
+        self._first_slot, self._first_number = table.first_slot, table.first_number
         self._job = (ctypes.c_int64 * Job.WORDS)()
         self._job_address = ctypes.addressof(self._job)
-        self._job[Job.TABLE], self._job[Job.STEPS] = address_of(schedule.table), len(schedule.table)
-        self._job[Job.AWAITED] = int(schedule.table[:, Entry.ALWAYS].any())
+        self._job[Job.TABLE], self._job[Job.STEPS] = address_of(table.entries), len(table.entries)
+        self._job[Job.AWAITED] = int(table.entries[:, Entry.ALWAYS].any())
         self._running = threading.Lock()
         self._memory = allocate_region(0, "")
         self.sizing: Sizing | None = None

@@ -19,11 +19,12 @@ from einloom._backends.cuda.runtime.memory import CudaMemory
 from einloom._backends.cuda.runtime.stream import Recording
 from einloom._backends.residency import Allocation
 from einloom._backends.sections import Outcome
+from einloom._compiler import pipeline
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.kernels import AttentionKernel, LoopKernel, ProductKernel, RowKernel, Size
 from einloom._compiler.lowering.memory import in_order
+from einloom._compiler.lowering.plan import StepPlan
 from einloom._compiler.lowering.steps import Loop, Step
-from einloom._compiler.pipeline import Lowered, Plan
 from einloom._counters import counters
 from einloom._errors import Error
 from einloom._ir.extents import Binding, Symbol, evaluate
@@ -56,9 +57,9 @@ class CudaSection:
     def __init__(
         self, gpu: CudaMemory, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], general: bool
     ) -> None:
-        lowered = Lowered(graph, panel_width=None)
-        self.gpu, self.plan = gpu, lowered.plan([None] * len(lowered.inputs), donated)
-        self.constants = [gpu.constant(buffer.constant) for buffer in lowered.constants if buffer.constant]
+        fused = pipeline.fuse(graph, panel_width=None)
+        self.gpu, self.plan = gpu, pipeline.plan(fused, [None] * len(fused.inputs), donated)
+        self.constants = [gpu.constant(buffer.constant) for buffer in fused.constants if buffer.constant]
         arguments = [argument for step in in_order(self.plan.steps) for argument in step.arguments]
         self.checks = list(dict.fromkeys(argument for argument in arguments if isinstance(argument, CheckIndex)))
         self._sized = lru_cache(_SHAPES_KEPT)(partial(_size, self.plan, symbols, general))
@@ -70,7 +71,7 @@ class CudaSection:
         return self._sized(extents).arena_bytes
 
 
-def _size(plan: Plan, symbols: Sequence[Symbol], general: bool, extents: tuple[int, ...]) -> _Sized:
+def _size(plan: StepPlan, symbols: Sequence[Symbol], general: bool, extents: tuple[int, ...]) -> _Sized:
     binding, work, offsets = dict(zip(symbols, extents)), {}, [0]
     for step in in_order(plan.steps):
         if not isinstance(step.work, Loop):

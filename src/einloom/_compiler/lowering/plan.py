@@ -1,0 +1,68 @@
+"""What lowering gives a back end: a graph fused into kernels, and for each choice of layouts a plan of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from einloom._compiler.lowering.access import Buffer, whole
+from einloom._compiler.lowering.dataflow import Copy, Node, Repeat
+from einloom._compiler.lowering.fusion import Group
+from einloom._compiler.lowering.layouts import LayoutChooser, Packing
+from einloom._compiler.lowering.memory import Homes, share_memory
+from einloom._compiler.lowering.steps import Loop, Step, describe
+from einloom._ir.extents import Extent
+from einloom._ir.graph import Graph
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Plans for different layouts of the inputs all start from here."""
+
+    graph: Graph
+    groups: list[Group]
+    arguments: list[Buffer]
+    constants: list[Buffer]
+    outputs: list[Buffer]
+    layouts: LayoutChooser
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return self.arguments + self.constants
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    steps: list[Step]
+    inputs: list[Buffer]  # the program's arguments, then its constants
+    outputs: list[Buffer]
+    homes: Homes
+    slots: dict[Buffer, int]  # of the arena, for each home that lies in it
+    slot_sizes: list[set[Extent]]  # the bytes that each slot must hold
+
+
+def describe_steps(groups: Sequence[Group], packing: Packing, homes: Homes) -> list[Step]:
+    """A step for each group. What the steps inside a loop share is entered in `homes`."""
+    steps = []
+    for group in groups:
+        primitive = group.nodes[0].primitive
+        if isinstance(primitive, Repeat):
+            steps.append(_loop_step(primitive, group, packing, homes))
+        else:
+            steps.append(describe(group, packing))
+    return steps
+
+
+def _loop_step(loop: Repeat, group: Group, packing: Packing, homes: Homes) -> Step:
+    """Each iteration must leave its new state where the old one was. What did not land there is copied."""
+    state = loop.body.inputs
+    successors = dict(zip(loop.body.outputs, state))
+    steps = describe_steps(group.body, packing, homes)
+    steps = share_memory(steps, loop.body.outputs, dict.fromkeys(state), homes, successors)
+    for new, old in successors.items():
+        if homes.of(new) is not old and new.size != 0:
+            copy = Node(Copy(), [whole(new, (new.size,))], [whole(old, (old.size,))])
+            steps.append(describe(Group([copy], (new.size,), stored={old}), packing))
+    sources = [read.source for read in group.nodes[0].reads]
+    used = list(dict.fromkeys(source for source in sources if isinstance(source, Buffer)))
+    return Step(Loop(loop.count, steps), used, set(used), state)

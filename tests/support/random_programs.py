@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import einloom as el
 from einloom._ir import extents
-from einloom._tensor.dynamic import as_extent
+from einloom._tensor.values.dynamic import as_extent
 from tests.support.compiled import DTYPES, FLOATS, eps
 
 _EXTENTS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 26, 33, 64, 67)

@@ -17,8 +17,8 @@ from einloom._ops import elementwise as ew
 from einloom._ops.shapes import concat, iota, rename, reshape
 from einloom._storage.dtypes import FLOAT32, FLOAT64, INT64, as_dtype
 from einloom._tensor.devices import from_gpu, placed
-from einloom._tensor.dynamic import DynamicExtent, as_extent, is_extent
 from einloom._tensor.tensor import Operand, Tensor
+from einloom._tensor.values.dynamic import DynamicExtent, as_extent, is_extent
 from einloom._tensor.values.operands import (
     as_names,
     as_shape,

@@ -12,8 +12,8 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.indexing import Gather, Scatter
 from einloom._storage.dtypes import BOOL, INT64
-from einloom._tensor.dynamic import as_extent
 from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom._tensor.values.dynamic import as_extent
 from einloom._tensor.values.operands import (
     align,
     as_type,

@@ -14,9 +14,9 @@ from einloom._ir.extents import Extent, Shape, exact_quotient, product
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import shapes
-from einloom._tensor.dynamic import as_extent, is_extent
 from einloom._tensor.indexing import take
 from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
+from einloom._tensor.values.dynamic import as_extent, is_extent
 from einloom._tensor.values.operands import (
     as_names,
     as_shape,

@@ -14,7 +14,7 @@ from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import BOOL, INTEGERS, Array, DType, as_dtype
 from einloom._storage.storage import Storage
 from einloom._tensor import devices
-from einloom._tensor.dynamic import present_extent
+from einloom._tensor.values.dynamic import present_extent
 
 Axis: TypeAlias = int | str
 Axes: TypeAlias = Axis | Sequence[Axis] | None

@@ -22,8 +22,8 @@ from einloom._storage import dtypes
 from einloom._storage.allocation import allocate
 from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, INTEGERS, Array, DType
 from einloom._storage.storage import Storage
-from einloom._tensor.dynamic import DynamicExtent, as_extent, is_extent
 from einloom._tensor.tensor import Axes, Operand, Tensor
+from einloom._tensor.values.dynamic import DynamicExtent, as_extent, is_extent
 
 
 def shape_error(message: str) -> ShapeError:

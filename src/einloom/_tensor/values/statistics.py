@@ -13,8 +13,8 @@ from einloom._ops.indexing import Gather
 from einloom._ops.reducing import Kind
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOAT64, FLOATS, INT64, as_dtype
-from einloom._tensor.dynamic import as_extent
 from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
+from einloom._tensor.values.dynamic import as_extent
 from einloom._tensor.values.operands import axes_of, axis_of, shape_error, show, value_of
 
 

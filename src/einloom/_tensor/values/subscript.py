@@ -14,9 +14,9 @@ from einloom._ir.types import select_axes
 from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._ops.rules import other_axes
-from einloom._tensor.dynamic import as_extent, is_extent, present_extent
 from einloom._tensor.indexing import describe_axis, take
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.dynamic import as_extent, is_extent, present_extent
 from einloom._tensor.values.operands import axes_of, dtype_error, index_value, shape_error, show
 
 

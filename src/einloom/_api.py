@@ -34,12 +34,12 @@ from einloom._tensor.arithmetic import (
     where,
 )
 from einloom._tensor.contraction import contract, dot_general, einsum, matmul
-from einloom._tensor.creation import arange, eye, full, ones, ones_like, tensor, zeros, zeros_like
+from einloom._tensor.creation import arange, eye, full, ones, ones_like, zeros, zeros_like
 from einloom._tensor.devices import memory_stats
 from einloom._tensor.indexing import dynamic_slice, dynamic_update, scatter_add, take, take_along_axis
 from einloom._tensor.shaping import broadcast_to, concat, pad, reshape, split, stack, transpose
-from einloom._tensor.tensor import Tensor
-from einloom._tensor.values.statistics import all, any, argmax, cumsum, max, mean, min, sum, top_k, var
+from einloom._tensor.statistics import all, any, argmax, cumsum, max, mean, min, sum, top_k, var
+from einloom._tensor.tensor import Tensor, tensor
 from einloom._transforms.control_flow import checkpoint, scan
 from einloom._transforms.custom_derivatives import custom_jvp, custom_vjp
 from einloom._transforms.custom_operations import LINEAR, custom_op

@@ -14,7 +14,8 @@ from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
 from einloom._storage.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, as_dtype
-from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.operands import (
     as_names,
     as_shape,

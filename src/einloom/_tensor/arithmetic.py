@@ -4,46 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from einloom._errors import ArgumentError
 from einloom._ops import elementwise as ew
-from einloom._ops.shapes import full
 from einloom._storage import dtypes
-from einloom._storage.dtypes import BOOL, FLOATS, INT32
-from einloom._tensor.tensor import Operand, Tensor
-from einloom._tensor.values.operands import align, as_tensor, as_type, common_dtype, value_of, weak
-
-_ON_BOOLEANS = {ew.add: ew.bitwise_or, ew.multiply: ew.bitwise_and}
-_LARGEST_UNROLLED_POWER = 4
-
-
-def apply(primitive: ew.Elementwise, *operands: Operand) -> Tensor:
-    """Promote, align and apply."""
-    tensors = [as_tensor(x) for x in operands]
-    dtype = common_dtype(tensors, floating=primitive.accepts == FLOATS)
-    if dtype == BOOL:
-        primitive = _ON_BOOLEANS.get(primitive, primitive)
-        dtype = INT32 if primitive in (ew.floor_divide, ew.remainder, ew.power) else dtype
-    result = primitive(*align(primitive.name, [as_type(t, dtype) for t in tensors]))
-    return weak(result) if all(t._exact for t in tensors) else Tensor(result)
-
-
-def power(base: Operand, exponent: Operand) -> Tensor:
-    x = as_tensor(base)
-    if type(exponent) not in (int, float) or x._exact is not None:
-        return apply(ew.power, x, exponent)
-    value = as_type(x, common_dtype([x, as_tensor(exponent)]))
-    if exponent < 0 and value.dtype not in FLOATS:
-        raise ArgumentError(f"{value.type} cannot be raised to the power {exponent}; convert it to a float first")
-    wide = ew.widen(value)
-    if exponent in (0.5, -0.5):
-        result = ew.sqrt(wide) if exponent > 0 else ew.rsqrt(wide)
-    elif exponent in range(_LARGEST_UNROLLED_POWER + 1):
-        result = wide if exponent else full(1, wide.type)
-        for _ in range(int(exponent) - 1):
-            result = ew.multiply(result, wide)
-    else:
-        result = ew.power(wide, exponent)
-    return Tensor(ew.cast(result, value.dtype))
+from einloom._storage.dtypes import BOOL, FLOATS
+from einloom._tensor.tensor import Tensor, apply, as_tensor, wrap
+from einloom._tensor.values.bare import Operand
+from einloom._tensor.values.operands import align, as_type, common_dtype, value_of, weak
 
 
 def exp(x: Operand) -> Tensor:
@@ -129,4 +95,4 @@ def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
     dtype = common_dtype(branches)
     a, b, chosen = align("where", [*[as_type(t, dtype) for t in branches], ew.cast(value_of(condition), BOOL)])
     result = ew.select(chosen, a, b)
-    return weak(result) if all(t._exact for t in branches) else Tensor(result)
+    return wrap(weak(result)) if all(t._exact for t in branches) else Tensor(result)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._storage.dtypes import Array, as_dtype
 from einloom._storage.storage import Storage
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.bare import NamesArgument
 from einloom._tensor.values.operands import (
     as_names,
 )
 
 
-def adopt(array: Array, names: str | Sequence[str] | None = None, release: Callable[[], None] | None = None) -> Tensor:
+def adopt(array: Array, names: NamesArgument = None, release: Callable[[], None] | None = None) -> Tensor:
     """A tensor over `array` itself, which must never change. `release` is called once it is no longer read."""
     type_ = TensorType(as_dtype(array.dtype), array.shape, as_names("tensor", names, array.shape))
     return Tensor(Value(type_, None, Storage(array, pager=release)))

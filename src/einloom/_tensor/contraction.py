@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Sequence
-from itertools import combinations, zip_longest
-from typing import NamedTuple
+from itertools import combinations
 
 from einloom._errors import ArgumentError
 from einloom._ir.extents import Extent, largest_size
@@ -14,44 +13,16 @@ from einloom._ir.value import Value
 from einloom._ops import contraction, reductions, shapes
 from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import BOOL
-from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
+from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.bare import Axes, Axis, Operand
+from einloom._tensor.values.matmul import Labelled, drop_stretched, matrix_product
 from einloom._tensor.values.naming import names_of
 from einloom._tensor.values.operands import axes_of, require_same_extent, shape_error, show, value_of
 
 
-class _Labelled(NamedTuple):
-    value: Value
-    labels: tuple[Hashable, ...]
-
-
-def _drop_stretched(x: _Labelled, extents: dict[Hashable, Extent]) -> _Labelled:
-    """Remove axes of extent 1 that broadcast, so that the operand is never repeated along them."""
-    kept = [axis for axis, label in enumerate(x.labels) if x.value.shape[axis] == extents[label]]
-    return _Labelled(shapes.reshape(x.value, tuple(x.value.shape[a] for a in kept)), tuple(x.labels[a] for a in kept))
-
-
 def matmul(x1: Operand, x2: Operand) -> Tensor:
     """The matrix product, with NumPy's broadcasting on every batch axis."""
-    a, b = value_of(x1), value_of(x2)
-    both = f"{show(a)} @ {show(b)}"
-    if a.names or b.names:
-        raise shape_error(f"matmul: {both}: @ is for unnamed tensors; use el.contract(x, w, axis) or .unnamed()")
-    if not a.rank or not b.rank:
-        raise shape_error(f"matmul: {both} has a scalar operand; multiply with * instead")
-    depths = a.shape[-1], b.shape[-2 if b.rank > 1 else 0]
-    if depths[0] != depths[1]:
-        raise shape_error(f"matmul: {both} disagree on the contracted extent ({depths[0]} vs {depths[1]})")
-    extents: dict[Hashable, Extent] = {}
-    for from_end, (left, right) in enumerate(zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1)):
-        if left != right and 1 not in (left, right):
-            raise shape_error(f"matmul: the batch axes of {both} do not broadcast ({left} vs {right})")
-        extents[from_end] = right if left == 1 else left
-    batch = tuple(reversed(extents))
-    rows, columns = ("m",)[: a.rank - 1], ("n",)[: b.rank - 1]
-    extents |= {"k": depths[0], "m": a.shape[-2 if rows else 0], "n": b.shape[-1]}
-    operands = _Labelled(a, (*batch, *rows, "k")[-a.rank :]), _Labelled(b, (*batch, "k", *columns)[-b.rank :])
-    first, second = [_drop_stretched(x, extents) for x in operands]
-    return Tensor(contraction.contract(*first, *second, (*batch, *rows, *columns)))
+    return Tensor(matrix_product(x1, x2))
 
 
 def contract(x: Operand, w: Operand, axis: Axis | Sequence[Axis]) -> Tensor:
@@ -107,7 +78,7 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
                 listed = ", ".join(map(show, values))
                 raise shape_error(f"einsum {subscripts!r}: {listed} disagree on {label} ({extents[label]} vs {extent})")
             extents[label] = extent if extents.get(label, 1) == 1 else extents[label]
-    terms = [_diagonal(_drop_stretched(term, extents)) for term in terms]
+    terms = [_diagonal(drop_stretched(term, extents)) for term in terms]
 
     def wanted(*used: int) -> set[Hashable]:
         return {*result, *[label for i, term in enumerate(terms) if i not in used for label in term.labels]}
@@ -123,13 +94,13 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
         pairs = combinations(range(len(terms)), 2)
         i, j = min(pairs, key=lambda pair: largest_size(tuple(extents[label] for label in labels_after(pair))))
         labels = labels_after((i, j))
-        terms[i] = _Labelled(contraction.contract(*terms[i], *terms[j], labels), labels)
+        terms[i] = Labelled(contraction.contract(*terms[i], *terms[j], labels), labels)
         del terms[j]
     ordered = shapes.permute(terms[0].value, [terms[0].labels.index(label) for label in result])
     return Tensor(shapes.rename(ordered, distinct_names(map(names.get, result))))
 
 
-def _parse(subscripts: str, values: Sequence[Value]) -> tuple[list[_Labelled], tuple[Hashable, ...]]:
+def _parse(subscripts: str, values: Sequence[Value]) -> tuple[list[Labelled], tuple[Hashable, ...]]:
     """Letters stand for themselves, and an ellipsis for numbers that count axes from its right end."""
     term = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
     text = subscripts.replace(" ", "") if isinstance(subscripts, str) else "?"
@@ -143,7 +114,7 @@ def _parse(subscripts: str, values: Sequence[Value]) -> tuple[list[_Labelled], t
         before, dots, after = written.partition("...")
         return (*before, *(reversed(range(hidden)) if dots else ()), *after)
 
-    terms = [_Labelled(x, spell(s, x.rank - len(s) + 3)) for x, s in zip(values, inputs.split(","))]
+    terms = [Labelled(x, spell(s, x.rank - len(s) + 3)) for x, s in zip(values, inputs.split(","))]
     for value, labels in terms:
         if len(labels) != value.rank:
             raise shape_error(f"einsum {subscripts!r}: {show(value)} does not have {len(labels)} axes")
@@ -160,16 +131,16 @@ def _reduce(x: Value, axes: Sequence[int]) -> Value:
     return reductions.reduce("max" if x.dtype == BOOL else "sum", x, axes)
 
 
-def _diagonal(x: _Labelled) -> _Labelled:
+def _diagonal(x: Labelled) -> Labelled:
     value, labels = x
     for axis in reversed(range(len(labels))):
         first = labels.index(labels[axis])
         if first != axis:
             on_diagonal = ew.equal(shapes.iota(value.shape, first), shapes.iota(value.shape, axis))
             value, labels = _reduce(ew.select(on_diagonal, value, 0), [axis]), labels[:axis] + labels[axis + 1 :]
-    return _Labelled(value, labels)
+    return Labelled(value, labels)
 
 
-def _sum_except(x: _Labelled, kept: set[Hashable]) -> _Labelled:
+def _sum_except(x: Labelled, kept: set[Hashable]) -> Labelled:
     summed = [axis for axis, label in enumerate(x.labels) if label not in kept]
-    return _Labelled(_reduce(x.value, summed), tuple(label for label in x.labels if label in kept))
+    return Labelled(_reduce(x.value, summed), tuple(label for label in x.labels if label in kept))

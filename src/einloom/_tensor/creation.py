@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,53 +13,20 @@ from einloom._integers import ceil_div
 from einloom._ir import extents
 from einloom._ir.types import TensorType
 from einloom._ops import elementwise as ew
-from einloom._ops.shapes import concat, iota, rename, reshape
+from einloom._ops.shapes import iota
 from einloom._storage.dtypes import FLOAT32, FLOAT64, INT64, as_dtype
-from einloom._tensor.devices import from_gpu, placed
-from einloom._tensor.tensor import Operand, Tensor
-from einloom._tensor.values.dynamic import DynamicExtent, as_extent, is_extent
+from einloom._tensor.devices import placed
+from einloom._tensor.tensor import Tensor
+from einloom._tensor.tensor import tensor as tensor  # pickles from the first release name it here
+from einloom._tensor.values.bare import NamesArgument, Operand
+from einloom._tensor.values.dynamic import as_extent, is_extent
 from einloom._tensor.values.operands import (
     as_names,
     as_shape,
-    as_tensor,
     as_type,
-    copied,
     fit,
-    promoted,
-    shape_error,
-    to_array,
     value_of,
 )
-
-NamesArgument = str | Sequence[str] | None
-
-
-def tensor(data: Any, names: NamesArgument = None, dtype: Any = None, device: str | None = None) -> Tensor:
-    """A tensor with a copy of `data`. An array keeps its dtype; Python floats become float32."""
-    wanted = None if dtype is None else as_dtype(dtype)
-    if not _holds_tensors(data):
-        if (resident := from_gpu(data)) is not None:
-            return tensor(Tensor(resident), names, dtype, device)
-        array = to_array(data, wanted)
-        return Tensor(placed(copied(array, as_names("tensor", names, array.shape)), device))
-    source = _stacked(data) if isinstance(data, list | tuple) else as_tensor(data)
-    value = source._value if wanted is None else as_type(source, wanted)
-    value_names = value.names if names is None else as_names("tensor", names, value.shape)
-    on_host = value.scope is None and value.stored().on_host
-    return Tensor(placed(copied(value.stored().view(), value_names) if on_host else rename(value, value_names), device))
-
-
-def _holds_tensors(data: Any) -> bool:
-    if isinstance(data, list | tuple):
-        return any(_holds_tensors(item) for item in data if not isinstance(item, int | float))
-    return isinstance(data, Tensor | DynamicExtent)
-
-
-def _stacked(items: Sequence[Any]) -> Tensor:
-    rows = promoted(_stacked(item) if isinstance(item, list | tuple) else item for item in items)
-    if len({(row.shape, row.names) for row in rows}) > 1:
-        raise shape_error(f"tensor: the items differ in their axes: {[row.type for row in rows]}")
-    return Tensor(concat([reshape(row, (1, *row.shape)) for row in rows], 0))
 
 
 def full(

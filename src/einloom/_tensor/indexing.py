@@ -12,7 +12,8 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.indexing import Gather, Scatter
 from einloom._storage.dtypes import BOOL, INT64
-from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.dynamic import as_extent
 from einloom._tensor.values.operands import (
     align,
@@ -28,31 +29,7 @@ from einloom._tensor.values.operands import (
     show,
     value_of,
 )
-
-
-def describe_axis(x: Value, axis: int) -> str:
-    return f'axis "{x.names[axis]}" of {show(x)}' if x.names else f"axis {axis} of {show(x)}"
-
-
-def _checked(table: Value, axis: int, indices: Value) -> Value:
-    extent = table.shape[axis]
-    return emit_one(ew.CheckIndex(-extent, extent - 1, extent, f"an index into {describe_axis(table, axis)}"), indices)
-
-
-def _positions(operation: str, table: Value, indices: Value, axis: int) -> Value:
-    """Checked indices, broadcast to the shape of what they select."""
-    indices = _checked(table, axis, indices)
-    before, after = table.shape[:axis], table.shape[axis + 1 :]
-    if table.names is not None and indices.names is None and indices.rank == 1:
-        indices = shapes.rename(indices, table.names[axis : axis + 1])
-    if table.names is None and indices.names is not None and table.rank == 1:
-        return indices
-    require_alike(operation, [table, indices])
-    if table.names is None:
-        return shapes.broadcast(indices, before + indices.shape + after, range(axis, axis + indices.rank))
-    left, right = table.names[:axis], table.names[axis + 1 :]
-    own = {name: e for name, e in zip(indices.names or (), indices.shape) if name not in left + right}
-    return fit(operation, indices, TensorType(INT64, (*before, *own.values(), *after), (*left, *own, *right) or None))
+from einloom._tensor.values.positions import checked_indices, describe_axis, gather, selected_positions
 
 
 def _table(operation: str, x: Operand, axis: Axis | None) -> tuple[Value, int]:
@@ -67,7 +44,7 @@ def _table(operation: str, x: Operand, axis: Axis | None) -> tuple[Value, int]:
 def take(x: Operand, indices: Operand, axis: Axis | None = None) -> Tensor:
     """The axes of `indices` replace `axis`. Names that they share with the other axes of `x` are matched up."""
     table, along = _table("take", x, axis)
-    return Tensor(emit_one(Gather(along), table, _positions("take", table, index_value("take", indices), along)))
+    return Tensor(gather("take", table, index_value("take", indices), along))
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: Axis | None = -1) -> Tensor:
@@ -83,7 +60,7 @@ def take_along_axis(x: Operand, indices: Operand, axis: Axis | None = -1) -> Ten
     )
     table, positions = [
         fit("take_along_axis", v, shapes.with_extent(common[0].type, along, v.shape[along]))
-        for v in (table, _checked(table, along, positions))
+        for v in (table, checked_indices(table, along, positions))
     ]
     return Tensor(emit_one(Gather(along), table, positions))
 
@@ -94,7 +71,7 @@ def scatter_add(x: Operand, indices: Operand, updates: Operand, axis: Axis = 0) 
     if table.dtype == BOOL:
         raise dtype_error(f"scatter_add cannot add to {table.type}; convert it to integers first")
     along = axis_of("scatter_add", table, axis)
-    positions = _positions("scatter_add", table, index_value("scatter_add", indices), along)
+    positions = selected_positions("scatter_add", table, index_value("scatter_add", indices), along)
     return Tensor(emit_one(Scatter(along, add=True), table, positions, fit("scatter_add", added, positions.type)))
 
 

@@ -10,13 +10,15 @@ import numpy as np
 from einloom._errors import ArgumentError
 from einloom._ir import extents
 from einloom._ir.builder import emit
-from einloom._ir.extents import Extent, Shape, exact_quotient, product
+from einloom._ir.extents import exact_quotient
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._tensor.indexing import take
-from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
-from einloom._tensor.values.dynamic import as_extent, is_extent
+from einloom._tensor.tensor import Tensor
+from einloom._tensor.values import shaping
+from einloom._tensor.values.bare import Axes, Axis, Operand
+from einloom._tensor.values.dynamic import is_extent
 from einloom._tensor.values.operands import (
     as_names,
     as_shape,
@@ -30,35 +32,18 @@ from einloom._tensor.values.operands import (
     show,
     value_of,
 )
+from einloom._tensor.values.subscript import window
 
 _REPEATING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
 
-def resolve_shape(operation: str, subject: str, size: Extent, requested: Any) -> Shape:
-    """The requested shape with its -1, if any, filled in so that it holds `size` elements."""
-    listed = [as_extent(e) for e in (requested if isinstance(requested, Iterable) else [requested])]
-    shape = list(listed)
-    if listed.count(-1) == 1:
-        missing = exact_quotient(size, product(e for e in listed if e != -1))
-        if missing is not None:
-            shape[listed.index(-1)] = missing
-    if -1 in shape or product(shape) != size:
-        raise shape_error(f"{operation}: {subject} has {size} elements, which do not fill {listed}")
-    return as_shape(operation, shape)
-
-
 def reshape(x: Operand, shape: Any) -> Tensor:
     """The result is unnamed; `split_axis` and `merge_axes` keep names."""
-    value = value_of(x)
-    return Tensor(shapes.reshape(value, resolve_shape("reshape", show(value, "x"), product(value.shape), shape)))
+    return Tensor(shaping.reshape(x, shape))
 
 
 def transpose(x: Operand, axes: Axes = None) -> Tensor:
-    value = value_of(x)
-    order = tuple(reversed(range(value.rank))) if axes is None else axes_of("transpose", value, axes)
-    if len(order) != value.rank:
-        raise shape_error(f"transpose: {axes} must list every axis of {show(value, 'x')}")
-    return Tensor(shapes.permute(value, order))
+    return Tensor(shaping.transpose(x, axes))
 
 
 def broadcast_to(x: Operand, shape: Any) -> Tensor:
@@ -107,8 +92,6 @@ def stack(tensors: Iterable[Operand], axis: Axis = 0) -> Tensor:
 
 
 def split(x: Operand, indices_or_sections: Any, axis: Axis = 0) -> list[Tensor]:
-    from einloom._tensor.values.subscript import window
-
     value = value_of(x)
     along = axis_of("split", value, axis)
     extent = value.shape[along]

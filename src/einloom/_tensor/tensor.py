@@ -1,4 +1,4 @@
-"""The Tensor class. Its methods are the array functions, which live in the modules beside it."""
+"""The Tensor class. Its methods are thin over `values`, and the array functions beside it build on both."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from einloom._backends.registry import device_of
 from einloom._errors import DTypeError, ShapeError, TraceError, caller_location, located
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
-from einloom._storage.dtypes import BOOL, INTEGERS, Array, DType, as_dtype
+from einloom._storage.dtypes import BOOL, INTEGERS, Array, as_dtype
 from einloom._storage.storage import Storage
 from einloom._tensor import devices
+from einloom._tensor.values import arithmetic, naming, operands, shaping, statistics, subscript
+from einloom._tensor.values.bare import Axes, Axis, BareTensor, NamesArgument, Operand
+from einloom._tensor.values.conversion import converted
 from einloom._tensor.values.dynamic import present_extent
+from einloom._tensor.values.matmul import matrix_product
 
-Axis: TypeAlias = int | str
-Axes: TypeAlias = Axis | Sequence[Axis] | None
-Operand: TypeAlias = Any  # a Tensor, a NumPy array, a Python number, a nested list or a dynamic extent
 _Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
 
 
@@ -33,13 +34,13 @@ def _operator(function: Callable[[Operand, Operand], Tensor]) -> tuple[_Operator
 
 
 def _elementwise(primitive: ew.Elementwise) -> tuple[_Operator, _Operator]:
-    return _operator(lambda a, b: arithmetic.apply(primitive, a, b))
+    return _operator(lambda a, b: apply(primitive, a, b))
 
 
-class Tensor:
+class Tensor(BareTensor):
     """An immutable array that names all of its axes or none. Make one with `el.tensor`."""
 
-    __slots__ = ("__weakref__", "_exact", "_value")
+    __slots__ = ("__weakref__",)
     __array_priority__ = 100  # so that `array + tensor` is a Tensor
 
     def __init__(self, value: Value, exact: Value | None = None) -> None:
@@ -47,16 +48,11 @@ class Tensor:
             value = Value(value.type, None, value.stored().share())  # so that donating one tensor spares the other
         value.wrapped = True
         self._value = value
-        # A tensor made of Python numbers alone takes on the dtype of whatever it meets, from these 64-bit values.
         self._exact = exact
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(map(present_extent, self._value.shape))
-
-    @property
-    def dtype(self) -> DType:
-        return self._value.dtype
+        return tuple([present_extent(extent, as_tensor) for extent in self._value.shape])
 
     @property
     def names(self) -> tuple[str, ...] | None:
@@ -142,7 +138,7 @@ class Tensor:
         return f"Tensor({self._value.type}{where},{chr(10) if self.ndim > 1 else ' '}{values})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return creation.tensor, (self.numpy(), self.names, None, self.device)
+        return tensor, (self.numpy(), self.names, None, self.device)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -153,7 +149,7 @@ class Tensor:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, index: Any) -> Tensor:
-        return subscript.getitem(self, index)
+        return Tensor(subscript.getitem(self._value, index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise DTypeError("tensors are immutable; make a new one with el.dynamic_update, el.scatter_add or el.where")
@@ -172,97 +168,118 @@ class Tensor:
     __eq__: _Operator = _elementwise(ew.equal)[0]  # type: ignore[assignment]
     __ne__: _Operator = _elementwise(ew.not_equal)[0]  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
-    __pow__, __rpow__ = _operator(lambda a, b: arithmetic.power(a, b))
-    __matmul__, __rmatmul__ = _operator(lambda a, b: contraction.matmul(a, b))
+    __pow__, __rpow__ = _operator(lambda a, b: wrap(arithmetic.power(a, b)))
+    __matmul__, __rmatmul__ = _operator(lambda a, b: Tensor(matrix_product(a, b)))
 
     def __neg__(self) -> Tensor:
-        return arithmetic.apply(ew.negative, self)
+        return apply(ew.negative, self)
 
     def __pos__(self) -> Tensor:
         return self
 
     def __abs__(self) -> Tensor:
-        return self if self.dtype == BOOL else arithmetic.apply(ew.absolute, self)
+        return self if self.dtype == BOOL else apply(ew.absolute, self)
 
     def __invert__(self) -> Tensor:
-        return arithmetic.apply(ew.invert, self)
+        return apply(ew.invert, self)
 
     def astype(self, dtype: Any) -> Tensor:
         value = ew.cast(self._exact or self._value, as_dtype(dtype))
         return Tensor(value)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return Tensor(shaping.reshape(self, shape[0] if len(shape) == 1 else shape))
 
     def transpose(self, *axes: Any) -> Tensor:
-        return shaping.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return Tensor(shaping.transpose(self, axes[0] if len(axes) == 1 else axes or None))
 
     @property
     def T(self) -> Tensor:
-        return shaping.transpose(self)
+        return Tensor(shaping.transpose(self))
 
     @property
     def mT(self) -> Tensor:
         if self.ndim < 2:
             raise operands.shape_error(f"mT needs at least two axes, but got {self._value.type}")
-        return shaping.transpose(self, (*range(self.ndim - 2), -1, -2))
+        return Tensor(shaping.transpose(self, (*range(self.ndim - 2), -1, -2)))
 
     def named(self, *names: str) -> Tensor:
         """The same values with these axis names."""
-        return naming.named(self, names)
+        return Tensor(naming.named(self._value, names))
 
     def unnamed(self) -> Tensor:
-        return naming.named(self, None)
+        return Tensor(naming.named(self._value, None))
 
     def rename(self, /, **new_names: str) -> Tensor:
-        return naming.rename(self, new_names)
+        return Tensor(naming.rename(self._value, new_names))
 
     def split_axis(self, axis: Axis, /, **sizes: int) -> Tensor:
         """Replace an axis by several, the first varying slowest. One size may be -1."""
-        return naming.split_axis(self, axis, sizes)
+        return Tensor(naming.split_axis(self._value, axis, sizes))
 
     def merge_axes(self, axes: Sequence[Axis], name: str) -> Tensor:
         """Replace axes by one, the first varying slowest. It takes the place of the leftmost."""
-        return naming.merge_axes(self, axes, name)
+        return Tensor(naming.merge_axes(self._value, axes, name))
 
     def expand(self, /, **sizes: int) -> Tensor:
         """Repeat the values along new axes, which go last."""
-        return naming.expand(self, sizes)
+        return Tensor(naming.expand(self._value, sizes))
 
     def expand_like(self, other: Tensor) -> Tensor:
         """Repeat the values along the axes of `other` that this tensor lacks."""
-        return naming.expand_like(self, other)
+        return Tensor(naming.expand_like(self._value, other))
 
     # `out` is there because NumPy passes out=None when np.sum and its like are given a tensor.
 
     def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, out: None = None) -> Tensor:
-        return statistics.sum(self, axis, dtype, keepdims=keepdims)
+        return Tensor(statistics.sum(self, axis, dtype, keepdims=keepdims))
 
     def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, out: None = None) -> Tensor:
-        return statistics.mean(self, axis, dtype, keepdims=keepdims)
+        return Tensor(statistics.mean(self, axis, dtype, keepdims=keepdims))
 
     def var(
         self, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, out: None = None
     ) -> Tensor:
-        return statistics.var(self, axis, dtype, ddof=ddof, keepdims=keepdims)
+        return Tensor(statistics.var(self, axis, dtype, ddof=ddof, keepdims=keepdims))
 
     def max(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
-        return statistics.max(self, axis, keepdims=keepdims)
+        return Tensor(statistics.max(self, axis, keepdims=keepdims))
 
     def min(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
-        return statistics.min(self, axis, keepdims=keepdims)
+        return Tensor(statistics.min(self, axis, keepdims=keepdims))
 
     def any(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
-        return statistics.any(self, axis, keepdims=keepdims)
+        return Tensor(statistics.any(self, axis, keepdims=keepdims))
 
     def all(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
-        return statistics.all(self, axis, keepdims=keepdims)
+        return Tensor(statistics.all(self, axis, keepdims=keepdims))
 
     def argmax(self, axis: Axis | None = None, *, keepdims: bool = False, out: None = None) -> Tensor:
-        return statistics.argmax(self, axis, keepdims=keepdims)
+        return Tensor(statistics.argmax(self, axis, keepdims=keepdims))
 
     def cumsum(self, axis: Axis | None = None, dtype: Any = None, *, out: None = None) -> Tensor:
-        return statistics.cumsum(self, axis, dtype)
+        return Tensor(statistics.cumsum(self, axis, dtype))
+
+
+def tensor(data: Any, names: NamesArgument = None, dtype: Any = None, device: str | None = None) -> Tensor:
+    """A tensor with a copy of `data`. An array keeps its dtype; Python floats become float32."""
+    return Tensor(converted(data, names, dtype, device))
+
+
+tensor.__module__ = "einloom"  # a pickled tensor names this function, and only its public name stays for good
+
+
+def wrap(bare: BareTensor) -> Tensor:
+    return Tensor(bare._value, bare._exact)
+
+
+def as_tensor(x: Operand) -> Tensor:
+    return x if isinstance(x, Tensor) else wrap(operands.as_bare(x))
+
+
+def apply(primitive: ew.Elementwise, *given: Operand) -> Tensor:
+    """An elementwise primitive, on operands that are promoted and aligned first."""
+    return wrap(arithmetic.apply(primitive, *given))
 
 
 class _NoSuchAxis(ShapeError, KeyError):
@@ -272,7 +289,3 @@ class _NoSuchAxis(ShapeError, KeyError):
 class _Sizes(dict[str, int]):
     def __missing__(self, name: str) -> int:
         raise _NoSuchAxis(f'there is no axis "{name}" among {list(self)}')
-
-
-from einloom._tensor import arithmetic, contraction, creation, shaping  # noqa: E402
-from einloom._tensor.values import naming, operands, statistics, subscript  # noqa: E402

@@ -16,7 +16,7 @@ from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ir.value import Value, types_of
 from einloom._passes.batch import one_row
-from einloom._tensor.tensor import Tensor
+from einloom._tensor.tensor import Tensor, wrap
 from einloom._tensor.values.operands import as_shape, as_type, common_dtype, dtype_error, shape_error, show, weak
 from einloom._transforms.tracing import (
     as_tree,
@@ -80,7 +80,7 @@ def _settled_numbers(
     """The carries, with each Python number in the dtype that one step turns it into."""
 
     def trial(values: list[Value]) -> Any:
-        carry = [weak(value) if start._exact else Tensor(value) for start, value in zip(starts, values)]
+        carry = [wrap(weak(value)) if start._exact else Tensor(value) for start, value in zip(starts, values)]
         returned = step(unflatten(of_carry, carry), unflatten(of_xs, map(Tensor, values[len(starts) :])))
         return returned[0] if isinstance(returned, tuple | list) and returned else None
 

@@ -19,7 +19,7 @@ from einloom._ir.sharding import Sharding, shard_count
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._storage.storage import Source, Storage
-from einloom._tensor.tensor import Tensor
+from einloom._tensor.tensor import Tensor, wrap
 from einloom._tensor.values.operands import python_number, shape_error, to_array, weak
 from einloom._transforms.tracing import (
     as_numbers,
@@ -213,7 +213,7 @@ class Jitted:
         owners = [i for i, node in enumerate(of_args[2]) for _ in range(count_leaves(node))]
 
         def function(values: list[Value]) -> Any:
-            tensors = iter([weak(value) if kind.weak else Tensor(value) for value, kind in zip(values, kinds)])
+            tensors = iter([wrap(weak(value)) if kind.weak else Tensor(value) for value, kind in zip(values, kinds)])
             positional = with_arguments(rebuild(of_args, tensors), static, [args[i] for i in static])
             return self._function(*positional, **(rebuild(of_kwargs, tensors) if of_kwargs else {}))
 

@@ -18,8 +18,8 @@ from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import rename
 from einloom._storage.dtypes import arithmetic
-from einloom._tensor.tensor import Tensor
-from einloom._tensor.values.operands import as_tensor, as_type, dtype_error, fit, is_operand, shape_error, show
+from einloom._tensor.tensor import Tensor, as_tensor
+from einloom._tensor.values.operands import as_type, dtype_error, fit, is_operand, shape_error, show
 from einloom._trees import Structure, flatten, leaves_like, unflatten
 
 

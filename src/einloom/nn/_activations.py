@@ -7,9 +7,10 @@ import math
 from einloom import random
 from einloom._errors import ArgumentError
 from einloom._ops import elementwise as ew
-from einloom._tensor.arithmetic import apply, where
-from einloom._tensor.tensor import Operand, Tensor
-from einloom._tensor.values.operands import as_tensor, float_value, value_of
+from einloom._tensor.arithmetic import where
+from einloom._tensor.tensor import Tensor, apply, as_tensor
+from einloom._tensor.values.bare import Operand
+from einloom._tensor.values.operands import float_value, value_of
 
 
 def relu(x: Operand) -> Tensor:

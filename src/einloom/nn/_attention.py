@@ -18,7 +18,8 @@ from einloom._ops.layers import Rope
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._tensor.indexing import per_row
-from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.operands import (
     align,
     as_names,

@@ -10,7 +10,8 @@ from einloom._ir.extents import lower_bound
 from einloom._ir.types import distinct_names
 from einloom._ops import shapes
 from einloom._ops.layers import Conv2d
-from einloom._tensor.tensor import Operand, Tensor
+from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.dynamic import as_extent
 from einloom._tensor.values.operands import shape_error, show, value_of
 

@@ -16,9 +16,10 @@ from einloom._ops.layers import Normalize
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.softmax import CrossEntropy, LogSoftmax, LogSumExp, Softmax
 from einloom._storage import dtypes
-from einloom._tensor.indexing import describe_axis
-from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
+from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.operands import axes_of, axis_of, fit, float_value, index_value, shape_error, show, value_of
+from einloom._tensor.values.positions import describe_axis
 
 
 class _DefaultAxis(int):

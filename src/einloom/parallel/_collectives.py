@@ -21,7 +21,8 @@ from einloom._ops.shapes import rename, with_extent
 from einloom._storage import dtypes
 from einloom._storage.layouts import Cut
 from einloom._tensor.shaping import in_one_order
-from einloom._tensor.tensor import Axis, Operand, Tensor
+from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.operands import axis_of, shape_error
 from einloom._transforms.jit import Jitted
 

@@ -9,8 +9,9 @@ import einloom as el
 from einloom import Tensor
 from einloom._distributed.job import processes_for
 from einloom._ir.sharding import Sharding, split
-from einloom._tensor.tensor import Operand
-from einloom._tensor.values.operands import as_tensor, shape_error, show
+from einloom._tensor.tensor import as_tensor
+from einloom._tensor.values.bare import Operand
+from einloom._tensor.values.operands import shape_error, show
 from einloom._transforms.jit import Jitted
 
 Mode = Literal["column", "row"]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from einloom._errors import DTypeError, TraceError, caller_location, located
 from einloom._ir.extents import Extent, Polynomial, lower_bound, upper_bound
+from einloom._tensor.values.bare import is_data
 
 
 def _operator(operation: Callable[[Any, Any], Any], *, reflected: bool = False, exact: bool = True) -> Any:
@@ -17,14 +18,12 @@ def _operator(operation: Callable[[Any, Any], Any], *, reflected: bool = False, 
         pair = (other, self) if reflected else (self, other)
         if exact and is_extent(other):
             try:
-                return present_extent(operation(*map(as_extent, pair)))
+                return present_extent(operation(*map(as_extent, pair)), self._as_tensor)
             except ZeroDivisionError as error:
                 raise TraceError(located(f"cannot divide by an extent: {error}", caller_location())) from None
         if isinstance(other, tuple | list | str):
             return NotImplemented
-        from einloom._tensor.values.operands import as_tensor
-
-        return operation(*map(as_tensor, pair))
+        return operation(*map(self._as_tensor, pair))
 
     return method
 
@@ -37,10 +36,10 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
             verdicts = {compare(low, 0), compare(high, 0), compare(min(max(low, 0), high), 0)}
             if len(verdicts) == 1:
                 return verdicts.pop()
-        from einloom._tensor.values.operands import as_tensor, is_operand
-
+        if not (is_data(other) or isinstance(other, DynamicExtent)):
+            return NotImplemented
         # The answer is only known at run time: a traced boolean, which `where` takes and `if` refuses.
-        return compare(as_tensor(self), other) if is_operand(other) else NotImplemented
+        return compare(self._as_tensor(self), other)
 
     return method
 
@@ -52,11 +51,11 @@ def _remainder(a: Any, b: Any) -> Any:
 class DynamicExtent:
     """Integer arithmetic on it gives extents, which work in shapes and slices; anything else gives a scalar tensor."""
 
-    __slots__ = ("_polynomial",)
+    __slots__ = ("_as_tensor", "_polynomial")
     __array_ufunc__ = None
 
-    def __init__(self, polynomial: Polynomial) -> None:
-        self._polynomial = polynomial
+    def __init__(self, polynomial: Polynomial, as_tensor: Callable[[Any], Any]) -> None:
+        self._polynomial, self._as_tensor = polynomial, as_tensor
 
     def __repr__(self) -> str:
         return repr(self._polynomial)
@@ -65,14 +64,10 @@ class DynamicExtent:
         return hash(self._polynomial)
 
     def __neg__(self) -> Any:
-        return present_extent(-self._polynomial)
+        return present_extent(-self._polynomial, self._as_tensor)
 
-    def __index__(self) -> NoReturn:
-        message = (
-            f"the extent {self} is dynamic, so Python cannot have its value while tracing; use it in shapes, "
-            "slices and tensor arithmetic (el.where, el.sqrt, el.arange), or leave the axis out of dynamic="
-        )
-        raise TraceError(located(message, caller_location()))
+    def __index__(self) -> int:
+        return static_extent(self._polynomial)
 
     __int__ = __float__ = __index__
 
@@ -112,5 +107,16 @@ def as_extent(x: Any) -> Extent:
         raise DTypeError(located(f"expected an integer, but got {x!r}", caller_location())) from None
 
 
-def present_extent(extent: Extent) -> Any:
-    return extent if isinstance(extent, int) else DynamicExtent(extent)
+def static_extent(extent: Extent) -> int:
+    if isinstance(extent, int):
+        return extent
+    message = (
+        f"the extent {extent} is dynamic, so Python cannot have its value while tracing; use it in shapes, "
+        "slices and tensor arithmetic (el.where, el.sqrt, el.arange), or leave the axis out of dynamic="
+    )
+    raise TraceError(located(message, caller_location()))
+
+
+def present_extent(extent: Extent, as_tensor: Callable[[Any], Any]) -> Any:
+    """As users see it. `as_tensor` is for the arithmetic whose result is no extent."""
+    return extent if isinstance(extent, int) else DynamicExtent(extent, as_tensor)

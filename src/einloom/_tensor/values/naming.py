@@ -1,4 +1,4 @@
-"""The Tensor methods that work on axis names."""
+"""Operations on axis names."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from einloom._ir.extents import product
 from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._ops.rules import other_axes
-from einloom._tensor.shaping import resolve_shape
-from einloom._tensor.tensor import Axis, Tensor
+from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.operands import (
     as_names,
     as_shape,
@@ -21,6 +20,7 @@ from einloom._tensor.values.operands import (
     show,
     value_of,
 )
+from einloom._tensor.values.shaping import resolve_shape
 
 
 def names_of(operation: str, x: Value) -> tuple[str, ...]:
@@ -29,29 +29,26 @@ def names_of(operation: str, x: Value) -> tuple[str, ...]:
     return x.names or ()
 
 
-def named(x: Tensor, names: Sequence[Any] | None) -> Tensor:
+def named(value: Value, names: Sequence[Any] | None) -> Value:
     if names is not None and len(names) == 1 and isinstance(names[0], tuple | list):
         names = names[0]
-    return Tensor(shapes.rename(x._value, as_names("named", names, x._value.shape)))
+    return shapes.rename(value, as_names("named", names, value.shape))
 
 
-def rename(x: Tensor, new_names: Mapping[str, str]) -> Tensor:
-    value = x._value
+def rename(value: Value, new_names: Mapping[str, str]) -> Value:
     axes_of("rename", value, list(new_names))
     names = [new_names.get(name, name) for name in names_of("rename", value)]
-    return Tensor(shapes.rename(value, as_names("rename", names, value.shape)))
+    return shapes.rename(value, as_names("rename", names, value.shape))
 
 
-def split_axis(x: Tensor, axis: Axis, sizes: Mapping[str, int]) -> Tensor:
-    value = x._value
+def split_axis(value: Value, axis: Axis, sizes: Mapping[str, int]) -> Value:
     names, at = names_of("split_axis", value), axis_of("split_axis", value, axis)
     parts = resolve_shape("split_axis", f'"{names[at]}" of {show(value, "x")}', value.shape[at], sizes.values())
     shape = (*value.shape[:at], *parts, *value.shape[at + 1 :])
-    return Tensor(shapes.reshape(value, shape, as_names("split_axis", (*names[:at], *sizes, *names[at + 1 :]), shape)))
+    return shapes.reshape(value, shape, as_names("split_axis", (*names[:at], *sizes, *names[at + 1 :]), shape))
 
 
-def merge_axes(x: Tensor, axes: Sequence[Axis], name: str) -> Tensor:
-    value = x._value
+def merge_axes(value: Value, axes: Sequence[Axis], name: str) -> Value:
     names, merged = names_of("merge_axes", value), axes_of("merge_axes", value, axes)
     if not merged:
         raise shape_error("merge_axes needs at least one axis; add a new one with .expand(name=1)")
@@ -60,20 +57,19 @@ def merge_axes(x: Tensor, axes: Sequence[Axis], name: str) -> Tensor:
     extents = value.shape
     shape = (*[extents[a] for a in before], product(extents[a] for a in merged), *[extents[a] for a in after])
     new_names = as_names("merge_axes", (*[names[a] for a in before], name, *[names[a] for a in after]), shape)
-    return Tensor(shapes.reshape(shapes.permute(value, (*before, *merged, *after)), shape, new_names))
+    return shapes.reshape(shapes.permute(value, (*before, *merged, *after)), shape, new_names)
 
 
-def expand(x: Tensor, sizes: Mapping[str, Any]) -> Tensor:
-    value = x._value
+def expand(value: Value, sizes: Mapping[str, Any]) -> Value:
     shape = value.shape + as_shape("expand", sizes.values())
     names = as_names("expand", (*names_of("expand", value), *sizes), shape)
-    return Tensor(shapes.broadcast(value, shape, range(value.rank), names))
+    return shapes.broadcast(value, shape, range(value.rank), names)
 
 
-def expand_like(x: Tensor, other: Tensor) -> Tensor:
-    own, like = names_of("expand_like", x._value), value_of(other)
+def expand_like(value: Value, other: Operand) -> Value:
+    own, like = names_of("expand_like", value), value_of(other)
     sizes = dict(zip(names_of("expand_like", like), like.shape))
     for name in own:
         if sizes.pop(name, None) is not None:
-            require_same_extent("expand_like", name, x._value, like)
-    return expand(x, sizes)
+            require_same_extent("expand_like", name, value, like)
+    return expand(value, sizes)

@@ -22,7 +22,7 @@ from einloom._storage import dtypes
 from einloom._storage.allocation import allocate
 from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, INTEGERS, Array, DType
 from einloom._storage.storage import Storage
-from einloom._tensor.tensor import Axes, Operand, Tensor
+from einloom._tensor.values.bare import Axes, BareTensor, Operand, is_data
 from einloom._tensor.values.dynamic import DynamicExtent, as_extent, is_extent
 
 
@@ -39,13 +39,15 @@ def show(x: Value | TensorType, label: str = "") -> str:
 
 
 def is_operand(x: object) -> bool:
-    return isinstance(x, Tensor | np.ndarray | np.generic | int | float | DynamicExtent | list | tuple)
+    return is_data(x) or isinstance(x, DynamicExtent)
 
 
 def to_array(data: Any, dtype: DType | None = None) -> Array:
     """`data` in NumPy, copied only if need be. Python floats become float32 unless `dtype` says otherwise."""
     try:
-        array = _foreign_array(data) if not isinstance(data, Tensor) and dlpack.location_of(data) else np.asarray(data)
+        array = (
+            _foreign_array(data) if not isinstance(data, BareTensor) and dlpack.location_of(data) else np.asarray(data)
+        )
     except ValueError as error:
         raise shape_error(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
     if array.dtype.kind in "OSU":
@@ -80,13 +82,13 @@ def copied(array: Array, names: Names = None) -> Value:
     return Value(TensorType(array.dtype, array.shape, names), None, Storage(copy, exclusive=True))
 
 
-def weak(exact: Value) -> Tensor:
+def weak(exact: Value) -> BareTensor:
     """The tensor for values that came from Python numbers."""
     if exact.dtype == BOOL:
-        return Tensor(exact)
+        return BareTensor(exact)
     if exact.dtype == FLOAT64 and exact.scope is None:
-        return Tensor(constant(dtypes.convert(exact.stored().read(), FLOAT32), exact.names), exact)
-    return Tensor(cast(exact, FLOAT32) if exact.dtype == FLOAT64 else exact, exact)
+        return BareTensor(constant(dtypes.convert(exact.stored().read(), FLOAT32), exact.names), exact)
+    return BareTensor(cast(exact, FLOAT32) if exact.dtype == FLOAT64 else exact, exact)
 
 
 def python_number(number: bool | int | float) -> Array:
@@ -95,19 +97,19 @@ def python_number(number: bool | int | float) -> Array:
     return np.asarray(number, BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FLOAT64)
 
 
-def as_tensor(x: Operand) -> Tensor:
-    if isinstance(x, Tensor):
+def as_bare(x: Operand) -> BareTensor:
+    if isinstance(x, BareTensor):
         return x
     if isinstance(x, int | float) and not isinstance(x, np.generic):
         return weak(constant(python_number(x)))
     if isinstance(x, DynamicExtent | Polynomial):
         return weak(emit_one(ExtentValue(as_extent(x))))
     # A copy, since the result may be a view and the caller may change the array afterwards.
-    return Tensor(copied(to_array(x)))
+    return BareTensor(copied(to_array(x)))
 
 
 def value_of(x: Operand) -> Value:
-    return as_tensor(x)._value
+    return as_bare(x)._value
 
 
 def float_value(x: Operand) -> Value:
@@ -117,7 +119,7 @@ def float_value(x: Operand) -> Value:
 
 def index_value(operation: str, x: Operand) -> Value:
     """Integers of any width, as int64."""
-    if not isinstance(x, Tensor | DynamicExtent):
+    if not isinstance(x, BareTensor | DynamicExtent | Polynomial):
         array = np.asarray(x)
         if array.dtype.kind in "iu" or (array.size == 0 and isinstance(x, list | tuple)):
             x = np.minimum(array, np.uint64(2**63 - 1)) if array.dtype == np.uint64 else array
@@ -131,7 +133,7 @@ def index_value(operation: str, x: Operand) -> Value:
 
 def as_type(x: Operand, dtype: DType) -> Value:
     """`x` in `dtype`. A Python number is converted from its exact value, and must fit."""
-    tensor = as_tensor(x)
+    tensor = as_bare(x)
     exact = tensor._exact
     if exact is None:
         return cast(tensor._value, dtype)
@@ -145,7 +147,7 @@ def as_type(x: Operand, dtype: DType) -> Value:
     return cast(exact, dtype)
 
 
-def common_dtype(tensors: Sequence[Tensor], *, floating: bool = False) -> DType:
+def common_dtype(tensors: Sequence[BareTensor], *, floating: bool = False) -> DType:
     """JAX's promotion. If all are Python numbers, it is the 64-bit dtype that keeps them exact."""
     strong = [t.dtype for t in tensors if t._exact is None]
     floating = floating or any(t.dtype in FLOATS for t in tensors)
@@ -159,8 +161,8 @@ def common_dtype(tensors: Sequence[Tensor], *, floating: bool = False) -> DType:
 
 def promoted(operands: Iterable[Operand]) -> list[Value]:
     """The operands in one dtype, for operations whose result is never a Python number."""
-    tensors = [as_tensor(x) for x in operands]
-    tensors = [Tensor(t._value) for t in tensors] if all(t._exact for t in tensors) else tensors
+    tensors = [as_bare(x) for x in operands]
+    tensors = [BareTensor(t._value) for t in tensors] if all(t._exact for t in tensors) else tensors
     dtype = common_dtype(tensors)
     return [as_type(t, dtype) for t in tensors]
 

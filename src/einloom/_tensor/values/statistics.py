@@ -1,27 +1,25 @@
-"""Reductions, running sums and the largest elements."""
+"""Reductions and running sums, with NumPy's dtypes and conventions."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from einloom._ir.builder import emit_one
-from einloom._ir.extents import lower_bound, maximum, product, upper_bound
+from einloom._ir.extents import product
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
-from einloom._ops.indexing import Gather
 from einloom._ops.reducing import Kind
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOAT64, FLOATS, INT64, as_dtype
-from einloom._tensor.tensor import Axes, Axis, Operand, Tensor
-from einloom._tensor.values.dynamic import as_extent
+from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.operands import axes_of, axis_of, shape_error, show, value_of
 
 
-def _finish(result: Value, x: Value, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+def _finish(result: Value, x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     if keepdims:
         result = shapes.reshape(result, tuple(1 if a in axes else e for a, e in enumerate(x.shape)), x.names)
-    return Tensor(result)
+    return result
 
 
 def _summable(x: Operand, dtype: Any) -> Value:
@@ -44,19 +42,19 @@ def _require_elements(operation: str, x: Value, axes: tuple[int, ...]) -> None:
         raise shape_error(f"{operation}: {show(x, 'x')} is empty along the reduced axes, so there is no answer")
 
 
-def sum(x: Operand, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def sum(x: Operand, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     value = _summable(x, dtype)
     axes = axes_of("sum", value, axis)
     return _finish(reductions.reduce("max" if value.dtype == BOOL else "sum", value, axes), value, axes, keepdims)
 
 
-def mean(x: Operand, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def mean(x: Operand, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     value, result = _averageable(x, dtype)
     axes = axes_of("mean", value, axis)
     return _finish(ew.cast(reductions.mean(value, axes), result), value, axes, keepdims)
 
 
-def var(x: Operand, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+def var(x: Operand, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
     value, result = _averageable(x, dtype)
     axes = axes_of("var", value, axis)
     deviation = ew.subtract(value, shapes.expand(reductions.mean(value, axes), value.type, axes))
@@ -65,28 +63,28 @@ def var(x: Operand, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, ke
     return _finish(ew.cast(ew.divide(squares, ew.maximum(ew.subtract(count, ddof), 0)), result), value, axes, keepdims)
 
 
-def _extreme(kind: Kind, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
+def _extreme(kind: Kind, x: Operand, axis: Axes, keepdims: bool) -> Value:
     value = value_of(x)
     axes = axes_of(kind, value, axis)
     _require_elements(kind, value, axes)
     return _finish(reductions.reduce(kind, value, axes), value, axes, keepdims)
 
 
-def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     return _extreme("max", x, axis, keepdims)
 
 
-def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     return _extreme("min", x, axis, keepdims)
 
 
-def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     value = ew.cast(value_of(x), BOOL)
     axes = axes_of("any", value, axis)
     return _finish(reductions.reduce("max", value, axes), value, axes, keepdims)
 
 
-def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     value = ew.cast(value_of(x), BOOL)
     axes = axes_of("all", value, axis)
     return _finish(reductions.reduce("min", value, axes), value, axes, keepdims)
@@ -97,35 +95,15 @@ def _along(operation: str, x: Value, axis: Axis | None) -> tuple[Value, int]:
     return (shapes.reshape(x, (product(x.shape),)), 0) if axis is None else (x, axis_of(operation, x, axis))
 
 
-def argmax(x: Operand, axis: Axis | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(x: Operand, axis: Axis | None = None, *, keepdims: bool = False) -> Value:
     value = value_of(x)
     axes = axes_of("argmax", value, axis)
     _require_elements("argmax", value, axes)
     return _finish(reductions.argmax(*_along("argmax", value, axis)), value, axes, keepdims)
 
 
-def cumsum(x: Operand, axis: Axis | None = None, dtype: Any = None) -> Tensor:
+def cumsum(x: Operand, axis: Axis | None = None, dtype: Any = None) -> Value:
     value, along = _along("cumsum", _summable(x, dtype), axis)
     last = value.rank - 1
     sums = emit_one(reductions.CumulativeSum(), shapes.move_axis(value, along, last))
-    return Tensor(shapes.move_axis(sums, last, along))
-
-
-def top_k(x: Operand, k: int, axis: Axis = -1) -> tuple[Tensor, Tensor]:
-    """The `k` largest values along an axis, largest first, and their indices. Ties go to the lower index."""
-    value, count = value_of(x), as_extent(k)
-    along, last = axis_of("top_k", value, axis), value.rank - 1
-    extent = value.shape[along]
-    if lower_bound(count) < 0 or upper_bound(extent - count) < 0:
-        raise shape_error(f"top_k: k={k} must be between 0 and the extent of axis {axis!r} of {show(value, 'x')}")
-    rows = shapes.move_axis(value, along, last)
-    # A dynamic axis may turn out shorter than k. Padding keeps that in bounds, and the check then reports it.
-    shortfall = maximum(count - extent, 0)
-    if shortfall != 0:
-        filler = shapes.full(dtypes.extreme(rows.dtype, highest=False), shapes.with_extent(rows.type, last, shortfall))
-        rows = shapes.concat([rows, filler], last)
-    indices = emit_one(reductions.TopIndices(count), rows)
-    if shortfall != 0:
-        indices = emit_one(ew.CheckIndex(0, extent - 1, 0, f"top_k with k={k} on {show(value)}"), indices)
-    values = emit_one(Gather(last), rows, indices)
-    return Tensor(shapes.move_axis(values, last, along)), Tensor(shapes.move_axis(indices, last, along))
+    return shapes.move_axis(sums, last, along)

@@ -14,10 +14,9 @@ from einloom._ir.types import select_axes
 from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._ops.rules import other_axes
-from einloom._tensor.indexing import describe_axis, take
-from einloom._tensor.tensor import Tensor
-from einloom._tensor.values.dynamic import as_extent, is_extent, present_extent
+from einloom._tensor.values.dynamic import as_extent, is_extent, static_extent
 from einloom._tensor.values.operands import axes_of, dtype_error, index_value, shape_error, show
+from einloom._tensor.values.positions import describe_axis, gather
 
 
 class _BadSubscript(Error, IndexError, ValueError):
@@ -30,7 +29,7 @@ def _refuse(message: str) -> _BadSubscript:
 
 def window(part: slice, extent: Extent) -> tuple[Extent, Extent, int]:
     """The start, size and step that a slice selects, clamped as in Python."""
-    step = 1 if part.step is None else int(present_extent(as_extent(part.step)))
+    step = 1 if part.step is None else static_extent(as_extent(part.step))
     if step == 0:
         raise ArgumentError("a slice's step must not be zero")
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
@@ -58,7 +57,7 @@ def _element(x: Value, axis: int, index: Extent) -> Value:
         message = f"index {index} is out of range for {describe_axis(x, axis)}"
         raise OutOfRangeError(located(message, caller_location()))
     if lower_bound(position) < 0 or lower_bound(extent - position) <= 0:
-        return take(Tensor(x), present_extent(index), axis)._value
+        return gather("take", x, index_value("take", index), axis)
     rest = select_axes(x.type, other_axes(x.rank, [axis]))
     return shapes.reshape(shapes.narrow(x, axis, position, 1), rest.shape, rest.names)
 
@@ -83,8 +82,7 @@ def _entries(x: Value, index: Any) -> list[Any]:
     return [e if e is None or isinstance(e, slice) or is_extent(e) else index_value("indexing", e) for e in entries]
 
 
-def getitem(x: Tensor, index: Any) -> Tensor:
-    value = x._value
+def getitem(value: Value, index: Any) -> Value:
     entries = _entries(value, index)
     arrays = [i for i, entry in enumerate(entries) if isinstance(entry, Value) and entry.rank]
     if len(arrays) > 1:
@@ -100,17 +98,17 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         elif not isinstance(entry, Value):
             value, axis = _element(value, axis, as_extent(entry)), axis - 1
         elif not entry.rank:
-            value, axis = take(Tensor(value), Tensor(entry), axis)._value, axis - 1
+            value, axis = gather("take", value, entry, axis), axis - 1
         else:
             pending = axis
         axis += 1
     if not arrays:
-        return Tensor(value)
+        return value
     indices = entries[arrays[0]]
-    value = take(Tensor(value), Tensor(indices), pending)._value
+    value = gather("take", value, indices, pending)
     # NumPy counts ints as arrays too, and moves the array's axes to the front if a slice comes between them.
     chosen = [i for i, entry in enumerate(entries) if entry is not None and not isinstance(entry, slice)]
     if value.names is None and chosen[-1] - chosen[0] >= len(chosen):
         own = range(pending, pending + indices.rank)
         value = shapes.permute(value, (*own, *other_axes(value.rank, own)))
-    return Tensor(value)
+    return value

@@ -28,3 +28,15 @@ def test_nothing_is_left_running_after_an_error(monkeypatch):
     with pytest.raises(el.ShapeError):
         el.jit(el.matmul)(np.ones((2, 3)), weight)
     assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_touching_ahead_never_erases_what_was_handed_out(threads, monkeypatch):
+    monkeypatch.setattr(pages, "_AHEAD_PER_THREAD", 1 << 20)
+    sizes = [5, (7 << 20) + 1, 100, 9 << 20, 4096, 3 << 20]
+    memory, pieces = pages.PackingMemory(sum(sizes) + 64 * len(sizes)), []
+    for number, size in enumerate(sizes, 1):
+        pieces.append(memory.take(size, threads))
+        pieces[-1][:] = number
+        assert memory.touched >= sum(sizes[:number])
+    assert [(len(piece), piece.min(), piece.max()) for piece in pieces] == [(s, n, n) for n, s in enumerate(sizes, 1)]

@@ -1,6 +1,7 @@
-"""Memory for packed weights, faulted in on an idle core while their program is being compiled.
+"""Memory for packed weights. This is the one place that touches pages before they are needed.
 
-In a virtual machine the first touch of fresh memory can take as long as all the rest of starting a model.
+In a virtual machine the first touch of fresh memory can take as long as all the rest of starting a model. So an idle
+core starts on it while the program is being compiled, and during packing all threads keep ahead of the copies.
 """
 
 from __future__ import annotations
@@ -10,55 +11,103 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
-from einloom._storage.allocation import HUGE_PAGE, allocate_region
+from einloom._integers import ceil_div, round_up
+from einloom._storage.allocation import HUGE_PAGE, aligned, allocate_region
 from einloom._storage.dtypes import Array
 from einloom._storage.storage import Source, Storage
 
-_FEWEST_BYTES = 32 << 20
-_MOST_TOUCHED = 192 << 20  # the weights may turn out not to be packed
-_PURPOSE = "packed weights"
+_SMALL_PAGE = 4096
+_FEWEST_BYTES = 32 << 20  # that are worth a head start
+_MOST_IN_HEAD_START = 192 << 20  # the weights may turn out not to be packed
+_HEAD_START_STEP = 4 * HUGE_PAGE  # between looks at whether to stop
+_AHEAD_PER_THREAD = 8 * HUGE_PAGE  # little, since the originals are released only as they are copied
 
 
-class _Reserve:
+class PackingMemory:
+    """One region, so that it can have huge pages, handed out in order."""
+
     def __init__(self, size: int) -> None:
-        self.region, self.touched = allocate_region(size + size // 16, _PURPOSE), 0  # with room for padding
-        self._wanted, self._thread = min(size, _MOST_TOUCHED), threading.Thread(target=self._touch, daemon=True)
+        self._region = allocate_region(size, "packed weights")
+        self._taken = 0
+        self.touched = 0  # never behind `_taken`, so touching erases nothing
+
+    def take(self, size: int, threads: int) -> Array:
+        """The next bytes, with their pages in place."""
+        start, stop = self._taken, self._taken + size
+        if stop > self.touched:
+            self.touch(stop + threads * _AHEAD_PER_THREAD, threads)
+        self._taken = aligned(stop)
+        return self._region[start:stop]
+
+    def touch(self, stop: int, threads: int = 1) -> None:
+        """Threads that fault on one huge page wait for each other, so each gets pages of its own."""
+        fresh = self._region[self.touched : round_up(stop, HUGE_PAGE)]
+        share = max(round_up(ceil_div(len(fresh), threads), HUGE_PAGE), HUGE_PAGE)
+        helpers = []
+        for start in range(share, len(fresh), share):
+            helper = threading.Thread(target=_touch, args=(fresh[start : start + share],))
+            with suppress(RuntimeError):  # no more threads to be had; the copy will fault these pages in
+                helper.start()
+                helpers.append(helper)
+        _touch(fresh[:share])
+        for helper in helpers:
+            helper.join()
+        self.touched += len(fresh)
+
+    def shrink_to(self, size: int) -> bool:
+        """False if it is too small, or if much that it has touched would go to waste."""
+        if size > len(self._region) or self.touched > size + _HEAD_START_STEP:
+            return False
+        self._region = self._region[:size]
+        return True
+
+
+def _touch(memory: Array) -> None:
+    memory[::_SMALL_PAGE] = 0  # NumPy releases the GIL
+
+
+class _HeadStart:
+    def __init__(self, size: int) -> None:
+        self._memory = PackingMemory(size + size // 16)  # with room for padding
+        self._wanted = min(size, _MOST_IN_HEAD_START)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def _touch(self) -> None:
-        while self.touched < self._wanted:
-            self.region[self.touched : self.touched + 4 * HUGE_PAGE : 4096] = 0  # NumPy releases the GIL
-            self.touched += 4 * HUGE_PAGE
+    def _run(self) -> None:
+        while self._memory.touched < self._wanted:
+            self._memory.touch(self._memory.touched + _HEAD_START_STEP)
 
-    def stop(self) -> None:
+    def stop(self) -> PackingMemory:
         self._wanted = 0
         self._thread.join()
+        return self._memory
 
 
-_reserves: ContextVar[list[_Reserve]] = ContextVar("reserves")
+_head_starts: ContextVar[list[_HeadStart]] = ContextVar("head_starts")  # at most one, until it is claimed
 
 
 @contextmanager
 def expecting_to_pack(arguments: Sequence[Source]) -> Iterator[None]:
-    """Those that are still mapped from a file."""
+    """Start on memory for those arguments that are still mapped from a file."""
     size = sum(x.backing().nbytes for x in arguments if isinstance(x, Storage) and x.pager and x.on_host)
-    reserves: list[_Reserve] = []
-    token = _reserves.set(reserves)
+    unclaimed: list[_HeadStart] = []
+    token = _head_starts.set(unclaimed)
     try:
-        with suppress(MemoryError, RuntimeError):
-            reserves += [_Reserve(size)] if size >= _FEWEST_BYTES else []
+        if size >= _FEWEST_BYTES:
+            with suppress(MemoryError, RuntimeError):
+                unclaimed.append(_HeadStart(size))
         yield
     finally:
-        _reserves.reset(token)
-        for reserve in reserves:
-            reserve.stop()
+        _head_starts.reset(token)
+        for head_start in unclaimed:
+            head_start.stop()
 
 
-def region_for_packing(size: int) -> Array:
-    if reserves := _reserves.get([]):
-        reserve = reserves.pop()
-        reserve.stop()
-        if reserve.touched <= size + 4 * HUGE_PAGE and size <= len(reserve.region):
-            return reserve.region[:size]
-        del reserve
-    return allocate_region(size, _PURPOSE)
+def memory_for_packing(size: int) -> PackingMemory:
+    """That of the head start, if there is one and it fits."""
+    if unclaimed := _head_starts.get([]):
+        memory = unclaimed.pop().stop()
+        if memory.shrink_to(size):
+            return memory
+        del memory  # so that the two are never held together
+    return PackingMemory(size)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Iterator
 
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import I8, I32, Code, Index, Val, is_static, smaller
+from einloom._backends.cpu.kernels.code import I32, Code, Index, Val, is_static, smaller
 from einloom._backends.cpu.kernels.elements import Pointer, decode, widened
 from einloom._backends.cpu.kernels.pairs import half, interleaved, load_words, rows_per_word
 from einloom._backends.cpu.kernels.tiles import Matrix
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import Argument, PackKernel, Ref
-from einloom._storage.allocation import HUGE_PAGE
+from einloom._compiler.lowering.kernels import PackKernel
+from einloom._compiler.lowering.terms import Argument, Ref
 
 
 def demand(kernel: PackKernel, _: Target, __: Resolve) -> Demand:
@@ -23,10 +23,6 @@ def generate(code: KernelCode, kernel: PackKernel) -> None:
     layout, (count, depth, width) = kernel.layout, kernel.layout.shape
     source, target = [code.pointer(Ref(Argument(number), 0, kernel.dtype, ())) for number in range(2)]
     matrix = Matrix(source, 1, layout.depth) if layout.outputs_first else Matrix(source, layout.outputs, 1)
-    # Threads that fault on one huge page wait for each other, so each first takes its share of the pages to come.
-    for page in code.range(*code.share(code.size(Argument(2)))):
-        end = target.at(count * depth * width).address
-        code.store(code.constant(0, I8), code.offset(end, I8, page * HUGE_PAGE))
     first, last = code.share(count)
     columns, panels = smaller(last * width, layout.outputs) - first * width, target.at(first * depth * width)
     pack_matrix(code, panels, width, matrix.at(0, first * width), layout.depth, columns, depth * width)

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 from einloom._errors import ArgumentError
 
 # None for a leaf, else (type, keys or static fields, children). Plain tuples, since jit hashes one on each call.
-Node: TypeAlias = tuple[type, Any, tuple["Node", ...]] | None
+TreeNode: TypeAlias = tuple[type, Any, tuple["TreeNode", ...]] | None
 
-_NONE: Node = type(None), None, ()
+_NONE: TreeNode = type(None), None, ()
 
 
 @cache
@@ -40,7 +40,7 @@ def _fields(kind: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(f.name for f in dataclasses.fields(kind) if f.name not in static), static
 
 
-def flatten_into(tree: Any, leaves: list[Any]) -> Node:
+def flatten_into(tree: Any, leaves: list[Any]) -> TreeNode:
     kind: type = type(tree)
     if not _is_container(kind):
         leaves.append(tree)
@@ -64,7 +64,7 @@ def flatten_into(tree: Any, leaves: list[Any]) -> Node:
     return kind, detail, tuple([flatten_into(child, leaves) for child in children])
 
 
-def rebuild(node: Node, leaves: Iterator[Any]) -> Any:
+def rebuild(node: TreeNode, leaves: Iterator[Any]) -> Any:
     if node is None:
         return next(leaves)
     kind: Any = node[0]
@@ -88,11 +88,11 @@ def rebuild(node: Node, leaves: Iterator[Any]) -> Any:
     return instance
 
 
-def count_leaves(node: Node) -> int:
+def count_leaves(node: TreeNode) -> int:
     return 1 if node is None else sum(map(count_leaves, node[2]))
 
 
-def _without_order(node: Node) -> Hashable:
+def _without_order(node: TreeNode) -> Hashable:
     if node is None:
         return None
     detail = _leaf_order(node[1][0]) if issubclass(node[0], dict) else node[1]
@@ -109,7 +109,7 @@ class Structure:
 
     __slots__ = ("_node",)
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: TreeNode) -> None:
         self._node = node
 
     def __eq__(self, other: object) -> bool:

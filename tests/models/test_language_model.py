@@ -126,3 +126,22 @@ def test_save_works_over_the_source_and_after_it_is_gone(tmp_path):
     shutil.rmtree(tmp_path / "source")
     model.save(tmp_path / "copy")
     assert el.models.load(tmp_path / "copy").generate(chat, 8) == tiny_model().generate(chat, 8)
+
+
+def test_an_error_in_a_family_quotes_the_line_of_that_family(model):
+    weights = model._architecture.weights(model.params) / "model" / "norm"
+    with pytest.raises(el.ShapeError, match=r"at llama\.py:\d+$"):
+        model._architecture.norm(weights, el.ones(3, names=("other",)))
+
+
+def test_options_go_by_position_or_by_name(model):
+    by_name = model.generate(prompt=[5], seed=3, top_k=20, temperature=1.0, max_tokens=6, stop="\0", ignore_eos=True)
+    assert len(by_name.tokens) == 6
+    assert model.generate([5], 6, 1.0, 20, None, 3, ["\0"], True) == by_name
+    assert "".join(model.stream([5], 6, 1.0, 20, seed=3, ignore_eos=True)) == by_name.text
+
+
+@pytest.mark.parametrize("method", ["generate", "stream"])
+def test_an_unknown_option_names_itself_and_the_method(model, method):
+    with pytest.raises(TypeError, match=rf"{method}\(\) got an unexpected keyword argument 'max_new_tokens'"):
+        getattr(model, method)([5], max_new_tokens=2)

@@ -9,7 +9,7 @@ import numpy as np
 from einloom._backends.cpu.kernels.calling import ERROR_WORDS, KERNEL_NAME
 from einloom._backends.cpu.kernels.code import I32, I64, PTR, Code, Val, module_text
 from einloom._backends.cpu.kernels.generators import kernel_text
-from einloom._backends.cpu.kernels.scheduler import Board, Entry, Job, scheduler_text
+from einloom._backends.cpu.kernels.scheduler import Board, Job, TableEntry, scheduler_text
 from einloom._backends.cpu.runtime import program, step_table
 from einloom._backends.cpu.runtime.native import compile_object
 from einloom._backends.cpu.target import describe_cpu
@@ -65,13 +65,13 @@ class Emulated:
         starts = np.cumsum([0, *[aligned(part.nbytes) for part in parts]])
         _, _, job[Job.FRAME], job[Job.TABLE], slots, job[Job.SCRATCH], *addresses, _ = _BASE + starts
         frame[list(buffers)] = addresses
-        table[table[:, Entry.FUNCTION] != 0, Entry.SLOTS] += slots - steps._slots.ctypes.data
+        table[table[:, TableEntry.FUNCTION] != 0, TableEntry.SLOTS] += slots - steps._slots.ctypes.data
 
         file = np.memmap(self._folder / "memory", np.uint8, "w+", shape=starts[-1])
         places = [file[start : start + part.nbytes] for start, part in zip(starts, parts)]
         for place, part in zip(places, parts):
             place[:] = part.reshape(-1).view(np.uint8)
-        program = self._program(tuple(table[:, Entry.FUNCTION].tolist()))
+        program = self._program(tuple(table[:, TableEntry.FUNCTION].tolist()))
         subprocess.run([EMULATOR, "-cpu", self._cpu, program, file.filename], check=True)
         workspace._frame[:ERROR_WORDS] = places[2].view(np.int64)[:ERROR_WORDS].tolist()
         for place, buffer in zip(places[6:], buffers.values()):
@@ -93,7 +93,7 @@ def _main(target, numbers):
     for step, number in enumerate(numbers):
         if number:
             code.declarations[f"kernel{number}"] = f"declare void @kernel{number}()"
-            code.store(Val(code, PTR, 1, f"@kernel{number}"), code.offset(table, I64, step * Entry.WORDS))
+            code.store(Val(code, PTR, 1, f"@kernel{number}"), code.offset(table, I64, step * TableEntry.WORDS))
     code.call("pthread_create", I32, 1, [code.allocate(I64), zero, Val(code, PTR, 1, "@worker"), zero])
     code.run("run", [job, _address(code, _BOARD)])
     code.run("_exit", [zero])

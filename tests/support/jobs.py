@@ -3,7 +3,6 @@
 import numpy as np
 
 from einloom._backends.cpu.kernels.calling import ERROR_WORDS
-from einloom._backends.cpu.runtime import packing
 from einloom._backends.cpu.runtime.program import CpuCall
 from einloom._backends.cpu.runtime.workspace import Workspace
 from einloom._ir.extents import evaluate
@@ -34,4 +33,3 @@ def divert_runs(monkeypatch, run):
             raise workspace._failure()
 
     monkeypatch.setattr(Workspace, "run", diverted)
-    monkeypatch.setattr(packing, "_PAGES_PER_THREAD", 0)  # they lie after the buffer, in a region that it shares

@@ -26,7 +26,7 @@ from einloom._storage.storage import Source, Storage
 
 _EAGER_PROGRAMS = 512
 
-_Axes = tuple[int, ...]
+_AxisNumbers = tuple[int, ...]
 
 
 class Accelerator(Device, SectionCompiler):
@@ -73,7 +73,7 @@ class Accelerator(Device, SectionCompiler):
         return [Value(type_, None, storage) for type_, storage in zip(result_types(primitive, types), storages)]
 
     def _compile_one_step(
-        self, primitive: Primitive, types: tuple[TensorType, ...], varying: tuple[_Axes, ...]
+        self, primitive: Primitive, types: tuple[TensorType, ...], varying: tuple[_AxisNumbers, ...]
     ) -> AcceleratorProgram:
         def step(*values: Value) -> Sequence[Value]:
             whole = [broadcast(x, type_.shape, axes, type_.names) for x, type_, axes in zip(values, types, varying)]
@@ -82,7 +82,7 @@ class Accelerator(Device, SectionCompiler):
         return AcceleratorProgram(self, build(step, map(select_axes, types, varying)), (), once=True)
 
 
-def _compact(operand: Value) -> tuple[Source, _Axes]:
+def _compact(operand: Value) -> tuple[Source, _AxisNumbers]:
     """A host operand without the axes along which it is only repeated, and the axes that are left."""
     storage = operand.stored()
     if not storage.on_host or 0 in operand.shape:

@@ -49,7 +49,7 @@ class AcceleratorProgram:
         if section.site is Site.DEVICE:
             return self.device.compile_section(section.graph, self.symbols, spendable, once)
         if section.site is Site.LOOP:
-            return _Loop(self.device, section.graph, self.symbols)
+            return _ScanOfPrograms(self.device, section.graph, self.symbols)
         return CPU.compile(section.graph, self.symbols)
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
@@ -147,14 +147,14 @@ class AcceleratorCall:
 
 
 def _run(compiled: Any, arguments: Sequence[Source], extents: tuple[int, ...]) -> list[Source]:
-    if isinstance(compiled, _Loop):
+    if isinstance(compiled, _ScanOfPrograms):
         return compiled.run(arguments, extents)
     call = compiled.prepare(arguments, extents)
     call.run()
     return [result.stored() for result in call.results]
 
 
-class _Loop:
+class _ScanOfPrograms:
     """A scan whose body is a program of its own."""
 
     def __init__(self, device: SectionCompiler, graph: Graph, symbols: Sequence[Symbol]) -> None:

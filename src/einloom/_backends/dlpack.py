@@ -23,7 +23,7 @@ _address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-class _Labels(ctypes.Structure):
+class _TensorHeader(ctypes.Structure):
     """The start of a DLTensor."""
 
     _fields_ = (
@@ -46,7 +46,7 @@ class _Producer:
         return HOST, 0
 
 
-class _Memory:
+class _ForeignArray:
     def __init__(self, owner: object, address: int, dtype: DType, shape: tuple[int, ...], read_only: bool) -> None:
         self._owner = owner
         self.__array_interface__ = {"version": 3, "data": (address, read_only), "typestr": dtype.str, "shape": shape}
@@ -54,7 +54,7 @@ class _Memory:
 
 def stand_in(owner: object, address: int, dtype: DType, shape: tuple[int, ...], read_only: bool) -> Array:
     """An array that describes memory on a device and keeps `owner` alive. Its elements must never be touched."""
-    return np.asarray(_Memory(owner, address, _plain(dtype), shape, read_only)).view(dtype)
+    return np.asarray(_ForeignArray(owner, address, _plain(dtype), shape, read_only)).view(dtype)
 
 
 def export(array: Array, device: tuple[int, int] = (HOST, 0), **options: Any) -> Any:
@@ -97,8 +97,10 @@ def _plain(dtype: DType) -> DType:
     return np.dtype(np.uint16) if dtype == BFLOAT16 else dtype
 
 
-def _labels(capsule: Any) -> _Labels:
+def _labels(capsule: Any) -> _TensorHeader:
     name = _name_of(capsule)
     if name not in (b"dltensor", b"dltensor_versioned"):
         raise ValueError("it gave no unused DLPack capsule")
-    return _Labels.from_address(_address_in(capsule, name) + (_VERSIONED_HEADER_BYTES if name != b"dltensor" else 0))
+    return _TensorHeader.from_address(
+        _address_in(capsule, name) + (_VERSIONED_HEADER_BYTES if name != b"dltensor" else 0)
+    )

@@ -32,6 +32,7 @@ def inspect(load_model: ModelLoader, tokens: int, program: bool, trace: Path | N
     MODEL is a Hugging Face id, a folder or a GGUF file.
     """
     from einloom._backends.cpu.runtime.profile import profile
+    from einloom._backends.cpu.runtime.program import CpuCall
     from einloom._formats.files import replacing
     from einloom._ir.printer import format_graph
 
@@ -39,6 +40,7 @@ def inspect(load_model: ModelLoader, tokens: int, program: bool, trace: Path | N
         raise ArgumentError("inspect profiles the CPU's kernels in one shard; leave out --device and --shards")
     profiles: dict[str, Profile] = {}
     for name, call in load_model.any_model()._sample_calls(tokens):
+        assert isinstance(call, CpuCall)
         if program and not profiles:
             click.echo(format_graph(call.variant.graph))
         profiles[name] = profile(call)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +14,7 @@ from einloom._launcher import world_size
 if TYPE_CHECKING:
     from einloom.models._image_classifier import ImageClassifier
     from einloom.models._language_model import LanguageModel
+    from einloom.models._load import AnyModel
     from einloom.models._text_encoder import TextEncoder
 
 Command = Callable[..., None]
@@ -47,20 +48,20 @@ class ModelLoader:
     shards: int
 
     def language_model(self) -> LanguageModel:
-        return cast("LanguageModel", self._able_to("generate"))
+        return self._able_to("generate")
 
     def text_encoder(self) -> TextEncoder:
-        return cast("TextEncoder", self._able_to("embed"))
+        return self._able_to("embed")
 
     def image_classifier(self) -> ImageClassifier:
-        return cast("ImageClassifier", self._able_to("classify"))
+        return self._able_to("classify")
 
-    def any_model(self) -> Any:
+    def any_model(self) -> AnyModel:
         from einloom.models import load
 
         return load(**vars(self))
 
-    def _able_to(self, task: str) -> object:
+    def _able_to(self, task: str) -> AnyModel:
         model = self.any_model()
         getattr(model, task)  # another kind of model raises an error that says what it can do
         return model

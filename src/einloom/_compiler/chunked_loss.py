@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import Any
 
 from einloom._compiler.frozen_head import HeadLoss, is_head
-from einloom._control.recompute import Checkpoint
+from einloom._control.recompute import Recompute
 from einloom._integers import ceil_div
 from einloom._ir.builder import Builder, build, emit, origin
 from einloom._ir.extents import largest_size
@@ -129,14 +129,14 @@ class _Recipe:
             None if axis is None else emit(shapes.Split(axis, sizes), leaf)
             for leaf, (_, axis) in zip(leaves, self.leaves)
         ]
-        chunks: dict[int, Checkpoint] = {}
+        chunks: dict[int, Recompute] = {}
         summaries = []
         for i, column in enumerate(zip(*windows)):
             size, operands = sum(map(len, column)), [_places_among(column, targets)]
             for leaf, piece, (_, axis) in zip(leaves, pieces, self.leaves):
                 operands.append(leaf if piece is None or axis is None else shapes.concat(piece[i::count], axis))
             if size not in chunks:
-                chunks[size] = Checkpoint(build(lambda *v, size=size: self._summarize(size, *v), types_of(operands)))
+                chunks[size] = Recompute(build(lambda *v, size=size: self._summarize(size, *v), types_of(operands)))
             summaries.append(emit(chunks[size], *operands))
         peaks, masses, picks = zip(*summaries)
         peak = finite_or_zero(reduce(ew.maximum, peaks))

@@ -31,8 +31,8 @@ class Call(Composite):
         return build(lambda *values: map_all(*vectorize(self.body, values, mapped, size), size), types_of(operands))
 
 
-class Checkpoint(Call):
-    """Its derivatives are checkpoints that take the primal operands, so they depend on nothing inside this one."""
+class Recompute(Call):
+    """What `el.checkpoint` emits. Its derivatives take the primal operands, so they depend on nothing inside it."""
 
     name = "checkpoint"
     recomputed = True
@@ -41,22 +41,22 @@ class Checkpoint(Call):
         results = emit(self, *operands)
         with Builder() as builder:
             slopes = push_forward(self.body, operands, tangents)[1]
-        return results, as_checkpoint(builder, slopes)
+        return results, as_recompute(builder, slopes)
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         with Builder() as builder:
             pulled = iter(Transposer(self.body, operands).pull_back(cotangents))
-        return as_checkpoint(builder, [next(pulled) if isinstance(operand, Linear) else None for operand in operands])
+        return as_recompute(builder, [next(pulled) if isinstance(operand, Linear) else None for operand in operands])
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
-        return emit(Checkpoint(self._vectorized_body(operands, mapped, size)), *operands)
+        return emit(Recompute(self._vectorized_body(operands, mapped, size)), *operands)
 
 
-def as_checkpoint(builder: Builder, outputs: Tangents) -> Tangents:
-    """Emit what `builder` recorded as one checkpoint, whose operands are the outside values that it needs."""
+def as_recompute(builder: Builder, outputs: Tangents) -> Tangents:
+    """Emit what `builder` recorded as one `Recompute`, whose operands are the outside values that it needs."""
     graph = builder.finish(output for output in outputs if output is not None).pruned()
     used = {operand for operation in graph.operations for operand in operation.operands} | set(graph.outputs)
     captures = {outer: inner for outer, inner in builder.captures.items() if inner in used}
     body = Graph(captures.values(), graph.operations, graph.outputs)
-    results = iter(emit(Checkpoint(body), *captures) if graph.outputs else ())
+    results = iter(emit(Recompute(body), *captures) if graph.outputs else ())
     return [None if output is None else next(results) for output in outputs]

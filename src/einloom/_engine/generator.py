@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.answer import Answer, Completion
@@ -19,6 +20,11 @@ from einloom._text.prompts import PromptEncoder
 _ANSWER_ROOM = 128
 # Bounds a batch's cache (rows times the longest), so that many long prompts take turns instead of all the memory.
 _MAX_BATCH_POSITIONS = 32_768
+
+
+class _Sequence(NamedTuple):
+    answer: Answer
+    sampler: Sampler
 
 
 @dataclass(frozen=True)
@@ -64,30 +70,35 @@ class Generator:
         """Write the answers to their ends, giving the text of each token. No arithmetic goes to padding: each prompt
         is read on its own, and a finished row leaves the batch.
         """
-        rows: list[tuple[Answer, Sampler]] = []
-        filled = []
-        if self.processes.is_distributed:
-            request = repr([(answer.prompt_ids, answer.options) for answer in answers]).encode()
-            self.processes.agree(f"generates for the prompts and options {hashlib.sha256(request).hexdigest()[:12]}")
+        self._check_that_ranks_agree(answers)
+        rows: list[_Sequence] = []
+        filled: list[KVCache] = []
         for answer, cache in zip(answers, caches):
             sampler = Sampler(answer.options, self.processes)
             spare = min(answer.max_tokens, _ANSWER_ROOM)
-            yield answer.accept(sampler.pick(self.stepper.prefill(self.params, cache, answer.prompt_ids, spare), 0))
+            prediction = self.stepper.prefill(self.params, cache, answer.prompt_ids, spare)
+            yield answer.accept(sampler.pick(prediction, row=0))
             if answer.finish_reason is None:
-                rows.append((answer, sampler))
+                rows.append(_Sequence(answer, sampler))
                 filled.append(cache)
-        if not rows:
-            return
+        if rows:
+            yield from self._decode_together(rows, join(filled))
 
-        cache = join(filled)
+    def _decode_together(self, rows: list[_Sequence], cache: KVCache) -> Iterator[str]:
         while rows:
-            prediction = self.stepper.feed(self.params, cache, [answer.tokens[-1:] for answer, _ in rows])
+            last_tokens = [answer.tokens[-1:] for answer, _ in rows]
+            prediction = self.stepper.feed(self.params, cache, last_tokens)
             for row, (answer, sampler) in enumerate(rows):
                 yield answer.accept(sampler.pick(prediction, row))
             unfinished = [row for row, (answer, _) in enumerate(rows) if answer.finish_reason is None]
             if 0 < len(unfinished) < len(rows):
                 cache.keep_rows(unfinished)
             rows = [rows[row] for row in unfinished]
+
+    def _check_that_ranks_agree(self, answers: Sequence[Answer]) -> None:
+        if self.processes.is_distributed:
+            request = repr([(answer.prompt_ids, answer.options) for answer in answers]).encode()
+            self.processes.agree(f"generates for the prompts and options {hashlib.sha256(request).hexdigest()[:12]}")
 
 
 def _batches(answers: Sequence[Answer]) -> Iterator[list[Answer]]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 import einloom as el
 from einloom import Tensor
+from einloom._backends.device import Prepared
 from einloom._transforms.pieces import addresses_of, piecewise
 
 _AXES = ("batch", "kv_heads", "key", "dim")
@@ -36,6 +40,17 @@ class CacheShape:
     dtype: str
 
 
+class ReadyCall(NamedTuple):
+    """A compiled call, bound to a cache's storage, that reads `ids` and `start` afresh each time it runs."""
+
+    params: Mapping[str, Tensor]
+    ids: NDArray[np.int32]
+    start: NDArray[np.int32]
+    logits: Tensor
+    likeliest: Tensor
+    prepared: Prepared
+
+
 class KVCache:
     """Storage that grows with need, and the ids whose entries each row holds. Entries past those are never read.
 
@@ -46,7 +61,7 @@ class KVCache:
         self.shape = shape
         self.layers: list[LayerCache] = []
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
-        self.last_step: object = None  # the stepper's, valid while the storage stays where it is
+        self.ready_call: ReadyCall | None = None  # valid while the storage stays where it is
 
     @property
     def capacity(self) -> int:
@@ -59,33 +74,34 @@ class KVCache:
         """Make room for this many positions in each row. Doubling keeps the copying linear in the final length."""
         if positions <= self.capacity:
             return
-        self.last_step = None
+        self.ready_call = None
         capacity = min(max(positions, 2 * self.capacity), self.shape.context_length)
         if not self.layers:
-            extents = (len(self.tokens), self.shape.kv_heads, capacity, self.shape.dim)
-            self.layers = [
-                LayerCache(*(el.zeros(extents, self.shape.dtype, names=_AXES) for _ in LayerCache._fields))
-                for _ in range(self.shape.layers)
-            ]
+            self.layers = [LayerCache(self._zeros(capacity), self._zeros(capacity)) for _ in range(self.shape.layers)]
             return
-        for index, layer in enumerate(self.layers):
-            self.layers[index] = LayerCache(*(_extend(part, capacity) for part in layer))
+        for index, (keys, values) in enumerate(self.layers):
+            self.layers[index] = LayerCache(_extend(keys, capacity), _extend(values, capacity))
+
+    def _zeros(self, capacity: int) -> Tensor:
+        extents = (len(self.tokens), self.shape.kv_heads, capacity, self.shape.dim)
+        return el.zeros(extents, self.shape.dtype, names=_AXES)
 
     def rewind_to_prefix_of(self, ids: Sequence[int]) -> int:
         """Keep what the only row shares with the start of `ids`, and say how many tokens that is."""
         (held,) = self.tokens
-        shared = next((index for index, (a, b) in enumerate(zip(held, ids)) if a != b), min(len(held), len(ids)))
+        shared = _common_prefix_length(held, ids)
         del held[shared:]
         return shared
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         """Drop all but these rows, which are given in order."""
-        self.tokens, self.last_step = [self.tokens[row] for row in rows], None
-        for index, layer in enumerate(self.layers):
-            self.layers[index] = LayerCache(*(_select(part, rows) for part in layer))
+        self.tokens = [self.tokens[row] for row in rows]
+        self.ready_call = None
+        for index, (keys, values) in enumerate(self.layers):
+            self.layers[index] = LayerCache(_select(keys, rows), _select(values, rows))
 
     def clear(self) -> None:
-        self.layers, self.last_step = [], None
+        self.layers, self.ready_call = [], None
         self.tokens = [[] for _ in self.tokens]
 
 
@@ -97,12 +113,20 @@ def join(caches: Sequence[KVCache]) -> KVCache:
     joined.tokens = [row for cache in caches for row in cache.tokens]
     capacity = max(cache.capacity for cache in caches)
     for cache in caches:
-        cache.last_step = None
+        cache.ready_call = None
     for _ in range(joined.shape.layers):
-        keys_and_values = zip(*(cache.layers.pop(0) for cache in caches))
-        parts = (_stacked([_extend(row, capacity) for row in rows]) for rows in keys_and_values)
-        joined.layers.append(LayerCache(*parts))
+        layers = [cache.layers.pop(0) for cache in caches]
+        keys = _stacked([_extend(layer.keys, capacity) for layer in layers])
+        values = _stacked([_extend(layer.values, capacity) for layer in layers])
+        joined.layers.append(LayerCache(keys, values))
     return joined
+
+
+def _common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
+    for index, (first, second) in enumerate(zip(a, b)):
+        if first != second:
+            return index
+    return min(len(a), len(b))
 
 
 def _extend(part: Tensor, capacity: int) -> Tensor:
@@ -118,4 +142,5 @@ def _select(part: Tensor, rows: Sequence[int]) -> Tensor:
     """Copies each run of consecutive rows as a block, which is several times quicker than a gather."""
     starts = [row for row in rows if row - 1 not in rows]
     stops = [row + 1 for row in rows if row + 1 not in rows]
-    return piecewise(lambda x: el.concat([x[{"batch": slice(*run)}] for run in zip(starts, stops)], "batch"), [part])
+    runs = [slice(start, stop) for start, stop in zip(starts, stops)]
+    return piecewise(lambda x: el.concat([x[{"batch": run}] for run in runs], "batch"), [part])

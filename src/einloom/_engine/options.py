@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -13,15 +13,18 @@ from einloom._errors import ArgumentError
 
 @dataclass(frozen=True)
 class Options:
+    """Its fields, in this order, are the public arguments after the prompt. So a new one goes last."""
+
     max_tokens: int = 256
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
-    stop: tuple[str, ...] = ()
+    stop: Sequence[str] = ()  # or one string; held as a tuple
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
         if not (_is_a(self.max_tokens, Integral) and self.max_tokens >= 0):
             self._refuse("max_tokens", "an integer, 0 or more")
         if not (_is_a(self.temperature, Real) and 0 <= self.temperature < math.inf):
@@ -37,7 +40,7 @@ class Options:
         raise ArgumentError(f"{name} must be {expected}, not {getattr(self, name)!r}")
 
 
-def stop_strings(stop: object) -> tuple[str, ...]:
+def _stop_strings(stop: object) -> tuple[str, ...]:
     """One string stands for itself, not for its characters."""
     if stop is None:
         return ()

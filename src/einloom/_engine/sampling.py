@@ -23,7 +23,8 @@ class Sampler:
     """The choices of one sequence. It has its own random stream, so that its batch mates do not matter."""
 
     def __init__(self, options: Options, processes: ProcessGroup) -> None:
-        self._greedy, self._processes = options.temperature == 0, processes
+        self._greedy = options.temperature == 0
+        self._processes = processes
         if self._greedy:
             return
         seed = int.from_bytes(os.urandom(7)) if options.seed is None else int(options.seed)
@@ -37,7 +38,8 @@ class Sampler:
         if self._greedy:
             return prediction.likeliest[row]
         logits = prediction.rows[row]  # every rank takes part in gathering them, and then the first decides for all
-        return self._processes.exchange("samples", self._draw(logits) if self._processes.leads else 0)[0]
+        own = self._draw(logits) if self._processes.leads else 0
+        return self._processes.exchange("samples", own)[0]
 
     def _draw(self, logits: NDArray[np.float32]) -> int:
         token, self._key = _draw_compiled(logits, self._key, self._temperature, self._top_k, self._top_p)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import einloom as el
 from einloom import Tensor
 from einloom._backends.device import Prepared
-from einloom._engine.kv_cache import CacheShape, KVCache, LayerCache
+from einloom._engine.kv_cache import CacheShape, KVCache, LayerCache, ReadyCall
 from einloom._ir.sharding import Sharding
 from einloom._tensor.borrowing import adopt, borrowed
 from einloom._transforms.jit import Jitted
@@ -46,17 +46,6 @@ class Prediction:
         return borrowed(self.logits)
 
 
-class _Step(NamedTuple):
-    """A compiled call that reads `ids` and `start` afresh each time it runs."""
-
-    params: Params
-    ids: NDArray[np.int32]
-    start: NDArray[np.int32]
-    logits: Tensor
-    likeliest: Tensor
-    call: Prepared
-
-
 class Stepper:
     """Holds no weights and no state of a sequence, so threads and models of one architecture can share it."""
 
@@ -82,35 +71,44 @@ class Stepper:
     def feed(self, params: Params, cache: KVCache, ids: Sequence[Sequence[int]], room: int = 0) -> Prediction:
         """Append equally many ids to each row of the cache."""
         lengths = [len(row) for row in cache.tokens]
+        count = len(ids[0])
         try:
-            cache.reserve(max(room, max(lengths) + len(ids[0])))
-            last = cache.last_step
-            if isinstance(last, _Step) and last.params is params and last.ids.shape == (len(ids), len(ids[0])):
-                last.ids[...], last.start[...] = ids, lengths
-                last.call.run()
+            cache.reserve(max(room, max(lengths) + count))
+            call = cache.ready_call
+            if call is not None and call.params is params and call.ids.shape == (len(ids), count):
+                call.ids[...], call.start[...] = ids, lengths
+                call.prepared.run()
             else:
-                last = self._call(params, cache, np.array(ids, np.int32), np.array(lengths, np.int32))
+                call = self._call(params, cache, np.array(ids, np.int32), np.array(lengths, np.int32))
             for row, new in zip(cache.tokens, ids):
                 row.extend(new)
         except BaseException:
             # An interrupted step may have used up the donated storage, and a chat goes on with this cache.
             cache.clear()
             raise
-        return Prediction(last.logits, borrowed(last.likeliest).tolist())
+        return Prediction(call.logits, borrowed(call.likeliest).tolist())
 
     def sample_calls(self, params: Params, tokens: int) -> Iterator[tuple[str, Prepared]]:
         """A prefill and the decoding step after it, each ready to run again."""
-        cache, tokens = KVCache(self.cache_shape), min(tokens, self.cache_shape.context_length - 1)
-        for name, start, count in ((f"prefill of {tokens}", 0, tokens), (f"decoding after {tokens}", tokens, 1)):
-            cache.reserve(tokens + 1)
-            yield name, self._call(params, cache, np.ones((1, count), np.int32), np.array([start], np.int32)).call
+        tokens = min(tokens, self.cache_shape.context_length - 1)
+        cache = KVCache(self.cache_shape)
+        cache.reserve(tokens + 1)
 
-    def _call(self, params: Params, cache: KVCache, ids: NDArray[np.int32], start: NDArray[np.int32]) -> _Step:
-        cache.last_step, before = None, cache.addresses()
+        def prepared(start: int, count: int) -> Prepared:
+            return self._call(params, cache, np.ones((1, count), np.int32), np.array([start], np.int32)).prepared
+
+        yield f"prefill of {tokens}", prepared(0, tokens)
+        yield f"decoding after {tokens}", prepared(tokens, 1)
+
+    def _call(self, params: Params, cache: KVCache, ids: NDArray[np.int32], start: NDArray[np.int32]) -> ReadyCall:
+        cache.ready_call = None
+        addresses = cache.addresses()
         arguments = params, cache.layers, adopt(ids, ("batch", "seq")), adopt(start, ("batch",))
-        (logits, likeliest, cache.layers), call = self._step.call(arguments, {})
-        assert call is not None
-        step = _Step(params, ids, start, logits, likeliest, call)
+        (logits, likeliest, cache.layers), prepared = self._step.call(arguments, {})
+        assert prepared is not None
+        call = ReadyCall(params, ids, start, logits, likeliest, prepared)
         # Passing hundreds of weights costs a tenth of a token, so a step that updated the cache in place is kept.
-        cache.last_step = step if ids.shape[1] == 1 and cache.addresses() == before else None
-        return step
+        is_decoding = ids.shape[1] == 1
+        if is_decoding and cache.addresses() == addresses:
+            cache.ready_call = call
+        return call

@@ -18,11 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from einloom import Tensor, tensor
 from einloom._errors import ArgumentError, CheckpointError, DTypeError, ShapeError
 from einloom._formats.deferred import Deferred, deferred
 from einloom._formats.files import as_path, parse_object
 from einloom._formats.safetensors import StoredTensor, read_tensor_file, write_tensor_file
+from einloom._tensor.creation import tensor
+from einloom._tensor.tensor import Tensor
 
 _METADATA_KEY = "einloom"
 _VERSION = 1

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -33,14 +33,52 @@ from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, INT64, widens
 T = TypeVar("T")
 
 
-class Inputs(NamedTuple, Generic[T]):
+class Segments(NamedTuple, Generic[T]):
+    of_queries: T
+    of_keys: T
+
+
+class AttentionOperands(NamedTuple, Generic[T]):
+    """Values, or anything else that each operand has one of, such as its type."""
+
     q: T
     k: T
     v: T
     limit: T
-    bias: T | None
-    segments: tuple[T, T] | None
-    rest: Sequence[T]
+    bias: T | None = None
+    segments: Segments[T] | None = None
+    further: Sequence[T] = ()  # the TangentOperands or GradientOperands of those primitives
+
+    def in_order(self) -> list[T]:
+        """As the primitive takes them. `AttentionFamily.unpack` is the way back."""
+        bias = [] if self.bias is None else [self.bias]
+        return [self.q, self.k, self.v, self.limit, *bias, *(self.segments or ()), *self.further]
+
+
+class TangentOperands(NamedTuple, Generic[T]):
+    output: T
+    logsumexp: T
+    dq: T
+    dk: T
+    dv: T
+
+
+class GradientOperands(NamedTuple, Generic[T]):
+    output: T
+    logsumexp: T
+    cotangent: T  # of the output
+
+
+_AxisLabels: TypeAlias = Sequence[Hashable]
+
+
+class _Shapes(NamedTuple):
+    """The labels of each shape that occurs. The keys and the features are never cut."""
+
+    like_q: _AxisLabels
+    like_k: _AxisLabels
+    per_query: _AxisLabels
+    per_key: _AxisLabels
 
 
 @dataclass(frozen=True)
@@ -49,41 +87,52 @@ class AttentionFamily(Composite):
     biased: bool = False
     segmented: bool = False
     rounds_weights: bool = False  # a back end may round them to bfloat16 before they meet the values
-    # What the further operands and the results are shaped like: q, k, or one number for each row of q.
-    further: ClassVar[str] = ""
-    gives: ClassVar[str] = "q"
 
-    def unpack(self, operands: Sequence[T]) -> Inputs[T]:
+    def unpack(self, operands: Sequence[T]) -> AttentionOperands[T]:
         q, k, v, limit, *rest = operands
         bias = rest.pop(0) if self.biased else None
-        segments = (rest.pop(0), rest.pop(0)) if self.segmented else None
-        return Inputs(q, k, v, limit, bias, segments, rest)
+        segments = Segments(rest.pop(0), rest.pop(0)) if self.segmented else None
+        return AttentionOperands(q, k, v, limit, bias, segments, rest)
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(self, *map_all(operands, mapped, size))
 
     def labels(self, q: TensorType, k: TensorType, *_: TensorType) -> Labels:
         rows, shared = range(len(q.shape) - 1), range(len(k.shape) - 2)
-        like: dict[str, Sequence[Hashable]] = {"q": [*rows, None], "k": [*shared, None, None], "r": rows}
-        like["s"] = [*shared, None]
-        operands = "qkkr" + "q" * self.biased + "rs" * self.segmented + self.further
-        return Labels([like[kind] for kind in operands], [like[kind] for kind in self.gives])
+        shapes = _Shapes(like_q=[*rows, None], like_k=[*shared, None, None], per_query=rows, per_key=[*shared, None])
+        operands = AttentionOperands(
+            q=shapes.like_q,
+            k=shapes.like_k,
+            v=shapes.like_k,
+            limit=shapes.per_query,
+            bias=shapes.like_q if self.biased else None,
+            segments=Segments(shapes.per_query, shapes.per_key) if self.segmented else None,
+            further=self._further_labels(shapes),
+        )
+        return Labels(operands.in_order(), self._result_labels(shapes))
+
+    def _further_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
+        return ()
+
+    def _result_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
+        return [shapes.like_q]
 
     def _output_type(self, operands: Sequence[TensorType]) -> TensorType:
         q, k, v, limit, bias, segments, _ = self.unpack(operands)
         rows, keys = q.shape[:-1], k.shape[:-1]
-        fits = [
-            2 <= len(k.shape) <= len(q.shape) and k.shape[:-2] == q.shape[: len(k.shape) - 2],
-            k.shape[-1] == q.shape[-1] and v.shape[:-1] == keys and (limit.dtype, limit.shape) == (INT64, rows),
-            q.dtype in (FLOAT32, FLOAT64) and all(x.dtype == q.dtype or widens(x.dtype, q.dtype) for x in (k, v)),
-            bias is None or bias.shape == (*rows, keys[-1]),
-            segments is None or [(s.dtype, s.shape) for s in segments] == [(INT64, rows), (INT64, keys)],
-        ]
-        require(all(fits), self, *operands)
+        heads_fit = 2 <= len(k.shape) <= len(q.shape) and k.shape[:-2] == q.shape[: len(k.shape) - 2]
+        keys_fit = k.shape[-1] == q.shape[-1] and v.shape[:-1] == keys
+        dtypes_fit = q.dtype in (FLOAT32, FLOAT64) and all(
+            x.dtype == q.dtype or widens(x.dtype, q.dtype) for x in (k, v)
+        )
+        limit_fits = (limit.dtype, limit.shape) == (INT64, rows)
+        bias_fits = bias is None or bias.shape == (*rows, keys[-1])
+        segments_fit = segments is None or [(s.dtype, s.shape) for s in segments] == [(INT64, rows), (INT64, keys)]
+        require(all([heads_fit, keys_fit, dtypes_fit, limit_fits, bias_fits, segments_fit]), self, *operands)
         return TensorType(q.dtype, (*rows, v.shape[-1]))
 
 
-class _Terms:
+class _Products:
     """The products that the decompositions are made of."""
 
     def __init__(self, primitive: AttentionFamily, operands: Sequence[Value]) -> None:
@@ -117,8 +166,8 @@ class _Terms:
         scores = ew.multiply(self.pairs(self.q, self.k), self.scale)
         visible = ew.less(iota(scores.shape, self.key_axis), self.spread(inputs.limit, scores))
         if inputs.segments is not None:
-            of_keys = broadcast(inputs.segments[1], scores.shape, (*range(self.k.rank - 2), self.key_axis))
-            visible = ew.bitwise_and(visible, ew.equal(self.spread(inputs.segments[0], scores), of_keys))
+            of_keys = broadcast(inputs.segments.of_keys, scores.shape, (*range(self.k.rank - 2), self.key_axis))
+            visible = ew.bitwise_and(visible, ew.equal(self.spread(inputs.segments.of_queries, scores), of_keys))
         if inputs.bias is not None and inputs.bias.dtype == BOOL:
             visible = ew.bitwise_and(visible, inputs.bias)
         elif inputs.bias is not None:
@@ -134,20 +183,24 @@ class AttentionWithLogSumExp(AttentionFamily):
     """Also gives each row's logsumexp (0 for an empty row), from which the backward pass rebuilds the scores."""
 
     name = "attention_with_logsumexp"
-    gives = "qr"
+
+    def _result_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
+        return [shapes.like_q, shapes.per_query]
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
         output = self._output_type(operands)
         return [output, replace(output, shape=output.shape[:-1])]
 
     def decompose(self, *operands: Value) -> Sequence[Value]:
-        terms = _Terms(self, operands)
-        scores = terms.scores()
-        peak = finite_peak(scores, [terms.key_axis])
-        weights = ew.exp(ew.subtract(scores, terms.spread(peak, scores)))
-        mass = reduce_sum(weights, [terms.key_axis])
+        products = _Products(self, operands)
+        scores = products.scores()
+        peak = finite_peak(scores, [products.key_axis])
+        weights = ew.exp(ew.subtract(scores, products.spread(peak, scores)))
+        mass = reduce_sum(weights, [products.key_axis])
         mass = ew.select(ew.equal(mass, 0), 1, mass)
-        return terms.over_keys(ew.divide(weights, terms.spread(mass, weights)), terms.v), ew.add(peak, ew.log(mass))
+        return products.over_keys(ew.divide(weights, products.spread(mass, weights)), products.v), ew.add(
+            peak, ew.log(mass)
+        )
 
 
 class Attention(AttentionFamily):
@@ -162,64 +215,85 @@ class Attention(AttentionFamily):
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
         output, logsumexp = emit(AttentionWithLogSumExp(**vars(self)), *operands)
         parts = []
-        if any(tangent is not None for tangent in tangents[:3]):
-            dense = [or_zeros(tangent, x.type) for tangent, x in zip(tangents[:3], operands)]
-            parts.append(emit_one(AttentionTangent(**vars(self)), *operands, output, logsumexp, *dense))
-        if (of_bias := self.unpack(tangents).bias) is not None:
-            terms = _Terms(self, operands)
-            parts.append(_from_scores(terms, terms.probabilities(logsumexp), output, ew.cast(of_bias, output.dtype)))
+        given, changes = self.unpack(operands), self.unpack(tangents)
+        if any(change is not None for change in (changes.q, changes.k, changes.v)):
+            further = TangentOperands(
+                output,
+                logsumexp,
+                dq=or_zeros(changes.q, given.q.type),
+                dk=or_zeros(changes.k, given.k.type),
+                dv=or_zeros(changes.v, given.v.type),
+            )
+            parts.append(emit_one(AttentionTangent(**vars(self)), *operands, *further))
+        if (of_bias := changes.bias) is not None:
+            products = _Products(self, operands)
+            parts.append(
+                _from_scores(products, products.probabilities(logsumexp), output, ew.cast(of_bias, output.dtype))
+            )
         return [output], [ew.total(parts)]
 
 
-def _from_scores(terms: _Terms, probabilities: Value, output: Value, of_scores: Value) -> Value:
+def _from_scores(products: _Products, probabilities: Value, output: Value, of_scores: Value) -> Value:
     """The output's tangent that follows from a tangent of the scores."""
     weighted = ew.scale(of_scores, probabilities)
-    drift = terms.spread(reduce_sum(weighted, [terms.key_axis]), output)
-    return ew.subtract(terms.over_keys(weighted, terms.v), ew.scale(drift, output))
+    drift = products.spread(reduce_sum(weighted, [products.key_axis]), output)
+    return ew.subtract(products.over_keys(weighted, products.v), ew.scale(drift, output))
 
 
 class AttentionTangent(AttentionFamily):
-    """Further operands: the output, the logsumexp, and the tangents of q, k and v, in which it is linear."""
+    """Also takes `TangentOperands`, and is linear in their dq, dk and dv."""
 
     name = "attention_tangent"
-    further = "qrqkk"
+
+    def _further_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
+        return TangentOperands(
+            output=shapes.like_q, logsumexp=shapes.per_query, dq=shapes.like_q, dk=shapes.like_k, dv=shapes.like_k
+        )
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self._output_type(operands)
 
     def decompose(self, *operands: Value) -> Sequence[Value]:
-        terms = _Terms(self, operands)
-        output, logsumexp, dq, dk, dv = terms.inputs.rest
-        probabilities = terms.probabilities(logsumexp)
-        of_scores = ew.multiply(ew.add(terms.pairs(dq, terms.k), terms.pairs(terms.q, terms.filled(dk))), self.scale)
-        of_values = terms.over_keys(probabilities, terms.filled(dv))
-        return [ew.add(_from_scores(terms, probabilities, output, of_scores), of_values)]
+        products = _Products(self, operands)
+        output, logsumexp, dq, dk, dv = TangentOperands(*products.inputs.further)
+        probabilities = products.probabilities(logsumexp)
+        of_scores = ew.multiply(
+            ew.add(products.pairs(dq, products.k), products.pairs(products.q, products.filled(dk))), self.scale
+        )
+        of_values = products.over_keys(probabilities, products.filled(dv))
+        return [ew.add(_from_scores(products, probabilities, output, of_scores), of_values)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
-        residuals = [known(operand) for operand in operands[:-3]]
-        gradients = emit(AttentionGradient(**vars(self)), *residuals, present(cotangents[0]))
-        return [*[None] * len(residuals), *[ew.cast(g, x.dtype) for g, x in zip(gradients, operands[-3:])]]
+        *residuals, dq, dk, dv = operands
+        gradients = emit(AttentionGradient(**vars(self)), *map(known, residuals), present(cotangents[0]))
+        narrowed = [ew.cast(gradient, tangent.dtype) for gradient, tangent in zip(gradients, (dq, dk, dv))]
+        return [*[None] * len(residuals), *narrowed]
 
 
 class AttentionGradient(AttentionFamily):
-    """Further operands: the output, the logsumexp and the output's cotangent. Gives the cotangents of q, k and v."""
+    """Also takes `GradientOperands`. Gives the cotangents of q, k and v."""
 
     name = "attention_gradient"
-    further, gives = "qrq", "qkk"
+
+    def _further_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
+        return GradientOperands(output=shapes.like_q, logsumexp=shapes.per_query, cotangent=shapes.like_q)
+
+    def _result_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
+        return [shapes.like_q, shapes.like_k, shapes.like_k]
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
-        dtype = self._output_type(operands).dtype
-        return [replace(operand, dtype=dtype) for operand in operands[:3]]
+        dtype, given = self._output_type(operands).dtype, self.unpack(operands)
+        return [replace(operand, dtype=dtype) for operand in (given.q, given.k, given.v)]
 
     def decompose(self, *operands: Value) -> Sequence[Value]:
-        terms = _Terms(self, operands)
-        output, logsumexp, cotangent = terms.inputs.rest
-        probabilities = terms.probabilities(logsumexp)
-        drift = terms.spread(reduce_sum(ew.multiply(cotangent, output), [terms.key_axis]), probabilities)
-        of_scores = ew.scale(ew.subtract(terms.pairs(cotangent, terms.v), drift), probabilities)
+        products = _Products(self, operands)
+        output, logsumexp, cotangent = GradientOperands(*products.inputs.further)
+        probabilities = products.probabilities(logsumexp)
+        drift = products.spread(reduce_sum(ew.multiply(cotangent, output), [products.key_axis]), probabilities)
+        of_scores = ew.scale(ew.subtract(products.pairs(cotangent, products.v), drift), probabilities)
         of_scores = ew.multiply(of_scores, self.scale)
         return (
-            terms.over_keys(of_scores, terms.k),
-            terms.over_queries(of_scores, terms.q),
-            terms.over_queries(probabilities, cotangent),
+            products.over_keys(of_scores, products.k),
+            products.over_queries(of_scores, products.q),
+            products.over_queries(probabilities, cotangent),
         )

@@ -22,15 +22,15 @@ from einloom._ops.threefry import threefry
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOATS, INT64, INTEGERS, Array, DType
 
-Term: TypeAlias = Value | Polynomial | bool | int | float
+Liftable: TypeAlias = Value | Polynomial | bool | int | float
 # From the result and the operands: the derivative with respect to one operand, or None where it is zero.
-Slope: TypeAlias = Callable[..., Term] | None
+Slope: TypeAlias = Callable[..., Liftable] | None
 
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {BOOL}
 
 
-def lift(term: Term, like: TensorType) -> Value:
+def lift(term: Liftable, like: TensorType) -> Value:
     """A number or an extent as a tensor of the type `like`."""
     if isinstance(term, Value):
         return term
@@ -63,7 +63,7 @@ class Elementwise(Pointwise):
     def __repr__(self) -> str:
         return self.name
 
-    def __call__(self, *terms: Term) -> Value:
+    def __call__(self, *terms: Liftable) -> Value:
         like = next(term for term in terms if isinstance(term, Value)).type
         return emit_one(self, *[lift(term, like) for term in terms])
 
@@ -88,7 +88,7 @@ class Elementwise(Pointwise):
         return [result], [total(_scaled(t, slope(result, *operands)) for t, slope in pairs)]
 
 
-def _scaled(tangent: Value, slope: Term) -> Value:
+def _scaled(tangent: Value, slope: Liftable) -> Value:
     if slope == 1:
         return tangent
     return negative(tangent) if slope == -1 else scale(tangent, slope)
@@ -108,7 +108,7 @@ class _Signed(Elementwise):
         return [_scaled(present(cotangents[0]), s()) if s and isinstance(x, Linear) else None for x, s in pairs]
 
 
-class _Product(Elementwise):
+class _Multiplication(Elementwise):
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         left, right = operands
         if isinstance(left, Linear):
@@ -116,7 +116,7 @@ class _Product(Elementwise):
         return [None, scale(present(cotangents[0]), left)]
 
 
-class _Quotient(Elementwise):
+class _Division(Elementwise):
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         return [scale(present(cotangents[0]), divide(1, known(operands[1]))), None]
 
@@ -159,10 +159,10 @@ _PRODUCT_SLOPES: Sequence[Slope] = lambda _, a, b: b, lambda _, a, b: a
 add: Elementwise = _Signed("add", np.add, NUMBERS, (lambda *_: 1, lambda *_: 1))
 subtract: Elementwise = _Signed("subtract", np.subtract, NUMBERS, (lambda *_: 1, lambda *_: -1))
 negative: Elementwise = _Signed("negative", np.negative, NUMBERS, (lambda *_: -1,))
-multiply: Elementwise = _Product("multiply", np.multiply, NUMBERS, _PRODUCT_SLOPES)
+multiply: Elementwise = _Multiplication("multiply", np.multiply, NUMBERS, _PRODUCT_SLOPES)
 # A product in which zero beats infinity and NaN. Derivatives use it, so unselected branches contribute nothing.
-scale: Elementwise = _Product("scale", _scale, FLOATS, _PRODUCT_SLOPES)
-divide: Elementwise = _Quotient(
+scale: Elementwise = _Multiplication("scale", _scale, FLOATS, _PRODUCT_SLOPES)
+divide: Elementwise = _Division(
     "divide", np.divide, FLOATS, (lambda _, a, b: divide(1, b), lambda y, a, b: negative(divide(y, b)))
 )
 floor_divide: Elementwise = Elementwise("floor_divide", np.floor_divide, NUMBERS)
@@ -277,7 +277,7 @@ class CheckIndex(Pointwise):
         return OutOfRangeError(f"{index} is out of range for {self.subject}, {allowed}")
 
 
-def select(condition: Value, a: Term, b: Term) -> Value:
+def select(condition: Value, a: Liftable, b: Liftable) -> Value:
     like = a if isinstance(a, Value) else b
     assert isinstance(like, Value)
     return emit_one(Select(), condition, lift(a, like.type), lift(b, like.type))

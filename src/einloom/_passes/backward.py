@@ -1,4 +1,18 @@
-"""Transposition: running the linear part of a graph backwards."""
+"""Transposition: running the linear part of a graph backwards, which turns forward mode into reverse mode.
+
+Forward mode gives this graph for `y = sin(x) * x` and a tangent `t`. The right column is read from the bottom up, and
+`a'` is the cotangent of `a`.
+
+    primal, replayed when needed    linear in t        its transpose
+    s = sin(x)
+    c = cos(x)                      a = scale(t, c)    t' += scale(a', c)
+    y = multiply(s, x)              b = scale(a, x)    a' = scale(b', x)
+                                    d = scale(t, s)    t' = scale(d', s)
+                                    u = add(b, d)      b' = d' = u'
+
+With `u' = 1`, the gradient is `t' = s + x * c`. A value that is read twice gets a sum of cotangents. Nothing needs `y`,
+so it is not computed. Only linear primitives have a rule for transposing: a composite without one is opened first.
+"""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from einloom import Tensor
 from einloom._errors import DataError, OutOfRangeError
+from einloom._tensor.tensor import Tensor
 from einloom._text.chat_template import ChatTemplate, Message
 from einloom._text.tokenizer import Tokenizer, require_tokenizer
 

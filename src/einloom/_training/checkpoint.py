@@ -8,7 +8,7 @@ from pathlib import Path
 import einloom as el
 from einloom._engine.stepper import Params
 from einloom._errors import CheckpointError
-from einloom._training.settings import Settings
+from einloom._training.settings import RunSettings
 from einloom.optim._optimizers import State
 
 _VERSION = 1
@@ -16,7 +16,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class TrainingCheckpoint:
-    settings: Settings
+    settings: RunSettings
     sources: dict[str, str]  # the precision, and a fingerprint for the model, the data and the adapter's config
     step: int = 0
     # None at step 0, where they follow from the rest.
@@ -36,8 +36,8 @@ def read_checkpoint(path: Path) -> TrainingCheckpoint:
             "step": int(step),
             "trained": dict() | None as trained,
             "optimizer": dict() | None as optimizer,
-        } if settings.keys() == vars(Settings()).keys() and (step == 0) == (trained is None) == (optimizer is None):
-            return TrainingCheckpoint(Settings(**settings), sources, step, trained, optimizer)
+        } if settings.keys() == vars(RunSettings()).keys() and (step == 0) == (trained is None) == (optimizer is None):
+            return TrainingCheckpoint(RunSettings(**settings), sources, step, trained, optimizer)
         case {"version": int(version)} if version > _VERSION:
             raise CheckpointError(
                 f"{path} has format version {version}, and this einloom reads up to {_VERSION}; upgrade einloom"

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from einloom._engine.generator import Generator
 from einloom._errors import ArgumentError, DataError, OutOfRangeError
 from einloom._text.prompts import check_token_range
-from einloom._training.records import Chat, Completion, Record, read_records
+from einloom._training.records import Chat, PromptAndAnswer, Record, read_records
 from einloom._training.step import IGNORED, Batch, make_batch
 
 DEFAULT_MAX_LENGTH = 1024
@@ -50,7 +50,7 @@ def read_dataset(path: Path, generator: Generator, max_length: int | None) -> Da
     limit = min(DEFAULT_MAX_LENGTH, context) if max_length is None else max_length
     if not 2 <= limit <= context:
         raise ArgumentError(f"--max-length must be from 2 to the model's context length of {context}, not {limit}")
-    encoder, examples = _Encoder(generator, limit), []
+    encoder, examples = _ExampleMaker(generator, limit), []
     records = truncated = skipped = 0
     for place, record in read_records(path):
         try:
@@ -97,7 +97,7 @@ def _cut(sequence: _Sequence, limit: int) -> Example | None:
     return Example(ids[: targets[-1] + 1], labels[: targets[-1] + 1]) if len(targets) else None
 
 
-class _Encoder:
+class _ExampleMaker:
     def __init__(self, generator: Generator, limit: int) -> None:
         self._prompts, self._eos_ids, self._limit = generator.prompts, generator.eos_ids, limit
         self._tokenizer = generator.prompts.require_tokenizer()
@@ -107,7 +107,7 @@ class _Encoder:
     def sequences(self, record: Record) -> Iterator[_Sequence]:
         if isinstance(record, Chat):
             yield from self._chat(record)
-        elif isinstance(record, Completion):
+        elif isinstance(record, PromptAndAnswer):
             context, answer = self._continued(record.prompt, record.prompt + record.completion, is_chat=False)
             answer = self._ended(answer) if record.completion else []
             yield context + answer, [IGNORED] * len(context) + answer

@@ -26,7 +26,7 @@ class Text(NamedTuple):
     whole_file: bool = False
 
 
-class Completion(NamedTuple):
+class PromptAndAnswer(NamedTuple):
     prompt: str
     completion: str
 
@@ -36,7 +36,7 @@ class Chat(NamedTuple):
     first_learned: int = 0  # earlier messages are only context, whoever wrote them
 
 
-Record: TypeAlias = Text | Completion | Chat
+Record: TypeAlias = Text | PromptAndAnswer | Chat
 
 
 def read_records(path: Path) -> Iterator[tuple[str, Record]]:
@@ -104,7 +104,7 @@ def _record(value: object) -> Record:
         if isinstance(fields["prompt"], list):
             context = _messages(fields, "prompt")
             return Chat(context + _messages(fields, "completion"), len(context))
-        return Completion(_string(fields, "prompt"), _string(fields, "completion"))
+        return PromptAndAnswer(_string(fields, "prompt"), _string(fields, "completion"))
     if "text" in fields:
         return Text(_string(fields, "text"))
     raise DataError(f"a record needs {_KINDS}, but this one has {json.dumps(list(fields)):.80}")

@@ -19,7 +19,7 @@ from einloom._tensor.borrowing import adopt, borrowed
 from einloom._training.checkpoint import TrainingCheckpoint
 from einloom._training.examples import Dataset, Example, batches
 from einloom._training.run_folder import LogEntry, RunFolder
-from einloom._training.settings import Settings
+from einloom._training.settings import RunSettings
 from einloom._training.step import Batch, Trainer, trained_names
 from einloom.models._language_model import LanguageModel
 from einloom.optim._optimizers import Schedule
@@ -36,7 +36,7 @@ class Run:
     def __init__(
         self,
         model: LanguageModel,
-        settings: Settings,
+        settings: RunSettings,
         data: Dataset,
         held_out: Dataset | None,
         folder: RunFolder,  # which only the leading rank touches
@@ -163,7 +163,7 @@ def _schedule(peak: float, steps: int) -> Schedule:
     return lambda taken: schedule(taken + 1)
 
 
-def _trainable(model: LanguageModel, settings: Settings) -> LanguageModel:
+def _trainable(model: LanguageModel, settings: RunSettings) -> LanguageModel:
     if settings.full:
         return model._with_adapter_folded() if model._adapter else model
     if model._adapter:

@@ -17,7 +17,7 @@ _MAY_CHANGE = (*_LENGTH, "save_every")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     """Named as the command's options are. A checkpoint stores them all, so that later defaults cannot change a run."""
 
     full: bool = False
@@ -60,10 +60,10 @@ def check_given(given: Mapping[str, Any], has_adapter: bool, quantize: str | Non
             raise ArgumentError(f"{_option(name)} must be a finite number above 0, not {given[name]}")
 
 
-def settle(given: Mapping[str, Any], resumed: Settings | None) -> Settings:
+def settle(given: Mapping[str, Any], resumed: RunSettings | None) -> RunSettings:
     """`given` has the options that the user wrote. The others are those of the resumed run, or the defaults."""
     if resumed is None:
-        base = {"lora_alpha": 2 * given.get("lora_rank", Settings.lora_rank)} | (
+        base = {"lora_alpha": 2 * given.get("lora_rank", RunSettings.lora_rank)} | (
             {"lr": 2e-5} if given.get("full") else {}
         )
     else:
@@ -75,7 +75,7 @@ def settle(given: Mapping[str, Any], resumed: Settings | None) -> Settings:
                     "leave the option out, or start a new run with another --out"
                 )
     length = dict.fromkeys(_LENGTH) if any(name in given for name in _LENGTH) else {}
-    return Settings(**{**base, **length, **given})
+    return RunSettings(**{**base, **length, **given})
 
 
 def _option(name: str) -> str:

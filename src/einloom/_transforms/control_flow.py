@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from einloom._control.recompute import Checkpoint
+from einloom._control.recompute import Recompute
 from einloom._control.scan import Scan
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent
@@ -124,6 +124,6 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
             return f(*positional, **keywords)
 
         traced = trace_values(body, types_of(values))
-        return traced.tree(emit(Checkpoint(traced.graph.pruned()), *values, *traced.captures))
+        return traced.tree(emit(Recompute(traced.graph.pruned()), *values, *traced.captures))
 
     return checkpointed

@@ -36,7 +36,7 @@ from einloom._transforms.tracing import (
 from einloom._trees import Structure, flatten, map_trees, spread_prefix, unflatten
 
 
-class _Call:
+class _TracedCall:
     """One traced call. Its rules run later, on the values that stand for its operands by then."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], nondiff: Sequence[int]) -> None:
@@ -92,7 +92,7 @@ class _Customised:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tracing():
             return map_trees(lambda leaf: leaf_tensor(leaf, "the function's result"), self._eagerly(args, kwargs))
-        call = _Call(self._function, *self._positional(args, kwargs))
+        call = _TracedCall(self._function, *self._positional(args, kwargs))
         return call.traced.tree(emit(self._primitive(call), *call.values, *call.closure))
 
     def _eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -110,7 +110,7 @@ class _Customised:
             )
         return bound.args, sorted(positions("nondiff_argnums", self._nondiff, len(bound.args)))
 
-    def _primitive(self, call: _Call) -> Primitive:
+    def _primitive(self, call: _TracedCall) -> Primitive:
         raise NotImplementedError
 
 
@@ -125,7 +125,7 @@ class custom_jvp(_Customised):
         self._rule = rule
         return rule
 
-    def _primitive(self, call: _Call) -> Primitive:
+    def _primitive(self, call: _TracedCall) -> Primitive:
         count, what = len(call.values), f"the JVP rule of {call.name}"
 
         def on_tensors(values: Sequence[Value]) -> list[Value]:
@@ -155,10 +155,10 @@ class custom_vjp(_Customised):
         require_callable("defvjp", bwd)
         self._rules = fwd, bwd
 
-    def _primitive(self, call: _Call) -> Primitive:
+    def _primitive(self, call: _TracedCall) -> Primitive:
         return CustomVjp(call.body, call.name, len(call.values), lambda operands: self._forward(call, operands))
 
-    def _forward(self, call: _Call, operands: Sequence[Value]) -> tuple[Sequence[Value], Rule]:
+    def _forward(self, call: _TracedCall, operands: Sequence[Value]) -> tuple[Sequence[Value], Rule]:
         if self._rules is None:
             raise refuse(f"{call.name} is a custom_vjp without rules; give it them with .defvjp(fwd, bwd)")
         (fwd, bwd), count, outputs = self._rules, len(call.values), len(call.body.outputs)
@@ -187,7 +187,7 @@ class custom_vjp(_Customised):
         return [*both, *operands[count:]], rule
 
 
-def _cotangents(call: _Call, returned: Any, operands: Sequence[Value]) -> list[Value]:
+def _cotangents(call: _TracedCall, returned: Any, operands: Sequence[Value]) -> list[Value]:
     what = f"the bwd rule of {call.name}"
     types = [replace(now.type, names=then.names) for then, now in zip(call.values, operands)]
     template = unflatten(call.structure, types)

@@ -33,7 +33,7 @@ def _one_or_all(values: Sequence[Value]) -> Any:
     return Tensor(values[0]) if len(values) == 1 else tuple(map(Tensor, values))
 
 
-class _Contracts:
+class _DeclaredContracts:
     def __init__(self, name: str, impl: Callable[..., Any]) -> None:
         self._name, self._impl = name, impl
         self.rules: dict[str, Callable[..., Any]] = {}
@@ -80,7 +80,7 @@ class _Contracts:
 class CustomOperation:
     def __init__(self, name: str, version: int, impl: Callable[..., Any], result: Callable[..., Any]) -> None:
         self.name, self.version = name, version
-        self._result, self._contracts = result, _Contracts(name, impl)
+        self._result, self._contracts = result, _DeclaredContracts(name, impl)
 
     def __repr__(self) -> str:
         return f"custom_op({self.name!r}, version={self.version})"

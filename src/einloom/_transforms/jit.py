@@ -31,7 +31,7 @@ from einloom._transforms.tracing import (
     trace_values,
     with_arguments,
 )
-from einloom._trees import Node, count_leaves, flatten_into, map_trees, rebuild
+from einloom._trees import TreeNode, count_leaves, flatten_into, map_trees, rebuild
 
 _MOST_REMEMBERED = 4096
 _MOST_PROGRAMS = 256
@@ -77,7 +77,7 @@ def _sharding(shard: Mapping[str, int] | None, bounds: Mapping[str, int]) -> Sha
     return None if counts <= {1} else Sharding(counts.pop(), dict.fromkeys(shard, 1), checks_names=True)
 
 
-class _Kind(NamedTuple):
+class _LeafKind(NamedTuple):
     """What a program is specialised to, for one leaf. Interned, and hashed by its number on each call."""
 
     type: TensorType
@@ -90,11 +90,11 @@ class _Seen(NamedTuple):
     type: TensorType  # kept alive, since its id is the key
 
 
-class _Program(NamedTuple):
+class _Specialisation(NamedTuple):
     compiled: Runnable
     names: tuple[str, ...]  # of its symbols
     donated: list[int]
-    result: Node
+    result: TreeNode
 
 
 def _static_key(value: Any) -> Any:
@@ -116,9 +116,9 @@ class Jitted:
     ) -> None:
         self._function, self._static, self._donated, self._bounds = function, static, donated, bounds or {}
         self._sharding, self._device, self._follows_arguments = sharding, find_device(device), device is None
-        self._kinds: dict[_Kind, int] = {}
+        self._kinds: dict[_LeafKind, int] = {}
         self._seen: dict[Hashable, _Seen] = {}
-        self._programs: dict[Hashable, _Program] = {}
+        self._programs: dict[Hashable, _Specialisation] = {}
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any) -> Any:
@@ -183,7 +183,7 @@ class Jitted:
         return sources, seen
 
     def _remember(self, key: Hashable, type_: TensorType, weak: bool) -> _Seen:
-        kind = _Kind(make_dynamic(type_, self._bounds), weak)
+        kind = _LeafKind(make_dynamic(type_, self._bounds), weak)
         axes = zip(type_.names or (), type_.shape)
         extents = tuple((name, size) for name, size in axes if name in self._bounds and isinstance(size, int))
         with self._lock:
@@ -205,7 +205,7 @@ class Jitted:
 
     def _compile(
         self, key: Any, args: Sequence[Any], sources: Sequence[Source], static: Sequence[int], dynamic: Sequence[str]
-    ) -> _Program:
+    ) -> _Specialisation:
         (of_args, of_kwargs), numbers, *_ = key
         donated = positions("donate_argnums", self._donated, len(args))
         if set(donated) & set(static):
@@ -234,7 +234,7 @@ class Jitted:
             compiled = self._compile_graph(traced.graph, symbols, leaves, device)
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            program = self._programs[key] = _Program(compiled, names, leaves, traced.structure._node)
+            program = self._programs[key] = _Specialisation(compiled, names, leaves, traced.structure._node)
             return program
 
     def _compile_graph(self, graph: Graph, symbols: list[Symbol], donated: list[int], device: Device) -> Runnable:
@@ -245,7 +245,7 @@ class Jitted:
         return ShardedProgram(device, graph, symbols, donated, self._sharding)
 
 
-def _prepared(program: _Program, sources: Sequence[Source], extents: Mapping[str, int]) -> Prepared:
+def _prepared(program: _Specialisation, sources: Sequence[Source], extents: Mapping[str, int]) -> Prepared:
     if program.donated and len(set(map(id, sources))) < len(sources):
         _share_repeated(sources)
     return program.compiled.prepare(sources, tuple(map(extents.__getitem__, program.names)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, overload
 
 from numpy.typing import ArrayLike
 
@@ -12,19 +11,18 @@ from einloom._backends.device import Device, Prepared
 from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.answer import Completion
 from einloom._engine.generator import Generator
-from einloom._engine.options import Options, stop_strings
+from einloom._engine.options import Options
 from einloom._engine.stepper import Stepper
 from einloom._errors import DataError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
-from einloom._text.chat_template import Message, read_chat_template
+from einloom._text.chat_template import read_chat_template
 from einloom._text.prompts import PromptEncoder, as_lists, is_prompt_list
 from einloom._text.tokenizer import read_eos_ids, read_special_tokens
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._model import MAX_BATCH, Model
+from einloom.models._option_arguments import OnePrompt, takes_fields_of
 from einloom.models._token_ids import named_ids, named_labels
-
-OnePrompt = str | Sequence[Message] | Sequence[int]
 
 
 class LanguageModel(Model[Decoder]):
@@ -76,66 +74,19 @@ class LanguageModel(Model[Decoder]):
         targets = named_labels(labels, named, self._architecture)
         return self._architecture.loss(self._traceable(params), named, targets)
 
-    # A string is also a sequence of strings, so the first match has to decide.
-    @overload
-    def generate(  # type: ignore[overload-overlap]
-        self,
-        prompt: OnePrompt,
-        max_tokens: int = ...,
-        temperature: float = ...,
-        top_k: int | None = ...,
-        top_p: float | None = ...,
-        seed: int | None = ...,
-        stop: str | Sequence[str] = ...,
-        ignore_eos: bool = ...,
-    ) -> Completion: ...
-
-    @overload
-    def generate(
-        self,
-        prompt: Sequence[OnePrompt],
-        max_tokens: int = ...,
-        temperature: float = ...,
-        top_k: int | None = ...,
-        top_p: float | None = ...,
-        seed: int | None = ...,
-        stop: str | Sequence[str] = ...,
-        ignore_eos: bool = ...,
-    ) -> list[Completion]: ...
-
-    def generate(
-        self,
-        prompt: Any,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        ignore_eos: bool = False,
-    ) -> Completion | list[Completion]:
+    @takes_fields_of(Options)
+    def generate(self, prompt: OnePrompt | Sequence[OnePrompt], options: Options) -> Completion | list[Completion]:
         """Continue a string or a list of token ids, or answer a list of messages. Decoding is greedy unless a
         temperature is given. A list of prompts is decoded as a batch and gives a list.
         """
-        options = Options(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop), ignore_eos)
-        prompt = as_lists(prompt)
-        if is_prompt_list(prompt):
-            return self._generator.complete(prompt, options)
-        return self._generator.complete([prompt], options)[0]
+        given = as_lists(prompt)
+        if is_prompt_list(given):
+            return self._generator.complete(given, options)
+        return self._generator.complete([given], options)[0]
 
-    def stream(
-        self,
-        prompt: OnePrompt,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        ignore_eos: bool = False,
-    ) -> Iterator[str]:
+    @takes_fields_of(Options)
+    def stream(self, prompt: OnePrompt, options: Options) -> Iterator[str]:
         """The text of `generate` in pieces, as it is written. Bad arguments raise here, not at the first piece."""
-        options = Options(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop), ignore_eos)
         if is_prompt_list(as_lists(prompt)):
             raise DataError("stream takes one prompt; for a list of prompts use generate, or a stream for each")
         self._generator.prompts.require_tokenizer()

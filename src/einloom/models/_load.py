@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from einloom._backends.registry import find_device
 from einloom._distributed.job import processes_for
@@ -30,6 +30,13 @@ from einloom.models._text_encoder import TextEncoder
 _PRECISIONS = ("float32", "bfloat16")
 
 
+class AnyModel(TextEncoder, LanguageModel, ImageClassifier):  # type: ignore[misc]
+    """What a type checker sees of a loaded model, whose kind only the checkpoint knows. Nothing has this class.
+
+    Every model does answer to all of these methods: those of another kind raise an error that names its own.
+    """
+
+
 def load(
     source: str | os.PathLike[str],
     quantize: str | None = None,
@@ -37,7 +44,7 @@ def load(
     device: str = "cpu",
     shards: int = 1,
     adapter: str | os.PathLike[str] | None = None,
-) -> Any:
+) -> AnyModel:
     """Open a Hugging Face checkpoint, given as a folder or a hub id, or a GGUF file.
 
     The result is a language model, a text encoder or an image classifier, as the checkpoint says. `quantize` is "q8_0"
@@ -59,7 +66,9 @@ def load(
         )
     architecture = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
     model = _kind(architecture)(checkpoint, architecture, processes, quantize, target)
-    return model if stored_adapter is None else model._with_stored_adapter(stored_adapter)
+    if stored_adapter is not None:
+        model = model._with_stored_adapter(stored_adapter)
+    return cast(AnyModel, model)
 
 
 def _kind(architecture: Architecture) -> type[Model[Any]]:

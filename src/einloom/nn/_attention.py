@@ -12,7 +12,7 @@ from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
-from einloom._ops.attention import Attention
+from einloom._ops.attention import Attention, AttentionOperands, Segments
 from einloom._ops.indexing import Gather
 from einloom._ops.layers import Rope
 from einloom._storage import dtypes
@@ -74,30 +74,38 @@ def attention(
             lengths = shapes.rename(lengths, values[0].names[:1])
         own_rows = {name for x in (lengths, ids) if x is not None for name in x.names or ()}
         problem = _by_name(values[0], values[1], values[2], (query, key, dim), own_rows)
-    queries = ew.cast(problem.q, dtypes.arithmetic(dtype))
-    if not isinstance(scale, int | float):
-        # Not a constant: it is traced, or follows from a dynamic extent.
-        width = queries.shape[-1]
-        if scale is None and isinstance(width, int):
-            scale = max(width, 1) ** -0.5
-        else:
-            factor = ew.rsqrt(ew.lift(width, queries.type)) if scale is None else value_of(scale)
-            queries, scale = ew.multiply(queries, fit("attention", ew.cast(factor, queries.dtype), queries.type)), 1.0
+    queries, factor = _scaled(ew.cast(problem.q, dtypes.arithmetic(dtype)), scale)
     limit = _limits(problem, lengths, causal)
-    operands = [queries, problem.k, problem.v, limit]
+    operands = AttentionOperands(queries, problem.k, problem.v, limit)
     if mask is not None:
-        bias = value_of(mask)
-        if bias.dtype in INTEGERS:
-            raise dtype_error(
-                f"attention: the integer mask {bias.type} is ambiguous; "
-                "use mask.astype('bool') to attend where it is nonzero, or a float mask to add it"
-            )
-        operands.append(problem.fit_mask(bias if bias.dtype == BOOL else ew.cast(bias, queries.dtype)))
+        operands = operands._replace(bias=problem.fit_mask(_bias(mask, queries.dtype)))
     if ids is not None:
         of_keys = problem.fit_segments(ids)
-        operands += [_segments_of_queries(of_keys, limit.type, lengths), of_keys]
-    result = emit_one(Attention(float(scale), mask is not None, ids is not None, dtype == BFLOAT16), *operands)
+        operands = operands._replace(segments=Segments(_segments_of_queries(of_keys, limit.type, lengths), of_keys))
+    primitive = Attention(factor, biased=mask is not None, segmented=ids is not None, rounds_weights=dtype == BFLOAT16)
+    result = emit_one(primitive, *operands.in_order())
     return Tensor(ew.cast(problem.restore(result), dtype))
+
+
+def _scaled(queries: Value, scale: Operand) -> tuple[Value, float]:
+    """The queries and a constant scale. One that is traced, or follows from a dynamic extent, goes into the queries."""
+    if isinstance(scale, int | float):
+        return queries, float(scale)
+    width = queries.shape[-1]
+    if scale is None and isinstance(width, int):
+        return queries, max(width, 1) ** -0.5
+    factor = ew.rsqrt(ew.lift(width, queries.type)) if scale is None else value_of(scale)
+    return ew.multiply(queries, fit("attention", ew.cast(factor, queries.dtype), queries.type)), 1.0
+
+
+def _bias(mask: Operand, dtype: dtypes.DType) -> Value:
+    bias = value_of(mask)
+    if bias.dtype in INTEGERS:
+        raise dtype_error(
+            f"attention: the integer mask {bias.type} is ambiguous; "
+            "use mask.astype('bool') to attend where it is nonzero, or a float mask to add it"
+        )
+    return bias if bias.dtype == BOOL else ew.cast(bias, dtype)
 
 
 def _rows(x: Value) -> TensorType:
@@ -162,7 +170,8 @@ def _by_position(*operands: Value) -> _Problem:
         return shapes.broadcast(ids, k.shape[:-1], (*range(len(batch)), len(batch) + 1))
 
     def restore(result: Value) -> Value:
-        return shapes.reshape(result, (*rows[headless:], v.shape[-1]))
+        outer = rows[1:] if headless else rows
+        return shapes.reshape(result, (*outer, v.shape[-1]))
 
     return _Problem(grouped(q), k, v, fit_mask, fit_segments, restore)
 
@@ -171,12 +180,15 @@ def _by_name(q: Value, k: Value, v: Value, roles: tuple[str, str, str], own_rows
     query, key, dim = roles
     listed = f"{show(q, 'q')}, {show(k, 'k')}, {show(v, 'v')}"
     of_q, of_k, of_v = [dict(zip(x.names or (), x.shape)) for x in (q, k, v)]
-    for label, axes, role, name in (
-        *(("q", of_q, "query", query), ("q", of_q, "dim", dim)),
-        *(("k", of_k, "key", key), ("k", of_k, "dim", dim), ("v", of_v, "key", key)),
-    ):
-        if name not in axes:
-            raise shape_error(f'attention: {label} has no axis "{name}" in {listed}; rename one, or pass {role}=')
+
+    def require_axes(label: str, axes: dict[str, Extent], **wanted: str) -> None:
+        for role, name in wanted.items():
+            if name not in axes:
+                raise shape_error(f'attention: {label} has no axis "{name}" in {listed}; rename one, or pass {role}=')
+
+    require_axes("q", of_q, query=query, dim=dim)
+    require_axes("k", of_k, key=key, dim=dim)
+    require_axes("v", of_v, key=key)
     if query == key or key in of_q or query in of_k | of_v:
         raise shape_error(f"attention: queries and keys need an axis each in {listed}; use k.rename({query}='key')")
     features = [name for name in of_v if name != key and (name == dim or name not in of_q)]

@@ -18,7 +18,7 @@ Schedule: TypeAlias = Callable[[Any], Any]
 Rate: TypeAlias = float | Tensor | Schedule
 State: TypeAlias = dict[str, Any]
 # From a parameter, its gradient and its moments to the new parameter and the new moments.
-_Rule: TypeAlias = Callable[..., tuple[Tensor, ...]]
+_UpdateRule: TypeAlias = Callable[..., tuple[Tensor, ...]]
 
 _NARROW = ("float16", "bfloat16")
 
@@ -114,7 +114,7 @@ class Optimizer(ABC):
     def _moments(self) -> tuple[str, ...]: ...
 
     @abstractmethod
-    def _rule(self, lr: Tensor, number: Tensor) -> _Rule:
+    def _rule(self, lr: Tensor, number: Tensor) -> _UpdateRule:
         """The update of the step with this number, counted from 1. Its scalars are worked out once, in float64."""
 
 
@@ -125,7 +125,7 @@ class _Sgd(Optimizer):
     def _moments(self) -> tuple[str, ...]:
         return ("velocity",) if self._momentum else ()
 
-    def _rule(self, lr: Tensor, number: Tensor) -> _Rule:
+    def _rule(self, lr: Tensor, number: Tensor) -> _UpdateRule:
         def update(p: Tensor, gradient: Tensor, velocity: Tensor | None = None) -> tuple[Tensor, ...]:
             if velocity is None:
                 return (p - lr.astype(p.dtype) * gradient,)
@@ -145,7 +145,7 @@ class _AdamW(Optimizer):
     def _moments(self) -> tuple[str, ...]:
         return "mean", "variance"
 
-    def _rule(self, lr: Tensor, number: Tensor) -> _Rule:
+    def _rule(self, lr: Tensor, number: Tensor) -> _UpdateRule:
         count = number.astype("float64")
         scalars = 1 - lr * self._weight_decay, lr / (1 - self._beta1**count), el.rsqrt(1 - self._beta2**count)
 

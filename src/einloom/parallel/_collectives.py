@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from einloom._compiler.partition.collectives import TOKEN
-from einloom._compiler.partition.spread import Converter, Parts, Terms
+from einloom._compiler.partition.spread import Converter, Parts, Unreduced
 from einloom._distributed.job import job
 from einloom._distributed.process_group import OneProcess, ProcessGroup
 from einloom._errors import ShardingError
@@ -76,7 +76,7 @@ def _combine(processes: ProcessGroup, cut: Cut | None, parts: Sequence[Tensor]) 
     values, convert = [part._value for part in parts], Converter(processes, scalar(0, TOKEN.dtype))
     if cut is None:
         terms = [ew.cast(value, dtypes.arithmetic(value.dtype)) for value in values]
-        whole = convert.whole(Terms(addition(values[0].dtype), values[0].type, terms))
+        whole = convert.whole(Unreduced(addition(values[0].dtype), values[0].type, terms))
     else:
         whole = convert.whole(Parts(cut, values))
     return Tensor(rename(whole, values[0].names)), Tensor(convert.token)

@@ -18,17 +18,17 @@ Mode = Literal["column", "row"]
 _AXES = "parallel.out", "parallel.in"  # that no caller's tensor has
 
 
-def column_parallel(weight: Operand, bias: Operand = None, shards: int = 1, remainder: str = "spread") -> Layer:
+def column_parallel(weight: Operand, bias: Operand = None, shards: int = 1, remainder: str = "spread") -> ShardedLayer:
     """Splits the rows of `weight`, which is `[out, in]`, and the bias. The shards' outputs are gathered."""
-    return Layer("column", weight, bias, shards, remainder)
+    return ShardedLayer("column", weight, bias, shards, remainder)
 
 
-def row_parallel(weight: Operand, bias: Operand = None, shards: int = 1, remainder: str = "spread") -> Layer:
+def row_parallel(weight: Operand, bias: Operand = None, shards: int = 1, remainder: str = "spread") -> ShardedLayer:
     """Splits the columns of `weight`, which is `[out, in]`. The shards' outputs are summed; the first has the bias."""
-    return Layer("row", weight, bias, shards, remainder)
+    return ShardedLayer("row", weight, bias, shards, remainder)
 
 
-class Layer:
+class ShardedLayer:
     """Takes `[..., in]`. A named input is matched by the weight's names, or else by its last axis."""
 
     def __init__(self, mode: Mode, weight: Operand, bias: Operand, shards: int, remainder: str) -> None:
@@ -65,7 +65,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Shard:
-    _layer: Layer = field(repr=False)
+    _layer: ShardedLayer = field(repr=False)
     index: int
     span: range  # of the outputs in a column-parallel layer, and of the inputs in a row-parallel one
 

@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import einloom as el
 from einloom._backends import registry
-from einloom._backends.cuda.kernels.source import Source
+from einloom._backends.cuda.kernels.source import CudaSource
 from einloom._backends.cuda.runtime.driver import call
-from einloom._compiler.lowering.kernels import Argument
+from einloom._compiler.lowering.terms import Argument
 from tests.support.compiled import whole_numbers
 from tests.support.cuda_emulator import has_driver
 from tests.support.cuda_emulator.kernels import Fault
@@ -188,7 +188,7 @@ def test_without_a_driver_there_is_no_fallback():
     ],
 )
 def test_the_emulator_catches_a_faulty_kernel_when_the_stream_is_synchronised(statement, freed, fault):
-    device, source = registry.opened[GPU], Source(general=False)
+    device, source = registry.opened[GPU], CudaSource(general=False)
     source.line(f"float* x = (float*){source.size(Argument(0))}; {statement}")
     memory = device.allocate(31 * 4)
     assert np.isnan(device.download(memory, np.dtype("float32"), (31,))).all()

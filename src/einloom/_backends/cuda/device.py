@@ -19,7 +19,7 @@ from einloom._backends.cuda.runtime.section import CudaSection
 from einloom._backends.cuda.runtime.stream import Stream
 from einloom._backends.residency import Allocation, Resident
 from einloom._compiler import pipeline
-from einloom._compiler.lowering.kernels import Argument, Ref
+from einloom._compiler.lowering.terms import Argument, Ref
 from einloom._control.custom import CustomOp
 from einloom._control.scan import Scan
 from einloom._ir.extents import Symbol, contiguous_strides

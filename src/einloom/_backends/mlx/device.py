@@ -98,7 +98,7 @@ class MlxDevice(Accelerator):
 class _MlxSection:
     def __init__(self, device: MlxDevice, graph: Graph, symbols: Sequence[Symbol], fuses: bool) -> None:
         constants = {value: device.constant(value) for value in graph.constants()}
-        self._runners = lru_cache(_SHAPES_KEPT)(partial(_Runner, device, graph, constants, symbols, fuses))
+        self._runners = lru_cache(_SHAPES_KEPT)(partial(_MlxRunner, device, graph, constants, symbols, fuses))
 
     def runner(self, extents: tuple[int, ...]) -> Runner:
         return self._runners(extents)
@@ -107,7 +107,7 @@ class _MlxSection:
         return 0  # MLX plans its own memory
 
 
-class _Runner:
+class _MlxRunner:
     def __init__(
         self,
         device: MlxDevice,

@@ -136,8 +136,8 @@ def attention(primitive: Attention, operands: Sequence[Lazy]) -> Lazy:
     k, v = (mx.where(filled, x.astype(mx.float32), 0) for x in (k, v))
     mask = keys < limit[..., None]
     if segments is not None:
-        of_keys = mx.expand_dims(segments[1], tuple(range(len(shared), q.ndim - 1)))
-        mask = mask & (segments[0][..., None] == of_keys)
+        of_keys = mx.expand_dims(segments.of_keys, tuple(range(len(shared), q.ndim - 1)))
+        mask = mask & (segments.of_queries[..., None] == of_keys)
     never = number(-math.inf, FLOAT32)
     if bias is not None:
         mask = mask & bias if bias.dtype == mx.bool_ else mx.where(mask, bias.astype(mx.float32), never)

@@ -28,7 +28,7 @@ from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
 from einloom._storage.dtypes import FLOATS, HALVES, INT64, DType
 
-Shape = tuple[int, ...]
+StaticShape = tuple[int, ...]
 
 
 class Translation:
@@ -62,7 +62,7 @@ class Translation:
                 arrays[result] = _structured(primitive, operands, full, shape, result.dtype)
         return [mx.broadcast_to(arrays[output], self._shape(output)) for output in graph.outputs]
 
-    def _shape(self, value: Value) -> Shape:
+    def _shape(self, value: Value) -> StaticShape:
         return tuple(evaluate(extent, self._binding) for extent in value.shape)
 
     def _pointwise(self, primitive: Any, operands: Sequence[Lazy], source: DType, dtype: DType) -> Lazy:
@@ -83,7 +83,9 @@ class Translation:
         return mx.where(indices < 0, indices + wrap, indices)
 
 
-def _structured(primitive: Any, compact: Sequence[Lazy], full: Sequence[Lazy], shape: Shape, dtype: DType) -> Lazy:
+def _structured(
+    primitive: Any, compact: Sequence[Lazy], full: Sequence[Lazy], shape: StaticShape, dtype: DType
+) -> Lazy:
     match primitive:
         case shapes.Broadcast(_, axes):
             return mx.expand_dims(compact[0], tuple(other_axes(len(shape), axes)))
@@ -143,7 +145,7 @@ def _clamped(indices: Lazy, extent: int) -> Lazy:
     return mx.clip(indices, number(0, INT64), number(extent - 1, INT64)).astype(mx.int32)
 
 
-def _gather(axis: int, table: Lazy, indices: Lazy, shape: Shape) -> Lazy:
+def _gather(axis: int, table: Lazy, indices: Lazy, shape: StaticShape) -> Lazy:
     if not table.size:
         return mx.zeros(shape, table.dtype)
     own, indices = index_axes(axis, table.ndim, len(shape)), _clamped(indices, table.shape[axis])

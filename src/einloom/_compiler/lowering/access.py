@@ -26,7 +26,7 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
 
-class Literal(NamedTuple):
+class Uniform(NamedTuple):
     """One number everywhere. Kept as bytes, which tell -0.0 from 0.0 and make NaN equal to itself."""
 
     dtype: DType
@@ -39,7 +39,7 @@ class Access(NamedTuple):
     With no source the element is that position itself, which makes iotas and extents free.
     """
 
-    source: Buffer | Literal | None
+    source: Buffer | Uniform | None
     dtype: DType
     offset: Extent
     shape: Shape
@@ -74,7 +74,8 @@ class Access(NamedTuple):
         strides: list[Extent] = []
         remaining = list(shape)
         for run in reversed(mergeable_runs(self.shape, [self.strides])):
-            size, covered = product(self.shape[axis] for axis in run), product(())
+            size = product(self.shape[axis] for axis in run)
+            covered: Extent = 1
             while covered != size:
                 if not remaining:
                     return None
@@ -83,13 +84,15 @@ class Access(NamedTuple):
         return self.laid_out(shape, [*[0] * len(remaining), *reversed(strides)])
 
     def same_places(self, other: Access) -> bool:
-        return self[2:] == other[2:]
+        """Whether the two pick the same positions, each in its own source."""
+        return self.offset == other.offset and self.shape == other.shape and self.strides == other.strides
 
     def is_whole(self) -> bool:
         """Whether this is all of a buffer, in its own order and dtype."""
-        source, (size, strides) = self.source, _contiguous(self.shape)
-        dense = self.offset == 0 and self.strides == strides
-        return dense and isinstance(source, Buffer) and (source.size, source.dtype) == (size, self.dtype)
+        size, strides = _contiguous(self.shape)
+        if self.offset != 0 or self.strides != strides or not isinstance(self.source, Buffer):
+            return False
+        return self.source.size == size and self.source.dtype == self.dtype
 
 
 @lru_cache(maxsize=512)

@@ -1,8 +1,18 @@
-"""Group nodes into kernels.
+"""Group nodes into kernels. For `tanh(p @ w + b)`, where `p` is a softmax of `x`:
 
-First, going backwards, a node moves into the group that holds all of its readers. That makes one loop of an
-elementwise chain, and one pass over each row of a softmax or a norm. Then, going forwards, a group merges with
-producers that nothing else has needed yet, which gives matmul epilogues and kernels with several results.
+    node               backwards, from the bottom up                     forwards
+    e = exp(x)         both of its readers are in A, so it joins
+    s = sum(e, 1)      joins A, which becomes a loop over rows
+    p = divide(e, s)   a product needs it in memory: a new group, A
+    y = product(p, w)  a product never moves: a new group, B             B cannot absorb A, for the same reason
+    z = add(y, b)      its one reader is in C, so it joins
+    h = tanh(z)        the result: a new group, C                        C absorbs B, and becomes its epilogue
+
+That leaves two kernels, and only `p` and `h` are ever stored.
+
+Going backwards, a node moves into the group that holds all of its readers. That makes one loop of an elementwise
+chain, and one pass over each row of a softmax or a norm. Going forwards, a group merges with producers that nothing
+else has needed yet, which gives matmul epilogues and kernels with several results.
 """
 
 from __future__ import annotations
@@ -10,11 +20,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Access, Buffer, mergeable_runs
-from einloom._compiler.lowering.dataflow import Copy, Node, Product, Region, Repeat
 from einloom._compiler.lowering.legalize import LONG_REDUCTION
+from einloom._compiler.lowering.nodes import Copy, Node, Product, Region, Repeat
 from einloom._ir.extents import Shape, largest_size
+from einloom._ir.primitive import Primitive
 from einloom._ops.elementwise import Pointwise, add
 from einloom._ops.indexing import Gather, Scatter, index_axes
 from einloom._ops.reducing import Reduce
@@ -24,7 +37,18 @@ _MOST_NODES = 64  # keeps LLVM's time linear in the size of the program
 _MOST_PRODUCTS = 3
 _MOST_SEPARATE_REDUCTIONS = 2  # more would only keep their operands alive for longer
 
-Rows = tuple[Shape, tuple[int, ...]]  # a shape, and the axes of it that are reduced
+
+class _Rows(NamedTuple):
+    shape: Shape
+    reduced: tuple[int, ...]
+
+
+class _Use(Enum):
+    """How a reader takes a result that could be computed inside the reader's group."""
+
+    FULL = auto()  # element by element, over all of the group's shape
+    ROW = auto()  # element by element, once for each row
+    SPREAD = auto()  # one value for each row, repeated along it
 
 
 @dataclass(eq=False)
@@ -42,6 +66,9 @@ class Group:
     def products(self) -> list[Product]:
         return [node.primitive for node in self.nodes if isinstance(node.primitive, Product)]
 
+    def has(self, kind: type[Primitive]) -> bool:
+        return any(isinstance(node.primitive, kind) for node in self.nodes)
+
     def reads(self) -> Iterator[tuple[Node, int, Access]]:
         for node in self.nodes:
             for position, access in enumerate(node.reads):
@@ -53,6 +80,10 @@ def elementwise_reads(node: Node) -> Sequence[Access]:
     if isinstance(node.primitive, Copy | Scatter):
         return node.reads[:1]
     return node.reads if isinstance(node.primitive, Pointwise | Reduce) else ()
+
+
+def is_elementwise_read(node: Node, position: int) -> bool:
+    return position < len(elementwise_reads(node))
 
 
 def group_nodes(region: Region) -> list[Group]:
@@ -72,7 +103,7 @@ class _Fuser:
         self._writers: dict[object, list[Node]] = defaultdict(list)
         self._readers: dict[object, list[tuple[Node, int]]] = defaultdict(list)
         self._group: dict[Node, Group] = {}
-        self._rows: dict[Node, Rows] = {}  # for a reduction, and what is computed from its result
+        self._rows: dict[Node, _Rows] = {}  # for a reduction, and what is computed from its result
         for node in self._nodes:
             for position, access in enumerate(node.reads):
                 self._readers[access.source].append((node, position))
@@ -88,7 +119,8 @@ class _Fuser:
         groups = list(dict.fromkeys(self._group[root] for root in roots))
         for group in groups:
             group.nodes.sort(key=self._position.__getitem__)
-            group.stored = {w.buffer for node in group.nodes for w in node.writes if self._escapes(w.buffer, group)}
+            written = {write.buffer for node in group.nodes for write in node.writes}
+            group.stored = {buffer for buffer in written if self._escapes(buffer, group)}
         return self._in_order(groups)
 
     def _sole_writer(self, access: Access) -> Node | None:
@@ -101,65 +133,78 @@ class _Fuser:
 
     def _note_rows(self, node: Node) -> None:
         if isinstance(node.primitive, Reduce):
-            self._rows[node] = node.reads[0].shape, node.primitive.axes
+            self._rows[node] = _Rows(node.reads[0].shape, node.primitive.axes)
         elif isinstance(node.primitive, Pointwise):
             for access in elementwise_reads(node):
                 writer = self._sole_writer(access)
-                if writer in self._rows and writer is not None and access.same_places(writer.writes[0]):
+                if writer is not None and writer in self._rows and access.same_places(writer.writes[0]):
                     self._rows[node] = self._rows[writer]
 
     def _join_readers(self, node: Node) -> bool:
         """Put the node in its readers' group if it fits there, and else in a new one."""
-        written = node.writes[0]
-        readers = self._readers[written.source]
-        inlinable = isinstance(node.primitive, Pointwise | Gather | Reduce) and self._sole_writer(written) is node
-        if inlinable and written.source not in self._outputs and len({self._group[r] for r, _ in readers}) == 1:
-            group = self._group[readers[0][0]]
-            if group.shape is not None and len(group.nodes) < _MOST_NODES and self._enter(node, group, readers):
-                group.nodes.append(node)
-                self._group[node] = group
-                return True
+        group = self._only_reading_group(node)
+        if group is not None and self._make_room(node, group):
+            group.nodes.append(node)
+            self._group[node] = group
+            return True
         self._group[node] = _new_group(node)
         return False
 
-    def _enter(self, node: Node, group: Group, readers: list[tuple[Node, int]]) -> bool:
+    def _only_reading_group(self, node: Node) -> Group | None:
+        """The one loop that needs the node's result, if the node is of a kind that a loop can compute."""
+        written = node.writes[0]
+        if not isinstance(node.primitive, Pointwise | Gather | Reduce):
+            return None
+        if self._sole_writer(written) is not node or written.source in self._outputs:
+            return None
+        groups = {self._group[reader] for reader, _ in self._readers[written.source]}
+        if len(groups) != 1:
+            return None
+        (group,) = groups
+        return group if group.shape is not None and len(group.nodes) < _MOST_NODES else None
+
+    def _uses(self, node: Node, group: Group) -> set[_Use] | None:
+        """None if some reader needs the result in memory."""
         written, rows = node.writes[0], self._rows.get(node)
-        levels = set()
-        for reader, position in readers:
-            access = reader.reads[position]
-            if position >= len(elementwise_reads(reader)):
-                return False
+        uses = set()
+        for reader, position in self._readers[written.source]:
+            access, over_all = reader.reads[position], _runs_over_all(reader, group)
+            if not is_elementwise_read(reader, position):
+                return None
             if access.same_places(written):
-                levels.add("full" if _runs_over_all(reader, group) else "row")
-            elif rows is not None and _runs_over_all(reader, group) and access.same_places(_spread(written, rows)):
-                levels.add("spread")
+                uses.add(_Use.FULL if over_all else _Use.ROW)
+            elif rows is not None and over_all and access.same_places(_spread(written, rows)):
+                uses.add(_Use.SPREAD)
             else:
-                return False
-        if levels == {"full"} and not isinstance(node.primitive, Reduce):
+                return None
+        return uses
+
+    def _make_room(self, node: Node, group: Group) -> bool:
+        """Whether the group's loop can compute the node. If so, the loop is reshaped as the node needs."""
+        uses, reduces = self._uses(node, group), isinstance(node.primitive, Reduce)
+        if uses is None:
+            return False
+        if uses == {_Use.FULL} and not reduces:
             # As an epilogue, a sum of products is stored once, where a row's loop would load every term.
             return not (group.reduced and self._sums_products(node))
-        reductions = sum(isinstance(other.primitive, Reduce) for other in group.nodes)
-        if levels == {"row"} and isinstance(node.primitive, Reduce) and reductions >= _MOST_SEPARATE_REDUCTIONS:
+        if group.has(Scatter):
             return False
-        if levels == {"full"}:
-            # What looked like the whole loop turns out to be the finishing touch to each row of this reduction.
-            if group.reduced or rows is None or any(isinstance(n.primitive, Scatter) for n in group.nodes):
-                return False
-            group.per_row.update(group.nodes)
-            group.shape, group.reduced = rows
-        elif "full" in levels or any(isinstance(n.primitive, Scatter) for n in group.nodes):
-            return False
-        elif "spread" in levels or isinstance(node.primitive, Reduce):
-            assert rows is not None
-            one_long_row = largest_size(written.shape) == 1 and largest_size(rows[0]) >= LONG_REDUCTION
-            if rows != (group.shape, group.reduced or rows[1]) or (one_long_row and "spread" in levels):
-                return False
-            group.reduced = rows[1]
-        group.per_row.add(node)
-        return True
+        if uses == {_Use.FULL}:
+            fits = _become_end_of_rows(group, self._rows[node])
+        elif _Use.FULL in uses:
+            fits = False
+        elif reduces or _Use.SPREAD in uses:
+            fits = _share_rows(group, node, self._rows[node], uses)
+        else:
+            fits = True
+        if fits:
+            group.per_row.add(node)
+        return fits
 
     def _sums_products(self, node: Node) -> bool:
-        writers = [self._sole_writer(access) for access in node.reads] if node.primitive is add else [None]
+        if node.primitive is not add:
+            return False
+        writers = [self._sole_writer(access) for access in node.reads]
         return all(writer and (writer.primitive is add or isinstance(writer.primitive, Product)) for writer in writers)
 
     def _absorb_producers(self, group: Group) -> None:
@@ -186,26 +231,23 @@ class _Fuser:
         nodes = producer.nodes + group.nodes
         if group.shape is None or producer.shape != group.shape or len(nodes) > _MOST_NODES:
             return False
-        if any(isinstance(node.primitive, Scatter) for node in nodes):
+        if producer.has(Scatter) or group.has(Scatter) or not self._reads_in_step(group, producer):
             return False
+        if producer.has(Product) or group.has(Product):
+            return not (producer.reduced or group.reduced) and _fit_one_product_kernel(nodes, group.shape)
+        return not producer.reduced or not group.reduced or producer.reduced == group.reduced
+
+    def _reads_in_step(self, group: Group, producer: Group) -> bool:
+        """Whether the group takes each of the producer's results at the very position where it is computed."""
         made = {write.source for node in producer.nodes for write in node.writes}
         for node, position, access in group.reads():
             if access.source in made:
                 writer = self._sole_writer(access)
-                if writer is None or writer in producer.per_row or position >= len(elementwise_reads(node)):
+                if writer is None or writer in producer.per_row or not is_elementwise_read(node, position):
                     return False
                 if not (_runs_over_all(node, group) and access.same_places(writer.writes[0])):
                     return False
-        products = producer.products() + group.products()
-        if not products:
-            return len({producer.reduced, group.reduced} - {()}) < 2
-        results = {node.writes[0].dtype for node in nodes if isinstance(node.primitive, Product)}
-        if producer.reduced or group.reduced or len(products) > _MOST_PRODUCTS or len({*products, *results}) > 2:
-            return False
-        if any(isinstance(node.primitive, Gather) for node in nodes):
-            return False
-        layouts = [access.strides for node in nodes for access in (*elementwise_reads(node), *node.writes)]
-        return all(len(mergeable_runs(group.shape, layouts, run)) <= 1 for run in products[0].runs)
+        return True
 
     def _in_order(self, groups: list[Group]) -> list[Group]:
         """The program's own order, as far as merging has left one. A product stays where it was written."""
@@ -226,6 +268,41 @@ class _Fuser:
         return list(ordered)
 
 
+def _become_end_of_rows(group: Group, rows: _Rows) -> bool:
+    """What looked like the whole loop turns out to be the finishing touch to each row of a reduction."""
+    if group.reduced:
+        return False
+    group.per_row.update(group.nodes)
+    group.shape, group.reduced = rows
+    return True
+
+
+def _share_rows(group: Group, node: Node, rows: _Rows, uses: set[_Use]) -> bool:
+    """Let a node that is computed from these rows into a group over the same ones."""
+    if rows.shape != group.shape or (group.reduced and group.reduced != rows.reduced):
+        return False
+    if _Use.SPREAD in uses:
+        # One thread would make every pass over a single long row.
+        if largest_size(node.writes[0].shape) == 1 and largest_size(rows.shape) >= LONG_REDUCTION:
+            return False
+    elif sum(isinstance(other.primitive, Reduce) for other in group.nodes) >= _MOST_SEPARATE_REDUCTIONS:
+        return False
+    group.reduced = rows.reduced
+    return True
+
+
+def _fit_one_product_kernel(nodes: Sequence[Node], shape: Shape) -> bool:
+    """The products must be few and alike, and the epilogue must walk each of their loops with one stride."""
+    products = [node.primitive for node in nodes if isinstance(node.primitive, Product)]
+    dtypes = {node.writes[0].dtype for node in nodes if isinstance(node.primitive, Product)}
+    if len(products) > _MOST_PRODUCTS or len(set(products)) > 1 or len(dtypes) > 1:
+        return False
+    if any(isinstance(node.primitive, Gather) for node in nodes):
+        return False
+    all_strides = [access.strides for node in nodes for access in (*elementwise_reads(node), *node.writes)]
+    return all(len(mergeable_runs(shape, all_strides, run)) <= 1 for run in products[0].runs)
+
+
 def _needed(region: Region) -> list[Node]:
     """Empty results cut some nodes off from the outputs."""
     wanted: set[object] = set(region.outputs)
@@ -243,16 +320,18 @@ def _new_group(node: Node) -> Group:
             return Group([node], node.reads[0].shape, axes, {node})
         case Scatter(axis, adds):
             # Additions to one element must not race, so each thread takes all the indices for its own columns.
-            shape = node.reads[0].shape
-            return Group([node], shape, tuple(index_axes(axis, len(node.writes[0].shape), len(shape))) if adds else ())
+            updates, table = node.reads[0], node.writes[0]
+            in_order = index_axes(axis, len(table.shape), len(updates.shape)) if adds else ()
+            return Group([node], updates.shape, tuple(in_order))
         case Pointwise() | Gather() | Product():
             return Group([node], node.writes[0].shape)
     return Group([node], None)
 
 
 def _runs_over_all(node: Node, group: Group) -> bool:
+    """Whether it reads its operands at every element of the group's shape, and not once for each row."""
     return node not in group.per_row or isinstance(node.primitive, Reduce)
 
 
-def _spread(per_row: Access, rows: Rows) -> Access:
-    return per_row.broadcast(rows[0], other_axes(len(rows[0]), rows[1]))
+def _spread(per_row: Access, rows: _Rows) -> Access:
+    return per_row.broadcast(rows.shape, other_axes(len(rows.shape), rows.reduced))

@@ -8,78 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
+from einloom._compiler.lowering.terms import Argument, Body, Ref, Size
+from einloom._ops.attention import Segments
 from einloom._storage.dtypes import DType
 from einloom._storage.layouts import Panels
 
 MOST_ROWS_IN_PARTS = 16
-
-
-class Argument(NamedTuple):
-    number: int
-
-
-Size: TypeAlias = int | Argument
-
-
-class Ref(NamedTuple):
-    """Memory, with a stride in elements for each loop axis. See `layouts.Paneled` for a `panel_axis`."""
-
-    base: Argument
-    offset: Size
-    dtype: DType
-    strides: tuple[Size, ...]
-    panel_axis: int | None = None
-    format: str | None = None  # of quantised panels
-
-
-class Indexed(NamedTuple):
-    """Moves a `Ref` by `stride` for each unit of an index that is itself loaded, and clamped below `extent`."""
-
-    indices: Ref
-    extent: Size
-    stride: Size
-    panel_width: int = 0
-
-
-class Term(NamedTuple):
-    """A value in a loop's body, computed from earlier terms.
-
-    operation       detail
-    load            a Ref
-    lookup          a Ref and an Indexed
-    literal         its bytes
-    position        an offset and strides
-    product         which one of the kernel's
-    check_index     low, high, wrap and the number that identifies the check
-    reduce          "sum", "max" or "min"
-    any other       none: it is the elementwise primitive of that name
-    """
-
-    operation: str
-    dtype: DType
-    operands: tuple[int, ...] = ()
-    detail: tuple[object, ...] = ()
-    per_row: bool = False
-
-
-class Store(NamedTuple):
-    term: int
-    target: Ref
-    per_row: bool = False
-    indexed: Indexed | None = None
-    add: bool = False
-
-
-class Body(NamedTuple):
-    terms: tuple[Term, ...]
-    stores: tuple[Store, ...]
-
-    def passes(self) -> list[int]:
-        """How many passes over a row must be complete before each term is known."""
-        counts: list[int] = []
-        for term in self.terms:
-            counts.append(max((counts[i] for i in term.operands), default=0) + (term.operation == "reduce"))
-        return counts
 
 
 class LoopKernel(NamedTuple):
@@ -112,6 +46,15 @@ class ProductKernel(NamedTuple):
     body: Body
 
 
+class AttentionGradients(NamedTuple):
+    """What the backward kernel has besides: the output's cotangent, and where those of q, k and v go."""
+
+    cotangent: Ref
+    dq: Ref
+    dk: Ref
+    dv: Ref
+
+
 class AttentionKernel(NamedTuple):
     """Strides cover `shared`, then `rows` (queries, then groups) or the keys, then features or the keys."""
 
@@ -127,10 +70,10 @@ class AttentionKernel(NamedTuple):
     v: Ref
     limit: Ref
     bias: Ref | None
-    segments: tuple[Ref, Ref] | None
+    segments: Segments[Ref] | None
     output: Ref
     logsumexp: Ref | None
-    gradients: tuple[Ref, Ref, Ref, Ref] | None  # backward: the output's cotangent, then those of q, k and v
+    gradients: AttentionGradients | None
     rounds_weights: bool = False
     parts: int = 1
     partials: Ref | None = None  # with few rows it fills these and not the output; see `MergeKernel`
@@ -162,7 +105,7 @@ class RowKernel(NamedTuple):
 
 
 class PackKernel(NamedTuple):
-    """Copies a weight from argument 0 into panels at argument 1, and touches argument 2 huge pages after them."""
+    """Copies a weight from argument 0 into panels at argument 1."""
 
     dtype: DType
     layout: Panels

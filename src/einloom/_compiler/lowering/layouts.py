@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from einloom._compiler.lowering.access import Access, Buffer
-from einloom._compiler.lowering.dataflow import Node, Product
 from einloom._compiler.lowering.fusion import Group
+from einloom._compiler.lowering.nodes import Node, Product
 from einloom._ir.extents import lower_bound
 from einloom._ops.indexing import Gather
 from einloom._storage.block_formats import BLOCK
@@ -20,13 +20,6 @@ _SMALLEST_PACKED = 1 << 12
 
 
 PanelWidth: TypeAlias = Callable[[DType], int]  # for products with results of that dtype
-
-
-class Packing(NamedTuple):
-    """Which of a program's buffers are in panels."""
-
-    packed: Mapping[Buffer, Panels]
-    panel_width: PanelWidth
 
 
 class Paneled(NamedTuple):
@@ -43,37 +36,62 @@ class Paneled(NamedTuple):
 
 def in_panels(node: Node, position: int, layout: Panels, panel_width: PanelWidth) -> Paneled | None:
     """How the node reads an operand that is stored in `layout`, or None if it cannot."""
-    access = node.reads[position]
-    rank = len(access.shape)
-    if layout.format and (node.writes[0].dtype != FLOAT32 or layout.width != panel_width(FLOAT32)):
-        return None
-    if isinstance(node.primitive, Product) and position == 1 and layout.width == panel_width(node.writes[0].dtype):
-        pairs = [(rank - 1, rank - 2), (rank - 2, rank - 1)]
-    elif isinstance(node.primitive, Gather) and position == 0 and rank == 2:
-        pairs = [(node.primitive.axis, 1 - node.primitive.axis)]
-    else:
-        return None
-    if not isinstance(access.offset, int):
+    for across, down in _matrix_axes(node, position, layout, panel_width):
+        if paneled := _window_in_panels(node.reads[position], across, down, layout):
+            return paneled
+    return None
+
+
+def _matrix_axes(node: Node, position: int, layout: Panels, panel_width: PanelWidth) -> list[tuple[int, int]]:
+    """The ways in which the node's kernel could take two axes of the operand as the panels' outputs and depth."""
+    primitive, dtype, rank = node.primitive, node.writes[0].dtype, len(node.reads[position].shape)
+    if layout.format and (dtype != FLOAT32 or layout.width != panel_width(FLOAT32)):
+        return []
+    if isinstance(primitive, Product) and position == 1 and layout.width == panel_width(dtype):
+        return [(rank - 1, rank - 2), (rank - 2, rank - 1)]
+    if isinstance(primitive, Gather) and position == 0 and rank == 2:
+        return [(primitive.axis, 1 - primitive.axis)]
+    return []
+
+
+def _window_in_panels(access: Access, across: int, down: int, layout: Panels) -> Paneled | None:
+    """If the access is a static window of the matrix, which starts at a panel and cuts no block or pair."""
+    outputs, depth = access.shape[across], access.shape[down]
+    if not (isinstance(access.offset, int) and isinstance(outputs, int) and isinstance(depth, int)):
         return None
     if layout.outputs_first:
-        steps, (output, depth) = (layout.depth, 1), divmod(access.offset, layout.depth)
+        logical_strides = {across: layout.depth, down: 1}
+        first_output, first_depth = divmod(access.offset, layout.depth)
     else:
-        steps, (depth, output) = (1, layout.outputs), divmod(access.offset, layout.outputs)
-    for across, down in pairs:
-        outputs, depths = access.shape[across], access.shape[down]
-        others = [stride for axis, stride in enumerate(access.strides) if axis not in (across, down)]
-        if (access.strides[across], access.strides[down]) != steps or any(stride != 0 for stride in others):
-            continue
-        if not (isinstance(outputs, int) and isinstance(depths, int)) or output % layout.width:
-            continue
-        if (layout.format and (depth % BLOCK or depths % BLOCK)) or (layout.paired and depth % 2):
-            continue
-        if output + outputs <= layout.outputs and depth + depths <= layout.depth:
-            strides = {across: layout.padded_depth * layout.width, down: layout.width}
-            moved = access._replace(offset=output * layout.padded_depth + depth * layout.width)
-            moved = moved._replace(strides=tuple(strides.get(axis, 0) for axis in range(rank)))
-            return Paneled(moved, across, layout.width, layout.format)
-    return None
+        logical_strides = {across: 1, down: layout.outputs}
+        first_depth, first_output = divmod(access.offset, layout.outputs)
+    axes = range(len(access.shape))
+    if access.strides != tuple(logical_strides.get(axis, 0) for axis in axes):
+        return None
+
+    inside = first_output + outputs <= layout.outputs and first_depth + depth <= layout.depth
+    cuts_block = layout.format is not None and (first_depth % BLOCK != 0 or depth % BLOCK != 0)
+    cuts_pair = layout.paired and first_depth % 2 != 0
+    if not inside or first_output % layout.width or cuts_block or cuts_pair:
+        return None
+    packed_strides = {across: layout.padded_depth * layout.width, down: layout.width}
+    moved = access._replace(
+        offset=first_output * layout.padded_depth + first_depth * layout.width,
+        strides=tuple(packed_strides.get(axis, 0) for axis in axes),
+    )
+    return Paneled(moved, across, layout.width, layout.format)
+
+
+class Packing(NamedTuple):
+    """Which of a program's buffers are in panels."""
+
+    packed: Mapping[Buffer, Panels]
+    panel_width: PanelWidth
+
+    def read(self, node: Node, position: int) -> Paneled | None:
+        """How the node reads an operand, if that is in panels."""
+        layout = self.packed.get(node.reads[position].buffer)
+        return None if layout is None else in_panels(node, position, layout, self.panel_width)
 
 
 class LayoutChooser:
@@ -91,20 +109,26 @@ class LayoutChooser:
 
     def choose(self, buffer: Buffer, current: Panels | None, may_repack: bool) -> Panels | None:
         """The layout in which the program will read a buffer that is now in `current`."""
+        if current is None:
+            layout = self._worth_packing(buffer) if may_repack else None
+        elif current.width == 1:  # quantised rows, as a file has them
+            layout = current._replace(width=self.panel_width(FLOAT32))
+        else:
+            layout = current
+        if layout is None:
+            return None
         reads = self._reads.get(buffer, [])
-        layout = current
-        if layout is not None and layout.width == 1:  # quantised rows
-            layout = layout._replace(width=self.panel_width(FLOAT32))
-        if layout is None and may_repack:
-            # A weight that is also read transposed is being trained through, and may be a new one each call.
-            products = [read for read in reads if isinstance(read[0].primitive, Product)]
-            wanted = {self._natural(buffer, *read) for read in products}
-            few_rows = any(lower_bound(node.reads[0].shape[-2]) <= _FEW_ROWS for node, _ in products)
-            layout = wanted.pop() if len(wanted) == 1 and few_rows else None
-        readable = layout and all(in_panels(node, position, layout, self.panel_width) for node, position in reads)
-        return layout if readable else None
+        return layout if all(in_panels(node, position, layout, self.panel_width) for node, position in reads) else None
+
+    def _worth_packing(self, buffer: Buffer) -> Panels | None:
+        products = [(node, at) for node, at in self._reads.get(buffer, []) if isinstance(node.primitive, Product)]
+        # A weight that is also read transposed is being trained through, and may be a new one each call.
+        wanted = {self._natural(buffer, node, position) for node, position in products}
+        few_rows = any(lower_bound(node.reads[0].shape[-2]) <= _FEW_ROWS for node, _ in products)
+        return wanted.pop() if len(wanted) == 1 and few_rows else None
 
     def _natural(self, buffer: Buffer, node: Node, position: int) -> Panels | None:
+        """The panels that one product would like this operand in."""
         size = buffer.size
         if position != 1 or not isinstance(size, int) or size < _SMALLEST_PACKED:
             return None

@@ -12,7 +12,7 @@ from einloom._ops.attention import Attention, AttentionGradient, AttentionWithLo
 from einloom._ops.contraction import Contract, contract
 from einloom._ops.reducing import Reduce
 from einloom._ops.reductions import reduce
-from einloom._ops.rules import other_axes
+from einloom._ops.rules import addition, other_axes
 from einloom._ops.shapes import broadcast, permute, reshape
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOATS, HALVES
@@ -37,8 +37,12 @@ def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]
 
 def _contraction(primitive: Contract, a: Value, b: Value) -> Value | None:
     extents = dict(zip(primitive.left + primitive.right, a.shape + b.shape))
-    _, rows, columns, summed = [largest_size(tuple(map(extents.__getitem__, group))) for group in primitive.groups()]
-    if primitive.dtype not in FLOATS or rows * columns == 1 or summed == 1:
+    _, rows, columns, summed = primitive.groups()
+
+    def is_single(letters: str) -> bool:
+        return largest_size(tuple(extents[letter] for letter in letters)) == 1
+
+    if primitive.dtype not in FLOATS or is_single(rows + columns) or is_single(summed):
         return _multiply_and_sum(primitive, a, b)
     if primitive.dtype in HALVES:
         wide = contract(a, primitive.left, b, primitive.right, primitive.result, dtypes.FLOAT32)
@@ -48,7 +52,8 @@ def _contraction(primitive: Contract, a: Value, b: Value) -> Value | None:
 
 def _multiply_and_sum(primitive: Contract, a: Value, b: Value) -> Value:
     """The two fuse into one loop, so the products are never stored."""
-    letters = primitive.result + primitive.groups()[3]
+    *_, summed = primitive.groups()
+    letters = primitive.result + summed
     extents = dict(zip(primitive.left + primitive.right, a.shape + b.shape))
     shape = tuple(extents[letter] for letter in letters)
 
@@ -58,7 +63,7 @@ def _multiply_and_sum(primitive: Contract, a: Value, b: Value) -> Value:
 
     multiply = ew.bitwise_and if primitive.dtype == BOOL else ew.multiply
     products = multiply(spread(a, primitive.left), spread(b, primitive.right))
-    sums = reduce("max" if primitive.dtype == BOOL else "sum", products, range(len(primitive.result), len(letters)))
+    sums = reduce(addition(primitive.dtype), products, range(len(primitive.result), len(letters)))
     return ew.cast(sums, primitive.dtype)
 
 

@@ -22,11 +22,11 @@ class MatmulPlan(NamedTuple):
     def offsets(self) -> tuple[list[Extent], list[Extent]]:
         """Where each entry's left and right matrices start, for a batch of static shape."""
         entries = list(itertools.product(*[range(upper_bound(extent)) for extent in self.batch]))
-        left, right = [
-            [sum(i * stride for i, stride in zip(entry, strides)) for entry in entries]
-            for strides in (self.left_strides, self.right_strides)
-        ]
-        return left, right
+
+        def starts(strides: Shape) -> list[Extent]:
+            return [sum(i * stride for i, stride in zip(entry, strides)) for entry in entries]
+
+        return starts(self.left_strides), starts(self.right_strides)
 
 
 def plan_matmul(
@@ -36,13 +36,16 @@ def plan_matmul(
     if min(len(left), len(right)) < 2 or left[-1] != right[-2]:
         raise ShapeError(f"matmul: {list(left)} @ {list(right)} is not [..., m, k] @ [..., k, n]")
     rank = max(len(left), len(right)) - 2
-
-    def batch_axes(shape: Shape, strides: Shape | None) -> list[tuple[Extent, Extent]]:
-        own = zip(shape[:-2], strides or contiguous_strides(shape))
-        return [(1, 0)] * (rank + 2 - len(shape)) + [(extent, 0 if extent == 1 else step) for extent, step in own]
-
-    of_left, of_right = batch_axes(left, left_strides), batch_axes(right, right_strides)
-    if any(a != b and 1 not in (a, b) for (a, _), (b, _) in zip(of_left, of_right)):
+    left_extents, left_steps = _batch_axes(left, left_strides, rank)
+    right_extents, right_steps = _batch_axes(right, right_strides, rank)
+    if any(a != b and 1 not in (a, b) for a, b in zip(left_extents, right_extents)):
         raise ShapeError(f"matmul: the batch axes of {list(left)} @ {list(right)} do not broadcast")
-    batch = tuple(b if a == 1 else a for (a, _), (b, _) in zip(of_left, of_right))
-    return MatmulPlan(left[-2], left[-1], right[-1], batch, tuple(s for _, s in of_left), tuple(s for _, s in of_right))
+    batch = tuple(b if a == 1 else a for a, b in zip(left_extents, right_extents))
+    return MatmulPlan(left[-2], left[-1], right[-1], batch, left_steps, right_steps)
+
+
+def _batch_axes(shape: Shape, strides: Shape | None, rank: int) -> tuple[Shape, Shape]:
+    """An operand's extents and strides along `rank` batch axes, of which it may lack the first."""
+    extents, missing = shape[:-2], rank - len(shape[:-2])
+    steps = tuple(0 if extent == 1 else step for extent, step in zip(extents, strides or contiguous_strides(shape)))
+    return (1,) * missing + extents, (0,) * missing + steps

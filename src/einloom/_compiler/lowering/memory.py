@@ -5,10 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.steps import Loop, Step
 from einloom._ir.extents import Extent, upper_bound
+
+_BEFORE_ALL_STEPS = -1
 
 
 class Homes(dict[Buffer, Buffer]):
@@ -31,55 +34,94 @@ def share_memory(
 
     In a loop, `successors` gives the one donated buffer in which each output may end up.
     """
-    last_use = {buffer: i for i, step in enumerate(steps) for buffer in (*step.reads, *step.writes)}
-    last_use.update(dict.fromkeys(outputs, len(steps)))
-    born: dict[Buffer, int] = dict.fromkeys(donated, -1)
-    heirs: dict[Buffer, Buffer] = {}
-
-    def may_hold(home: Buffer, buffer: Buffer) -> bool:
-        return successors is None or home not in donated or successors.get(buffer, home) is home
-
+    sharer = _Sharer(steps, outputs, donated, homes, successors)
     kept = []
-    for i, step in enumerate(steps):
-        needless = False
-        for written in step.writes:
-            if born.setdefault(written, i) != i:
-                continue
-            dying = [b for b in step.in_place.get(written, ()) if b in born and last_use[b] == i and b not in heirs]
-            dying = [buffer for buffer in dying if may_hold(homes.of(buffer), written)]
-            if dying:
-                operand = max(dying, key=lambda buffer: homes.of(buffer) in donated)
-                heirs[operand], homes[written], needless = written, homes.of(operand), step.only_copies
-        if not needless:
+    for time, step in enumerate(steps):
+        overwrites = sharer.overwrite_operands(step, time)
+        if not (overwrites and step.only_copies):
             kept.append(step)
-
-    # An output that found no home this way can still move into a donated buffer that is dead by then.
-    vacant: dict[object, list[tuple[int, Buffer]]] = defaultdict(list)
-    for buffer in donated:
-        tenant = buffer
-        while tenant in heirs:
-            tenant = heirs[tenant]
-        vacant[buffer.dtype, buffer.size].append((last_use.get(tenant, -1), buffer))
-    for output in sorted(outputs, key=lambda output: born.get(homes.of(output), -1)):
-        home, candidates = homes.of(output), vacant[output.dtype, output.size]
-        if home not in donated:
-            free = next((c for c in candidates if c[0] < born.get(home, -1) and may_hold(c[1], output)), None)
-            if free is not None:
-                candidates.remove(free)
-                homes[home] = free[1]
+    sharer.move_into_dead_donations(outputs)
     return kept
 
 
+class _Sharer:
+    """Times are positions among the steps."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        outputs: Sequence[Buffer],
+        donated: Collection[Buffer],
+        homes: Homes,
+        successors: Mapping[Buffer, Buffer] | None,
+    ) -> None:
+        self._donated, self._homes, self._successors = donated, homes, successors
+        self._last_use = {buffer: time for time, step in enumerate(steps) for buffer in (*step.reads, *step.writes)}
+        self._last_use.update(dict.fromkeys(outputs, len(steps)))
+        self._born = dict.fromkeys(donated, _BEFORE_ALL_STEPS)  # of the buffers that may be overwritten
+        self._heirs: dict[Buffer, Buffer] = {}  # who has taken over each one's memory
+
+    def overwrite_operands(self, step: Step, time: int) -> bool:
+        """Whether some result of the step takes an operand's memory. It prefers a donated one."""
+        found = False
+        for written in step.writes:
+            if self._born.setdefault(written, time) != time:
+                continue  # an earlier step has begun to fill it
+            dying = [operand for operand in step.in_place.get(written, ()) if self._dies(operand, time)]
+            suitable = [operand for operand in dying if self._may_hold(self._homes.of(operand), written)]
+            if suitable:
+                operand = max(suitable, key=lambda buffer: self._homes.of(buffer) in self._donated)
+                self._heirs[operand] = written
+                self._homes[written] = self._homes.of(operand)
+                found = True
+        return found
+
+    def move_into_dead_donations(self, outputs: Sequence[Buffer]) -> None:
+        """An output that has overwritten nothing can still move into a donated buffer that is dead by then."""
+        vacant: dict[object, list[Buffer]] = defaultdict(list)
+        free_after = {buffer: self._end_of_last_heir(buffer) for buffer in self._donated}
+        for buffer in self._donated:
+            vacant[buffer.dtype, buffer.size].append(buffer)
+        for output in sorted(outputs, key=self._birth_of_home):
+            home, born = self._homes.of(output), self._birth_of_home(output)
+            if home in self._donated:
+                continue
+            candidates = vacant[output.dtype, output.size]
+            for buffer in candidates:
+                if free_after[buffer] < born and self._may_hold(buffer, output):
+                    candidates.remove(buffer)
+                    self._homes[home] = buffer
+                    break
+
+    def _dies(self, buffer: Buffer, time: int) -> bool:
+        return buffer in self._born and self._last_use[buffer] == time and buffer not in self._heirs
+
+    def _may_hold(self, home: Buffer, buffer: Buffer) -> bool:
+        if self._successors is None or home not in self._donated:
+            return True
+        return self._successors.get(buffer, home) is home
+
+    def _birth_of_home(self, buffer: Buffer) -> int:
+        return self._born.get(self._homes.of(buffer), _BEFORE_ALL_STEPS)
+
+    def _end_of_last_heir(self, buffer: Buffer) -> int:
+        while buffer in self._heirs:
+            buffer = self._heirs[buffer]
+        return self._last_use.get(buffer, _BEFORE_ALL_STEPS)
+
+
 def form_waves(steps: Sequence[Step], homes: Homes) -> None:
-    """Clear `waits` on each step that is independent of those since the last barrier."""
+    """Clear `waits` on each step that is independent of those in the wave so far, so that it joins them."""
     read: set[Buffer] = set()
     written: dict[Buffer, Buffer] = {}
     after_loop = True
     for step in steps:
-        reads, writes = set(map(homes.of, step.reads)), {homes.of(buffer): buffer for buffer in step.writes}
+        reads = set(map(homes.of, step.reads))
+        writes = {homes.of(buffer): buffer for buffer in step.writes}
+        needs_a_result = not reads.isdisjoint(written)
         # Two steps that fill the same buffer without reading it fill different parts of it.
         overwrites = any(home in read or written.get(home, buffer) is not buffer for home, buffer in writes.items())
-        step.waits = after_loop or isinstance(step.work, Loop) or overwrites or not reads.isdisjoint(written)
+        step.waits = after_loop or isinstance(step.work, Loop) or overwrites or needs_a_result
         if step.waits:
             read, written = set(), {}
         read |= reads
@@ -105,33 +147,52 @@ def assign_slots(
     Slots, unlike offsets, can be chosen once for all values of the dynamic extents.
     """
     first, last = _lifetimes(steps, homes)
-    events = sorted(
-        (wave, ends, i, home)
-        for i, home in enumerate(first)
-        if home not in outside
-        for wave, ends in ((first[home], False), (last[home], True))
-    )
+    inside = [home for home in first if home not in outside]
+    events = [_Event(first[home], False, order, home) for order, home in enumerate(inside)]
+    events += [_Event(last[home], True, order, home) for order, home in enumerate(inside)]
     slots: dict[Buffer, int] = {}
     sizes: list[set[Extent]] = []
-    free: list[tuple[int, int]] = []  # largest size and slot, sorted
-    for _, ends, _, home in events:
+    free: list[_FreeSlot] = []
+    for _, ends, _, home in sorted(events):
         if ends:
-            insort(free, (max(map(upper_bound, sizes[slots[home]])), slots[home]))
+            largest = max(map(upper_bound, sizes[slots[home]]))
+            insort(free, _FreeSlot(largest, slots[home]))
             continue
-        need = upper_bound(home.nbytes)
-        at = bisect_left(free, (need, 0))
-        if at < len(free) and free[at][0] <= 2 * need:
-            slots[home] = free.pop(at)[1]
-        elif at > 0 and 4 * free[at - 1][0] >= need:
-            slots[home] = free.pop(at - 1)[1]
-        else:
-            slots[home] = len(sizes)
+        slot = _take_similar(free, upper_bound(home.nbytes))
+        if slot is None:
+            slot = len(sizes)
             sizes.append(set())
-        sizes[slots[home]].add(home.nbytes)
+        slots[home] = slot
+        sizes[slot].add(home.nbytes)
     return slots, sizes
 
 
+class _Event(NamedTuple):
+    """Within a wave, starts sort before ends, since its steps run together."""
+
+    wave: int
+    ends: bool
+    order: int
+    home: Buffer
+
+
+class _FreeSlot(NamedTuple):
+    nbytes: int
+    number: int
+
+
+def _take_similar(free: list[_FreeSlot], nbytes: int) -> int | None:
+    """From a sorted list: the next larger slot if it is at most twice the size, or else one of at least a quarter."""
+    larger = bisect_left(free, _FreeSlot(nbytes, 0))
+    if larger < len(free) and free[larger].nbytes <= 2 * nbytes:
+        return free.pop(larger).number
+    if larger > 0 and 4 * free[larger - 1].nbytes >= nbytes:
+        return free.pop(larger - 1).number
+    return None
+
+
 def _lifetimes(steps: Sequence[Step], homes: Homes) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+    """The first and the last wave in which each home is used."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from einloom._compiler.lowering.access import Buffer, whole
-from einloom._compiler.lowering.dataflow import Copy, Node, Repeat
+from einloom._compiler.lowering.describing import describe
 from einloom._compiler.lowering.fusion import Group
 from einloom._compiler.lowering.layouts import LayoutChooser, Packing
 from einloom._compiler.lowering.memory import Homes, share_memory
-from einloom._compiler.lowering.steps import Loop, Step, describe
+from einloom._compiler.lowering.nodes import Copy, Node, Repeat
+from einloom._compiler.lowering.steps import Loop, Step
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
 

@@ -19,20 +19,20 @@ from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
 from einloom._storage.layouts import Cut
 
-_Axis: TypeAlias = tuple[Value, int]
+_ValueAxis: TypeAlias = tuple[Value, int]
 
 
 class SplitAxes:
     def __init__(self, graph: Graph, sharding: Sharding) -> None:
         self._sharding = sharding
-        self._parents: dict[_Axis, _Axis] = {}
+        self._parents: dict[_ValueAxis, _ValueAxis] = {}
         self._values: set[Value] = set()
         self.bodies: dict[Operation, Graph] = {}  # for operations that are split through what they are made of
         self._tie_graph(graph)
         self.names = {name for value in self._values for name in value.names or ()}
 
         # Tied axes may differ in extent, as [heads, dim] and [heads * dim] do. They are cut between common units.
-        self._units: dict[_Axis, int] = {}
+        self._units: dict[_ValueAxis, int] = {}
         sharded, dynamic = set(), set()
         for value in self._values:
             for axis, extent in enumerate(value.shape):
@@ -54,13 +54,13 @@ class SplitAxes:
         """How the value is split where it enters or leaves a program: along the first axis that is to be."""
         return next(filter(None, (self.cut_along(value, axis) for axis in range(value.rank))), None)
 
-    def _root(self, axis: _Axis) -> _Axis:
+    def _root(self, axis: _ValueAxis) -> _ValueAxis:
         while (parent := self._parents.get(axis)) is not None:
             self._parents[axis] = self._parents.get(parent, parent)  # halves the path
             axis = self._parents[axis]
         return axis
 
-    def _tie(self, a: _Axis, b: _Axis) -> None:
+    def _tie(self, a: _ValueAxis, b: _ValueAxis) -> None:
         a, b = self._root(a), self._root(b)
         if a != b:
             self._parents[a] = b
@@ -77,7 +77,7 @@ class SplitAxes:
             primitive, operands, results = operation.primitive, operation.operands, operation.results
             self._values.update(operands, results)
             if labels := primitive.labels(*types_of(operands)):
-                first: dict[Hashable, _Axis] = {}
+                first: dict[Hashable, _ValueAxis] = {}
                 for value, own in zip((*operands, *results), (*labels.operands, *labels.results)):
                     for axis, label in enumerate(own):
                         if label is not None:

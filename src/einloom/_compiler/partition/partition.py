@@ -1,4 +1,16 @@
-"""The partition pass. It emits each operation once for every local shard, or once if nothing in it is split."""
+"""The partition pass. It emits each operation once for every local shard, or once if nothing in it is split.
+
+For `tanh(x @ up) @ down`, with the axis "mlp" cut in two and both shards in this process:
+
+    operation          how its result is spread                      emitted
+    h = x @ up         `Parts`: the result has the axis              h0 = x @ up0       h1 = x @ up1
+    a = tanh(h)        `Parts`, as its operand                       a0 = tanh(h0)      a1 = tanh(h1)
+    y = a @ down       `Unreduced`: the axis is summed over          y0 = a0 @ down0    y1 = a1 @ down1
+    return y           whole, since a result must be                 y = all_reduce(y0, y1)
+
+Under MPI each rank emits one column. A primitive's `labels` say which of its axes belong together, so this pass needs
+no rule for each primitive. A token runs through the collectives, which keeps them in one order on every rank.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +23,8 @@ from typing import NamedTuple
 from einloom._compiler.partition.axes import SplitAxes
 from einloom._compiler.partition.collectives import TOKEN, Transport
 from einloom._compiler.partition.shortcuts import without_collective
-from einloom._compiler.partition.spread import Converter, Parts, Spread, Terms, part_types
-from einloom._control.recompute import Checkpoint, as_checkpoint
+from einloom._compiler.partition.spread import Converter, Parts, Spread, Unreduced, part_types
+from einloom._control.recompute import Recompute, as_recompute
 from einloom._control.scan import Scan
 from einloom._errors import ShardingError, warn
 from einloom._ir.builder import Builder, closed, emit, origin
@@ -90,7 +102,7 @@ class _Splitter:
             operands = [spreads.get(operand, operand) for operand in operation.operands]
             # Terms that several operations need are summed now, and so only once.
             for i, (value, operand) in enumerate(zip(operation.operands, operands)):
-                if isinstance(operand, Terms) and (uses[value] > 1 or not self.convert.is_pending(operand)):
+                if isinstance(operand, Unreduced) and (uses[value] > 1 or not self.convert.is_pending(operand)):
                     operands[i] = self.convert.whole(operand)
             with origin(operation):
                 spreads.update(zip(operation.results, self._operation(operation, operands)))
@@ -101,7 +113,7 @@ class _Splitter:
         if body is not None:
             if isinstance(primitive, Scan):
                 return self._scan(primitive, body, operands)
-            return self._checkpoint(body, operands) if isinstance(primitive, Checkpoint) else self.walk(body, operands)
+            return self._recompute(body, operands) if isinstance(primitive, Recompute) else self.walk(body, operands)
         if results := without_collective(primitive, operands, self._transport):
             return results
         labels = primitive.labels(*types_of(operation.operands))
@@ -144,16 +156,16 @@ class _Splitter:
             piece = Piece(choice.label, spans[shard].start, types)
             pieces.append(operation.primitive.shard(own, piece) or emit(operation.primitive, *own))
         return [
-            Terms(labels.kind, result.type, values) if cut is None else Parts(cut, values)
+            Unreduced(labels.kind, result.type, values) if cut is None else Parts(cut, values)
             for result, cut, values in zip(operation.results, choice.results, zip(*pieces))
         ]
 
-    def _checkpoint(self, body: Graph, operands: list[Spread]) -> list[Spread]:
+    def _recompute(self, body: Graph, operands: list[Spread]) -> list[Spread]:
         with Builder() as builder:
             inner = _Splitter(self._axes, self.convert.nested())
             results = inner.walk(body, operands)
         flat = [value for result in results for value in ([result] if isinstance(result, Value) else result.values)]
-        token, *rest = filter(None, as_checkpoint(builder, [inner.convert.token, *flat]))
+        token, *rest = filter(None, as_recompute(builder, [inner.convert.token, *flat]))
         self.convert.token, values = token, iter(rest)
         return [
             next(values)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einloom._compiler.partition.collectives import Transport
-from einloom._compiler.partition.spread import Parts, Spread, Terms
+from einloom._compiler.partition.spread import Parts, Spread, Unreduced
 from einloom._ir.builder import emit_one
 from einloom._ir.primitive import Primitive
 from einloom._ir.value import Value
@@ -20,9 +20,9 @@ def without_collective(primitive: Primitive, operands: Sequence[Spread], transpo
         case ew.add, [a, b]:
             total = _added(a, b, transport) or _added(b, a, transport)
             return None if total is None else [total]
-        case shapes.Reshape() | shapes.Permute() | shapes.Slice(), [Terms(kind, type_, values)]:
+        case shapes.Reshape() | shapes.Permute() | shapes.Slice(), [Unreduced(kind, type_, values)]:
             moved = [emit_one(primitive, value) for value in values]
-            return [Terms(kind, replace(moved[0].type, dtype=type_.dtype), moved)]
+            return [Unreduced(kind, replace(moved[0].type, dtype=type_.dtype), moved)]
         case shapes.Slice(axis) | shapes.Split(axis), [Parts(cut) as parts] if axis == cut.axis:
             slices = primitive.slices() if isinstance(primitive, shapes.Split) else [primitive]
             windows: list[Spread] = [w for one in slices if (w := _window(one, parts, transport))]
@@ -34,12 +34,12 @@ def without_collective(primitive: Primitive, operands: Sequence[Spread], transpo
 
 def _is_open_sum(spread: Spread) -> bool:
     """Not one in 16 bits, which must be rounded before anything is added."""
-    return isinstance(spread, Terms) and spread.kind == "sum" and spread.values[0].dtype == spread.type.dtype
+    return isinstance(spread, Unreduced) and spread.kind == "sum" and spread.values[0].dtype == spread.type.dtype
 
 
-def _added(a: Spread, b: Spread, transport: Transport) -> Terms | None:
+def _added(a: Spread, b: Spread, transport: Transport) -> Unreduced | None:
     """Sums of sums share one all-reduce. A replicated value, such as a bias, joins the first shard's term alone."""
-    if not (isinstance(a, Terms) and _is_open_sum(a)):
+    if not (isinstance(a, Unreduced) and _is_open_sum(a)):
         return None
     if isinstance(b, Value):
         return replace(a, values=[ew.add(x, b) if shard == 0 else x for shard, x in zip(transport.local, a.values)])

@@ -26,7 +26,7 @@ class Parts:
 
 
 @dataclass(frozen=True, eq=False)
-class Terms:
+class Unreduced:
     """Each shard has a term of a sum, a maximum or a minimum. A 16-bit sum has float32 terms."""
 
     kind: Kind
@@ -34,7 +34,7 @@ class Terms:
     values: Sequence[Value]
 
 
-Spread: TypeAlias = Value | Parts | Terms  # a plain value is replicated
+Spread: TypeAlias = Value | Parts | Unreduced  # a plain value is replicated
 
 
 def part_types(type_: TensorType, cut: Cut | None, transport: Transport) -> list[TensorType]:
@@ -77,7 +77,7 @@ class Converter:
         self.token, whole = emit(AllGather(self.transport, *parts.cut), self.token, *parts.values)
         return whole
 
-    def _combined(self, terms: Terms) -> Value:
+    def _combined(self, terms: Unreduced) -> Value:
         if terms.kind == "sum":
             self.token, total = emit(AllReduce(self.transport), self.token, *terms.values)
             return ew.cast(total, terms.type.dtype)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from einloom._engine.stepper import Params
+from einloom import Tensor
 from einloom._formats.config import Settings
 from einloom.models._architecture.layers import Weights
 from einloom.models._architecture.lora import Layer, LowRank, ParamShape
@@ -117,7 +117,7 @@ class Architecture(ABC):
     def is_other_head(self, name: str) -> bool:
         return name.removeprefix(self.ROOT).startswith(self.OTHER_HEADS)
 
-    def weights(self, params: Params) -> Weights:
+    def weights(self, params: Mapping[str, Tensor]) -> Weights:
         return Weights(params, self.merged_axes, self.aliases, self.updates, self.rounds_products)
 
     @property

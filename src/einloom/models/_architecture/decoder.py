@@ -14,7 +14,7 @@ from einloom._engine.stepper import Params
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.layers import Weights, attention, embedding, linear, positions_of
 from einloom.models._architecture.lora import Layer
-from einloom.models._architecture.rope import Rope
+from einloom.models._architecture.rope import RotaryPositions
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Decoder(Architecture):
 
     vocab: int
     tied_head: bool
-    rope: Rope | None
+    rope: RotaryPositions | None
 
     @abstractmethod
     def block(self, p: Weights, x: Tensor, attend: SelfAttention) -> Tensor: ...

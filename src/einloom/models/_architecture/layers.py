@@ -12,7 +12,7 @@ from einloom._formats.config import Settings
 from einloom._tensor.contraction import contract_by_name
 from einloom.models._architecture.lora import RANK, LowRank
 
-Axes = str | tuple[str, ...]
+AxisNames = str | tuple[str, ...]
 Activation = Callable[[Tensor], Tensor]
 
 _tanh_gelu = partial(nn.gelu, approximate=True)
@@ -83,7 +83,7 @@ class Weights:
         return self.updates.get(self.prefix[:-1])
 
 
-def linear(p: Weights, x: Tensor, over: Axes) -> Tensor:
+def linear(p: Weights, x: Tensor, over: AxisNames) -> Tensor:
     """Every linear layer goes through here. The weight keeps its dtype: the compiler widens it in registers."""
     contract = partial(contract_by_name, rounded=p.rounded)
     y = contract(x, p["weight"], over)

@@ -25,7 +25,7 @@ class Llama3Bands:
 
 
 @dataclass(frozen=True)
-class Rope:
+class RotaryPositions:
     dim: int
     theta: float
     slowdown: float | tuple[float, ...] = 1.0  # of all frequencies, or of each
@@ -48,14 +48,14 @@ class Rope:
         return np.asarray((1 - kept) * plain / slowdown + kept * plain, np.float32)
 
 
-def read_rope(config: Settings, dim: int, context_length: int) -> Rope:
+def read_rope(config: Settings, dim: int, context_length: int) -> RotaryPositions:
     rope = _rope_section(config)
     for settings in (config, rope):
         settings.allow_only("partial_rotary_factor", 1)
     return _read_scaling(config, rope, dim, config.number("rope_theta", 10_000.0), context_length)
 
 
-def read_partial_rope(config: Settings, dim: int, context_length: int) -> Rope:
+def read_partial_rope(config: Settings, dim: int, context_length: int) -> RotaryPositions:
     """GPT-NeoX's, which turns only the first features of a head, and has older names for its settings."""
     rope = _rope_section(config)
     settings, key = (rope, "partial_rotary_factor") if "partial_rotary_factor" in rope else (config, "rotary_pct")
@@ -80,22 +80,24 @@ def _rope_section(config: Settings) -> Settings:
     return rope
 
 
-def _read_scaling(config: Settings, rope: Settings, dim: int, outer_theta: float, context_length: int) -> Rope:
+def _read_scaling(
+    config: Settings, rope: Settings, dim: int, outer_theta: float, context_length: int
+) -> RotaryPositions:
     kind_key = "rope_type" if "rope_type" in rope else "type"
     kind, theta = rope.text(kind_key, "default"), rope.number("rope_theta", outer_theta)
     if kind == "longrope" and rope.values.get("attention_factor") == 1:
         rope.allow_only("long_factor", rope.values.get("short_factor"))
         if len(each := rope.reals("long_factor")) != dim // 2 or min(each) <= 0:
             rope.invalid("long_factor", f"{dim // 2} positive numbers")
-        return Rope(dim, theta, tuple(each))
+        return RotaryPositions(dim, theta, tuple(each))
     rope.allow_only(kind_key, "default", "linear", "llama3")
     if kind == "default":
-        return Rope(dim, theta)
+        return RotaryPositions(dim, theta)
     if kind == "linear":
-        return Rope(dim, theta, rope.number("factor"))
+        return RotaryPositions(dim, theta, rope.number("factor"))
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high <= low:
         rope.invalid("high_freq_factor", f"above low_freq_factor ({low})")
     original = "original_max_position_embeddings"
     original_context = config.size(original, rope.size(original, context_length))
-    return Rope(dim, theta, rope.number("factor"), Llama3Bands(low, high, original_context))
+    return RotaryPositions(dim, theta, rope.number("factor"), Llama3Bands(low, high, original_context))

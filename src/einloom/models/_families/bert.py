@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from einloom import Tensor
-from einloom._engine.stepper import Params
 from einloom._formats.config import Settings
 from einloom.models._architecture.encoder import Encoder, read_encoder_fields
 from einloom.models._architecture.layers import embedding, positions_of
@@ -24,15 +23,15 @@ class Bert(Encoder):
     vocab: int
     token_types: int
 
-    def hidden_states(self, params: Params, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+    def hidden_states(self, params: Mapping[str, Tensor], ids: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._encode(params, ids, positions_of(ids), None if mask is None else mask.rename(seq="key"), None)
 
-    def packed_states(self, params: Params, ids: Tensor, positions: Tensor, texts: Tensor) -> Tensor:
+    def packed_states(self, params: Mapping[str, Tensor], ids: Tensor, positions: Tensor, texts: Tensor) -> Tensor:
         """For texts laid end to end along `seq`. A token attends to those with the same number in `texts`."""
         return self._encode(params, ids, positions, None, texts)
 
     def _encode(
-        self, params: Params, ids: Tensor, positions: Tensor, mask: Tensor | None, segments: Tensor | None
+        self, params: Mapping[str, Tensor], ids: Tensor, positions: Tensor, mask: Tensor | None, segments: Tensor | None
     ) -> Tensor:
         root = self.weights(params)
         p = root / "embeddings"

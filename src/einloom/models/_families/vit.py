@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import einloom as el
 from einloom import Tensor, nn
-from einloom._engine.stepper import Params
 from einloom._formats.config import Settings
 from einloom.models._architecture.encoder import Encoder, read_encoder_fields
 from einloom.models._architecture.layers import Weights, linear
@@ -26,11 +25,11 @@ class Vit(Encoder):
     patch: tuple[int, int]
     classes: int  # 0 without a classifier
 
-    def hidden_states(self, params: Params, pixels: Tensor) -> Tensor:
+    def hidden_states(self, params: Mapping[str, Tensor], pixels: Tensor) -> Tensor:
         p = self.weights(params)
         return self.norm(p / "vit.layernorm", self._blocks(p, pixels))
 
-    def logits(self, params: Params, pixels: Tensor) -> Tensor:
+    def logits(self, params: Mapping[str, Tensor], pixels: Tensor) -> Tensor:
         p = self.weights(params)
         return linear(p / "classifier", self.norm(p / "vit.layernorm", self._blocks(p, pixels)[{"seq": 0}]), "embed")
 

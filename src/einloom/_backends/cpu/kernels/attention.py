@@ -14,7 +14,7 @@ from einloom._backends.cpu.kernels.attention_blocks import (
 )
 from einloom._backends.cpu.kernels.attention_decoding import FewRows, few_rows, rows_together
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import Index, Val, Variable, larger, product, unravel
+from einloom._backends.cpu.kernels.code import Index, Val, Variable, larger, product
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma, rough_exp2
 from einloom._backends.cpu.kernels.packing import pack_rows
 from einloom._backends.cpu.kernels.pairs import rounded_into_words
@@ -24,28 +24,37 @@ from einloom._compiler.lowering.kernels import AttentionKernel
 from einloom._integers import ceil_div
 from einloom._storage.dtypes import BFLOAT16, BOOL
 
+_WIDEST_IN_PAIRS = 256
+
 
 def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
     entries, rows = math.prod(map(size, kernel.shared)), math.prod(map(size, kernel.rows))
-    units = ceil_div(rows, block_rows(target, kernel.dtype))
     if rows <= few_rows(target, kernel.dtype):
-        units = ceil_div(rows, rows_together(kernel, target)) * kernel.parts
-    cost = entries * (rows + 2) * (size(kernel.keys) + 8) * (size(kernel.dim) + size(kernel.value_dim) + 32) // 8
-    return Demand(entries * units, cost, block_scratch(kernel, target, size, 6))
+        units_per_entry = ceil_div(rows, rows_together(kernel, target)) * kernel.parts
+    else:
+        units_per_entry = ceil_div(rows, block_rows(target, kernel.dtype))
+    # The added constants stand for the fixed cost of each loop.
+    pairs = (rows + 2) * (size(kernel.keys) + 8)
+    work_per_pair = size(kernel.dim) + size(kernel.value_dim) + 32
+    cost = entries * pairs * work_per_pair // 8
+    return Demand(entries * units_per_entry, cost, block_scratch(kernel, target, size, buffers=6))
 
 
 def generate(code: KernelCode, kernel: AttentionKernel) -> None:
+    """The number of rows may be dynamic, so the kernel holds a path for few rows and one for many."""
     shared, rows = code.sizes(kernel.shared), product(code.sizes(kernel.rows))
-    tiled, direct = (_InPairs if _suits_pairs(kernel, code.target) else _Tiled)(code, kernel), FewRows(code, kernel)
+    tiled = _InPairs(code, kernel) if _suits_pairs(kernel, code.target) else _Tiled(code, kernel)
+    direct = FewRows(code, kernel)
     for few in code.branches(rows <= few_rows(code.target, kernel.dtype)):
-        grid = [*shared, ceil_div(rows, direct.height if few else tiled.height), kernel.parts if few else 1]
-        for unit in code.range(*code.share(product(grid))):
-            *entry, block, part = unravel(unit, grid)
-            if few:
+        if few:
+            grid = [*shared, ceil_div(rows, direct.height), kernel.parts]
+            for *entry, block, part in code.own_units(grid):
                 direct.attend(entry, block * direct.height, part)
-            else:
+        else:
+            blocks = ceil_div(rows, tiled.height)
+            for *entry, block, _ in code.own_units([*shared, blocks, 1]):
                 # The last rows see the most keys; doing them first leaves short tasks for the end.
-                tiled.attend(entry, (grid[-2] - 1 - block) * tiled.height)
+                tiled.attend(entry, (blocks - 1 - block) * tiled.height)
 
 
 def _suits_pairs(kernel: AttentionKernel, target: Target) -> bool:
@@ -55,13 +64,17 @@ def _suits_pairs(kernel: AttentionKernel, target: Target) -> bool:
         and all(ref.dtype == BFLOAT16 for ref in (kernel.q, kernel.k, kernel.v))
         and kernel.k.strides[-1] == kernel.v.strides[-1] == 1
         and isinstance(kernel.value_dim, int)
-        and 0 < kernel.value_dim <= 256
+        and 0 < kernel.value_dim <= _WIDEST_IN_PAIRS
         and 0 < kernel.scale < math.inf
         and (kernel.bias is None or kernel.bias.dtype == BOOL)
     )
 
 
 class _Tiled(RowBlock):
+    """For each row it keeps the largest score so far (the peak), and relative to that the sum of the weights (the mass)
+    and the weighted sum of the values.
+    """
+
     def __init__(self, code: KernelCode, kernel: AttentionKernel) -> None:
         super().__init__(code, kernel)
         self._sums = self.matrix(self.value_dim)
@@ -69,34 +82,44 @@ class _Tiled(RowBlock):
         self._step = min(self.height, code.target.tile_vectors * self.lanes)  # enough vectors to hide latencies
 
     def attend(self, entry: list[Index], first: Index) -> None:
-        code, kernel = self.code, self.kernel
         self.begin(entry, first)
+        self._reset_softmax()
+        values = self.by_keys(self.kernel.v, entry)
+        for start, count in self.key_blocks():
+            for lane in self.code.range(0, self.height, self._step):
+                self._update_softmax(lane, count)
+            self._add_values(values.at(start), count)
+        self._store_results()
+
+    def _reset_softmax(self) -> None:
         self._peaks.store(self.number(-math.inf, self.height))
         self._masses.store(self.number(0, self.height))
         for place in self.vectors(self._sums, self.value_dim + self.tile):
             place.store(self.number(0, self.lanes))
-        values = self.by_keys(kernel.v, entry)
-        for start, count in self.key_blocks():
-            for lane in code.range(0, self.height, self._step):
-                self._update_softmax(lane, count)
-            self._add_values(values.at(start), count)
+
+    def _store_results(self) -> None:
+        code, kernel = self.code, self.kernel
+        factors, logsumexps = self._masses, self._peaks  # each takes the place of what it is made from
         for lane in code.range(0, self.height, self.lanes):
             peaks, masses = self._peaks.at(lane), self._masses.at(lane)
-            for place, value in zip((masses, peaks), finish(peaks.load(self.lanes), masses.load(self.lanes))):
-                place.store(value)
-        self.scatter(self._sums, self._masses, kernel.output, self.value_dim)
+            factor, logsumexp = finish(peaks.load(self.lanes), masses.load(self.lanes))
+            masses.store(factor)
+            peaks.store(logsumexp)
+        self.scatter(self._sums, factors, kernel.output, self.value_dim)
         if kernel.logsumexp is not None:
             for lane in code.range(0, self.count):
-                self.locate(kernel.logsumexp, self.position(lane)).store(self._peaks.at(lane).load())
+                self.locate(kernel.logsumexp, self.position(lane)).store(logsumexps.at(lane).load())
 
     def _update_softmax(self, lane: Index, count: Index) -> None:
         """Turn the block's scores into weights, and rescale what earlier blocks gave to the new maximum."""
         code, lanes = self.code, self._step
-        before, highest = self._peaks.at(lane).load(lanes), Variable(self.number(-math.inf, lanes))
+        before = self._peaks.at(lane).load(lanes)
+        highest = Variable(self.number(-math.inf, lanes))
         for key in code.range(0, count):
             highest.set(larger(self.scores.at(key, lane).start.load(lanes), highest.get()))
         peak = larger(self._scaled(highest.get()), before)
-        mass, decay = self._weigh(lane, count, shift_for(peak)), exp_of_negative(before - shift_for(peak))
+        mass = self._weigh(lane, count, shift_for(peak))
+        decay = exp_of_negative(before - shift_for(peak))
         self._peaks.at(lane).store(peak)
         self._masses.at(lane).store(fma(self._masses.at(lane).load(lanes), decay, mass))
         for feature in code.range(0, self.value_dim):
@@ -107,7 +130,7 @@ class _Tiled(RowBlock):
         return scores
 
     def _weigh(self, lane: Index, count: Index, shift: Val) -> Val:
-        """Gives the sum of the weights."""
+        """Turn scores into weights, and give their sum."""
         mass = Variable(self.number(0, self._step))
         for key in self.code.range(0, count):
             place = self.scores.at(key, lane).start
@@ -140,7 +163,8 @@ class _InPairs(_Tiled):
             first, second = [rough_exp2((self._scaled(x) - shift) * math.log2(math.e)) for x in scores]
             mass.set(mass.get() + (first + second))
             for offset in range(0, self._step, lanes):
-                words = rounded_into_words(*[x.shuffle(range(offset, offset + lanes)) for x in (first, second)])
+                one_vector = range(offset, offset + lanes)
+                words = rounded_into_words(first.shuffle(one_vector), second.shuffle(one_vector))
                 self._weights.at(key, 2 * (lane + offset)).start.store_bits(words)
         return mass.get()
 

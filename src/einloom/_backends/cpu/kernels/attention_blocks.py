@@ -7,13 +7,14 @@ of the register tile: they are read where they lie, whatever their strides.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 from einloom._backends.cpu.kernels.calling import KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import (
     I1,
+    I32,
     Condition,
     Index,
     Val,
@@ -32,7 +33,8 @@ from einloom._backends.cpu.kernels.packing import pack_lines, transposed
 from einloom._backends.cpu.kernels.pairs import rows_per_word
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix, Tile
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import AttentionKernel, Ref
+from einloom._compiler.lowering.kernels import AttentionKernel
+from einloom._compiler.lowering.terms import Ref
 from einloom._storage.dtypes import BOOL, INT64, DType
 
 KEY_BLOCK = 144
@@ -51,6 +53,8 @@ def block_scratch(kernel: AttentionKernel, target: Target, size: Resolve, buffer
 
 
 class Addressing:
+    """Where operands lie. An `entry` is a position in the shared axes, and a row's `position` adds the row's axes."""
+
     def __init__(self, code: KernelCode, kernel: AttentionKernel) -> None:
         self.code, self.kernel, self.dtype = code, kernel, kernel.dtype
         self.keys, self.dim, self.value_dim = code.sizes([kernel.keys, kernel.dim, kernel.value_dim])
@@ -72,6 +76,7 @@ class Addressing:
         return Matrix(self.locate(ref, entry), *self.code.sizes(ref.strides[-2:]))
 
     def limit(self, position: list[Index]) -> Any:
+        """How many of the first keys a row may see."""
         return larger(smaller(self.locate(self.kernel.limit, position).load(), self.keys), 0)
 
     def prefetch(self, matrix: Matrix, key: Index, feature: Index, width: Index) -> None:
@@ -110,9 +115,18 @@ class RowBlock(Addressing):
         return Matrix(self.code.scratch(self.dtype, (rows + self.tile) * self.height), self.height, 1)
 
     def begin(self, entry: list[Index], first: Index) -> None:
-        code, kernel = self.code, self.kernel
+        """Take up the block that starts at row `first`."""
         self.entry, self.first = entry, first
-        self.count = smaller(product(code.sizes(kernel.rows)) - first, self.height)
+        self.count = smaller(product(self.code.sizes(self.kernel.rows)) - first, self.height)
+        self._tabulate_rows()
+        self.gather(self.kernel.q, self.queries, self.dim)
+        if self.queries.start.dtype == self.dtype:  # narrower ones would be rounded, so their scale comes later
+            for place in self.vectors(self.queries, self.dim):
+                place.store(place.load(self.lanes) * self.kernel.scale)
+
+    def _tabulate_rows(self) -> None:
+        """Note what masking needs of each row: its limit, its segment, and where its bias starts."""
+        code, kernel = self.code, self.kernel
         shortest, longest = Variable(code.index(self.keys)), Variable(code.index(0))
         for lane in code.range(0, self.height):
             position = self.position(lane)
@@ -123,18 +137,17 @@ class RowBlock(Addressing):
             shortest.set(smaller(shortest.get(), limit))
             longest.set(larger(longest.get(), limit))
             if kernel.segments is not None:
-                self._segments.at(lane).store(self.locate(kernel.segments[0], position).load())
+                self._segments.at(lane).store(self.locate(kernel.segments.of_queries, position).load())
             if kernel.bias is not None:
                 self._bias_rows.at(lane).store(code.index(dot(position, code.sizes(kernel.bias.strides))))
         self._shortest, self._longest = shortest.get(), longest.get()
-        self.gather(kernel.q, self.queries, self.dim)
-        for place in self.vectors(self.queries, self.dim) if self.queries.start.dtype == self.dtype else ():
-            place.store(place.load(self.lanes) * kernel.scale)
 
     def position(self, lane: Index) -> list[Index]:
         return self.row_position(self.entry, self.first + smaller(lane, self.count - 1))
 
     def gather(self, ref: Ref, target: Matrix, features: Index) -> None:
+        """Read each row into its lane."""
+
         def line(lane: Index) -> Pointer:
             return self.locate(ref, self.position(lane))
 
@@ -160,14 +173,19 @@ class RowBlock(Addressing):
     def multiply(self, left: Matrix, rows: Index, depth: Index, right: Matrix, result: Matrix, *, add: bool) -> None:
         """`result[:rows] (+)= left[:rows, :depth] @ right[:depth]`."""
         paired = rows_per_word(right.start.dtype)
-        whole = rows - rows % self.tile if isinstance(rows, int) else rows
-        rest = [(whole, rows % self.tile)] if isinstance(rows, int) and rows % self.tile else []
-        for row, valid in chain(self.code.blocks(0, whole, self.tile), rest):
+        for row, valid in self._tiles_over(rows):
             height = valid if isinstance(valid, int) else self.tile
             for lane in self.code.range(0, self.height, self.width):
                 panel, target = right.at(0, lane * paired).start, result.at(row, lane)
-                tile = Tile(left.at(row), height, valid, [panel], self.height, depth, target, add)
-                tile._replace(in_pairs=paired > 1).multiply(self.code)
+                tile = Tile(left.at(row), height, valid, [panel], self.height, depth, target, add, in_pairs=paired > 1)
+                tile.multiply(self.code)
+
+    def _tiles_over(self, rows: Index) -> Iterator[tuple[Index, Index]]:
+        """The first row of each tile, and how many it has. A static remainder gets a lower tile of its own."""
+        rest = rows % self.tile if isinstance(rows, int) else 0
+        yield from self.code.blocks(0, rows - rest, self.tile)
+        if rest:
+            yield rows - rest, rest
 
     def key_blocks(self) -> Iterator[tuple[Index, Index]]:
         """Each block of keys that some row sees, with its masked scores in `self.scores`."""
@@ -184,42 +202,52 @@ class RowBlock(Addressing):
 
     def _key_segments(self, key: Index, lanes: int = 1) -> Val:
         assert self.kernel.segments is not None
-        of_keys = self.kernel.segments[1]
+        of_keys = self.kernel.segments.of_keys
         return self.locate(of_keys, [*self.entry, key]).load(lanes, self.last_stride(of_keys))
 
     def _keys_in_reach(self) -> tuple[Index, Index]:
         """With segments, only from the first key to the last whose segment lies between those of the rows."""
         if self.kernel.segments is None:
             return 0, self._longest
-        code, own = self.code, self._segments.load(self.height)
-        lowest, highest = self._lowest, self._highest = own.fold(smaller), own.fold(larger)
+        code, of_rows = self.code, self._segments.load(self.height)
+        self._lowest, self._highest = of_rows.fold(smaller), of_rows.fold(larger)
         first, stop = Variable(code.index(self._longest)), Variable(code.index(0))
         for key, width in code.spans(self._longest, [8, 1]):
             segments = self._key_segments(key, width)
-            inside, keys = (segments >= lowest) & (segments <= highest), code.lane_numbers(width) + key
-            for _ in code.when(inside.fold(lambda a, b: a | b)):
+            inside = (segments >= self._lowest) & (segments <= self._highest)
+            keys = code.lane_numbers(width) + key
+            for _ in code.when(inside.fold(operator.or_)):
                 first.set(smaller(first.get(), select(inside, keys, self._longest).fold(smaller)))
                 stop.set(select(inside, keys + 1, 0).fold(larger))
         return first.get(), stop.get()
 
     def _mask(self, start: Index, count: Index) -> None:
-        code, kernel, lanes = self.code, self.kernel, self.lanes
+        code, lanes = self.code, self.lanes
         # Limits relative to the block are small, so they compare exactly as floats, in one vector.
         for lane in code.range(0, self.height, lanes):
             visible = smaller(larger(self._limits.at(lane).load(lanes) - start, 0), KEY_BLOCK)
-            self._visible.at(lane).store(visible.convert("trunc", "i32").convert("sitofp", IN_REGISTER[self.dtype]))
-        plain = kernel.bias is None and kernel.segments is None
-        for key in code.range(larger(self._shortest - start, 0) if plain else 0, count):
-            for _ in code.when(True if plain else self._changes_scores_of(start + key)):
-                for lane in code.range(0, self.height, lanes):
-                    place = self.scores.at(key, lane).start
-                    scores = place.load(lanes)
-                    if kernel.bias is not None:
-                        scores = self.biased(scores, self._bias(kernel.bias, start + key, lane))
-                    seen = code.index(key).convert("sitofp", scores.kind) < self._visible.at(lane).load(lanes)
-                    if kernel.segments is not None:
-                        seen &= self._segments.at(lane).load(lanes).equals(self._key_segments(start + key))
-                    place.store(select(seen, scores, -math.inf))
+            self._visible.at(lane).store(visible.convert("trunc", I32).convert("sitofp", IN_REGISTER[self.dtype]))
+        if self.kernel.bias is None and self.kernel.segments is None:
+            seen_by_all = larger(self._shortest - start, 0)
+            for key in code.range(seen_by_all, count):
+                self._mask_key(start, key)
+        else:
+            for key in code.range(0, count):
+                for _ in code.when(self._changes_scores_of(start + key)):
+                    self._mask_key(start, key)
+
+    def _mask_key(self, start: Index, key: Index) -> None:
+        """`key` counts from the block's `start`."""
+        code, kernel, lanes = self.code, self.kernel, self.lanes
+        for lane in code.range(0, self.height, lanes):
+            place = self.scores.at(key, lane).start
+            scores = place.load(lanes)
+            if kernel.bias is not None:
+                scores = self.biased(scores, self._bias(kernel.bias, start + key, lane))
+            seen = code.index(key).convert("sitofp", scores.kind) < self._visible.at(lane).load(lanes)
+            if kernel.segments is not None:
+                seen &= self._segments.at(lane).load(lanes).equals(self._key_segments(start + key))
+            place.store(select(seen, scores, -math.inf))
 
     def _changes_scores_of(self, key: Index) -> Condition:
         """False where all rows are known to see the key as it is, which is the rule with padding and packed texts."""

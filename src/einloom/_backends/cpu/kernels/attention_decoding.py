@@ -7,6 +7,7 @@ threads, so the keys are cut into parts, which a second kernel merges. The cuts 
 from __future__ import annotations
 
 import math
+import operator
 from functools import reduce
 
 from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, Addressing, block_rows, finish, shift_for
@@ -29,6 +30,7 @@ from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
 from einloom._backends.cpu.kernels.tiles import Matrix
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import MOST_ROWS_IN_PARTS, AttentionKernel, MergeKernel
+from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div
 from einloom._storage.dtypes import DType
 
@@ -41,14 +43,19 @@ def few_rows(target: Target, dtype: DType) -> int:
 
 
 def rows_together(kernel: AttentionKernel, target: Target) -> int:
-    """Over a cache, a dynamic number of queries is nearly always one."""
-    most, static = 4 if target.registers > 16 else 3, [size for size in kernel.rows if isinstance(size, int)]
-    rows = max(math.prod(static), 1) if kernel.partials or len(static) == len(kernel.rows) else most
+    """As many as the registers hold, evened out over the passes that it takes."""
+    most = 4 if target.registers > 16 else 3
+    static = [size for size in kernel.rows if isinstance(size, int)]
+    if len(static) < len(kernel.rows) and not kernel.partials:
+        return most
+    rows = max(math.prod(static), 1)  # over a cache, a dynamic number of queries is nearly always one
     passes = ceil_div(rows, most)
     return ceil_div(rows, passes)
 
 
 class _Row:
+    """One query with its running softmax: the largest score, the sum of the weights, and the weighted values."""
+
     def __init__(self, owner: Addressing) -> None:
         code, dtype = owner.code, owner.dtype
         self.query, self.sums = code.scratch(dtype, owner.dim), code.scratch(dtype, owner.value_dim)
@@ -72,12 +79,17 @@ class FewRows(Addressing):
         for row, position in zip(self._rows, positions):
             self._begin(row, position)
         longest = reduce(larger, limits)
-        length = ceil_div(longest, kernel.parts * _PART_STEP) * _PART_STEP
+        part_length = ceil_div(longest, kernel.parts * _PART_STEP) * _PART_STEP
         keys, values = self.by_keys(kernel.k, entry), self.by_keys(kernel.v, entry)
-        for start, count in code.blocks(part * length, smaller((part + 1) * length, longest), KEY_BLOCK):
-            self._score(keys.at(start), count, values.at(start))
-            decays = [self._weigh(*own, entry, start, count) for own in zip(self._rows, positions, limits)]
-            self._add_values(values.at(start), count, decays, keys.at(start + count))
+        first_key, stop = part * part_length, smaller((part + 1) * part_length, longest)
+        for start, count in code.blocks(first_key, stop, KEY_BLOCK):
+            self._score(keys.at(start), count, upcoming=values.at(start))
+            decays = []
+            for row, position, limit in zip(self._rows, positions, limits):
+                self._apply_bias_and_segments(row, position, entry, start, count)
+                highest = self._apply_limit(row, limit - start, count)
+                decays.append(self._weigh(row, highest, count))
+            self._add_values(values.at(start), count, decays, upcoming=keys.at(start + count))
         for row, number, position in zip(self._rows, numbers, positions):
             if kernel.partials is None:
                 self._store_result(row, position)
@@ -98,54 +110,69 @@ class FewRows(Addressing):
         return widened(matrix.at(key, feature).start.load(width, matrix.column_stride), self.dtype)
 
     def _score(self, keys: Matrix, count: Index, upcoming: Matrix) -> None:
-        code, lanes = self.code, max(self.lanes, _KEYS_AT_ONCE)
+        """Each row's dot product with each key. Meanwhile the `upcoming` matrix is fetched."""
+        code = self.code
+        widths = fitting([max(self.lanes, _KEYS_AT_ONCE), 1], self.dim)
         for first in code.range(0, count, _KEYS_AT_ONCE):
-            own = [smaller(first + i, count - 1) if i else first for i in range(_KEYS_AT_ONCE)]
-            sums: dict[int, list[list[Variable]]] = {}
-            for width in fitting([lanes, 1], self.dim):
-                sums[width] = [[Variable(self.number(0, width)) for _ in own] for _ in self._rows]
-            for feature, width in code.spans(self.dim, list(sums)):
+            # Past the end, the last key is repeated.
+            some_keys = [first, *[smaller(first + i, count - 1) for i in range(1, _KEYS_AT_ONCE)]]
+            sums: dict[int, list[list[Variable]]] = {}  # by vector width, row and key
+            for width in widths:
+                sums[width] = [[Variable(self.number(0, width)) for _ in some_keys] for _ in self._rows]
+            for feature, width in code.spans(self.dim, widths):
                 queries = [row.query.at(feature).load(width) for row in self._rows]
-                for i, key in enumerate(own):
+                for i, key in enumerate(some_keys):
                     element = self._features(keys, key, feature, width)
                     self.prefetch(upcoming, key, feature, width)
                     for query, totals in zip(queries, sums[width]):
                         totals[i].set(fma(element, query, totals[i].get()))
             for number, row in enumerate(self._rows):
-                parts = [_sum_of_each([total.get() for total in totals[number]]) for totals in sums.values()]
-                row.scores.at(first).store(reduce(lambda a, b: a + b, parts))
+                by_width = [_sum_of_each([total.get() for total in sums[width][number]]) for width in widths]
+                row.scores.at(first).store(reduce(operator.add, by_width))
 
-    def _weigh(
-        self, row: _Row, position: list[Index], limit: Index, entry: list[Index], start: Index, count: Index
-    ) -> Val:
-        """Turn a row's scores into weights. Gives the factor for what earlier blocks have added up."""
-        code, kernel, lanes = self.code, self.kernel, self.lanes
-        for key, width in code.spans(count, [lanes, 1]) if kernel.bias or kernel.segments else ():
+    def _apply_bias_and_segments(
+        self, row: _Row, position: list[Index], entry: list[Index], start: Index, count: Index
+    ) -> None:
+        bias, segments = self.kernel.bias, self.kernel.segments
+        if bias is None and segments is None:
+            return
+        for key, width in self.code.spans(count, [self.lanes, 1]):
             scores = row.scores.at(key).load(width)
-            if kernel.bias is not None:
-                bias = self.locate(kernel.bias, [*position, start + key]).load(width, self.last_stride(kernel.bias))
-                scores = self.biased(scores, bias)
-            if kernel.segments is not None:
-                own, others = kernel.segments
-                theirs = self.locate(others, [*entry, start + key]).load(width, self.last_stride(others))
-                scores = select(theirs.equals(self.locate(own, position).load()), scores, -math.inf)
+            if bias is not None:
+                scores = self.biased(scores, self._along_keys(bias, [*position, start + key], width))
+            if segments is not None:
+                of_keys = self._along_keys(segments.of_keys, [*entry, start + key], width)
+                of_query = self.locate(segments.of_queries, position).load()
+                scores = select(of_keys.equals(of_query), scores, -math.inf)
             row.scores.at(key).store(scores)
-        visible = code.index(smaller(larger(limit - start, 0), count)).convert("trunc", I32)
+
+    def _along_keys(self, ref: Ref, position: list[Index], width: int) -> Val:
+        return self.locate(ref, position).load(width, self.last_stride(ref))
+
+    def _apply_limit(self, row: _Row, limit: Index, count: Index) -> Variable:
+        """Hide the block's keys from `limit` on, and the spare lanes. Gives the highest score in each lane."""
+        code, lanes = self.code, self.lanes
+        visible = code.index(smaller(larger(limit, 0), count)).convert("trunc", I32)
         highest = Variable(self.number(-math.inf, lanes))
         for key in code.range(0, count, lanes):
             keys = code.lane_numbers(lanes).convert("trunc", I32) + code.index(key).convert("trunc", I32)
             scores = select(keys < visible, row.scores.at(key).load(lanes), -math.inf)
             row.scores.at(key).store(scores)
             highest.set(larger(scores, highest.get()))
+        return highest
+
+    def _weigh(self, row: _Row, highest: Variable, count: Index) -> Val:
+        """Turn a row's scores into weights. Gives the factor for what earlier blocks have added up."""
         before = row.peak.get()
         row.peak.set(larger(highest.get().fold(larger), before))
-        shift, added = shift_for(row.peak.get()), Variable(self.number(0, lanes))
-        for key in code.range(0, count, lanes):
-            weights = exp_of_negative(row.scores.at(key).load(lanes) - shift)
+        shift = shift_for(row.peak.get())
+        added = Variable(self.number(0, self.lanes))
+        for key in self.code.range(0, count, self.lanes):
+            weights = exp_of_negative(row.scores.at(key).load(self.lanes) - shift)
             row.scores.at(key).store(weights)
             added.set(added.get() + weights)
         decay = exp_of_negative(before - shift)
-        row.mass.set(fma(row.mass.get(), decay, added.get().fold(lambda a, b: a + b)))
+        row.mass.set(fma(row.mass.get(), decay, added.get().fold(operator.add)))
         return decay
 
     def _add_values(self, values: Matrix, count: Index, decays: list[Val], upcoming: Matrix) -> None:
@@ -161,7 +188,8 @@ class FewRows(Addressing):
                 row.sums.at(feature).store(total.get())
 
     def _store_result(self, row: _Row, position: list[Index]) -> None:
-        kernel, (factor, logsumexp) = self.kernel, finish(row.peak.get(), row.mass.get())
+        kernel = self.kernel
+        factor, logsumexp = finish(row.peak.get(), row.mass.get())
         output, stride = self.locate(kernel.output, position), self.last_stride(kernel.output)
         for feature, width in self.code.spans(self.value_dim, [self.lanes, 1]):
             output.at(feature * stride).store(row.sums.at(feature).load(width) * factor, stride)
@@ -194,21 +222,26 @@ def _sum_of_each(vectors: list[Val]) -> Val:
 
 def merging_demand(kernel: MergeKernel, target: Target, size: Resolve) -> Demand:
     rows = math.prod(map(size, kernel.rows))
-    units = math.prod(map(size, kernel.shared)) * rows if rows <= few_rows(target, kernel.output.dtype) else 0
-    return Demand(units, units * kernel.parts * (size(kernel.value_dim) // 8 + 8))
+    if rows > few_rows(target, kernel.output.dtype):
+        return Demand(units=0, cost=0)
+    units = math.prod(map(size, kernel.shared)) * rows
+    return Demand(units, cost=units * kernel.parts * (size(kernel.value_dim) // 8 + 8))
 
 
 def generate_merging(code: KernelCode, kernel: MergeKernel) -> None:
+    """Bring each part's sums to the highest peak of all, add them in order, and divide by the whole mass."""
     rows, value_dim = code.sizes(kernel.rows), code.size(kernel.value_dim)
-    grid, (*strides, step, _) = [*code.sizes(kernel.shared), product(rows)], code.sizes(kernel.partials.strides)
-    *output_strides, stride = code.sizes(kernel.output.strides)
-    for unit in code.range(*code.share(product(grid))):
-        *entry, row = position = unravel(unit, grid)
-        parts = code.pointer(kernel.partials).at(dot(position, strides))
-        peaks, masses = [parts.at(value_dim + i).load(kernel.parts, step) for i in range(2)]
+    grid = [*code.sizes(kernel.shared), product(rows)]
+    *partials_strides, part_stride, _ = code.sizes(kernel.partials.strides)
+    *output_strides, feature_stride = code.sizes(kernel.output.strides)
+    for position in code.own_units(grid):
+        *entry, row = position
+        parts = code.pointer(kernel.partials).at(dot(position, partials_strides))
+        peaks = parts.at(value_dim).load(kernel.parts, part_stride)
+        masses = parts.at(value_dim + 1).load(kernel.parts, part_stride)
         weights = exp_of_negative(peaks - shift_for(peaks.fold(larger)))
-        factor = finish(peaks.fold(larger), (weights * masses).fold(lambda a, b: a + b))[0]
+        factor, _ = finish(peaks.fold(larger), (weights * masses).fold(operator.add))
         output = code.pointer(kernel.output).at(dot(entry + unravel(row, rows), output_strides))
         for feature, width in code.spans(value_dim, [code.target.lanes(parts.dtype), 1]):
-            terms = [parts.at(i * step + feature).load(width) * weights.lane(i) for i in range(kernel.parts)]
-            output.at(feature * stride).store(reduce(lambda a, b: a + b, terms) * factor, stride)
+            terms = [parts.at(i * part_stride + feature).load(width) * weights.lane(i) for i in range(kernel.parts)]
+            output.at(feature * feature_stride).store(reduce(operator.add, terms) * factor, feature_stride)

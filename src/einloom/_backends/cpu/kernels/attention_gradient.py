@@ -6,10 +6,11 @@ A task owns whole heads of K and V, so their gradients add up in a fixed order a
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, RowBlock, block_scratch
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import Index, Variable, product, select, unravel
+from einloom._backends.cpu.kernels.code import Index, Variable, product, select
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
 from einloom._backends.cpu.kernels.packing import pack_matrix
@@ -21,17 +22,21 @@ from einloom._integers import ceil_div
 
 def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
     entries, rows = math.prod(map(size, kernel.shared)), math.prod(map(size, kernel.rows))
-    cost = entries * (rows + 8) * (size(kernel.keys) + 8) * (size(kernel.dim) + size(kernel.value_dim) + 32) // 4
-    return Demand(entries, cost, block_scratch(kernel, target, size, 10))
+    # The added constants stand for the fixed cost of each loop.
+    pairs = (rows + 8) * (size(kernel.keys) + 8)
+    work_per_pair = size(kernel.dim) + size(kernel.value_dim) + 32
+    return Demand(entries, entries * pairs * work_per_pair // 4, block_scratch(kernel, target, size, buffers=10))
 
 
 def generate(code: KernelCode, kernel: AttentionKernel) -> None:
     shared, backward = code.sizes(kernel.shared), _Backward(code, kernel)
-    for unit in code.range(*code.share(product(shared))):
-        backward.run(unravel(unit, shared))
+    for entry in code.own_units(shared):
+        backward.run(entry)
 
 
 class _Backward(RowBlock):
+    """`of_x` is the cotangent of x, and the seeds are the output's. A row's drift is its seed times its output."""
+
     def __init__(self, code: KernelCode, kernel: AttentionKernel) -> None:
         super().__init__(code, kernel)
         assert kernel.gradients is not None and kernel.logsumexp is not None
@@ -47,15 +52,12 @@ class _Backward(RowBlock):
         self._tile_sums = Matrix(code.scratch(self.dtype, self.tile * self.width), self.width, 1)
 
     def run(self, entry: list[Index]) -> None:
-        code, kernel = self.code, self.kernel
+        kernel = self.kernel
         of_keys, of_values = self.by_keys(self._dk, entry), self.by_keys(self._dv, entry)
-        for gradient, features in ((of_keys, self.dim), (of_values, self.value_dim)):
-            for key in code.range(0, self.keys):
-                for feature, width in code.spans(features, [self.lanes, 1]):
-                    gradient.at(key, feature).start.store(self.number(0, width), gradient.column_stride)
+        self._clear(of_keys, self.dim)
+        self._clear(of_values, self.value_dim)
         keys, values = self.by_keys(kernel.k, entry), self.by_keys(kernel.v, entry)
-        rows = code.range(0, product(code.sizes(kernel.rows)), self.height)
-        for first in (first for first in rows for _ in code.when(code.is_wanted())):
+        for first in self._row_blocks_while_wanted():
             self.begin(entry, first)
             self._prepare()
             for start, count in self.key_blocks():
@@ -66,7 +68,20 @@ class _Backward(RowBlock):
                 self._add_over_rows(self._of_scores, count, self._query_rows, self.dim, of_keys.at(start))
             self.scatter(self._of_queries, None, self._dq, self.dim)
 
+    def _clear(self, gradient: Matrix, features: Index) -> None:
+        for key in self.code.range(0, self.keys):
+            for feature, width in self.code.spans(features, [self.lanes, 1]):
+                gradient.at(key, feature).start.store(self.number(0, width), gradient.column_stride)
+
+    def _row_blocks_while_wanted(self) -> Iterator[Index]:
+        """A whole head is a long task, so an interrupt is heeded between its blocks."""
+        code = self.code
+        for first in code.range(0, product(code.sizes(self.kernel.rows)), self.height):
+            for _ in code.when(code.is_wanted()):
+                yield first
+
     def _prepare(self) -> None:
+        """All that depends on the block's rows alone."""
         code, lanes = self.code, self.lanes
         self.gather(self._cotangent, self._seeds, self.value_dim)
         self.gather(self.kernel.output, self._outputs, self.value_dim)
@@ -80,11 +95,11 @@ class _Backward(RowBlock):
             self._drifts.at(lane).store(drift.get())
         for place in self.vectors(self._of_queries, self.dim + self.tile):
             place.store(self.number(0, lanes))
-        for source, panels, features in (
-            (self.queries, self._query_rows, self.dim),
-            (self._seeds, self._seed_rows, self.value_dim),
-        ):
-            pack_matrix(code, panels, self.width, source.transposed, self.height, features, self.width * self.height)
+        self._pack_by_rows(self.queries, self._query_rows, self.dim)
+        self._pack_by_rows(self._seeds, self._seed_rows, self.value_dim)
+
+    def _pack_by_rows(self, source: Matrix, panels: Pointer, features: Index) -> None:
+        pack_matrix(self.code, panels, self.width, source.transposed, self.height, features, self.width * self.height)
 
     def _through_softmax(self, count: Index) -> None:
         """Scores become weights, and the weights' cotangents become the scores'."""
@@ -103,9 +118,9 @@ class _Backward(RowBlock):
         for key, valid in code.blocks(0, count, self.tile):
             for first, columns in code.blocks(0, features, self.width):
                 panel = panels.at(first * self.height)
-                Tile(per_pair.at(key), self.tile, self.tile, [panel], self.width, self.count, sums, False).multiply(
-                    code
-                )
+                left = per_pair.at(key)
+                tile = Tile(left, self.tile, self.tile, [panel], self.width, self.count, sums, accumulate=False)
+                tile.multiply(code)
                 for row in code.range(0, valid):
                     for column, width in code.spans(columns, [self.width, 1]):
                         place, stride = result.at(key + row, first + column).start, result.column_stride

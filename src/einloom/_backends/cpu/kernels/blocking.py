@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 from einloom._backends.cpu.kernels.code import Index, larger, select, smaller
@@ -82,25 +83,41 @@ def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, dep
     if is_narrow(kernel, target):
         tile, width = STRIP_LANES, target.lanes(kernel.dtype)
     limits, panels = _limits(kernel, target), ceil_div(n, width)
+    quantises_rows = any(map(in_integers, kernel.products))
+    # Elements of half the size let a block hold twice as many.
+    density = 2 if all(in_pairs(kernel, factors, target) for factors in kernel.products) else 1
+
     # Few panels are hard to share among threads, and cheap to pack, so they take fewer rows at a time.
     # So do integer products, since each task quantises all of its rows.
-    most_rows = _FEWEST_ROWS if any(map(in_integers, kernel.products)) else _MOST_ROWS
-    row_blocks = larger(ceil_div(m, smaller(larger(panels * (2 * width), _FEWEST_ROWS), most_rows)), 1)
-    rows = larger(ceil_div(ceil_div(m, row_blocks), tile), 1) * tile
-    deepest: Index = 1
-    for depth in depths:
-        deepest = larger(deepest, depth)
-    halved = 2 if all(in_pairs(kernel, factors, target) for factors in kernel.products) else 1
-    depth_blocks = ceil_div(deepest, limits.depth * halved)
+    most_rows = smaller(larger(panels * (2 * width), _FEWEST_ROWS), _FEWEST_ROWS if quantises_rows else _MOST_ROWS)
+    rows = _block_size(m, blocks=larger(ceil_div(m, most_rows), 1), step=tile)
+
+    depth_blocks = ceil_div(reduce(larger, depths, 1), limits.depth * density)
     # Whole panels deep, since a packed weight that is read transposed is contiguous only within one,
     # and whole blocks of a quantised one.
-    step = max(target.panel_width(kernel.dtype), BLOCK)
-    block_depths = [larger(ceil_div(ceil_div(depth, depth_blocks), step), 1) * step for depth in depths]
-    fitting = limits.bytes * halved // (sum(block_depths) * (width * kernel.dtype.itemsize))
-    block_panels = larger(smaller(smaller(fitting, limits.columns // width), panels), 1)
+    depth_step = max(target.panel_width(kernel.dtype), BLOCK)
+    block_depths = [_block_size(depth, depth_blocks, depth_step) for depth in depths]
+
+    panels_in_cache = limits.bytes * density // (sum(block_depths) * (width * kernel.dtype.itemsize))
+    block_panels = larger(smaller(smaller(panels_in_cache, limits.columns // width), panels), 1)
     block_panels = select(m <= STREAMED_ROWS, ceil_div(block_panels, STREAMS) * STREAMS, block_panels)
-    result_rows = larger(select(depth_blocks > 1, rows, tile), STREAMED_ROWS)
-    result_columns = ceil_div(block_panels, STREAMS) * (STREAMS * width)
-    sizes = panels, rows, ceil_div(m, rows), block_depths, depth_blocks, block_panels, result_rows, result_columns
-    slices = 1 if any(map(in_integers, kernel.products)) else larger(smaller(rows // _SLICE_ROWS, _MOST_SLICES), 1)
-    return Blocking(tile, width, *sizes, slices)
+
+    return Blocking(
+        tile_rows=tile,
+        width=width,
+        panels=panels,
+        rows=rows,
+        depths=block_depths,
+        depth_blocks=depth_blocks,
+        block_panels=block_panels,
+        result_rows=larger(select(depth_blocks > 1, rows, tile), STREAMED_ROWS),
+        result_columns=ceil_div(block_panels, STREAMS) * (STREAMS * width),
+        row_blocks=ceil_div(m, rows),
+        slices=1 if quantises_rows else larger(smaller(rows // _SLICE_ROWS, _MOST_SLICES), 1),
+    )
+
+
+def _block_size(total: Index, blocks: Index, step: int) -> Any:
+    """The smallest multiple of `step` with which so many blocks cover the total."""
+    steps = ceil_div(ceil_div(total, blocks), step)
+    return larger(steps, 1) * step

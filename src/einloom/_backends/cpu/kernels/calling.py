@@ -6,13 +6,13 @@ The kernel does its `task`-th share of its work, and may use its thread's `scrat
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from einloom._backends.cpu.kernels.code import I8, I64, PTR, Code, Index, Val
+from einloom._backends.cpu.kernels.code import I8, I64, PTR, Code, Index, Val, product, unravel
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import Argument, Ref, Size
+from einloom._compiler.lowering.terms import Argument, Ref, Size
 from einloom._storage.allocation import ALIGNMENT
 from einloom._storage.dtypes import DType
 
@@ -59,6 +59,11 @@ class KernelCode(Code):
     def share(self, units: Index) -> tuple[Index, Index]:
         """The range of units that this task does."""
         return self._task * units // self._tasks, (self._task + 1) * units // self._tasks
+
+    def own_units(self, grid: Sequence[Index]) -> Iterator[list[Index]]:
+        """Loop over this task's share of the positions in a grid."""
+        for unit in self.range(*self.share(product(grid))):
+            yield unravel(unit, grid)
 
     def scratch(self, dtype: DType, elements: Index) -> Pointer:
         """The next part of the scratch memory. Call it outside loops, and count it with `scratch_bytes`."""

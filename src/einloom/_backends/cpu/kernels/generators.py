@@ -30,25 +30,25 @@ from einloom._compiler.lowering.kernels import (
 )
 
 
-class _Generator(NamedTuple):
+class _KernelRules(NamedTuple):
     generate: Callable[[KernelCode, Any], None]
     demand: Callable[[Any, Target, Resolve], Demand]
 
 
 _GENERATORS = {
-    LoopKernel: _Generator(loops.generate, loops.demand),
-    ProductKernel: _Generator(products.generate, products.demand),
-    PackKernel: _Generator(packing.generate, packing.demand),
-    AttentionKernel: _Generator(attention.generate, attention.demand),
-    MergeKernel: _Generator(attention_decoding.generate_merging, attention_decoding.merging_demand),
-    CollectiveKernel: _Generator(collectives.generate, collectives.demand),
-    RowKernel: _Generator(rows.generate, rows.demand),
+    LoopKernel: _KernelRules(loops.generate, loops.demand),
+    ProductKernel: _KernelRules(products.generate, products.demand),
+    PackKernel: _KernelRules(packing.generate, packing.demand),
+    AttentionKernel: _KernelRules(attention.generate, attention.demand),
+    MergeKernel: _KernelRules(attention_decoding.generate_merging, attention_decoding.merging_demand),
+    CollectiveKernel: _KernelRules(collectives.generate, collectives.demand),
+    RowKernel: _KernelRules(rows.generate, rows.demand),
 }
 
 
-def _generator(kernel: Kernel) -> _Generator:
+def _generator(kernel: Kernel) -> _KernelRules:
     if isinstance(kernel, AttentionKernel) and kernel.gradients is not None:
-        return _Generator(attention_gradient.generate, attention_gradient.demand)
+        return _KernelRules(attention_gradient.generate, attention_gradient.demand)
     return _GENERATORS[type(kernel)]
 
 

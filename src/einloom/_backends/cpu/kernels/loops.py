@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import Index, Val, Variable, fitting, product, smaller
@@ -12,18 +11,23 @@ from einloom._backends.cpu.kernels.elements import IN_REGISTER, convert, rounded
 from einloom._backends.cpu.kernels.functions import maximum, minimum
 from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import LoopKernel, Term
+from einloom._compiler.lowering.kernels import LoopKernel
+from einloom._compiler.lowering.terms import (
+    Reduction,
+)
 from einloom._integers import ceil_div
-from einloom._ops.reducing import accumulator, identity
+from einloom._ops.reducing import Kind, accumulator, identity
 from einloom._storage import dtypes
 from einloom._storage.dtypes import DType
 
-_COMBINE: dict[object, Callable[[Val, Val], Val]] = {"sum": lambda a, b: a + b, "max": maximum, "min": minimum}
+_COMBINE: dict[Kind, Callable[[Val, Val], Val]] = {"sum": lambda a, b: a + b, "max": maximum, "min": minimum}
 
 
 def _chunk(kernel: LoopKernel) -> int:
     """Elements of the last kept axis in a unit of work. Fixed, so that vectors start where they would on one thread."""
-    return 1 if kernel.along_rows else 32 if kernel.reduced else 1024
+    if kernel.along_rows:
+        return 1
+    return 32 if kernel.reduced else 1024
 
 
 def demand(kernel: LoopKernel, _: Target, size: Resolve) -> Demand:
@@ -63,19 +67,15 @@ class _Row:
 
     def __init__(self, code: KernelCode, kernel: LoopKernel, kept: list[Index], lanes: int, widths: list[int]) -> None:
         self._code, self._kernel, self._kept, self._lanes, self._widths = code, kernel, kept, lanes, widths
-        self._terms = kernel.body.terms
         position = [*kept, *[0] * len(kernel.reduced)]
         self._row = Evaluation(code, kernel.body, position, len(kept) - 1, lanes, lambda _: None)
 
     def run(self) -> None:
-        passes = self._kernel.body.passes()
-        for done in range(max(passes) + 1):
-            ready = [number for number, term in enumerate(self._terms) if passes[number] == done]
-            if done:
-                self._reduce([number for number in ready if self._terms[number].operation == "reduce"])
-            for number in ready:
-                if self._terms[number].per_row:
-                    self._row.value(number)
+        for reductions, per_row in self._kernel.body.passes():
+            if reductions:
+                self._reduce(reductions)
+            for number in per_row:
+                self._row.value(number)
         stores = self._kernel.body.stores
         if full := [store for store in stores if not store.per_row]:
             for evaluation, _ in self._elements():
@@ -94,28 +94,26 @@ class _Row:
                 position = [*self._kept, *indices, last]
                 yield Evaluation(code, body, position, len(position) - 1, lanes, known), lanes
 
-    def _reduce(self, numbers: list[int]) -> None:
-        terms = {number: self._terms[number] for number in numbers}
+    def _reduce(self, terms: dict[int, Reduction]) -> None:
         widths = [self._lanes]
         if self._kernel.along_rows:
             widths = list(fitting(self._widths, self._code.size(self._kernel.reduced[-1])))
         totals = {(n, lanes): Variable(self._identity(term, lanes)) for n, term in terms.items() for lanes in widths}
         for evaluation, lanes in self._elements():
             for number, term in terms.items():
-                element = convert(evaluation.value(term.operands[0]), term.dtype, _running_dtype(term))
-                totals[number, lanes].set(_COMBINE[term.detail[0]](totals[number, lanes].get(), element))
+                element = convert(evaluation.value(term.operand), term.dtype, _running_dtype(term))
+                totals[number, lanes].set(_COMBINE[term.kind](totals[number, lanes].get(), element))
         for number, term in terms.items():
-            combine = _COMBINE[term.detail[0]]
+            combine = _COMBINE[term.kind]
             result = totals[number, widths[0]].get().fold(combine, self._lanes)
             for lanes in widths[1:]:
                 result = combine(result, totals[number, lanes].get().fold(combine))
             narrowed = convert(result, dtypes.arithmetic(_running_dtype(term)), dtypes.arithmetic(term.dtype))
             self._row.values[number] = rounded(narrowed, term.dtype)
 
-    def _identity(self, term: Term, lanes: int) -> Val:
-        kind: Any = term.detail[0]
-        return self._code.constant(identity(kind, term.dtype), IN_REGISTER[_running_dtype(term)], lanes)
+    def _identity(self, term: Reduction, lanes: int) -> Val:
+        return self._code.constant(identity(term.kind, term.dtype), IN_REGISTER[_running_dtype(term)], lanes)
 
 
-def _running_dtype(term: Term) -> DType:
-    return accumulator(term.dtype) if term.detail[0] == "sum" else term.dtype
+def _running_dtype(term: Reduction) -> DType:
+    return accumulator(term.dtype) if term.kind == "sum" else term.dtype

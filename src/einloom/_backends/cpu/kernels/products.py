@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.blocking import (
     STREAMED_ROWS,
@@ -50,10 +50,11 @@ from einloom._backends.cpu.kernels.quantised_weights import QuantisedWeights
 from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix, Prefetch, Tile
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import ProductKernel, Ref, Size
+from einloom._compiler.lowering.kernels import ProductKernel
+from einloom._compiler.lowering.terms import Ref, Size
 from einloom._integers import ceil_div
 from einloom._storage.block_formats import BLOCK, WORD_BYTES
-from einloom._storage.dtypes import BFLOAT16, INT32
+from einloom._storage.dtypes import BFLOAT16, FLOAT32, INT32
 
 _LOOK_AHEAD_BYTES = 1024
 _SHORT_TILE = 4
@@ -64,23 +65,21 @@ def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
     depths = [size(factors.k) for factors in kernel.products]
     blocking = plan_blocking(kernel, target, m, n, [*depths])
     parts = [part for depth in blocking.depths for part in blocking.scratch_parts(depth)]
-    parts += [
-        blocking.rows * depth // BLOCK * ACTIVATION_BYTES // 4
-        for depth, own in zip(depths, kernel.products)
-        if in_integers(own)
-    ]
-    cost = (
-        entries * n * (sum(depths) * (m + 6) / (2 * target.lanes(kernel.dtype)) + m * cycles_per_element(kernel.body))
-    )
+    for depth, factors in zip(depths, kernel.products):
+        if in_integers(factors):
+            parts.append(blocking.rows * depth // BLOCK * ACTIVATION_BYTES // FLOAT32.itemsize)
+    multiplying = sum(depths) * (m + 6) / (2 * target.lanes(kernel.dtype))
+    finishing = m * cycles_per_element(kernel.body)
+    cost = int(entries * n * (multiplying + finishing))
     units = entries * blocking.row_blocks * blocking.panels * blocking.slices
-    return Demand(units, int(cost), scratch_bytes(kernel.dtype, *parts), m <= STREAMED_ROWS)
+    return Demand(units, cost, scratch_bytes(kernel.dtype, *parts), streams=m <= STREAMED_ROWS)
 
 
 def generate(code: KernelCode, kernel: ProductKernel) -> None:
     m, n, batch = code.size(kernel.m), code.size(kernel.n), code.sizes(kernel.batch)
     blocking = plan_blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
     quantised: dict[tuple[Ref, Size, str], Activations] = {}  # products of the same rows share them
-    products = [_Product(code, kernel, blocking, number, quantised) for number in range(len(kernel.products))]
+    products = [_ProductWriter(code, kernel, blocking, number, quantised) for number in range(len(kernel.products))]
     streamed: Condition = m <= STREAMED_ROWS if all(p.packed_across for p in products) else False
     grid = [*batch, blocking.row_blocks, blocking.panels * blocking.slices]
     for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
@@ -100,12 +99,16 @@ def _pieces(
     """The first panel, the panels, the first row and the rows of each block. At its ends a task may share a panel."""
     slices, tiles, position = blocking.slices, ceil_div(height, blocking.tile_rows), Variable(code.index(start))
     for _ in code.repeat_while(lambda: position.get() < stop):
-        panel, first, left = position.get() // slices, position.get() % slices, stop - position.get()
-        last, whole = smaller(first + left, slices), select(first > 0, 1, larger(left // slices, 1))
-        even = ceil_div(whole, ceil_div(whole, blocking.block_panels))
-        panels = select(streamed, smaller(whole, blocking.block_panels), even)
-        position.set(position.get() + panels * (last - first))
-        top, bottom = [smaller(tiles * edge // slices * blocking.tile_rows, height) for edge in (first, last)]
+        panel, first_slice = position.get() // slices, position.get() % slices
+        remaining = stop - position.get()
+        stop_slice = smaller(first_slice + remaining, slices)
+        panels_left = select(first_slice > 0, 1, larger(remaining // slices, 1))
+        blocks_left = ceil_div(panels_left, blocking.block_panels)
+        evened_out = ceil_div(panels_left, blocks_left)
+        panels = select(streamed, smaller(panels_left, blocking.block_panels), evened_out)
+        position.set(position.get() + panels * (stop_slice - first_slice))
+        edges = first_slice, stop_slice
+        top, bottom = [smaller(tiles * edge // slices * blocking.tile_rows, height) for edge in edges]
         yield (panel, panels, 0, height) if is_static(slices, 1) else (panel, panels, top, bottom - top)
 
 
@@ -123,15 +126,15 @@ def _compute_block(
     code: KernelCode,
     kernel: ProductKernel,
     blocking: Blocking,
-    products: list[_Product],
+    products: list[_ProductWriter],
     block: _Block,
     streamed: Condition,
 ) -> None:
     rounds = select(streamed, 1, blocking.depth_blocks)
-    for layer in code.range(0, rounds):
+    for depth_block in code.range(0, rounds):
         for _ in code.when(~streamed if isinstance(streamed, Val) else not streamed):
             for item in products:
-                item.pack_block(block, layer)
+                item.pack_block(block, depth_block)
         for row, rows in code.blocks(0, block.height, select(streamed, STREAMED_ROWS, blocking.tile_rows)):
             results = [item.results.at(select(rounds > 1, row, 0)) for item in products]
             _prefetch_epilogue(code, kernel, block, row, rows)
@@ -140,8 +143,8 @@ def _compute_block(
                     if streaming:
                         item.stream(block, result)
                     else:
-                        item.sweep(block, layer, row, rows, result)
-            for _ in code.when(layer + 1 >= rounds):
+                        item.sweep(block, depth_block, row, rows, result)
+            for _ in code.when(depth_block + 1 >= rounds):
                 _epilogue(code, kernel, block, row, rows, results)
 
 
@@ -150,18 +153,16 @@ def _epilogue(
 ) -> None:
     lanes = code.target.lanes(kernel.dtype)
     widths = fitting([lanes, 4, 1] if lanes > 4 else [lanes, 1], code.size(kernel.n))
-    terms: Any = kernel.body.terms
     for row in code.range(0, rows):
         for column, width in code.spans(block.columns, widths):
             position = [*block.entry, block.top + first + row, block.left + column]
             sums = [result.at(row, column).start.load(width) for result in results]
-            supplied = {i: sums[term.detail[0]] for i, term in enumerate(terms) if term.operation == "product"}
+            supplied = {term: sums[number] for term, number in kernel.body.products().items()}
             Evaluation(code, kernel.body, position, len(position) - 1, width, supplied.get).store(kernel.body.stores)
 
 
 def _prefetch_epilogue(code: KernelCode, kernel: ProductKernel, block: _Block, first: Index, rows: Index) -> None:
-    details: list[Any] = [term.detail[0] for term in kernel.body.terms if term.operation == "load"]
-    for ref in [*details, *(store.target for store in kernel.body.stores)]:
+    for ref in [*kernel.body.loads(), *(store.target for store in kernel.body.stores)]:
         if ref.strides[-1] == 1 and ref.strides[-2] != 0:
             matrix = _matrix(code, ref, block.entry).at(block.top + first, block.left)
             for row in code.range(0, rows):
@@ -174,7 +175,7 @@ def _matrix(code: KernelCode, ref: Ref, entry: list[Index]) -> Matrix:
     return Matrix(code.pointer(ref).at(dot(entry, batch)), down, across)
 
 
-class _Product:
+class _ProductWriter:
     """One of a kernel's products."""
 
     def __init__(
@@ -204,20 +205,16 @@ class _Product:
     def _matrix(self, ref: Ref, block: _Block) -> Matrix:
         return _matrix(self._code, ref, block.entry)
 
-    def _layer(self, layer: Index) -> tuple[Index, Index]:
+    def _depth_range(self, depth_block: Index) -> tuple[Index, Index]:
         """Where a block of the depth starts, and how deep it is."""
-        if (
-            isinstance(self._k, int)
-            and isinstance(self._depth, int)
-            and is_static(self._blocking.depth_blocks, self._k // self._depth)
-            and self._k % self._depth == 0
-        ):
-            return layer * self._depth, self._depth
-        return layer * self._depth, smaller(larger(self._k - layer * self._depth, 0), self._depth)
+        k, depth, blocks = self._k, self._depth, self._blocking.depth_blocks
+        if isinstance(k, int) and isinstance(depth, int) and isinstance(blocks, int) and blocks * depth == k:
+            return depth_block * depth, depth
+        return depth_block * depth, smaller(larger(k - depth_block * depth, 0), depth)
 
-    def pack_block(self, block: _Block, layer: Index) -> None:
+    def pack_block(self, block: _Block, depth_block: Index) -> None:
         code, width, right = self._code, self._width, self._matrix(self._right, block)
-        (start, depth), size = self._layer(layer), self._depth * width
+        (start, depth), size = self._depth_range(depth_block), self._depth * width
         if self._ready:
             return
         if self._right.format:
@@ -264,9 +261,9 @@ class _Product:
                 position = (start + k) // width * panel_stride + source + (start + k) % width
                 target.at(k * width).store(weights.values(position, WORD_BYTES))
 
-    def sweep(self, block: _Block, layer: Index, row: Index, rows: Index, result: Matrix) -> None:
+    def sweep(self, block: _Block, depth_block: Index, row: Index, rows: Index, result: Matrix) -> None:
         """One strip of rows times the whole block."""
-        start, depth = self._layer(layer)
+        start, depth = self._depth_range(depth_block)
         if self._integers is not None:
             stride, tile = self._code.size(self._right.strides[-1]), self._blocking.tile_rows
             for panel in self._code.range(0, block.panels):
@@ -283,15 +280,18 @@ class _Product:
         tile, streams = (1, STREAMS) if only_row else (self._blocking.tile_rows, 1)
         for panel in self._code.range(0, block.panels, streams):
             sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
-            ahead = self._next_block(block, layer, row, panel)
-            self._multiply(left, tile, rows, sources, depth, result.at(0, panel * self._width), layer, ahead)
+            ahead = self._next_block(block, depth_block, row, panel)
+            self._multiply(left, tile, rows, sources, depth, result.at(0, panel * self._width), depth_block, ahead)
 
-    def _next_block(self, block: _Block, layer: Index, row: Index, panel: Index) -> Prefetch | None:
+    def _next_block(self, block: _Block, depth_block: Index, row: Index, panel: Index) -> Prefetch | None:
         """While the strips sweep a panel, they take turns to fetch the one that will be in its place."""
         if not self.packed_across:
             return None
-        deeper, size = layer + 1 < self._blocking.depth_blocks, self._right.dtype.itemsize
-        start, number = select(deeper, (layer + 1) * self._depth, 0), select(deeper, 0, block.panels) + block.panel
+        deeper, size = depth_block + 1 < self._blocking.depth_blocks, self._right.dtype.itemsize
+        start, number = (
+            select(deeper, (depth_block + 1) * self._depth, 0),
+            select(deeper, 0, block.panels) + block.panel,
+        )
         rounds = self._depth // (Tile.unrolled(1) * rows_per_word(self._block.dtype))
         turn = row // self._blocking.tile_rows * rounds * (CACHE_LINE // size) % (self._depth * self._width)
         return Prefetch([self._matrix(self._right, block).at(start, number + panel).start.at(turn)], 1)
@@ -304,13 +304,12 @@ class _Product:
         panels: list[Pointer],
         depth: Index,
         result: Matrix,
-        layer: Index,
+        depth_block: Index,
         prefetch: Prefetch | None,
     ) -> None:
-        width = self._width
-        Tile(left, tile, rows, panels, width, depth, result, layer > 0, prefetch, width, self._in_pairs).multiply(
-            self._code
-        )
+        width, accumulate = self._width, depth_block > 0
+        step = Tile(left, tile, rows, panels, width, depth, result, accumulate, prefetch, width, self._in_pairs)
+        step.multiply(self._code)
 
     def _pack_strip(self, left: Matrix, rows: Index, depth: Index) -> Matrix:
         code, tile = self._code, self._blocking.tile_rows
@@ -349,8 +348,8 @@ class _Product:
     def _stream(self, block: _Block, result: Matrix, tile: int, streams: int) -> None:
         code, left, right = self._code, self._matrix(self._left, block), self._matrix(self._right, block)
         for panel in code.range(0, block.panels, streams):
-            for layer in code.range(0, self._blocking.depth_blocks):
-                start, depth = self._layer(layer)
+            for depth_block in code.range(0, self._blocking.depth_blocks):
+                start, depth = self._depth_range(depth_block)
                 numbers = [block.panel + smaller(panel + i, block.panels - 1) for i in range(streams)]
                 sources = [right.at(start, number).start for number in numbers]
                 for row, rows in code.blocks(0, self._m, tile) if tile > 1 else [(0, self._m)]:
@@ -363,7 +362,7 @@ class _Product:
                     strip = left.at(row, start)
                     if self._in_pairs and self._packs_left:
                         strip = self._pack_strip(strip, rows, depth)
-                    self._multiply(strip, tile, rows, sources, depth, target, layer, ahead)
+                    self._multiply(strip, tile, rows, sources, depth, target, depth_block, ahead)
 
     def _look_ahead(self, sources: list[Pointer], depth: Index, tile: int, row: Index) -> Prefetch:
         """One strip fetches just ahead of itself. Several share out the next panel, so that memory is never idle."""

@@ -63,7 +63,7 @@ class Activations:
             Pointer(target.at(BLOCK + 4).address, INT32).store(codes.fold(lambda a, b: a + b) * -self._offset)
 
 
-class _Tile(NamedTuple):
+class _IntegerTile(NamedTuple):
     """`result (+)= rows @ some vectors of each panel`. Each result adds its blocks in order, whatever the tile."""
 
     format: str
@@ -77,7 +77,7 @@ class _Tile(NamedTuple):
     prefetches: bool
 
 
-def _multiply(code: Code, tile: _Tile) -> None:
+def _multiply(code: Code, tile: _IntegerTile) -> None:
     lanes, width, dot = code.target.lanes(FLOAT32), code.target.panel_width(FLOAT32), IntegerDot(code, tile.format)
     size, words = width * block_bytes(tile.format), WORDS[tile.format]
     columns = [(i, tile.first_lane + vector * lanes) for i in range(len(tile.panels)) for vector in range(tile.vectors)]
@@ -96,9 +96,7 @@ def _multiply(code: Code, tile: _Tile) -> None:
             places = [panels[i].at(SCALE_BYTES * width + (word * width + lane) * WORD_BYTES) for i, lane in columns]
             loaded = [place.load_bits(lanes * WORD_BYTES) for place in places]
             for half in range(BLOCK // WORD_BYTES // words):
-                codes = [
-                    dot.prepare(x if tile.format == "q8_0" else x.shift_in_zeros(4) if half else x & 15) for x in loaded
-                ]
+                codes = [dot.prepare(_codes_in(x, tile.format, half)) for x in loaded]
                 for row, own in zip(rows, totals):
                     activations = _field(row, (half * words + word) * WORD_BYTES, lanes).viewed_as(I8)
                     own[:] = [dot.add(total, x, activations) for total, x in zip(own, codes)]
@@ -114,6 +112,14 @@ def _multiply(code: Code, tile: _Tile) -> None:
                 place.store(place.load(lanes) + result.get() if adding else result.get())
 
 
+def _codes_in(stored: Val, format_: str, half: int) -> Val:
+    """A byte holds one 8-bit code, or a 4-bit one in each half."""
+    if format_ == "q8_0":
+        return stored
+    codes: Val = stored.shift_in_zeros(4) if half else stored & 15
+    return codes
+
+
 def _field(block: Pointer, offset: int, lanes: int) -> Val:
     return Pointer(block.at(offset).address, INT32).load().splat(lanes)
 
@@ -127,13 +133,14 @@ class QuantisedProduct:
         first_row: Index,
         rows: Index,
         panels: list[Index],
-        layer: tuple[Index, Index],
+        depth_range: tuple[Index, Index],
         result: Matrix,
         tile_rows: int,
         streaming: bool,
     ) -> None:
-        """Up to `tile_rows` rows times the panels at these positions, over one layer of the depth."""
-        code, target, (start, depth) = self._code, self._code.target, layer
+        """Up to `tile_rows` rows times the panels at these positions, over one block of the depth."""
+        code, target = self._code, self._code.target
+        start, depth = depth_range
         sources = tuple(self._weights.block(panel + start * self._weights.width) for panel in panels)
         # Both the integer sums and the running totals need registers, so a tile holds half of what a float one does.
         vectors = target.tile_vectors if tile_rows == 1 else min(target.tile_vectors, 2)
@@ -142,5 +149,15 @@ class QuantisedProduct:
             for row in code.range(0, rows if tile_rows > height else height, height):
                 numbers = [first_row + smaller(row + i, rows - 1) for i in range(height)]
                 starts = tuple(self._activations.row(n).at(start // BLOCK * ACTIVATION_BYTES) for n in numbers)
-                shape = lane, vectors, depth // BLOCK, result.at(row)
-                code.outline(_multiply, _Tile(self._weights.format, starts, sources, *shape, start > 0, streaming))
+                tile = _IntegerTile(
+                    self._weights.format,
+                    starts,
+                    sources,
+                    first_lane=lane,
+                    vectors=vectors,
+                    blocks=depth // BLOCK,
+                    result=result.at(row),
+                    accumulate=start > 0,
+                    prefetches=streaming,
+                )
+                code.outline(_multiply, tile)

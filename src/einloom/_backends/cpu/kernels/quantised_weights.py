@@ -5,7 +5,7 @@ from __future__ import annotations
 from einloom._backends.cpu.kernels.calling import KernelCode
 from einloom._backends.cpu.kernels.code import F32, I8, I32, Index, Val, select
 from einloom._backends.cpu.kernels.elements import Pointer
-from einloom._compiler.lowering.kernels import Ref
+from einloom._compiler.lowering.terms import Ref
 from einloom._storage.block_formats import BLOCK, SCALE_BYTES, WORD_BYTES, WORDS, block_bytes
 from einloom._storage.dtypes import BYTE, FLOAT16
 

@@ -21,7 +21,7 @@ _SPINS_BEFORE_YIELDING = 2000
 _IDLE_ROUNDS = 3500  # of waiting for a job before a worker goes to sleep: a millisecond or two
 
 
-class Entry(IntEnum):
+class TableEntry(IntEnum):
     """The words of a step. Without a function it is a loop over the `BODY` steps that follow, `TASKS` times."""
 
     FUNCTION = 0
@@ -108,12 +108,12 @@ def _walk(target: Target) -> Code:
     job, cursor, (begin, end, scratch) = _Words(code.parameters[0]), _Words(code.parameters[1]), code.parameters[2:]
     frame, step, left = _Words(job.get(Job.FRAME, PTR)), Variable(begin), Variable(code.index(0))
     for _ in code.repeat_while(lambda: step.get() < end):
-        entry = _Words(code.offset(job.get(Job.TABLE, PTR), I64, step.get() * int(Entry.WORDS)))
-        count, following = frame.get(entry.get(Entry.TASKS)), step.get() + 1
+        entry = _Words(code.offset(job.get(Job.TABLE, PTR), I64, step.get() * int(TableEntry.WORDS)))
+        count, following = frame.get(entry.get(TableEntry.TASKS)), step.get() + 1
         step.set(following)
-        for looping in code.branches(entry.get(Entry.FUNCTION).equals(0)):
+        for looping in code.branches(entry.get(TableEntry.FUNCTION).equals(0)):
             if looping:
-                step.set(following + entry.get(Entry.BODY))
+                step.set(following + entry.get(TableEntry.BODY))
                 left.set(count)
                 for _ in code.repeat_while(lambda: (left.get() > 0) & _goes_on(job)):
                     left.set(left.get() - 1)
@@ -127,7 +127,7 @@ def _take_tasks(
     code: Code, job: _Words, cursor: _Words, frame: _Words, entry: _Words, tasks: Val, scratch: Val
 ) -> None:
     first = cursor.get(_Cursor.FIRST)
-    for _ in code.when(entry.get(Entry.WAITS).differs(0)):
+    for _ in code.when(entry.get(TableEntry.WAITS).differs(0)):
         cursor.set(_Cursor.WAVE, first)
 
     def has_tasks() -> Val:
@@ -141,9 +141,9 @@ def _take_tasks(
             cursor.set(_Cursor.TICKET, job.add(Job.NEXT, 1))  # of a later step, if another thread was quicker
         task = cursor.get(_Cursor.TICKET) - first
         for _ in code.when((task >= 0) & (task < tasks)):
-            for _ in code.when(frame.observe(0).equals(0) | entry.get(Entry.ALWAYS).differs(0)):
-                arguments = [frame.address, entry.get(Entry.SLOTS, PTR), task, tasks, scratch]
-                code.run(entry.get(Entry.FUNCTION, PTR), arguments)
+            for _ in code.when(frame.observe(0).equals(0) | entry.get(TableEntry.ALWAYS).differs(0)):
+                arguments = [frame.address, entry.get(TableEntry.SLOTS, PTR), task, tasks, scratch]
+                code.run(entry.get(TableEntry.FUNCTION, PTR), arguments)
             job.add(Job.DONE, 1)
             cursor.set(_Cursor.TICKET, _NO_TICKET)
     cursor.set(_Cursor.FIRST, first + tasks)

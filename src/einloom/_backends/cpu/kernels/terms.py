@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from einloom._backends.cpu.kernels.calling import KernelCode
 from einloom._backends.cpu.kernels.code import BITS, I64, Index, Val, dot, is_static, larger, select, smaller
@@ -11,7 +10,21 @@ from einloom._backends.cpu.kernels.elements import IN_MEMORY, Pointer, convert, 
 from einloom._backends.cpu.kernels.functions import FUNCTIONS
 from einloom._backends.cpu.kernels.pairs import among_pairs
 from einloom._backends.cpu.kernels.quantised_weights import QuantisedWeights
-from einloom._compiler.lowering.kernels import Body, Indexed, Ref, Store, Term
+from einloom._compiler.lowering.terms import (
+    Applied,
+    Body,
+    CheckedIndex,
+    Constant,
+    Converted,
+    Indexed,
+    Load,
+    Lookup,
+    Position,
+    Ref,
+    Store,
+    Term,
+    operands_of,
+)
 from einloom._storage.dtypes import BFLOAT16
 
 _COSTLY = {"exp": 2, "sigmoid": 3, "silu": 3, "log": 3, "log1p": 4, "tanh": 4, "erf": 4, "random_bits": 8}
@@ -19,9 +32,8 @@ _COSTLY |= dict.fromkeys(["sin", "cos", "power", "floor_divide", "remainder"], 2
 
 
 def cycles_per_element(body: Body) -> float:
-    details: list[Any] = [term.detail for term in body.terms if term.operation == "lookup"]
-    dequantising = 8 * sum(bool(ref.format) for ref, _ in details)
-    return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores) + dequantising
+    dequantised = sum(isinstance(term, Lookup) and term.table.format is not None for term in body.terms)
+    return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores) + 8 * dequantised
 
 
 def _reads_pairs(ref: Ref, indexed: Indexed) -> bool:
@@ -87,35 +99,39 @@ class Evaluation:
 
     def _compute(self, term: Term) -> Val:
         code, lanes = self._code, self._lanes
-        detail: Any = term.detail
-        operands = [self.value(operand) for operand in term.operands]
-        match term.operation:
-            case "load":
-                pointer, stride = self._place(detail[0])
+        operands = [self.value(operand) for operand in operands_of(term)]
+        match term:
+            case Load():
+                pointer, stride = self._place(term.source)
                 return pointer.load(lanes, stride)
-            case "lookup" if detail[0].format:
-                weights, positions = QuantisedWeights(code, detail[0]), range(lanes)
-                return code.vector(
-                    [weights.values(self._indexed_position(detail[0], detail[1], i), 1) for i in positions]
-                )
-            case "lookup":
-                places = self._indexed(*detail)
-                if len(places) == 1:
-                    return places[0][0].load(lanes, places[0][1])
-                return decode(code.vector([pointer.load_bits() for pointer, _ in places]), term.dtype)
-            case "literal":
+            case Lookup():
+                return self._look_up(term)
+            case Constant():
                 kind = IN_MEMORY[term.dtype]
-                bits = code.constant(int.from_bytes(detail[0], "little"), f"i{BITS[kind]}", lanes)
+                bits = code.constant(int.from_bytes(term.bits, "little"), f"i{BITS[kind]}", lanes)
                 return decode(bits.convert("bitcast", kind), term.dtype)
-            case "position":
-                strides = code.sizes(detail[1])
-                first = code.size(detail[0]) + dot(self._position, strides)
+            case Position():
+                strides = code.sizes(term.strides)
+                first = code.size(term.offset) + dot(self._position, strides)
                 return code.lane_numbers(lanes) * strides[self._axis] + first
-            case "astype":
-                return convert(operands[0], self._body.terms[term.operands[0]].dtype, term.dtype)
-            case "check_index":
-                return self._checked(operands[0], *code.sizes(detail))
+            case Converted():
+                return convert(operands[0], self._body.terms[term.operand].dtype, term.dtype)
+            case CheckedIndex():
+                return self._checked(operands[0], *code.sizes([term.low, term.high, term.wrap, term.check]))
+        assert isinstance(term, Applied), "reductions and products are supplied from outside"
         return rounded(FUNCTIONS[term.operation](*operands), term.dtype)
+
+    def _look_up(self, term: Lookup) -> Val:
+        code, table, indexed = self._code, term.table, term.indexed
+        if table.format:
+            weights = QuantisedWeights(code, table)
+            positions = (self._indexed_position(table, indexed, lane) for lane in range(self._lanes))
+            return code.vector([weights.values(position, 1) for position in positions])
+        places = self._indexed(table, indexed)
+        if len(places) == 1:
+            pointer, stride = places[0]
+            return pointer.load(self._lanes, stride)
+        return decode(code.vector([pointer.load_bits() for pointer, _ in places]), term.dtype)
 
     def _checked(self, index: Val, low: Index, high: Index, wrap: Index, number: Index) -> Val:
         outside = (index < low) | (index > high)

@@ -16,7 +16,9 @@ from einloom._storage.dtypes import Array
 
 HOST_FAILURE = -1  # in the error record
 
-_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_KernelFunction = ctypes.CFUNCTYPE(
+    None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
+)
 
 
 def _view(access: Access, address: int, binding: Binding) -> Array:
@@ -57,7 +59,7 @@ class HostCalls:
             except BaseException as error:
                 failures[frame_address], frame[0] = error, HOST_FAILURE
 
-        self._callbacks.append(_Kernel(kernel))
+        self._callbacks.append(_KernelFunction(kernel))
         return ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value or 0
 
     def bind(self, frame_address: int, binding: Binding) -> None:

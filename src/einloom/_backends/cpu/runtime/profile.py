@@ -9,13 +9,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from einloom._backends.cpu.runtime.program import CpuCall
-from einloom._compiler.lowering.kernels import AttentionKernel, Body, LoopKernel, MergeKernel, ProductKernel, Ref, Size
+from einloom._compiler.lowering.kernels import AttentionKernel, LoopKernel, MergeKernel, ProductKernel
 from einloom._compiler.lowering.memory import in_order
 from einloom._compiler.lowering.steps import Step
+from einloom._compiler.lowering.terms import (
+    Applied,
+    Body,
+    CheckedIndex,
+    Lookup,
+    Reduction,
+    Ref,
+    Size,
+)
 from einloom._ir.extents import Binding, evaluate
 from einloom._storage.block_formats import BLOCK, block_bytes
 
-_MOVES = ("load", "literal", "position", "product", "astype")
 _ROUNDS = 5
 
 
@@ -90,7 +98,7 @@ class _Counter:
         return Measured(label, seconds, flops, nbytes)
 
     def _body_bytes(self, body: Body, shape: Sequence[Size]) -> float:
-        refs = [part for term in body.terms for part in term.detail if isinstance(part, Ref)]
+        refs = body.loads() + [term.table for term in body.terms if isinstance(term, Lookup)]
         return sum(self._bytes(ref, shape) for ref in (*refs, *(store.target for store in body.stores)))
 
     def _bytes(self, ref: Ref, shape: Sequence[Size]) -> float:
@@ -105,5 +113,6 @@ class _Counter:
 
 
 def _operations(body: Body) -> str:
-    details: list[Any] = [term.detail[0] if term.operation == "reduce" else term.operation for term in body.terms]
-    return " ".join(dict.fromkeys(name for name in details if name not in _MOVES))
+    """The names of the terms that compute, rather than move, a value."""
+    computing = [term for term in body.terms if isinstance(term, Applied | CheckedIndex | Lookup | Reduction)]
+    return " ".join(dict.fromkeys(term.kind if isinstance(term, Reduction) else term.operation for term in computing))

@@ -39,10 +39,10 @@ class _Variant:
 class CpuCall:
     """Everything that a run touches, held for as long as it may run. Each run overwrites the results."""
 
-    __slots__ = ("_blocks", "results", "variant", "workspace")
+    __slots__ = ("_held", "results", "variant", "workspace")
 
-    def __init__(self, variant: _Variant, workspace: Workspace, blocks: list[HostBytes], results: list[Value]) -> None:
-        self.variant, self.workspace, self._blocks, self.results = variant, workspace, blocks, results
+    def __init__(self, variant: _Variant, workspace: Workspace, held: list[HostBytes], results: list[Value]) -> None:
+        self.variant, self.workspace, self._held, self.results = variant, workspace, held, results
 
     def run(self) -> None:
         self.workspace.run(self)
@@ -65,9 +65,8 @@ class CpuProgram:
     def _variant(self, layouts: Layouts) -> _Variant:
         if layouts not in self._variants:
             plan = pipeline.plan(self._fused, layouts, self._donated)
-            self._variants[layouts] = _Variant(
-                self._fused.graph, StepTable(plan, self._target, self._pool, self._symbols)
-            )
+            table = StepTable(plan, self._target, self._pool, self._symbols)
+            self._variants[layouts] = _Variant(self._fused.graph, table)
         return self._variants[layouts]
 
     def _layouts(self, states: Sequence[Panels | bool]) -> Layouts:
@@ -82,62 +81,62 @@ class CpuProgram:
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         """This compiles the variant that borrowed arrays get."""
-        states = [False] * (len(self._fused.arguments))
-        return (
-            self._variant(self._layouts([*states, *self._gather(self._constants)[1]])).table.sizing(extents).arena_bytes
-        )
+        of_arguments = [False] * len(self._fused.arguments)
+        _, of_constants = self._gather(self._constants)
+        variant = self._variant(self._layouts([*of_arguments, *of_constants]))
+        return variant.table.sizing(extents).arena_bytes
 
     def _gather(self, sources: Sequence[Source]) -> tuple[list[HostBytes], tuple[Panels | bool, ...]]:
-        blocks = [source.host_bytes() if isinstance(source, Storage) else _borrow(source) for source in sources]
-        return blocks, tuple([block.state for block in blocks])
+        held = [source.host_bytes() if isinstance(source, Storage) else _borrow(source) for source in sources]
+        return held, tuple([data.state for data in held])
 
     def _arrange(self, sources: Sequence[Source]) -> tuple[_Variant, list[HostBytes]]:
         """Bring the arguments into layouts that the program can read."""
-        blocks, states = self._gather(sources)
+        held, states = self._gather(sources)
         if states not in self._choices:
             self._choices[states] = self._layouts(states), None
         layouts, variant = self._choices[states]
         if variant is not None:
-            return variant, blocks
+            return variant, held
         variant = self._variant(layouts)
-        if all(block.layout == layout for block, layout in zip(blocks, layouts)):
+        if all(data.layout == layout for data, layout in zip(held, layouts)):
             self._choices[states] = layouts, variant
-            return variant, blocks
+            return variant, held
         unpacked = [(s, layout) for s, state, layout in zip(sources, states, layouts) if layout and state != layout]
         if unpacked:
-            del blocks  # they would keep the originals alive
+            del held  # they would keep the originals alive
             repack([(s, layout) for s, layout in unpacked if isinstance(s, Storage)], self._target, self._pool)
             return self._arrange(sources)
-        for i, (block, layout) in enumerate(zip(blocks, layouts)):
-            if block.layout is not None and layout is None:
+        for i, (data, layout) in enumerate(zip(held, layouts)):
+            if data.layout is not None and layout is None:
                 # Only for this call: another program needs the panels, and the two must not take turns repacking.
-                blocks[i] = HostBytes(block.layout.unpack(block.array))
-        return variant, blocks
+                held[i] = HostBytes(data.layout.unpack(data.array))
+        return variant, held
 
     def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> CpuCall:
         sources = [*arguments, *self._constants]
-        variant, blocks = self._arrange(sources)
+        variant, held = self._arrange(sources)
         sizing = variant.table.sizing(extents)
         for position in variant.overwritten:
             source = sources[position]
             if not (isinstance(source, Storage) and source.exclusive):
-                blocks[position] = HostBytes(contiguous_copy(blocks[position].array))
+                held[position] = HostBytes(contiguous_copy(held[position].array))
         results = []
         for type_, reused in zip(self._result_types(sizing), variant.reused):
             shape: tuple[int, ...] = type_.shape  # type: ignore[assignment]
             if reused is None:
-                block = HostBytes(allocate(shape, type_.dtype))
-                blocks.append(block)
+                data = HostBytes(allocate(shape, type_.dtype))
+                held.append(data)
             else:
-                block = blocks[reused]
-                block = block if block.array.shape == shape else HostBytes(block.array.reshape(shape))
-            results.append(Value(type_, None, Storage(block, True)))
+                data = held[reused]
+                data = data if data.array.shape == shape else HostBytes(data.array.reshape(shape))
+            results.append(Value(type_, None, Storage(data, True)))
         try:
             workspace = variant.idle.pop()
         except IndexError:
             workspace = Workspace(variant.table)
-        workspace.prepare(sizing, [block.address for block in blocks])
-        return CpuCall(variant, workspace, blocks, results)
+        workspace.prepare(sizing, [data.address for data in held])
+        return CpuCall(variant, workspace, held, results)
 
     def _result_types(self, sizing: Sizing) -> list[TensorType]:
         known, types = self._bound_types

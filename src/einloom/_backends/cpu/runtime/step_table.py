@@ -14,16 +14,17 @@ import numpy as np
 
 from einloom._backends.cpu.kernels.calling import ERROR_WORDS, Demand
 from einloom._backends.cpu.kernels.generators import demand_of
-from einloom._backends.cpu.kernels.scheduler import Entry
+from einloom._backends.cpu.kernels.scheduler import TableEntry
 from einloom._backends.cpu.runtime.host_calls import HostCalls
 from einloom._backends.cpu.runtime.loader import load_kernel
 from einloom._backends.cpu.runtime.pool import Pool
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.access import Buffer
-from einloom._compiler.lowering.kernels import CollectiveKernel, Kernel, Size
+from einloom._compiler.lowering.kernels import CollectiveKernel, Kernel
 from einloom._compiler.lowering.memory import in_order
 from einloom._compiler.lowering.plan import StepPlan
 from einloom._compiler.lowering.steps import HostCall, Loop, Step, StepArgument
+from einloom._compiler.lowering.terms import Size
 from einloom._ir.extents import Binding, Extent, Symbol, evaluate
 from einloom._ops.elementwise import CheckIndex
 from einloom._storage.allocation import address_of, aligned, too_large
@@ -39,7 +40,7 @@ _CYCLES_PER_STEP = 50
 _LONG_RUN_CYCLES = 500_000_000  # for each thread
 
 
-class _Work(NamedTuple):
+class _Workload(NamedTuple):
     """Steps with the same kernel and extents split into the same number of tasks."""
 
     kernel: Kernel
@@ -68,14 +69,14 @@ class StepTable:
         self.first_number = self.first_slot + len(plan.slot_sizes)
         self._words = {buffer: ERROR_WORDS + i for i, buffer in enumerate(plan.inputs + self.new_outputs)}
         self._words |= {buffer: self.first_slot + slot for buffer, slot in plan.slots.items()}
-        self._numbers: dict[Extent | _Work, int] = {}
-        self._runs: dict[Extent | _Work, Extent] = {}  # how often a call does each piece of work
+        self._numbers: dict[Extent | _Workload, int] = {}
+        self._runs: dict[Extent | _Workload, Extent] = {}  # how often a call does each piece of work
         self.checks: list[CheckIndex] = []
         self.host_calls = HostCalls()
         self._build_table()
         self.sizing = lru_cache(maxsize=256)(_Sizer(self, target, symbols, list(self._numbers), self._runs))
 
-    def _number(self, number: Extent | _Work) -> int:
+    def _number(self, number: Extent | _Workload) -> int:
         return self._numbers.setdefault(number, self.first_number + len(self._numbers))
 
     def _word(self, argument: StepArgument) -> int:
@@ -92,7 +93,7 @@ class StepTable:
         self._libraries = {kernel: load_kernel(kernel, self._target) for kernel in kernels}
         slots = [[] if isinstance(step.work, Loop) else list(map(self._word, step.arguments)) for step in steps]
         self._slots = np.array([word for words in slots for word in words], INT64)
-        self.entries = np.zeros((len(steps), Entry.WORDS), INT64)
+        self.entries = np.zeros((len(steps), TableEntry.WORDS), INT64)
         address = address_of(self._slots)
         for row, step, words, times in zip(self.entries, steps, slots, _repetitions(self.plan.steps, 1)):
             row[:] = *self._entry(step, address, words, times), isinstance(step.work, CollectiveKernel)
@@ -104,7 +105,7 @@ class StepTable:
             return 0, len(list(in_order(work.steps))), self._number(work.times), 1
         if isinstance(work, HostCall):
             return self.host_calls.add(work, words), slots, self._number(1), step.waits
-        sized = _Work(work, tuple(0 if isinstance(a, Buffer | CheckIndex) else a for a in step.arguments))
+        sized = _Workload(work, tuple(0 if isinstance(a, Buffer | CheckIndex) else a for a in step.arguments))
         self._runs[sized] = self._runs.get(sized, 0) + times
         return self._libraries[work].addresses[0], slots, self._number(sized), step.waits
 
@@ -124,8 +125,8 @@ class _Sizer:
         table: StepTable,
         target: Target,
         symbols: Sequence[Symbol],
-        numbers: list[Extent | _Work],
-        runs: dict[Extent | _Work, Extent],
+        numbers: list[Extent | _Workload],
+        runs: dict[Extent | _Workload, Extent],
     ) -> None:
         self._slot_sizes, self._threads = table.plan.slot_sizes, table.pool.threads
         self._target, self._symbols, self._numbers, self._runs = target, symbols, numbers, runs
@@ -134,7 +135,7 @@ class _Sizer:
         binding = dict(zip(self._symbols, extents))
         numbers, scratch, cost, shared_cost = [], 0, 0, 0
         for number in self._numbers:
-            if isinstance(number, _Work):
+            if isinstance(number, _Workload):
                 demand, runs = self._demand(number, binding), evaluate(self._runs[number], binding)
                 numbers.append(self._tasks(demand))
                 scratch = max(scratch, demand.scratch)
@@ -152,7 +153,7 @@ class _Sizer:
             binding, offsets, np.array(numbers, INT64), ends[-1], aligned(scratch), parallel, cost > _LONG_RUN_CYCLES
         )
 
-    def _demand(self, work: _Work, binding: Binding) -> Demand:
+    def _demand(self, work: _Workload, binding: Binding) -> Demand:
         def size(size: Size) -> int:
             return size if isinstance(size, int) else evaluate(work.arguments[size.number], binding)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from einloom._backends.cpu.kernels.calling import ERROR_WORDS
-from einloom._backends.cpu.kernels.scheduler import Entry, Job
+from einloom._backends.cpu.kernels.scheduler import Job, TableEntry
 from einloom._backends.cpu.runtime.host_calls import HOST_FAILURE
 from einloom._backends.cpu.runtime.step_table import Sizing, StepTable
 from einloom._ops.elementwise import CheckIndex
@@ -30,7 +30,7 @@ class Workspace:
         self._job = (ctypes.c_int64 * Job.WORDS)()
         self._job_address = ctypes.addressof(self._job)
         self._job[Job.TABLE], self._job[Job.STEPS] = address_of(table.entries), len(table.entries)
-        self._job[Job.AWAITED] = int(table.entries[:, Entry.ALWAYS].any())
+        self._job[Job.AWAITED] = int(table.entries[:, TableEntry.ALWAYS].any())
         self._running = threading.Lock()
         self._memory = allocate_region(0, "")
         self.sizing: Sizing | None = None
@@ -115,7 +115,7 @@ class Workspace:
                 job[Job.STEPS], start = length, time.perf_counter()
                 self._pool.run(self._job_address, self._parallel)
                 seconds.append(time.perf_counter() - start)
-                job[Job.TABLE] += length * Entry.WORDS * INT64.itemsize
+                job[Job.TABLE] += length * TableEntry.WORDS * INT64.itemsize
         finally:
             job[Job.TABLE], job[Job.STEPS] = whole
         return seconds

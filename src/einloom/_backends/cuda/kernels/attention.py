@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch
-from einloom._backends.cuda.kernels.source import IN_MEMORY, IN_REGISTER, Module, Source
+from einloom._backends.cuda.kernels.source import IN_MEMORY, IN_REGISTER, CudaSource, Module
 from einloom._backends.cuda.kernels.terms import literal
-from einloom._compiler.lowering.kernels import AttentionKernel, Ref
+from einloom._compiler.lowering.kernels import AttentionKernel
+from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div
 from einloom._storage.dtypes import BOOL
 
@@ -19,7 +21,7 @@ _THREADS, _OWN, _SLAB = 128, 16, 128  # as in attention.cuh
 def attention_launches(kernel: AttentionKernel, frame: Frame) -> list[Work]:
     entries, rows = frame.count(kernel.shared), frame.count(kernel.rows)
     keys, dim, value_dim = frame.sizes([kernel.keys, kernel.dim, kernel.value_dim])
-    drifts = kernel.gradients and frame.scratch(kernel.dtype, (entries, rows))
+    drifts = None if kernel.gradients is None else frame.scratch(kernel.dtype, (entries, rows))
 
     def tiled(function: str, lines: int, features: int) -> list[Work]:
         blocks = entries * ceil_div(lines, _OWN) * max(ceil_div(features, _SLAB), 1)
@@ -60,52 +62,67 @@ def _drifts(kernel: AttentionKernel, drifts: Ref, general: bool) -> Module:
     return source.finish(THREADS)
 
 
-def _with_problem(kernel: AttentionKernel, drifts: Ref | None, general: bool) -> Source:
-    source, real = Source(general, "attention"), IN_REGISTER[kernel.dtype]
-    entry = source.unravel("entry", kernel.shared)
-    row, key = [*entry, *source.unravel("row", kernel.rows)], [*entry, "key"]
-
-    def lines(name: str, ref: Ref, index: str) -> str:
-        start, kind = source.pointer(ref, row if index == "row" else key), f"Line<{IN_MEMORY[ref.dtype]}>"
-        return f"{kind} {name}(i64 {index}) const {{ return {{{start}, {source.size(ref.strides[-1])}}}; }}"
-
-    score = "score"
-    if kernel.bias is not None:
-        bias = f"load({source.pointer(kernel.bias, [*row, 'key'])})"
-        score = f"({bias} ? score : -INFINITE)" if kernel.bias.dtype == BOOL else f"score + ({real}){bias}"
-    if kernel.segments is not None:
-        own, other = source.pointer(kernel.segments[0], row), source.pointer(kernel.segments[1], key)
-        score = f"*{own} == *{other} ? {score} : -INFINITE"
-    logsumexp = kernel.logsumexp and source.pointer(kernel.logsumexp, row)
-    methods = [
-        *(
-            f"i64 {name}() const {{ return {source.size(getattr(kernel, name))}; }}"
-            for name in ("keys", "dim", "value_dim")
-        ),
-        f"i64 rows() const {{ return {source.product(kernel.rows)}; }}",
-        f"{real} scale() const {{ return {literal(np.array(kernel.scale, kernel.dtype).tobytes(), kernel.dtype)}; }}",
-        f"i64 limit(i64 row) const {{ return clamped(*{source.pointer(kernel.limit, row)}, keys() + 1); }}",
-        f"{real} biased(i64 row, i64 key, {real} score) const {{ return {score}; }}",
-        *map(
-            lines,
-            ("q", "k", "v", "output"),
-            (kernel.q, kernel.k, kernel.v, kernel.output),
-            ("row", "key", "key", "row"),
-        ),
-    ]
-    if kernel.gradients is None or drifts is None:
-        methods.append(
-            f"void keep_logsumexp(i64 row, {real} x) const {{ {f'*{logsumexp} = x;' if logsumexp else ''} }}"
-        )
-    else:
-        methods += map(lines, ("seed", "dq", "dk", "dv"), kernel.gradients, ("row", "row", "key", "key"))
-        methods.append(f"{real} logsumexp(i64 row) const {{ return *{logsumexp}; }}")
-        methods.append(f"{real}* drift(i64 row) const {{ return {source.pointer(drifts, ['entry', 'row'])}; }}")
-    source.declarations += [
-        "struct Problem {",
-        "const Words& w;",
-        "i64 entry;",
-        *(f"INLINE {m}" for m in methods),
-        "};",
-    ]
+def _with_problem(kernel: AttentionKernel, drifts: Ref | None, general: bool) -> CudaSource:
+    source = CudaSource(general, "attention")
+    methods = [f"INLINE {method}" for method in _Problem(source, kernel).methods(drifts)]
+    source.declarations += ["struct Problem {", "const Words& w;", "i64 entry;", *methods, "};"]
     return source
+
+
+class _Problem:
+    """Writes the methods of the C struct. In them, `entry`, `row` and `key` are C variables."""
+
+    def __init__(self, source: CudaSource, kernel: AttentionKernel) -> None:
+        self._source, self._kernel, self._real = source, kernel, IN_REGISTER[kernel.dtype]
+        entry = source.unravel("entry", kernel.shared)
+        self._row = [*entry, *source.unravel("row", kernel.rows)]
+        self._key = [*entry, "key"]
+
+    def methods(self, drifts: Ref | None) -> list[str]:
+        source, kernel, real = self._source, self._kernel, self._real
+        score = self._biased_score()
+        logsumexp = None if kernel.logsumexp is None else source.pointer(kernel.logsumexp, self._row)
+        scale = literal(np.array(kernel.scale, kernel.dtype).tobytes(), kernel.dtype)
+        methods = [
+            f"i64 keys() const {{ return {source.size(kernel.keys)}; }}",
+            f"i64 dim() const {{ return {source.size(kernel.dim)}; }}",
+            f"i64 value_dim() const {{ return {source.size(kernel.value_dim)}; }}",
+            f"i64 rows() const {{ return {source.product(kernel.rows)}; }}",
+            f"{real} scale() const {{ return {scale}; }}",
+            f"i64 limit(i64 row) const {{ return clamped(*{source.pointer(kernel.limit, self._row)}, keys() + 1); }}",
+            f"{real} biased(i64 row, i64 key, {real} score) const {{ return {score}; }}",
+            self._line("q", kernel.q, "row"),
+            self._line("k", kernel.k, "key"),
+            self._line("v", kernel.v, "key"),
+            self._line("output", kernel.output, "row"),
+        ]
+        if kernel.gradients is None or drifts is None:
+            keep = f"*{logsumexp} = x;" if logsumexp else ""
+            return [*methods, f"void keep_logsumexp(i64 row, {real} x) const {{ {keep} }}"]
+        return [
+            *methods,
+            self._line("seed", kernel.gradients.cotangent, "row"),
+            self._line("dq", kernel.gradients.dq, "row"),
+            self._line("dk", kernel.gradients.dk, "key"),
+            self._line("dv", kernel.gradients.dv, "key"),
+            f"{real} logsumexp(i64 row) const {{ return *{logsumexp}; }}",
+            f"{real}* drift(i64 row) const {{ return {source.pointer(drifts, ['entry', 'row'])}; }}",
+        ]
+
+    def _biased_score(self) -> str:
+        source, bias, segments = self._source, self._kernel.bias, self._kernel.segments
+        score = "score"
+        if bias is not None:
+            element = f"load({source.pointer(bias, [*self._row, 'key'])})"
+            score = f"({element} ? score : -INFINITE)" if bias.dtype == BOOL else f"score + ({self._real}){element}"
+        if segments is not None:
+            of_query = source.pointer(segments.of_queries, self._row)
+            of_key = source.pointer(segments.of_keys, self._key)
+            score = f"*{of_query} == *{of_key} ? {score} : -INFINITE"
+        return score
+
+    def _line(self, name: str, ref: Ref, index: Literal["row", "key"]) -> str:
+        """The method that gives the features of one row or one key."""
+        start = self._source.pointer(ref, self._row if index == "row" else self._key)
+        stride = self._source.size(ref.strides[-1])
+        return f"Line<{IN_MEMORY[ref.dtype]}> {name}(i64 {index}) const {{ return {{{start}, {stride}}}; }}"

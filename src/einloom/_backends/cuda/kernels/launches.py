@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 from einloom._backends.cuda.kernels.source import Module
 from einloom._compiler.lowering.access import Buffer
-from einloom._compiler.lowering.kernels import Argument, Ref, Size
 from einloom._compiler.lowering.steps import StepArgument
+from einloom._compiler.lowering.terms import Argument, Ref, Size
 from einloom._integers import ceil_div, round_up
 from einloom._ir.extents import Binding, evaluate
 from einloom._ops.elementwise import CheckIndex
@@ -28,7 +28,7 @@ class Launch(NamedTuple):
     threads: int
 
 
-class Operand(NamedTuple):
+class GemmOperand(NamedTuple):
     """A matrix as cuBLAS sees it, column by column. Offsets count elements from the start of `base`."""
 
     base: Argument
@@ -47,9 +47,9 @@ class Gemm(NamedTuple):
     n: int
     k: int
     entries: int
-    a: Operand
-    b: Operand
-    c: Operand
+    a: GemmOperand
+    b: GemmOperand
+    c: GemmOperand
 
 
 class Scratch(NamedTuple):

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch, team_size
-from einloom._backends.cuda.kernels.source import IN_REGISTER, Module, Source
-from einloom._backends.cuda.kernels.terms import Evaluation, convert, literal
+from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaSource, Module
+from einloom._backends.cuda.kernels.terms import CudaEvaluation, convert, literal
 from einloom._compiler.lowering.kernels import LoopKernel
+from einloom._compiler.lowering.terms import (
+    Reduction,
+)
 from einloom._ops.reducing import accumulator, identity
 from einloom._storage import dtypes
 
@@ -22,7 +24,7 @@ _ENOUGH_ROWS = 2048  # to fill a GPU with a thread each
 def loop_launches(kernel: LoopKernel, frame: Frame) -> list[Work]:
     rows, length = frame.count(kernel.kept), frame.count(kernel.reduced)
     # A scatter that adds has no reduction, so one thread makes its additions, in order.
-    reduces = any(term.operation == "reduce" for term in kernel.body.terms)
+    reduces = any(isinstance(term, Reduction) for term in kernel.body.terms)
     if reduces and length >= 32 and (kernel.along_rows or rows < _ENOUGH_ROWS):
         return launch(_module(kernel, True, frame.general), rows, team_size(length))
     return for_threads(_module(kernel, False, frame.general), rows)
@@ -30,7 +32,7 @@ def loop_launches(kernel: LoopKernel, frame: Frame) -> list[Work]:
 
 @lru_cache(maxsize=1024)
 def _module(kernel: LoopKernel, in_teams: bool, general: bool) -> Module:
-    source = Source(general)
+    source = CudaSource(general)
     first, step = ("blockIdx.x", "gridDim.x") if in_teams else ("thread_number()", "thread_count()")
     with source.loop(first, source.product(kernel.kept), step) as row:
         _Row(source, kernel, source.position(row, kernel.kept), in_teams).write()
@@ -38,20 +40,17 @@ def _module(kernel: LoopKernel, in_teams: bool, general: bool) -> Module:
 
 
 class _Row:
-    def __init__(self, source: Source, kernel: LoopKernel, kept: list[str], in_teams: bool) -> None:
+    def __init__(self, source: CudaSource, kernel: LoopKernel, kept: list[str], in_teams: bool) -> None:
         self._source, self._kernel, self._kept, self._in_teams = source, kernel, kept, in_teams
-        self._row = Evaluation(source, kernel.body, kept, {})
+        self._row = CudaEvaluation(source, kernel.body, kept, {})
 
     def write(self) -> None:
-        terms, stores = self._kernel.body
-        passes = self._kernel.body.passes()
-        for done in range(max(passes) + 1):
-            ready = [number for number in range(len(terms)) if passes[number] == done]
-            if done:
-                self._reduce([number for number in ready if terms[number].operation == "reduce"])
-            for number in ready:
-                if terms[number].per_row:
-                    self._row.value(number)
+        for reductions, per_row in self._kernel.body.passes():
+            if reductions:
+                self._reduce(reductions)
+            for number in per_row:
+                self._row.value(number)
+        stores = self._kernel.body.stores
         if full := [store for store in stores if not store.per_row]:
             with self._elements() as evaluation:
                 evaluation.store(full)
@@ -59,28 +58,26 @@ class _Row:
             self._row.store([store for store in stores if store.per_row])
 
     @contextmanager
-    def _elements(self) -> Iterator[Evaluation]:
+    def _elements(self) -> Iterator[CudaEvaluation]:
         source, sizes = self._source, self._kernel.reduced
         first, step = ("threadIdx.x", "blockDim.x") if self._in_teams else ("0", "1")
         with source.loop(first, source.product(sizes), step) as element:
-            yield Evaluation(source, self._kernel.body, self._kept + source.position(element, sizes), self._row.names)
+            yield CudaEvaluation(
+                source, self._kernel.body, self._kept + source.position(element, sizes), self._row.names
+            )
 
-    def _reduce(self, numbers: list[int]) -> None:
+    def _reduce(self, reductions: dict[int, Reduction]) -> None:
         source, totals = self._source, []
-        for number in numbers:
-            term = self._kernel.body.terms[number]
-            kind: Any = term.detail[0]
-            running = accumulator(term.dtype) if kind == "sum" else term.dtype
-            start = literal(np.array(identity(kind, term.dtype), running).tobytes(), running)
-            totals.append((term, running, f"{kind.title()}()", source.define(IN_REGISTER[running], start)))
+        for term in reductions.values():
+            running = accumulator(term.dtype) if term.kind == "sum" else term.dtype
+            start = literal(np.array(identity(term.kind, term.dtype), running).tobytes(), running)
+            totals.append((term, running, f"{term.kind.title()}()", source.define(IN_REGISTER[running], start)))
         with self._elements() as evaluation:
             for term, running, combine, total in totals:
-                element = convert(evaluation.value(term.operands[0]), term.dtype, running)
+                element = convert(evaluation.value(term.operand), term.dtype, running)
                 source.line(f"{total} = {combine}({total}, {element});")
-        for number, (term, running, combine, total) in zip(numbers, totals):
-            whole, wide = (
-                f"across_block({total}, {combine})" if self._in_teams else total,
-                dtypes.arithmetic(term.dtype),
-            )
+        for number, (term, running, combine, total) in zip(reductions, totals):
+            whole = f"across_block({total}, {combine})" if self._in_teams else total
+            wide = dtypes.arithmetic(term.dtype)
             result = convert(convert(whole, dtypes.arithmetic(running), wide), wide, term.dtype)
             self._row.names[number] = source.define(IN_REGISTER[term.dtype], result)

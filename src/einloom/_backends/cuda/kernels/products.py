@@ -9,13 +9,22 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-from einloom._backends.cuda.kernels.launches import THREADS, Frame, Gemm, Operand, Work, for_threads
+from einloom._backends.cuda.kernels.launches import THREADS, Frame, Gemm, GemmOperand, Work, for_threads
 from einloom._backends.cuda.kernels.loops import loop_launches
-from einloom._backends.cuda.kernels.source import IN_REGISTER, Module, Source
-from einloom._backends.cuda.kernels.terms import Evaluation
+from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaSource, Module
+from einloom._backends.cuda.kernels.terms import CudaEvaluation
 from einloom._compiler.lowering.access import mergeable_runs
-from einloom._compiler.lowering.kernels import Body, Factors, LoopKernel, ProductKernel, Ref, Size, Store, Term
+from einloom._compiler.lowering.kernels import Factors, LoopKernel, ProductKernel
 from einloom._compiler.lowering.matmul import MatmulPlan
+from einloom._compiler.lowering.terms import (
+    Body,
+    Converted,
+    Load,
+    ProductResult,
+    Ref,
+    Size,
+    Store,
+)
 from einloom._errors import DeviceError
 from einloom._storage.dtypes import FLOAT32, HALVES, DType
 
@@ -36,16 +45,14 @@ def product_launches(kernel: ProductKernel, frame: Frame) -> list[Work]:
         return _multiply(frame, kernel, kernel.products[0], stores[0].target)
     results = [frame.scratch(kernel.dtype, frame.sizes(shape)) for _ in kernel.products]
     work = [item for pair in zip(kernel.products, results) for item in _multiply(frame, kernel, *pair)]
-    details: list[Any] = [term.detail for term in terms]
     loads = tuple(
-        Term("load", term.dtype, (), (results[detail[0]],)) if term.operation == "product" else term
-        for term, detail in zip(terms, details)
+        Load(term.dtype, results[term.product]) if isinstance(term, ProductResult) else term for term in terms
     )
     return work + loop_launches(LoopKernel(shape, (), False, Body(loads, stores)), frame)
 
 
 def copy_launches(frame: Frame, source: Ref, target: Ref, shape: tuple[Size, ...]) -> list[Work]:
-    terms = Term("load", source.dtype, (), (source,)), Term("astype", target.dtype, (0,))
+    terms = Load(source.dtype, source), Converted(target.dtype, 0)
     return loop_launches(LoopKernel(shape, (), False, Body(terms, (Store(1, target),))), frame)
 
 
@@ -103,7 +110,7 @@ def _dense_copy(frame: Frame, ref: Ref, shape: tuple[Size, ...], dtype: DType) -
     return copy, copy_launches(frame, ref, copy, own)
 
 
-def _operand(frame: Frame, ref: Ref, shape: tuple[Size, ...], even: bool) -> Operand:
+def _operand(frame: Frame, ref: Ref, shape: tuple[Size, ...], even: bool) -> GemmOperand:
     sizes, strides, offset = frame.sizes(shape), frame.sizes(ref.strides), frame.size(ref.offset)
     reaches = [(size - 1) * stride for size, stride in zip(sizes, strides)]
     lowest, highest = offset + sum(min(r, 0) for r in reaches), offset + sum(max(r, 0) for r in reaches)
@@ -116,13 +123,13 @@ def _operand(frame: Frame, ref: Ref, shape: tuple[Size, ...], even: bool) -> Ope
     step = next((stride for size, stride in zip(sizes[-3::-1], strides[-3::-1]) if size > 1), 0)
     plan = MatmulPlan(0, 0, 0, tuple(sizes[:-2]), tuple(strides[:-2]), ())
     offsets: Any = None if even else plan.offsets()[0]
-    return Operand(ref.base, ref.dtype, plain is None, leading, offset, step, offsets)
+    return GemmOperand(ref.base, ref.dtype, plain is None, leading, offset, step, offsets)
 
 
 @lru_cache(maxsize=1024)
 def _dots(kernel: ProductKernel, general: bool) -> Module:
     """A warp for each element of the result."""
-    source, real, shape = Source(general), IN_REGISTER[kernel.dtype], (*kernel.batch, kernel.m, kernel.n)
+    source, real, shape = CudaSource(general), IN_REGISTER[kernel.dtype], (*kernel.batch, kernel.m, kernel.n)
     with source.loop("thread_number() / 32", source.product(shape), "thread_count() / 32") as element:
         *entry, row, column = position = source.position(element, shape)
         sums = []
@@ -132,8 +139,7 @@ def _dots(kernel: ProductKernel, general: bool) -> Module:
                 a, b = source.pointer(left, [*entry, row, k]), source.pointer(right, [*entry, k, column])
                 source.line(f"{total} += ({real})load({a}) * ({real})load({b});")
             sums.append(source.define(real, f"across_warp({total}, Sum())"))
-        terms: Any = kernel.body.terms
-        known = {number: sums[term.detail[0]] for number, term in enumerate(terms) if term.operation == "product"}
+        known = {term: sums[number] for term, number in kernel.body.products().items()}
         with source.block("if (threadIdx.x % 32 == 0)"):
-            Evaluation(source, kernel.body, position, known).store(kernel.body.stores)
+            CudaEvaluation(source, kernel.body, position, known).store(kernel.body.stores)
     return source.finish(THREADS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch, team_size
-from einloom._backends.cuda.kernels.source import IN_REGISTER, Module, Source
+from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaSource, Module
 from einloom._backends.cuda.kernels.terms import convert
 from einloom._compiler.lowering.kernels import RowKernel
 from einloom._ops.reducing import accumulator
@@ -27,7 +27,7 @@ def row_launches(kernel: RowKernel, frame: Frame) -> list[Work]:
 
 @lru_cache(maxsize=256)
 def _running_sum(kernel: RowKernel, general: bool) -> Module:
-    source, dtype = Source(general), kernel.target.dtype
+    source, dtype = CudaSource(general), kernel.target.dtype
     with source.loop("thread_number()", source.product(kernel.rows), "thread_count()") as row:
         position, wide = source.position(row, kernel.rows), accumulator(dtype)
         total = source.define(IN_REGISTER[wide], "0")
@@ -40,7 +40,7 @@ def _running_sum(kernel: RowKernel, general: bool) -> Module:
 
 @lru_cache(maxsize=256)
 def _select_few(kernel: RowKernel, general: bool) -> Module:
-    source = Source(general, "rows")
+    source = CudaSource(general, "rows")
     with source.loop("blockIdx.x", source.product(kernel.rows), "gridDim.x") as row:
         source.line(f"select_few({_row(source, kernel, source.position(row, kernel.rows))});")
     return source.finish(THREADS)
@@ -48,13 +48,13 @@ def _select_few(kernel: RowKernel, general: bool) -> Module:
 
 @lru_cache(maxsize=256)
 def _place_by_rank(kernel: RowKernel, general: bool) -> Module:
-    source, grid = Source(general, "rows"), (*kernel.rows, kernel.length)
+    source, grid = CudaSource(general, "rows"), (*kernel.rows, kernel.length)
     with source.loop("thread_number()", source.product(grid), "thread_count()") as element:
         *row, i = source.position(element, grid)
         source.line(f"place_by_rank({_row(source, kernel, row)}, {i});")
     return source.finish(THREADS)
 
 
-def _row(source: Source, kernel: RowKernel, row: list[str]) -> str:
+def _row(source: CudaSource, kernel: RowKernel, row: list[str]) -> str:
     elements = source.pointer(kernel.source, row), source.size(kernel.source.strides[-1]), source.size(kernel.length)
     return ", ".join([*elements, source.pointer(kernel.target, row), source.size(kernel.results)])

@@ -8,7 +8,7 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from einloom._compiler.lowering.kernels import Argument, Ref, Size
+from einloom._compiler.lowering.terms import Argument, Ref, Size
 from einloom._storage.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 
 KERNEL_NAME = "kernel"
@@ -29,7 +29,7 @@ def _library(name: str) -> str:
     return files(__package__).joinpath(f"{name}.cuh").read_text(encoding="utf-8")
 
 
-class Source:
+class CudaSource:
     def __init__(self, general: bool, *libraries: str) -> None:
         """In a `general` kernel even static sizes are parameters, so that other shapes can use it too."""
         self._general, self._libraries = general, ("elements", *libraries)

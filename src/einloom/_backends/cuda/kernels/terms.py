@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
-from einloom._backends.cuda.kernels.source import ERROR_RECORD, IN_REGISTER, Source
-from einloom._compiler.lowering.kernels import Body, Indexed, Ref, Store, Term
+from einloom._backends.cuda.kernels.source import ERROR_RECORD, IN_REGISTER, CudaSource
+from einloom._compiler.lowering.terms import (
+    Applied,
+    Body,
+    CheckedIndex,
+    Constant,
+    Converted,
+    Indexed,
+    Load,
+    Lookup,
+    Position,
+    Ref,
+    Store,
+    Term,
+    operands_of,
+)
 from einloom._storage.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS, DType
 
 _FROM_BITS = {
@@ -36,10 +49,10 @@ def convert(value: str, source: DType, target: DType) -> str:
     return rounded(value if (source, target) == (FLOAT64, FLOAT16) else f"({IN_REGISTER[target]}){value}", target)
 
 
-class Evaluation:
+class CudaEvaluation:
     """Each term is written when it is first asked for. Those in `known` already have a name."""
 
-    def __init__(self, source: Source, body: Body, position: Sequence[str], known: Mapping[int, str]) -> None:
+    def __init__(self, source: CudaSource, body: Body, position: Sequence[str], known: Mapping[int, str]) -> None:
         self._source, self._body, self._position = source, body, position
         self.names = dict(known)
 
@@ -66,21 +79,21 @@ class Evaluation:
         return f"({extent} > 0)", f"({start} + clamped({index}, {extent}) * {source.size(indexed.stride)})"
 
     def _expression(self, term: Term) -> str:
-        source, operands = self._source, [self.value(operand) for operand in term.operands]
-        detail: Any = term.detail
-        match term.operation:
-            case "load":
-                return f"load({source.pointer(detail[0], self._position)})"
-            case "lookup":
-                exists, place = self._place(*detail)
+        source, operands = self._source, [self.value(operand) for operand in operands_of(term)]
+        match term:
+            case Load():
+                return f"load({source.pointer(term.source, self._position)})"
+            case Lookup():
+                exists, place = self._place(term.table, term.indexed)
                 return f"{exists} ? load({place}) : 0"
-            case "literal":
-                return literal(detail[0], term.dtype)
-            case "position":
-                return f"{source.size(detail[0])} + {source.dot(self._position, detail[1])}"
-            case "astype":
-                return convert(operands[0], self._body.terms[term.operands[0]].dtype, term.dtype)
-            case "check_index":
-                limits = ", ".join(map(source.size, detail))
+            case Constant():
+                return literal(term.bits, term.dtype)
+            case Position():
+                return f"{source.size(term.offset)} + {source.dot(self._position, term.strides)}"
+            case Converted():
+                return convert(operands[0], self._body.terms[term.operand].dtype, term.dtype)
+            case CheckedIndex():
+                limits = ", ".join(map(source.size, (term.low, term.high, term.wrap, term.check)))
                 return f"checked({operands[0]}, {limits}, (i64*){source.size(ERROR_RECORD)})"
+        assert isinstance(term, Applied), "reductions and products are supplied from outside"
         return rounded(f"op_{term.operation}({', '.join(operands)})", term.dtype)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from einloom._backends.cuda.kernels.attention import attention_launches
-from einloom._backends.cuda.kernels.launches import Frame, Gemm, Launch, Operand, Scratch, Work, aligned
+from einloom._backends.cuda.kernels.launches import Frame, Gemm, GemmOperand, Launch, Scratch, Work, aligned
 from einloom._backends.cuda.kernels.loops import loop_launches
 from einloom._backends.cuda.kernels.products import product_launches
 from einloom._backends.cuda.kernels.rows import row_launches
@@ -21,10 +21,11 @@ from einloom._backends.residency import Allocation
 from einloom._backends.sections import Outcome
 from einloom._compiler import pipeline
 from einloom._compiler.lowering.access import Buffer
-from einloom._compiler.lowering.kernels import AttentionKernel, LoopKernel, ProductKernel, RowKernel, Size
+from einloom._compiler.lowering.kernels import AttentionKernel, LoopKernel, ProductKernel, RowKernel
 from einloom._compiler.lowering.memory import in_order
 from einloom._compiler.lowering.plan import StepPlan
 from einloom._compiler.lowering.steps import Loop, Step
+from einloom._compiler.lowering.terms import Size
 from einloom._counters import counters
 from einloom._errors import Error
 from einloom._ir.extents import Binding, Symbol, evaluate
@@ -64,8 +65,8 @@ class CudaSection:
         self.checks = list(dict.fromkeys(argument for argument in arguments if isinstance(argument, CheckIndex)))
         self._sized = lru_cache(_SHAPES_KEPT)(partial(_size, self.plan, symbols, general))
 
-    def runner(self, extents: tuple[int, ...]) -> _Runner:
-        return _Runner(self, self._sized(extents))
+    def runner(self, extents: tuple[int, ...]) -> _CudaRunner:
+        return _CudaRunner(self, self._sized(extents))
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         return self._sized(extents).arena_bytes
@@ -82,7 +83,7 @@ def _size(plan: StepPlan, symbols: Sequence[Symbol], general: bool, extents: tup
     return _Sized(binding, work, offsets, offsets[-1] + max((f.scratch_bytes for f, _ in work.values()), default=0))
 
 
-class _Runner:
+class _CudaRunner:
     def __init__(self, section: CudaSection, sized: _Sized) -> None:
         self._section, self._sized, self._gpu, self._plan = section, sized, section.gpu, section.plan
         self._overwritten = set(map(self._plan.homes.of, self._plan.homes))
@@ -157,7 +158,7 @@ class _Runner:
         stream, words = self._gpu.stream, np.array([self._word(frame, word) for word in work.module.words], INT64)
         return partial(stream.launch, stream.function(work.module.text), work.blocks, work.threads, words)
 
-    def _matrices(self, frame: Frame, operand: Operand) -> int:
+    def _matrices(self, frame: Frame, operand: GemmOperand) -> int:
         first = self._word(frame, operand.base) + operand.offset * operand.dtype.itemsize
         if operand.offsets is None:
             return first

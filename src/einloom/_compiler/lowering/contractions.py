@@ -1,0 +1,121 @@
+"""A contraction as a batch of matrix products, with as few copies as its operands' strides allow.
+
+Axes go by their letters. For `bsd,hde->bshe`, the depth is `d`, the rows are `b` and `s` taken as one axis, and the
+columns are `e`. The weight's `h` and `e` lie too far apart to be one axis, so `h` becomes a batch axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import NamedTuple
+
+from einloom._compiler.lowering.access import Access, fresh, mergeable_runs, merged
+from einloom._compiler.lowering.matmul import plan_matmul
+from einloom._compiler.lowering.nodes import Product, RegionWriter
+from einloom._ir.extents import Extent, largest_size, lower_bound, product
+from einloom._ops.contraction import Contract
+
+_NARROW = 4  # a product with no more columns than this wastes most of each vector
+_ENOUGH_ROWS = 32  # to repay packing the other operand
+_ENOUGH_ROWS_FOR_BLAS = 2
+
+
+class _Side(NamedTuple):
+    access: Access
+    letters: str  # of its axes; once it has one depth, of all but that
+    own: str  # the letters that only it shares with the result: the rows, or the columns
+
+
+def add_contraction(writer: RegionWriter, primitive: Contract, a: Access, b: Access, for_blas: bool) -> Access:
+    """A BLAS library takes products of any shape well, so `for_blas` they keep their result's order instead."""
+    batch, rows, columns, summed = primitive.groups()
+    result = primitive.result
+    extents = dict(zip(primitive.left + primitive.right, a.shape + b.shape))
+    left, right = _Side(a, primitive.left, rows), _Side(b, primitive.right, columns)
+    if _better_swapped(rows, columns, result, extents, for_blas):
+        left, right = right, left
+    left, right = _with_one_depth(writer, left, batch, summed), _with_one_depth(writer, right, batch, summed)
+
+    # Axes that do not fold into the rows or the columns become batch axes along which the other side broadcasts.
+    down, across = _foldable(left), _foldable(right)
+    down = _rows_in_result_order(down, across, result, extents, for_blas)
+    outer = "".join(letter for letter in result if letter not in down + across and extents[letter] != 1)
+    reads = _broadcast_together(_as_matrices(left, outer, down), _transposed(_as_matrices(right, outer, across)))
+
+    order = _stored_order(outer + down + across, result, extents)
+    runs = tuple(tuple(map(order.index, letters)) for letters in (*outer, down, across))
+    written = fresh(primitive.dtype, tuple(extents[letter] for letter in order))
+    writer.add(Product(runs), reads, written)
+    return _reordered(written, order, result)
+
+
+def _better_swapped(rows: str, columns: str, result: str, extents: Mapping[str, Extent], for_blas: bool) -> bool:
+    """Vectors run along the columns: take the side that is wide enough, and else the one that the result ends in."""
+    m = largest_size(tuple(extents[letter] for letter in rows))
+    n = largest_size(tuple(extents[letter] for letter in columns))
+    if min(m, n) <= _NARROW and not for_blas:
+        return m > n
+    last = next(letter for letter in reversed(result) if letter in rows + columns and extents[letter] != 1)
+    return last in rows
+
+
+def _reordered(access: Access, letters: str, wanted: str) -> Access:
+    return access.select([letters.index(letter) for letter in wanted])
+
+
+def _with_one_depth(writer: RegionWriter, side: _Side, batch: str, summed: str) -> _Side:
+    """As `[*batch, *own, depth]`, in memory."""
+    outer = batch + side.own
+    access = writer.stored(_reordered(side.access, side.letters, outer + summed), narrower=True)
+    depth = product(access.shape[len(outer) :])
+    return _Side(writer.reshaped(access, (*access.shape[: len(outer)], depth)), outer, side.own)
+
+
+def _foldable(side: _Side) -> str:
+    """The last of its own axes that one stride can walk together."""
+    own_axes = range(len(side.letters) - len(side.own), len(side.letters))
+    runs = mergeable_runs(side.access.shape, [side.access.strides], own_axes)
+    return "".join(side.letters[axis] for axis in runs[-1]) if runs else ""
+
+
+def _rows_in_result_order(down: str, across: str, result: str, extents: Mapping[str, Extent], for_blas: bool) -> str:
+    """Folding rows from both sides of a batch axis would leave the result in another order, and so cost a copy.
+
+    So only those after it are folded, if they are enough.
+    """
+    after_batch = "".join(takewhile(lambda letter: letter in down + across or extents[letter] == 1, reversed(result)))
+    unbroken = "".join(letter for letter in down if letter in after_batch)
+    fewest_rows = lower_bound(product(extents[letter] for letter in unbroken))
+    enough = _ENOUGH_ROWS_FOR_BLAS if for_blas else _ENOUGH_ROWS
+    return unbroken if down.endswith(unbroken) and fewest_rows >= enough else down
+
+
+def _as_matrices(side: _Side, outer: str, folded: str) -> Access:
+    """As `[*outer, folded, depth]`, with one element along each outer axis that it lacks."""
+
+    def axes(letters: str) -> list[int]:
+        return [side.letters.index(letter) for letter in letters if letter in side.letters]
+
+    depth_axis = len(side.letters)
+    return merged(side.access, [*map(axes, outer), axes(folded), [depth_axis]])
+
+
+def _transposed(matrices: Access) -> Access:
+    *outer, rows, columns = range(len(matrices.shape))
+    return matrices.select([*outer, columns, rows])
+
+
+def _broadcast_together(a: Access, b: Access) -> list[Access]:
+    plan = plan_matmul(a.shape, b.shape, a.strides, b.strides)
+    return [
+        a.laid_out((*plan.batch, plan.m, plan.k), plan.left_strides + a.strides[-2:]),
+        b.laid_out((*plan.batch, plan.k, plan.n), plan.right_strides + b.strides[-2:]),
+    ]
+
+
+def _stored_order(computed: str, result: str, extents: Mapping[str, Extent]) -> str:
+    """The letters of the result in memory. `computed` lacks those of one element, which may stand anywhere."""
+    if computed == "".join(letter for letter in result if extents[letter] != 1):
+        return result
+    return computed + "".join(letter for letter in result if letter not in computed)

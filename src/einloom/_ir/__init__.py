@@ -1,1 +1,1 @@
-"""The tensor IR: dtypes, extents, values, programs and the builder that makes them."""
+"""The tensor IR: extents, types, values, graphs and the builder that makes them."""

@@ -45,7 +45,7 @@ def test_a_layer_and_its_shards(mode, shards, shape, leading, biased, remainder)
     assert sum(shard.nbytes for shard in layer.shards) == weight.nbytes + (bias.nbytes if biased else 0)
 
 
-def test_all_shards_run_in_one_stage_of_one_call():
+def test_all_shards_run_in_one_wave_of_one_call():
     layer, x = parallel.column_parallel(whole_numbers(RNG, 1000, 64), shards=3), whole_numbers(RNG, 4, 64)
     layer(x)
     calls = el.stats().native_calls
@@ -53,7 +53,7 @@ def test_all_shards_run_in_one_stage_of_one_call():
     assert el.stats().native_calls == calls + 1
     (program,) = layer._all_shards._programs.values()
     (variant,) = program.compiled._compiled._variants.values()
-    products = [step for step in variant.schedule.plan.steps if type(step.work).__name__ == "ProductKernel"]
+    products = [step for step in variant.table.plan.steps if type(step.work).__name__ == "ProductKernel"]
     assert [step.waits for step in products] == [True, False, False]
 
 

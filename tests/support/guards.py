@@ -10,8 +10,8 @@ from tests.support.jobs import UNWRITTEN, divert_runs
 
 
 def guard_every_buffer(monkeypatch, at_end):
-    def own_slots(*arguments):
-        buffers = list(assign_slots(*arguments)[0])
+    def own_slots(steps, homes, outside):
+        buffers = list(assign_slots(steps, homes, outside)[0])
         return {buffer: slot for slot, buffer in enumerate(buffers)}, [{buffer.nbytes} for buffer in buffers]
 
     def run(workspace, _, buffers):

@@ -18,10 +18,10 @@ def divert_runs(monkeypatch, run):
 
     def diverted(workspace, owner):
         if isinstance(owner, CpuCall):
-            steps, blocks, overwritten = owner.variant.table, owner._blocks, owner.variant.overwritten
+            steps, held, overwritten = owner.variant.table, owner._held, owner.variant.overwritten
         else:
-            (steps, *blocks), overwritten = owner, []
-        buffers = {ERROR_WORDS + i: block.array.reshape(-1).view(np.uint8) for i, block in enumerate(blocks)}
+            (steps, *held), overwritten = owner, []
+        buffers = {ERROR_WORDS + i: data.array.reshape(-1).view(np.uint8) for i, data in enumerate(held)}
         for position in set(range(len(steps.plan.inputs))) - set(overwritten):
             buffers[ERROR_WORDS + position].flags.writeable = False
         for word, sizes in enumerate(steps.plan.slot_sizes, steps.first_slot):

@@ -91,7 +91,7 @@ def test_a_bound_executable_replays_as_one_graph_even_after_the_arena_has_moved(
 
 def test_all_that_stays_allocated_is_the_device_s_own(emulator):
     device = registry.opened[GPU]
-    device.eager_program.cache_clear()
+    device._eager_program.cache_clear()
     gc.collect()
     el.jit(lambda x, i: (x @ np.ones((3, 3), np.float32) + x)[i], device=GPU)(np.ones((8, 3), np.float32), np.array(1))
     assert set(emulator.heaps[0].live) == {

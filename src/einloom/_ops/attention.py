@@ -198,9 +198,8 @@ class AttentionWithLogSumExp(AttentionFamily):
         weights = ew.exp(ew.subtract(scores, products.spread(peak, scores)))
         mass = reduce_sum(weights, [products.key_axis])
         mass = ew.select(ew.equal(mass, 0), 1, mass)
-        return products.over_keys(ew.divide(weights, products.spread(mass, weights)), products.v), ew.add(
-            peak, ew.log(mass)
-        )
+        output = products.over_keys(ew.divide(weights, products.spread(mass, weights)), products.v)
+        return output, ew.add(peak, ew.log(mass))
 
 
 class Attention(AttentionFamily):

@@ -7,9 +7,10 @@ their class, so each also holds its `operation`, which no other class uses.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from einloom._ops.reducing import Kind
+from einloom._ops.reducing import Kind, accumulator
 from einloom._storage.dtypes import DType
 
 
@@ -112,6 +113,10 @@ class Reduction(NamedTuple):
     per_row: bool = True
     operation: str = "reduce"
 
+    @property
+    def running_dtype(self) -> DType:
+        return accumulator(self.dtype) if self.kind == "sum" else self.dtype
+
 
 class Applied(NamedTuple):
     """The elementwise primitive whose name is `operation`."""
@@ -139,7 +144,7 @@ class Store(NamedTuple):
     add: bool = False
 
 
-class Pass(NamedTuple):
+class _Pass(NamedTuple):
     """One walk over a row for its `reductions`, and the values of the whole row that are known after it."""
 
     reductions: dict[int, Reduction]
@@ -150,16 +155,24 @@ class Body(NamedTuple):
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
 
-    def passes(self) -> list[Pass]:
+    def compute_rows(self, reduce: Callable[[dict[int, Reduction]], None], compute: Callable[[int], object]) -> None:
+        """Have a back end write the `per_row` terms in order, each after the walks that it needs."""
+        for reductions, per_row in self._passes():
+            if reductions:
+                reduce(reductions)
+            for number in per_row:
+                compute(number)
+
+    def _passes(self) -> list[_Pass]:
         """In order. The first has no reductions, and so needs no walk."""
-        passes = [Pass({}, [])]
+        passes = [_Pass({}, [])]
         known_after: list[int] = []  # for each term, the pass that it waits for
         for number, term in enumerate(self.terms):
             wait = max((known_after[operand] for operand in operands_of(term)), default=0)
             if isinstance(term, Reduction):
                 wait += 1
                 if wait == len(passes):
-                    passes.append(Pass({}, []))
+                    passes.append(_Pass({}, []))
                 passes[wait].reductions[number] = term
             if term.per_row:
                 passes[wait].per_row.append(number)

@@ -52,7 +52,7 @@ def generate(code: KernelCode, kernel: AttentionKernel) -> None:
                 direct.attend(entry, block * direct.height, part)
         else:
             blocks = ceil_div(rows, tiled.height)
-            for *entry, block, _ in code.own_units([*shared, blocks, 1]):
+            for *entry, block in code.own_units([*shared, blocks]):
                 # The last rows see the most keys; doing them first leaves short tasks for the end.
                 tiled.attend(entry, (blocks - 1 - block) * tiled.height)
 

@@ -16,9 +16,8 @@ from einloom._compiler.lowering.terms import (
     Reduction,
 )
 from einloom._integers import ceil_div
-from einloom._ops.reducing import Kind, accumulator, identity
+from einloom._ops.reducing import Kind, identity
 from einloom._storage import dtypes
-from einloom._storage.dtypes import DType
 
 _COMBINE: dict[Kind, Callable[[Val, Val], Val]] = {"sum": lambda a, b: a + b, "max": maximum, "min": minimum}
 
@@ -71,11 +70,7 @@ class _Row:
         self._row = Evaluation(code, kernel.body, position, len(kept) - 1, lanes, lambda _: None)
 
     def run(self) -> None:
-        for reductions, per_row in self._kernel.body.passes():
-            if reductions:
-                self._reduce(reductions)
-            for number in per_row:
-                self._row.value(number)
+        self._kernel.body.compute_rows(self._reduce, self._row.value)
         stores = self._kernel.body.stores
         if full := [store for store in stores if not store.per_row]:
             for evaluation, _ in self._elements():
@@ -101,19 +96,15 @@ class _Row:
         totals = {(n, lanes): Variable(self._identity(term, lanes)) for n, term in terms.items() for lanes in widths}
         for evaluation, lanes in self._elements():
             for number, term in terms.items():
-                element = convert(evaluation.value(term.operand), term.dtype, _running_dtype(term))
+                element = convert(evaluation.value(term.operand), term.dtype, term.running_dtype)
                 totals[number, lanes].set(_COMBINE[term.kind](totals[number, lanes].get(), element))
         for number, term in terms.items():
             combine = _COMBINE[term.kind]
             result = totals[number, widths[0]].get().fold(combine, self._lanes)
             for lanes in widths[1:]:
                 result = combine(result, totals[number, lanes].get().fold(combine))
-            narrowed = convert(result, dtypes.arithmetic(_running_dtype(term)), dtypes.arithmetic(term.dtype))
+            narrowed = convert(result, dtypes.arithmetic(term.running_dtype), dtypes.arithmetic(term.dtype))
             self._row.values[number] = rounded(narrowed, term.dtype)
 
     def _identity(self, term: Reduction, lanes: int) -> Val:
-        return self._code.constant(identity(term.kind, term.dtype), IN_REGISTER[_running_dtype(term)], lanes)
-
-
-def _running_dtype(term: Reduction) -> DType:
-    return accumulator(term.dtype) if term.kind == "sum" else term.dtype
+        return self._code.constant(identity(term.kind, term.dtype), IN_REGISTER[term.running_dtype], lanes)

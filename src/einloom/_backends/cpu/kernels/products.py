@@ -288,10 +288,8 @@ class _ProductWriter:
         if not self.packed_across:
             return None
         deeper, size = depth_block + 1 < self._blocking.depth_blocks, self._right.dtype.itemsize
-        start, number = (
-            select(deeper, (depth_block + 1) * self._depth, 0),
-            select(deeper, 0, block.panels) + block.panel,
-        )
+        start = select(deeper, (depth_block + 1) * self._depth, 0)
+        number = select(deeper, 0, block.panels) + block.panel
         rounds = self._depth // (Tile.unrolled(1) * rows_per_word(self._block.dtype))
         turn = row // self._blocking.tile_rows * rounds * (CACHE_LINE // size) % (self._depth * self._width)
         return Prefetch([self._matrix(self._right, block).at(start, number + panel).start.at(turn)], 1)

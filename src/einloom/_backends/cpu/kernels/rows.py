@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import I1, Index, Val, Variable, dot, product, select, unravel
+from einloom._backends.cpu.kernels.code import I1, Index, Val, Variable, dot, select
 from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, convert
 from einloom._backends.cpu.kernels.functions import FUNCTIONS
 from einloom._backends.cpu.target import Target
@@ -22,8 +22,7 @@ def demand(kernel: RowKernel, _: Target, size: Resolve) -> Demand:
 
 def generate(code: KernelCode, kernel: RowKernel) -> None:
     rows, length = code.sizes(kernel.rows), code.size(kernel.length)
-    for row in code.range(*code.share(product(rows))):
-        position = unravel(row, rows)
+    for position in code.own_units(rows):
         source, target = [code.pointer(ref).at(dot(position, code.sizes(ref.strides))) for ref in kernel[-2:]]
         stride = code.size(kernel.source.strides[-1])
 

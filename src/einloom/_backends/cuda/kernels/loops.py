@@ -15,7 +15,7 @@ from einloom._compiler.lowering.kernels import LoopKernel
 from einloom._compiler.lowering.terms import (
     Reduction,
 )
-from einloom._ops.reducing import accumulator, identity
+from einloom._ops.reducing import identity
 from einloom._storage import dtypes
 
 _ENOUGH_ROWS = 2048  # to fill a GPU with a thread each
@@ -45,11 +45,7 @@ class _Row:
         self._row = CudaEvaluation(source, kernel.body, kept, {})
 
     def write(self) -> None:
-        for reductions, per_row in self._kernel.body.passes():
-            if reductions:
-                self._reduce(reductions)
-            for number in per_row:
-                self._row.value(number)
+        self._kernel.body.compute_rows(self._reduce, self._row.value)
         stores = self._kernel.body.stores
         if full := [store for store in stores if not store.per_row]:
             with self._elements() as evaluation:
@@ -69,7 +65,7 @@ class _Row:
     def _reduce(self, reductions: dict[int, Reduction]) -> None:
         source, totals = self._source, []
         for term in reductions.values():
-            running = accumulator(term.dtype) if term.kind == "sum" else term.dtype
+            running = term.running_dtype
             start = literal(np.array(identity(term.kind, term.dtype), running).tobytes(), running)
             totals.append((term, running, f"{term.kind.title()}()", source.define(IN_REGISTER[running], start)))
         with self._elements() as evaluation:

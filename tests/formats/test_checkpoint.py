@@ -4,7 +4,8 @@ import pytest
 
 import einloom as el
 from einloom._formats.sources import open_checkpoint
-from einloom._text.tokenizer import read_eos_ids, read_tokenizer
+from einloom._text.stop_tokens import read_eos_ids
+from einloom._text.tokenizer_files import read_tokenizer
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
 from tests.support.tokenizers import EOS, byte_level
 

@@ -11,7 +11,7 @@ from einloom._errors import CheckpointError, DataError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._text import sandbox
-from einloom._text.tokenizer import read_special_tokens
+from einloom._text.tokenizer_files import read_special_tokens
 
 Message = Mapping[str, Any]
 

@@ -8,10 +8,6 @@ from contextlib import contextmanager
 from typing import Any, Literal, SupportsIndex
 
 from einloom._errors import CheckpointError, DataError, DTypeError, Error, OutOfRangeError
-from einloom._formats import file_names
-from einloom._formats.checkpoint import Checkpoint
-
-_SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
 class Tokenizer:
@@ -89,33 +85,3 @@ def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
             "to use text, write that file with Transformers' AutoTokenizer.save_pretrained()"
         )
     return tokenizer
-
-
-def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
-    if file_names.TOKENIZER not in checkpoint.documents:
-        return None
-    path = checkpoint.folder / file_names.TOKENIZER
-    return Tokenizer(checkpoint.documents[file_names.TOKENIZER].decode(), path)
-
-
-def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    """The text of each special token by its role, such as "bos_token"."""
-    tokens = {}
-    for name in (file_names.SPECIAL_TOKENS, file_names.TOKENIZER_CONFIG):
-        settings = checkpoint.settings(name)
-        for role in _SPECIAL_TOKEN_ROLES:
-            if isinstance(settings.values.get(role), dict):
-                tokens[role] = settings.section(role).text("content")
-            elif role in settings:
-                tokens[role] = settings.text(role)
-    return tokens
-
-
-def read_eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozenset[int]:
-    """The ids that end an answer: the generation config's, or else the config's, or else the tokenizer's."""
-    for name in (file_names.GENERATION_CONFIG, file_names.CONFIG):
-        if ids := checkpoint.settings(name).token_ids("eos_token_id"):
-            return frozenset(ids)
-    text = read_special_tokens(checkpoint).get("eos_token")
-    ids = tokenizer.encode(text, add_special_tokens=False) if tokenizer and text else []
-    return frozenset(ids if len(ids) == 1 else ())

@@ -18,7 +18,8 @@ from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._text.chat_template import read_chat_template
 from einloom._text.prompts import PromptEncoder, as_lists, is_prompt_list
-from einloom._text.tokenizer import read_eos_ids, read_special_tokens
+from einloom._text.stop_tokens import read_eos_ids
+from einloom._text.tokenizer_files import read_special_tokens
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._option_arguments import OnePrompt, takes_fields_of

@@ -27,7 +27,8 @@ from einloom._formats.peft import StoredAdapter
 from einloom._ir.sharding import Sharding
 from einloom._ir.value import Value
 from einloom._tensor.borrowing import adopt
-from einloom._text.tokenizer import Tokenizer, read_tokenizer
+from einloom._text.tokenizer import Tokenizer
+from einloom._text.tokenizer_files import read_tokenizer
 from einloom._transforms.jit import Jitted
 from einloom.models._adapter import Adapter, attach_new, attach_stored, fold
 from einloom.models._architecture.base import Architecture

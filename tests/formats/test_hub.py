@@ -98,6 +98,21 @@ def test_a_cached_model_makes_no_request(hub, has_tokenizer):
     assert opened() == first and hub.requests == []
 
 
+def test_the_template_for_tools_and_the_added_tokens_are_downloaded(hub):
+    extras = {"additional_chat_templates/tool_use.jinja": b"{{ tools }}", "added_tokens.json": b'{"<new>": 7}'}
+    (hub.folder / "additional_chat_templates").mkdir()
+    for name, content in extras.items():
+        (hub.folder / name).write_bytes(content)
+    assert extras.items() <= opened().documents.items()
+
+
+def test_a_model_cached_with_no_record_of_its_optional_files_makes_no_request(hub):
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        hf_hub_download("acme/tiny", name)
+    hub.requests.clear()
+    assert el.models.load("acme/tiny").tokenizer is not None and hub.requests == []
+
+
 def test_an_interrupted_download_is_completed(hub):
     split_weights(hub.folder, random_weights())
     (opened().folder / "model-1.safetensors").unlink()

@@ -13,7 +13,9 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 PREPROCESSOR = "preprocessor_config.json"
 MODULES = "modules.json"
 POOLING = "1_Pooling/config.json"
@@ -31,7 +33,9 @@ DOCUMENTS = (
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
     SPECIAL_TOKENS,
+    ADDED_TOKENS,
     CHAT_TEMPLATE,
+    TOOL_TEMPLATE,
     TOKENIZER,
     PREPROCESSOR,
     *SENTENCE_DOCUMENTS,

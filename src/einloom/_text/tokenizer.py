@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, SupportsIndex
+from typing import Any, SupportsIndex
 
 from einloom._errors import CheckpointError, DataError, DTypeError, Error, OutOfRangeError
 
@@ -13,12 +13,21 @@ from einloom._errors import CheckpointError, DataError, DTypeError, Error, OutOf
 class Tokenizer:
     """A checkpoint's tokenizer. The two methods take the arguments of their namesakes in Transformers."""
 
-    def __init__(self, definition: str, origin: object) -> None:
+    def __init__(
+        self,
+        definition: str,
+        origin: object,
+        _adjusted: Callable[[Any], Any] | None = None,
+        _tidied: Callable[[str], str] | None = None,
+    ) -> None:
+        """`_adjusted` gives the backend to use from the one that `definition` describes. `_tidied` follows decoding."""
         import tokenizers
 
-        self._origin = origin
-        with _failing_as(CheckpointError, f"{origin} is not a valid tokenizer"):
+        self._origin, self._tidied = origin, _tidied
+        with failing_as(CheckpointError, f"{origin} is not a valid tokenizer"):
             self._backend = tokenizers.Tokenizer.from_str(definition)
+        if _adjusted is not None:
+            self._backend = _adjusted(self._backend)
         # Presets left in the file by training would cut or pad a prompt unannounced.
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -37,25 +46,9 @@ class Tokenizer:
             raise DTypeError(f"decode takes a sequence of integer token ids: {error}") from error
         if tokens and not 0 <= min(tokens) <= max(tokens) < 2**32:
             raise OutOfRangeError("decode takes token ids from 0 up to the size of the vocabulary")
-        with _failing_as(CheckpointError, f"{self._origin} cannot decode these tokens"):
-            return str(self._backend.decode(tokens, skip_special_tokens=bool(skip_special_tokens)))
-
-    def _encode_cut(self, texts: list[str], limit: int, keeps: Literal["start", "end"]) -> tuple[list[list[int]], int]:
-        """The ids of each text, at most `limit` with its special tokens, and how many texts that cut."""
-        room = limit - self._backend.num_special_tokens_to_add(False)
-        if room < 1:
-            raise CheckpointError(f"the checkpoint's maximum length, {limit}, leaves no room for text")
-        encodings = self._encodings(texts, add_special_tokens=False)
-        cut = [encoding for encoding in encodings if len(encoding) > room]
-        for encoding in cut:
-            # The second cut drops the first one's overflow, which would otherwise be post-processed piece by piece.
-            for length in (room + 1, room):
-                encoding.truncate(length, direction="right" if keeps == "start" else "left")
-        with _failing_as(CheckpointError, f"{self._origin} cannot add its special tokens"):
-            rows = [self._backend.post_process(encoding).ids for encoding in encodings]
-        if not all(rows):
-            raise DataError("this checkpoint's tokenizer gives no token for an empty text; leave such texts out")
-        return rows, len(cut)
+        with failing_as(CheckpointError, f"{self._origin} cannot decode these tokens"):
+            text = str(self._backend.decode(tokens, skip_special_tokens=bool(skip_special_tokens)))
+        return text if self._tidied is None else self._tidied(text)
 
     def _encodings(self, texts: list[str], add_special_tokens: bool) -> list[Any]:
         try:
@@ -63,12 +56,12 @@ class Tokenizer:
                 text.encode()
         except UnicodeEncodeError as error:
             raise DataError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from error
-        with _failing_as(DataError, "the checkpoint's tokenizer cannot encode this text"):
+        with failing_as(DataError, "the checkpoint's tokenizer cannot encode this text"):
             return [self._backend.encode(text, add_special_tokens=add_special_tokens) for text in texts]
 
 
 @contextmanager
-def _failing_as(kind: type[Error], what: str) -> Iterator[None]:
+def failing_as(kind: type[Error], what: str) -> Iterator[None]:
     """The library raises plain exceptions, and for some broken files a Rust panic, which is not even that."""
     try:
         yield

@@ -18,6 +18,7 @@ from einloom._formats import file_names
 from einloom._tensor.borrowing import adopt, borrowed
 from einloom._text.prompts import check_token_range
 from einloom._text.tokenizer import require_tokenizer
+from einloom._text.truncation import encode_cut
 from einloom.models._families.bert import Bert
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._pooling import pool, pooled_width
@@ -90,7 +91,7 @@ class TextEncoder(Model[Bert]):
         while group := list(islice(remaining, _TOKENIZED_AT_ONCE)):
             if wrong := [text for text in group if not isinstance(text, str)]:
                 raise DTypeError(f"embed takes strings, but one of the texts is {wrong[0]!r:.80}")
-            rows, cut = tokenizer._encode_cut(list(map(settings.prepared, group)), settings.max_length, settings.keeps)
+            rows, cut = encode_cut(tokenizer, list(map(settings.prepared, group)), settings.max_length, settings.keeps)
             for pack in _packs(rows, batch_size):
                 yield Embedded(self._embed_pack(pack), cut)
                 cut = 0

@@ -18,9 +18,6 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _LONGEST_MARK = 4
-# Bad bytes become a lone surrogate, which no valid text holds, so that their line can be named.
-_BAD_BYTES, _MARK_BAD_BYTES = "\udc80", "einloom.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, len(cast(UnicodeDecodeError, error).object)))
 
 
 def read_text(path: Path) -> str:
@@ -33,10 +30,11 @@ def read_text(path: Path) -> str:
 def decode(content: bytes, origin: object, error: type[Error] = DataError) -> str:
     """The text with "\\n" as its only line end."""
     encoding = _encoding(content)
-    text = content.decode(encoding, _MARK_BAD_BYTES)
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return _checked(text, encoding, origin, 1, error)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as failure:
+        raise error(_undecodable(failure, encoding, origin, first_line=1)) from None
+    return _checked(_with_newlines(text), origin, 1, error)
 
 
 def lines_of(file: IO[bytes], origin: object) -> Iterator[str]:
@@ -46,11 +44,15 @@ def lines_of(file: IO[bytes], origin: object) -> Iterator[str]:
         file.seek(-len(start), io.SEEK_CUR)
     else:
         start = cast(io.BufferedReader, file).peek(_LONGEST_MARK)
-    text = io.TextIOWrapper(file, _encoding(start), errors=_MARK_BAD_BYTES)
+    text = io.TextIOWrapper(file, _encoding(start))
+    number = 0
     try:
         for number, line in enumerate(text, 1):
-            if line := _checked(line, text.encoding, origin, number, DataError):
+            if line := _checked(line, origin, number, DataError):
                 yield line.removesuffix("\n")
+    except UnicodeDecodeError as failure:
+        # The wrapper decodes more bytes only once it has given out all of its whole lines.
+        raise DataError(_undecodable(failure, text.encoding, origin, first_line=number + 1)) from None
     finally:
         if not file.closed:
             text.detach()
@@ -60,12 +62,18 @@ def _encoding(start: bytes) -> str:
     return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
 
 
-def _checked(text: str, encoding: str, origin: object, first_line: int, error: type[Error]) -> str:
-    for sign, cause in (
-        (_BAD_BYTES, f"this is not {encoding.upper()} text"),
-        ("\0", "a NUL byte, as in a binary file or unmarked UTF-16"),
-    ):
-        if (position := text.find(sign)) >= 0:
-            line = first_line + text.count("\n", 0, position)
-            raise error(f"{origin}:{line}: {cause}; save the file as UTF-8")
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _undecodable(failure: UnicodeDecodeError, encoding: str, origin: object, first_line: int) -> str:
+    before = failure.object[: failure.start].decode(failure.encoding)
+    line = first_line + _with_newlines(before).count("\n")
+    return f"{origin}:{line}: this is not {encoding.upper()} text; save the file as UTF-8"
+
+
+def _checked(text: str, origin: object, first_line: int, error: type[Error]) -> str:
+    if (position := text.find("\0")) >= 0:
+        line = first_line + text.count("\n", 0, position)
+        raise error(f"{origin}:{line}: a NUL byte, as in a binary file or unmarked UTF-16; save the file as UTF-8")
     return text.removeprefix("\ufeff") if first_line == 1 else text

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 from einloom._errors import ArgumentError
 
-# None for a leaf, else (type, keys or static fields, children). Plain tuples, since jit hashes one on each call.
+# None for a leaf, else (type, detail, children). Plain tuples, since jit hashes one on each call. The detail of a
+# dataclass is its static fields, and that of a dict (keys as filled, keys in the order of the children, factory).
 TreeNode: TypeAlias = tuple[type, Any, tuple["TreeNode", ...]] | None
 
 _NONE: TreeNode = type(None), None, ()
@@ -40,7 +41,8 @@ def _fields(kind: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(f.name for f in dataclasses.fields(kind) if f.name not in static), static
 
 
-def flatten_into(tree: Any, leaves: list[Any]) -> TreeNode:
+def flatten_into(tree: Any, leaves: list[Any], statics: list[Any]) -> TreeNode:
+    """`statics` gets a tuple of each dict's keys and of each dataclass's static fields."""
     kind: type = type(tree)
     if not _is_container(kind):
         leaves.append(tree)
@@ -51,17 +53,21 @@ def flatten_into(tree: Any, leaves: list[Any]) -> TreeNode:
     if isinstance(tree, tuple | list):
         children: Any = tree
     elif isinstance(tree, Mapping):
-        detail = tuple(tree), getattr(tree, "default_factory", None)
+        keys = tuple(tree)
+        statics.append(keys)
+        order = _leaf_order(keys)
+        detail = keys, order, getattr(tree, "default_factory", None)
         kind = kind if kind in (OrderedDict, defaultdict) else dict
-        children = [tree[key] for key in _leaf_order(detail[0])]
+        children = [tree[key] for key in order]
     else:
         dynamic, static = _fields(kind)
         detail = tuple(getattr(tree, name) for name in static)
+        statics.append(detail)
         children = [getattr(tree, name) for name in dynamic]
     if not any(map(_is_container, set(map(type, children)))):
         leaves.extend(children)
         return kind, detail, (None,) * len(children)
-    return kind, detail, tuple([flatten_into(child, leaves) for child in children])
+    return kind, detail, tuple([flatten_into(child, leaves, statics) for child in children])
 
 
 def rebuild(node: TreeNode, leaves: Iterator[Any]) -> Any:
@@ -76,8 +82,8 @@ def rebuild(node: TreeNode, leaves: Iterator[Any]) -> Any:
     if issubclass(kind, tuple):
         return kind(*children)
     if issubclass(kind, dict):
-        keys, factory = node[1]
-        by_key = dict(zip(_leaf_order(keys), children))
+        keys, order, factory = node[1]
+        by_key = dict(zip(order, children))
         items = [(key, by_key[key]) for key in keys]
         return defaultdict(factory, items) if kind is defaultdict else kind(items)
     # Not through __init__, which may check or convert values that are now gradients or specs.
@@ -95,7 +101,7 @@ def count_leaves(node: TreeNode) -> int:
 def _without_order(node: TreeNode) -> Hashable:
     if node is None:
         return None
-    detail = _leaf_order(node[1][0]) if issubclass(node[0], dict) else node[1]
+    detail = node[1][1] if issubclass(node[0], dict) else node[1]
     return node[0], detail, tuple(map(_without_order, node[2]))
 
 
@@ -128,7 +134,7 @@ class Structure:
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves of a tree, dicts in the order of their sorted keys, and its structure."""
     leaves: list[Any] = []
-    return leaves, Structure(flatten_into(tree, leaves))
+    return leaves, Structure(flatten_into(tree, leaves, []))
 
 
 def unflatten(structure: Structure, leaves: Any) -> Any:

@@ -21,6 +21,7 @@ from einloom._ir.value import Value
 from einloom._storage.storage import Source, Storage
 from einloom._tensor.tensor import Tensor, wrap
 from einloom._tensor.values.operands import python_number, shape_error, to_array, weak
+from einloom._transforms.static_keys import static_key
 from einloom._transforms.tracing import (
     as_numbers,
     dynamic_bounds,
@@ -97,13 +98,6 @@ class _Specialisation(NamedTuple):
     result: TreeNode
 
 
-def _static_key(value: Any) -> Any:
-    """Tells apart what Python calls equal but programs do not: 1, 1.0 and True, or 0.0 and -0.0."""
-    if isinstance(value, tuple):
-        return type(value), tuple(map(_static_key, value))
-    return type(value), repr(value) if isinstance(value, float | np.floating) else value
-
-
 class Jitted:
     def __init__(
         self,
@@ -133,11 +127,11 @@ class Jitted:
             result = self._function(*with_arguments(tensors, static, [args[i] for i in static]), **keywords)
             return map_trees(lambda leaf: leaf_tensor(leaf, "the function's result"), result), None
         leaves: list[Any] = []
-        structure = flatten_into(traced, leaves), flatten_into(kwargs, leaves) if kwargs else None
+        statics = [args[i] for i in static] if static else []
+        structure = flatten_into(traced, leaves, statics), flatten_into(kwargs, leaves, statics) if kwargs else None
         sources, seen = self._inspect(leaves)
         device = first_device(sources) if self._follows_arguments else self._device
-        statics = static and tuple([_static_key(args[i]) for i in static])
-        key = structure, tuple([leaf.kind for leaf in seen]), statics, device
+        key = structure, tuple([leaf.kind for leaf in seen]), tuple(map(static_key, statics)), device
         try:
             program = self._programs.get(key)
         except TypeError as error:

@@ -60,3 +60,32 @@ def test_a_mismatch_names_the_shapes_the_way_out_and_the_line(f, message):
 
 def test_a_scalar_has_no_names_and_meets_anything():
     assert x.sum().names is None and (x.sum() * w).names == w.names and x.sizes == {"batch": 2, "seq": 3, "embed": 4}
+
+
+SQUARE = el.tensor([[1.0, 2.0], [3.0, 4.0]], ("a", "b"))
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "names", "joined"),
+    [
+        ("ij,ij->ij", ["ab", "ba"], 'the letter i joins the axes "a" and "b"'),
+        ("ij,jk", ["ab", "cd"], 'the letter j joins the axes "b" and "c"'),
+        ("ij,jk,jl->ikl", ["ab", "bc", "de"], 'the letter j joins the axes "b" and "d"'),
+        ("...i,...i", ["ab", "cb"], 'the ellipsis joins the axes "a" and "c"'),
+        ("ii", ["ab"], 'the letter i joins the axes "a" and "b"'),
+    ],
+)
+def test_einsum_warns_when_it_joins_two_names_and_still_goes_by_position(subscripts, names, joined):
+    operands = [SQUARE.named(*own) for own in names]
+    for einsum in (el.einsum, el.jit(el.einsum, static_argnums=0)):
+        with pytest.warns(UserWarning, match=joined) as caught:
+            result = einsum(subscripts, *operands)
+        assert [warning.filename for warning in caught] == [__file__]
+        assert_array_equal(result, np.einsum(subscripts, *map(np.asarray, operands)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_einsum_is_silent_where_names_agree_or_are_absent():
+    assert el.einsum("ij,ji->ij", SQUARE, SQUARE.T).names == ("a", "b")
+    assert el.einsum("ij,kl->ijkl", SQUARE, SQUARE).names is None
+    assert el.einsum("ij,ji->ij", SQUARE, SQUARE.unnamed()).names == ("a", "b")

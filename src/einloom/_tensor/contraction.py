@@ -6,7 +6,7 @@ import re
 from collections.abc import Hashable, Sequence
 from itertools import combinations
 
-from einloom._errors import ArgumentError
+from einloom._errors import ArgumentError, warn
 from einloom._ir.extents import Extent, largest_size
 from einloom._ir.types import distinct_names
 from einloom._ir.value import Value
@@ -78,6 +78,7 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
                 listed = ", ".join(map(show, values))
                 raise shape_error(f"einsum {subscripts!r}: {listed} disagree on {label} ({extents[label]} vs {extent})")
             extents[label] = extent if extents.get(label, 1) == 1 else extents[label]
+    _warn_of_joined_names(subscripts, terms)
     terms = [_diagonal(drop_stretched(term, extents)) for term in terms]
 
     def wanted(*used: int) -> set[Hashable]:
@@ -98,6 +99,21 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
         del terms[j]
     ordered = shapes.permute(terms[0].value, [terms[0].labels.index(label) for label in result])
     return Tensor(shapes.rename(ordered, distinct_names(map(names.get, result))))
+
+
+def _warn_of_joined_names(subscripts: str, terms: Sequence[Labelled]) -> None:
+    """Axes that were put in another order by mistake go unnoticed wherever their extents agree."""
+    first_names: dict[Hashable, str] = {}
+    for value, labels in terms:
+        for label, name in zip(labels, value.names or ()):
+            first = first_names.setdefault(label, name)
+            if first != name:
+                joiner = f"the letter {label}" if isinstance(label, str) else "the ellipsis"
+                warn(
+                    f'einsum {subscripts!r}: {joiner} joins the axes "{first}" and "{name}", since einsum goes by '
+                    "position; if that is meant, give them one name or pass the tensors .unnamed()"
+                )
+                return
 
 
 def _parse(subscripts: str, values: Sequence[Value]) -> tuple[list[Labelled], tuple[Hashable, ...]]:

@@ -86,6 +86,10 @@ class OutOfRangeError(Error, IndexError):
     """An index lies outside its axis."""
 
 
+class NotFiniteError(Error, FloatingPointError):
+    """A computation gave NaN or infinity where a number is needed."""
+
+
 class AllocationError(Error, MemoryError):
     """A tensor does not fit in memory."""
 

@@ -20,6 +20,7 @@ from einloom._transforms.jit import Jitted
 
 PREFILL_CHUNK = 512
 MAX_ROWS = 32
+NO_TOKEN = 2**31 - 1
 
 Params = dict[str, Tensor]
 
@@ -39,11 +40,19 @@ class Network(Protocol):
 @dataclass(frozen=True)
 class Prediction:
     logits: Tensor  # the next step overwrites them
-    likeliest: list[int]
+    likeliest: list[int]  # NO_TOKEN for a row whose largest logit is not finite
 
     @cached_property
     def rows(self) -> NDArray[np.float32]:
         return borrowed(self.logits)
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    """An argmax that checks the logits in the same two passes. One NaN makes the maximum NaN, which nothing equals."""
+    peak = logits.max("vocab")
+    wanted = el.where(el.isfinite(peak), peak, np.nan)
+    ids = el.arange(logits.sizes["vocab"], names=("vocab",))
+    return el.where(logits == wanted, ids, NO_TOKEN).min("vocab")
 
 
 class Stepper:
@@ -54,7 +63,7 @@ class Stepper:
             params: Params, cache: list[LayerCache], ids: Tensor, start: Tensor
         ) -> tuple[Tensor, Tensor, list[LayerCache]]:
             logits, cache = network.next_logits(params, ids, cache, start)
-            return logits, el.argmax(logits, axis="vocab"), cache
+            return logits, _likeliest(logits), cache
 
         self.cache_shape = network.cache_shape
         bounds = {"batch": MAX_ROWS, "seq": PREFILL_CHUNK, "key": self.cache_shape.context_length}

@@ -36,6 +36,7 @@ class Recompute(Call):
 
     name = "checkpoint"
     recomputed = True
+    takes_wide_cotangents = True
 
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
         results = emit(self, *operands)
@@ -45,7 +46,7 @@ class Recompute(Call):
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         with Builder() as builder:
-            pulled = iter(Transposer(self.body, operands).pull_back(cotangents))
+            pulled = iter(Transposer(self.body, operands).pull_back_wide(cotangents))
         return as_recompute(builder, [next(pulled) if isinstance(operand, Linear) else None for operand in operands])
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:

@@ -24,7 +24,7 @@ from einloom._ops.shapes import broadcast, full, map_all, move_axis, or_zeros
 from einloom._passes.backward import Separable, Transposer, opened
 from einloom._passes.batch import one_row, stacked, vectorize
 from einloom._passes.forward import push_forward
-from einloom._storage.dtypes import INT64, Array
+from einloom._storage.dtypes import INT64, Array, arithmetic
 
 T = TypeVar("T")
 
@@ -39,6 +39,10 @@ def _negated(flags: Sequence[bool]) -> list[bool]:
     return [not flag for flag in flags]
 
 
+def _wide(type_: TensorType) -> TensorType:
+    return replace(type_, dtype=arithmetic(type_.dtype))
+
+
 @dataclass(frozen=True)
 class Scan(Separable):
     """Operands: the carries, the values that every iteration sees whole, then those that it sees one row of.
@@ -48,6 +52,7 @@ class Scan(Separable):
 
     name = "scan"
     foldable = False
+    takes_wide_cotangents = True
     body: Graph
     length: Extent
     carries: int
@@ -176,23 +181,30 @@ class Scan(Separable):
         return [next(sources[flag]) for flag in linear], linear
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        """What goes from one iteration to the next is at least float32, since it may be a sum over all of them."""
         count = self.carries
         linear = [i < count or isinstance(operand, Linear) for i, operand in enumerate(operands)]
         seeded = [cotangent is not None for cotangent in cotangents[count:]]
-        (carries, wholes, rows), (_, of_wholes, _) = self._parts(types_of(self.body.inputs)), self._parts(linear)
+        carries, wholes, rows = self._parts(types_of(self.body.inputs))
+        _, of_wholes, of_rows = self._parts(linear)
+        stacks = [ew.cast(c, output.dtype) for c, output in zip(cotangents[count:], self.body.outputs[count:]) if c]
         with Builder() as builder:
-            of_carries, sums = builder.add_inputs(carries), builder.add_inputs(compress(wholes, of_wholes))
+            of_carries = builder.add_inputs(map(_wide, carries))
+            sums = builder.add_inputs(map(_wide, compress(wholes, of_wholes)))
             fixed = iter(builder.add_inputs(compress([*wholes, *rows], _negated(linear[count:]))))
             seeds = _scatter(builder.add_inputs(compress(types_of(self.body.outputs[count:]), seeded)), seeded)
             arguments = [Linear(value.type) if flag else next(fixed) for value, flag in zip(self.body.inputs, linear)]
-            pulled = Transposer(self.body, arguments).pull_back([*of_carries, *seeds])
+            pulled = Transposer(self.body, arguments).pull_back_wide([*of_carries, *seeds])
+            types = [*types_of([*of_carries, *sums]), *compress(rows, of_rows)]
+            pulled = [term and ew.cast(term, type_.dtype) for term, type_ in zip(pulled, types)]
             for i, running in enumerate(sums, count):
                 pulled[i] = ew.total([running, pulled[i]])
-            body = closed(builder, map(or_zeros, pulled, compress(types_of(self.body.inputs), linear)))
-        start = [*map(or_zeros, cotangents, carries), *[full(0, running.type) for running in sums]]
+            body = closed(builder, map(or_zeros, pulled, types))
+        start = [ew.widen(or_zeros(cotangent, carry)) for cotangent, carry in zip(cotangents, carries)]
+        start += [full(0, running.type) for running in sums]
         given = [known(operand) for operand in compress(operands, _negated(linear))]
         backward = Scan(body, self.length, len(start), of_wholes.count(False), not self.reverse)
-        return _scatter(emit(backward, *start, *given, *[c for c in cotangents[count:] if c is not None]), linear)
+        return _scatter(emit(backward, *start, *given, *stacks), linear)
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         flags = [True] * self.carries + list(mapped[self.carries :])

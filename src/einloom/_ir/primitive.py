@@ -58,6 +58,8 @@ class NotLinear(DifferentiationError):
 class Primitive:
     name: str
     foldable: ClassVar[bool] = True  # may run at compile time when its operands are constants
+    # Whether `transpose` takes float32 cotangents for 16-bit results. If not, they are rounded for it.
+    takes_wide_cotangents: ClassVar[bool] = False
 
     def infer(self, *operands: Any, **_: Any) -> TensorType | Sequence[TensorType]:
         """The result types, from the operands' types. Raises ShapeError if they do not fit."""
@@ -72,7 +74,10 @@ class Primitive:
         raise DifferentiationError(f"{self.name} has no derivative")
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
-        """Emit a cotangent for each `Linear` operand. At least one of `cotangents` is not None."""
+        """Emit a cotangent for each `Linear` operand. At least one of `cotangents` is not None.
+
+        That of a 16-bit operand may be left in float32, so that it is rounded only after it is added to the others.
+        """
         raise NotLinear
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:

@@ -14,7 +14,7 @@ from einloom._ir.extents import Extent
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ir.value import Value
-from einloom._ops.elementwise import cast, total
+from einloom._ops.elementwise import as_cotangent, cast, total
 from einloom._ops.rules import addition, known, present, require
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, FLOAT32, Array, DType
@@ -85,11 +85,10 @@ class Contract(Primitive):
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         (a, b), cotangent = operands, present(cotangents[0])
         if isinstance(a, Linear):
-            return [
-                cast(contract(cotangent, self.result, known(b), self.right, self.left, None, self.rounded), a.dtype),
-                None,
-            ]
-        return [None, cast(contract(cotangent, self.result, a, self.left, self.right, None, self.rounded), b.dtype)]
+            of_a = contract(cotangent, self.result, known(b), self.right, self.left, None, self.rounded)
+            return [as_cotangent(of_a, a.dtype), None]
+        of_b = contract(cotangent, self.result, a, self.left, self.right, None, self.rounded)
+        return [None, as_cotangent(of_b, b.dtype)]
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         left, right = ["*" * has + letters for has, letters in zip(mapped, (self.left, self.right))]

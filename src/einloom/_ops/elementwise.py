@@ -28,6 +28,8 @@ Slope: TypeAlias = Callable[..., Liftable] | None
 
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {BOOL}
+# Here the sigmoid is zero even in float64. Silu's other factor stops at it, or -inf would give NaN.
+SILU_FLOOR = -1024.0
 
 
 def lift(term: Liftable, like: TensorType) -> Value:
@@ -194,7 +196,7 @@ erf: Elementwise = Elementwise(
 sin: Elementwise = Elementwise("sin", np.sin, FLOATS, (lambda _, x: cos(x),))
 cos: Elementwise = Elementwise("cos", np.cos, FLOATS, (lambda _, x: negative(sin(x)),))
 sigmoid: Elementwise = Elementwise("sigmoid", _sigmoid, FLOATS, (lambda y, x: multiply(y, subtract(1, y)),))
-silu: Elementwise = Elementwise("silu", lambda x: x * _sigmoid(x), FLOATS, (_silu_slope,))
+silu: Elementwise = Elementwise("silu", lambda x: np.maximum(x, SILU_FLOOR) * _sigmoid(x), FLOATS, (_silu_slope,))
 
 equal = Elementwise("equal", np.equal, dtypes.ALL, result=BOOL)
 not_equal = Elementwise("not_equal", np.not_equal, dtypes.ALL, result=BOOL)
@@ -249,7 +251,7 @@ class Cast(Pointwise):
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         if self.dtype not in FLOATS or operands[0].dtype not in FLOATS:
             raise NotLinear
-        return [cast(present(cotangents[0]), operands[0].dtype)]
+        return [as_cotangent(present(cotangents[0]), operands[0].dtype)]
 
 
 @dataclass(frozen=True)
@@ -285,6 +287,11 @@ def select(condition: Value, a: Liftable, b: Liftable) -> Value:
 
 def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else emit_one(Cast(dtype), x)
+
+
+def as_cotangent(x: Value, dtype: DType) -> Value:
+    """`x` for an operand of `dtype`, without rounding it to 16 bits."""
+    return x if x.dtype == dtype else cast(x, dtypes.arithmetic(dtype))
 
 
 def widen(x: Value) -> Value:

@@ -57,6 +57,7 @@ def _within_part(indices: Value, start: int, size: Extent) -> tuple[Value, Value
 @dataclass(frozen=True)
 class Gather(LinearMap):
     name = "gather"
+    takes_wide_cotangents = True
     axis: int
 
     def infer(self, table: TensorType, indices: TensorType) -> TensorType:
@@ -67,8 +68,9 @@ class Gather(LinearMap):
         return table[_positions(self.axis, table.shape, indices)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
-        zeros = full(0, operands[0].type)
-        return [emit_one(Scatter(self.axis, add=True), zeros, known(operands[1]), present(cotangents[0])), None]
+        terms = ew.widen(present(cotangents[0]))
+        zeros = full(0, operands[0].type, terms.dtype)
+        return [emit_one(Scatter(self.axis, add=True), zeros, known(operands[1]), terms), None]
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         if mapped[0]:

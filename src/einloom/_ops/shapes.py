@@ -24,6 +24,7 @@ class Broadcast(LinearMap):
     """Adds axes. The operand's own become `axes` of the result, in order, with their extents unchanged."""
 
     name = "broadcast"
+    takes_wide_cotangents = True
     shape: Shape = field(repr=False)
     axes: tuple[int, ...]
     names: Names = field(repr=False)
@@ -60,6 +61,7 @@ class Sum(Reduce, LinearMap):
 @dataclass(frozen=True)
 class Reshape(LinearMap):
     name = "reshape"
+    takes_wide_cotangents = True
     shape: Shape = field(repr=False)
     names: Names = field(repr=False)
 
@@ -117,6 +119,7 @@ def _corresponding_axes(before: TensorType, after: TensorType) -> dict[int, int]
 @dataclass(frozen=True)
 class Permute(LinearMap):
     name = "transpose"
+    takes_wide_cotangents = True
     order: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:

@@ -12,6 +12,8 @@ Forward mode gives this graph for `y = sin(x) * x` and a tangent `t`. The right 
 
 With `u' = 1`, the gradient is `t' = s + x * c`. A value that is read twice gets a sum of cotangents. Nothing needs `y`,
 so it is not computed. Only linear primitives have a rule for transposing: a composite without one is opened first.
+
+The cotangents of a 16-bit value are summed in float32, and rounded when a rule or the caller needs them narrow.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from einloom._ir.builder import Builder, decomposition, emit, origin
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Composite, Linear, NotLinear, Operands, Primitive, Tangents
 from einloom._ir.value import Value, types_of
-from einloom._ops.elementwise import total
+from einloom._ops.elementwise import add, cast, widen
 
 
 class Separable(Primitive):
@@ -89,13 +91,17 @@ class Transposer:
 
     def pull_back(self, cotangents: Tangents) -> list[Value | None]:
         """From cotangents for the last outputs, one for each linear argument. It may be called many times."""
+        return _rounded(self.pull_back_wide(cotangents), self._linear_inputs)
+
+    def pull_back_wide(self, cotangents: Tangents) -> list[Value | None]:
+        """The same, but the cotangent of a 16-bit value may be float32, both coming and going."""
         values = dict(self._values)  # what this emits belongs to the current trace, which the next call may not share
-        sums: dict[Value, Value | None] = {}
+        sums: dict[Value, Value] = {}
 
         def accumulate(targets: Iterable[Value], terms: Tangents) -> None:
             for target, term in zip(targets, terms):
                 if term is not None and target in self._active:
-                    sums[target] = total([sums.get(target), term])
+                    sums[target] = add(widen(sums[target]), widen(term)) if target in sums else term
 
         with origin(None):
             accumulate(self._graph.outputs[len(self._graph.outputs) - len(cotangents) :], cotangents)
@@ -125,7 +131,13 @@ class Transposer:
         return [values.get(value, value) for value in wanted]
 
 
+def _rounded(cotangents: Tangents, values: Sequence[Value]) -> list[Value | None]:
+    return [cotangent and cast(cotangent, value.dtype) for cotangent, value in zip(cotangents, values)]
+
+
 def _transpose(operation: Operation, cotangents: Tangents, operands: Operands) -> Tangents:
+    if not operation.primitive.takes_wide_cotangents:
+        cotangents = _rounded(cotangents, operation.results)
     try:
         return operation.primitive.transpose(cotangents, operands)
     except NotLinear:

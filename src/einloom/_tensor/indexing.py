@@ -10,7 +10,7 @@ from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
-from einloom._ops.indexing import Gather, Scatter
+from einloom._ops.indexing import Gather, Scatter, index_axes
 from einloom._storage.dtypes import BOOL, INT64
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Axis, Operand
@@ -72,7 +72,12 @@ def scatter_add(x: Operand, indices: Operand, updates: Operand, axis: Axis = 0) 
         raise dtype_error(f"scatter_add cannot add to {table.type}; convert it to integers first")
     along = axis_of("scatter_add", table, axis)
     positions = selected_positions("scatter_add", table, index_value("scatter_add", indices), along)
-    return Tensor(emit_one(Scatter(along, add=True), table, positions, fit("scatter_add", added, positions.type)))
+    added, adding = fit("scatter_add", added, positions.type), Scatter(along, add=True)
+    may_repeat = any(positions.shape[a] != 1 for a in index_axes(along, table.rank, positions.rank))
+    if not may_repeat:
+        return Tensor(emit_one(adding, table, positions, added))
+    sums = emit_one(adding, ew.widen(table), positions, ew.widen(added))  # 16 bits would be rounded after each term
+    return Tensor(ew.cast(sums, table.dtype))
 
 
 def per_row(operation: str, x: Value, like: TensorType) -> Value:

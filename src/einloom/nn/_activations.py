@@ -38,7 +38,8 @@ def gelu(x: Operand, approximate: bool = False) -> Tensor:
         gate = ew.sigmoid(ew.multiply(cubic, 2 * math.sqrt(2 / math.pi)))
     else:
         gate = ew.multiply(ew.add(ew.erf(ew.multiply(wide, math.sqrt(0.5))), 1), 0.5)
-    return Tensor(ew.cast(ew.multiply(wide, gate), value.dtype))
+    gated = ew.scale(wide, gate)  # a closed gate gives zero even for -inf
+    return Tensor(ew.cast(gated, value.dtype))
 
 
 def dropout(x: Operand, rate: float, key: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from einloom._ops.elementwise import SILU_FLOOR
 from einloom._ops.threefry import rounds
 from einloom._storage.dtypes import ALL, BFLOAT16, BOOL, FLOAT64, FLOATS, INTEGERS, Array, DType, convert
 
@@ -102,7 +103,7 @@ FUNCTIONS: dict[str, Callable[..., Lazy]] = {
     "power": _power,
     "sign": lambda x: mx.where(x != x, x, mx.sign(x)),
     "sigmoid": _sigmoid,
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x: mx.where(x < SILU_FLOOR, SILU_FLOOR, x) * _sigmoid(x),
     "and": mx.bitwise_and,
     "or": mx.bitwise_or,
     "xor": mx.bitwise_xor,

@@ -24,6 +24,7 @@ from einloom._backends.cpu.kernels.code import (
     select,
     smaller,
 )
+from einloom._ops.elementwise import SILU_FLOOR
 from einloom._ops.threefry import rounds
 
 # (exp(r) - 1 - r) / r², for |r| <= log(2) / 2
@@ -233,7 +234,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sin": lambda x: _library("sin", x),
     "cos": lambda x: _library("cos", x),
     "sigmoid": _sigmoid,
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x: larger(SILU_FLOOR, x) * _sigmoid(x),
     "equal": Val.equals,
     "not_equal": Val.differs,
     "less": _less,

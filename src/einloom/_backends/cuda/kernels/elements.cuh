@@ -9,6 +9,7 @@ struct BFloat { unsigned short bits; };
 #define INLINE __device__ __forceinline__
 #define ALL_LANES 0xffffffffu
 #define INFINITE __int_as_float(0x7f800000)
+#define SILU_FLOOR (-1024)  // as in _ops/elementwise.py
 
 #ifdef __CUDA_ARCH__
 INLINE float from_half(unsigned short bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
@@ -110,7 +111,7 @@ INTEGER_OPERATIONS(i64, u64)
     INLINE T op_sin(T x) { return sin##F(x); }                                                                \
     INLINE T op_cos(T x) { return cos##F(x); }                                                                \
     INLINE T op_sigmoid(T x) { T decay = exp##F(-fabs##F(x)); return (x < 0 ? decay : (T)1) / (1 + decay); }  \
-    INLINE T op_silu(T x) { return x * op_sigmoid(x); }                                                       \
+    INLINE T op_silu(T x) { return (x < SILU_FLOOR ? (T)SILU_FLOOR : x) * op_sigmoid(x); }                    \
     INLINE T op_remainder(T a, T b) {                                                                         \
         T rest = fmod##F(a, b);                                                                               \
         return rest == 0 ? copysign##F((T)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;                    \

@@ -136,6 +136,11 @@ def test_the_function_sees_each_of_two_equal_values(values):
     assert values[0] == values[1] and seen == list(map(repr, values))
 
 
+def test_dicts_in_another_order_are_matched_by_key():
+    f = el.jit(lambda held: el.tensor(held.scale["a"]), static_argnums=0)
+    assert [f(WithDict(scale)).dtype for scale in ({"a": 1, "b": 2.0}, {"b": 2, "a": 1.0})] == ["int64", "float32"]
+
+
 def test_what_equality_leaves_out_needs_no_new_program():
     f, config, counting = el.jit(lambda *held: 0, static_argnums=(0, 1, 2)), Config(2), WithDict(2)
     before = el.stats().traces

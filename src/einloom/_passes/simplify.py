@@ -124,6 +124,10 @@ class _Simplifier(Builder):
             source = made[1][0]
             if dtypes.widens(source.dtype, operands[0].dtype):
                 return ew.cast(source, primitive.dtype)
+        rounds = isinstance(primitive, ew.Cast) and primitive.dtype in dtypes.HALVES
+        if rounds and (made := self._made_by(operands[0], Reshape)) and self._made_by(made[1][0], Contract):
+            # A 16-bit weight's gradient is then rounded in the product's epilogue, not in a pass of its own.
+            return emit_one(made[0], emit_one(primitive, *made[1]))
         if primitive in (ew.add, ew.multiply, ew.scale):
             for a, b in (operands, operands[::-1]):
                 if (simpler := self._commutative(primitive, a, b)) is not None:

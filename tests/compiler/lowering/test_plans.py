@@ -126,3 +126,12 @@ def test_an_optimiser_step_is_one_pass_over_a_weight():
 
 def test_a_long_argmax_stores_no_indices():
     assert el.compile(el.trace(el.argmax, el.spec("float32", (1024, 1024)))).arena_bytes < 4096
+
+
+def test_a_product_is_rounded_in_its_epilogue_even_after_a_reshape():
+    def rounded(a, b):
+        return (a @ b).reshape(4, 2, 16).astype("bfloat16")
+
+    assert len(steps(rounded, (8, 16), (16, 16))) == 1
+    operands = np.arange(128, dtype=np.float32).reshape(8, 16), np.ones((16, 16), np.float32)
+    assert np.array_equal(el.jit(rounded)(*operands), rounded(*map(el.tensor, operands)))

@@ -4,7 +4,10 @@
 import importlib as _importlib
 import typing as _typing
 
-from einloom import _launcher
+from einloom import (
+    _forking,  # noqa: F401 (a fork must wait even for the first of the imports below)
+    _launcher,
+)
 
 if _typing.TYPE_CHECKING:
     from einloom import models, nn, optim, parallel, random, tree

@@ -43,6 +43,22 @@ def test_generated_programs_and_a_loop_on_three_ranks():
     succeed(*[program] * 3)
 
 
+def test_a_forked_child_cannot_speak_for_its_rank():
+    program = script(
+        SUMS
+        + """
+    if (child := os.fork()) == 0:
+        try:
+            total(x)
+        except el.ShardingError as error:
+            os._exit("does not survive a fork" not in str(error))
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0 and total(x).item() == 10
+    """
+    )
+    succeed(program, program)
+
+
 def test_layers_and_collectives_work_in_the_script_that_threads_run():
     program = script("""
         p, weight, bias, x = el.parallel, np.arange(15.0).reshape(5, 3), np.arange(5.0), np.ones((2, 3))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
@@ -12,13 +11,14 @@ from einloom import _launcher
 from einloom._backends.cpu.device import CPU
 from einloom._backends.device import Device
 from einloom._errors import DeviceError
+from einloom._forking import RenewedLock
 from einloom._storage.storage import Storage
 
 if TYPE_CHECKING:
     from einloom._backends.accelerator import Accelerator
 
 opened: dict[str, Accelerator] = {}
-_lock = threading.Lock()
+_lock = RenewedLock()
 _UNTRIED = "not yet run on hardware"
 
 

@@ -62,6 +62,12 @@ class MpiJob(ProcessGroup):
         _launcher.end_job = self._end_job
         atexit.register(self._finish)
 
+    def _turn(self) -> threading.RLock:
+        """The lock under which a thread speaks for this rank. A forked child would take the rank's messages."""
+        if os.getpid() != self._process:
+            raise ShardingError("MPI does not survive a fork; use shards only in the process that the launcher started")
+        return self._lock
+
     def _call(self, function: Any, symbol: str, datatype: str) -> MpiCall:
         address = ctypes.cast(getattr(self._library, symbol), ctypes.c_void_p).value or 0
         objects = getattr(self._mpi, datatype), self._mpi.SUM, self._native
@@ -85,7 +91,7 @@ class MpiJob(ProcessGroup):
     def gather(self, parts: Sequence[Array], cut: Cut) -> Array:
         (own,) = parts
         whole = allocate((*own.shape[: cut.axis], sum(cut.sizes), *own.shape[cut.axis + 1 :]), own.dtype)
-        with self._lock:
+        with self._turn():
             self.agree(f"reads a split tensor, {whole.dtype}{list(whole.shape)}")
             for rank, span in enumerate(cut.spans):
                 place = slice_along(whole, cut.axis, span)
@@ -100,7 +106,7 @@ class MpiJob(ProcessGroup):
         """Each rank's text, or nothing if they are all the same."""
         own = np.frombuffer(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), INT64)
         digests = np.empty(self.count, INT64)
-        with self._lock:
+        with self._turn():
             _wait(self._python.Iallgather(own, digests))
             return self._python.allgather(text) if len(set(digests.tolist())) > 1 else []
 
@@ -114,7 +120,7 @@ class MpiJob(ProcessGroup):
         )
 
     def together(self, activity: str, work: Callable[[], T]) -> T:
-        with self._lock:
+        with self._turn():
             # Ranks that entered different programs would wait for ever, or add up unrelated numbers.
             self.agree(activity)
             try:
@@ -128,7 +134,7 @@ class MpiJob(ProcessGroup):
         return result
 
     def exchange(self, activity: str, item: T) -> list[T]:
-        with self._lock:
+        with self._turn():
             self.agree(activity)
             items: list[T] = self._python.allgather(item)
         return items

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from einloom._forking import delaying_fork
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
@@ -68,9 +69,9 @@ class Contract(Primitive):
             wide = ordered.astype(dtypes.arithmetic(self.dtype), copy=False)
             return wide.reshape([math.prod(extents[c] for c in group) for group in groups])
 
-        product = np.matmul(
-            matrices(a, self.left, batch, rows, summed), matrices(b, self.right, batch, summed, columns)
-        )
+        left, right = matrices(a, self.left, batch, rows, summed), matrices(b, self.right, batch, summed, columns)
+        with delaying_fork():  # OpenBLAS stops its threads for a fork, and hangs if they are at work
+            product = np.matmul(left, right)
         natural = batch + rows + columns
         shaped = product.astype(self.dtype, copy=False).reshape([extents[c] for c in natural])
         return shaped.transpose([natural.index(c) for c in self.result])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 from einloom._backends.device import Device, Prepared, Runnable
 from einloom._backends.registry import find_device, first_device
 from einloom._errors import ArgumentError, ShardingError
+from einloom._forking import RenewedLock
 from einloom._ir.builder import context, foreign_value
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
@@ -113,7 +113,7 @@ class Jitted:
         self._kinds: dict[_LeafKind, int] = {}
         self._seen: dict[Hashable, _Seen] = {}
         self._programs: dict[Hashable, _Specialisation] = {}
-        self._lock = threading.RLock()
+        self._lock = RenewedLock()
 
     def __call__(self, *args: Any) -> Any:
         return self.call(args, {})[0]

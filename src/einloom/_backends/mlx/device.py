@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -21,20 +20,24 @@ from einloom._control.custom import CustomOp
 from einloom._control.scan import Scan
 from einloom._counters import counters
 from einloom._errors import DeviceError, DTypeError
+from einloom._forking import RenewedLock
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.value import Value
 from einloom._ops.elementwise import CheckIndex
 from einloom._ops.indexing import Scatter
 from einloom._ops.mpi import MpiCall
-from einloom._storage.dtypes import FLOAT64, INT64, Array, DType
+from einloom._storage.dtypes import BFLOAT16, FLOAT64, INT64, Array, DType
 
 _SHAPES_KEPT = 32
-_lock = threading.RLock()
+_lock = RenewedLock()
+_process = os.getpid()
 
 
 @contextmanager
-def _using_mlx() -> Iterator[None]:
+def _using_mlx(computes: bool = True) -> Iterator[None]:
+    if computes and os.getpid() != _process:  # it would wait for ever for a thread that the child lacks
+        raise DeviceError("MLX does not survive a fork; start worker processes with the spawn method")
     try:
         with _lock:
             yield
@@ -64,7 +67,7 @@ class MlxDevice(Accelerator):
         return self.holding(uploaded, counted)
 
     def download(self, allocation: Allocation, dtype: DType, shape: tuple[int, ...]) -> Array:
-        with _using_mlx():
+        with _using_mlx(computes=dtype == BFLOAT16):  # MLX must view that as integers first
             return to_numpy(allocation.handle, dtype).reshape(shape)
 
     def copy(self, allocation: Allocation) -> Allocation:

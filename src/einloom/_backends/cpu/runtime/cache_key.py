@@ -19,6 +19,7 @@ GENERATOR_SOURCES = (
     "_compiler/lowering/kernels.py",
     "_compiler/lowering/terms.py",
     "_errors.py",
+    "_forking.py",
     "_integers.py",
     "_ir/**/*.py",
     "_ops/**/*.py",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -13,11 +12,14 @@ import llvmlite.binding as llvm
 
 from einloom._backends.cpu.target import Target
 from einloom._errors import DeviceError
+from einloom._forking import RenewedLock, await_before_fork
 
 _LIBRARIES_PER_LINKER = 64
 
-_lock = threading.RLock()
+_lock = RenewedLock()
 _library_numbers = itertools.count()
+# llvmlite holds this for each call into LLVM, also from a finaliser. LLVM's own state is whole only between calls.
+await_before_fork(llvm.ffi.lib._lock._lock)
 
 
 def llvm_version() -> str:

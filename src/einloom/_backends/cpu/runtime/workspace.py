@@ -14,6 +14,7 @@ from einloom._backends.cpu.kernels.calling import ERROR_WORDS
 from einloom._backends.cpu.kernels.scheduler import Job, TableEntry
 from einloom._backends.cpu.runtime.host_calls import HOST_FAILURE
 from einloom._backends.cpu.runtime.step_table import Sizing, StepTable
+from einloom._forking import RenewedLock
 from einloom._ops.elementwise import CheckIndex
 from einloom._storage.allocation import ALIGNMENT, address_of, aligned, allocate_region
 from einloom._storage.dtypes import INT64
@@ -31,7 +32,7 @@ class Workspace:
         self._job_address = ctypes.addressof(self._job)
         self._job[Job.TABLE], self._job[Job.STEPS] = address_of(table.entries), len(table.entries)
         self._job[Job.AWAITED] = int(table.entries[:, TableEntry.ALWAYS].any())
-        self._running = threading.Lock()
+        self._running = RenewedLock()
         self._memory = allocate_region(0, "")
         self.sizing: Sizing | None = None
         self._frame: Any = None

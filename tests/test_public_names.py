@@ -1,6 +1,6 @@
-"""Programs depend on what public_names.txt lists. Lines may be added to it, and parameters with defaults appended.
+"""Programs depend on what public_names.txt lists. It only grows: a function that gains parameters gains a line.
 
-`python -m tests.test_public_names` prints today's list.
+`python -m tests.test_public_names` adds today's new lines.
 """
 
 import dataclasses
@@ -19,6 +19,8 @@ from einloom.models._image_classifier import ImageClassifier
 from einloom.models._language_model import LanguageModel
 from einloom.models._text_encoder import TextEncoder
 from tests.support.models import tiny_folder
+
+PINNED = Path(__file__).with_name("public_names.txt")
 
 
 def returned():
@@ -94,8 +96,22 @@ def public_names():
     return [*exports("el", el), *(line for item in returned().items() for line in members(*item)), *commands()]
 
 
+def still_holds(pinned, today):
+    """It is one of today's lines, or the start of one whose further parameters have defaults."""
+    start = pinned.removesuffix(")") + ("" if pinned.endswith("()") else ", ")
+    added = [line.removeprefix(start).split(", ") for line in today if pinned.endswith(")") and line.startswith(start)]
+    return pinned in today or any(all("=" in part or part == "*" for part in parts) for parts in added)
+
+
 def test_the_public_names_and_signatures_are_the_pinned_ones():
-    assert public_names() == Path(__file__).with_name("public_names.txt").read_text(encoding="utf-8").splitlines()
+    today, pinned = public_names(), PINNED.read_text(encoding="utf-8").splitlines()
+    assert [line for line in today if line not in pinned] == []
+    assert [line for line in pinned if not still_holds(line, today)] == []
+
+
+def test_only_parameters_with_defaults_may_be_appended():
+    assert still_holds("f(x)", ["f(x, *, y=1)"]) and still_holds("f()", ["f(y=1)"])
+    assert not any(still_holds("f(x=1)", [line]) for line in ("f(x=1, *, y)", "f(x=10)", "f(y=0, x=1)", "g(x=1)"))
 
 
 def test_importing_loads_nothing_large():
@@ -107,4 +123,5 @@ def test_importing_loads_nothing_large():
 
 
 if __name__ == "__main__":
-    print(*public_names(), sep="\n")
+    lines = dict.fromkeys([*PINNED.read_text(encoding="utf-8").splitlines(), *public_names()])
+    PINNED.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

@@ -4,8 +4,8 @@ import pytest
 
 import einloom as el
 from einloom._formats.sources import open_checkpoint
-from einloom._text.stop_tokens import read_eos_ids
-from einloom._text.tokenizer_files import read_tokenizer
+from einloom._text.stop_tokens import read_stop_tokens
+from einloom._text.tokenizer_files import read_special_tokens, read_tokenizer
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
 from tests.support.tokenizers import EOS, byte_level
 
@@ -114,7 +114,7 @@ def test_an_oversized_document_is_refused_unread(tmp_path):
 def test_eos_comes_from_the_generation_config_then_the_config_then_the_tokenizer(tmp_path):
     def eos_ids():
         checkpoint = opened(tmp_path)
-        return read_eos_ids(checkpoint, read_tokenizer(checkpoint))
+        return read_stop_tokens(checkpoint, read_tokenizer(checkpoint), read_special_tokens(checkpoint)).of_text
 
     write_checkpoint(tmp_path, eos_token_id=None)
     assert eos_ids() == {EOS}

@@ -1,5 +1,6 @@
 import transformers
 
+from einloom._text.messages import Chat
 from tests.support.checkpoints import write_checkpoint
 from tests.text.test_chat_template import MESSAGES, template_of
 
@@ -22,4 +23,4 @@ def test_renders_as_transformers_does(tmp_path):
     write_checkpoint(tmp_path, template=EVERY_FEATURE)
     peer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     expected = peer.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
-    assert "[b]" in expected and template_of(tmp_path).render(MESSAGES) == expected
+    assert "[b]" in expected and template_of(tmp_path).render(Chat(MESSAGES)) == expected

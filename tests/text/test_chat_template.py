@@ -11,13 +11,14 @@ import einloom as el
 from einloom._formats.sources import open_checkpoint
 from einloom._text import sandbox
 from einloom._text.chat_template import ChatTemplate, read_chat_template
+from einloom._text.messages import Chat, read_chat
 from tests.support.checkpoints import write_checkpoint, write_json
 
 MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
 
 
 def render(source, messages=MESSAGES):
-    return ChatTemplate(source, {"bos_token": "<s>"}, "the test").render(messages)
+    return ChatTemplate(source, {"bos_token": "<s>"}, "the test").render(read_chat(messages))
 
 
 def template_of(folder):
@@ -32,10 +33,10 @@ def test_strftime_now():
 def test_where_the_template_comes_from(tmp_path):
     assert template_of(write_checkpoint(tmp_path, template=None)) is None
     write_checkpoint(tmp_path, template=[{"name": "tools", "template": "a"}, {"name": "default", "template": "b"}])
-    assert template_of(tmp_path).render(MESSAGES) == "b"
+    assert template_of(tmp_path).render(Chat(MESSAGES)) == "b"
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbffile\r\n{{ pad_token }}")
     write_json(tmp_path / "special_tokens_map.json", {"pad_token": {"content": "<pad>"}})
-    assert template_of(tmp_path).render(MESSAGES) == "file\n<pad>"
+    assert template_of(tmp_path).render(Chat(MESSAGES)) == "file\n<pad>"
 
 
 def test_raise_exception_blames_the_messages():

@@ -4,6 +4,7 @@ import pytest
 import einloom as el
 from einloom._text.chat_template import ChatTemplate
 from einloom._text.prompts import PromptEncoder
+from einloom._text.stop_tokens import StopTokens
 from einloom._text.tokenizer import Tokenizer
 from tests.support.tokenizers import BOS, byte_level, sentence_piece
 
@@ -13,7 +14,9 @@ CHAT = [{"role": "user", "content": "the"}]
 def encoder(make_tokenizer=byte_level, template=None):
     tokenizer = make_tokenizer and Tokenizer(make_tokenizer().to_str(), "the test")
     chat_template = template and ChatTemplate(template, {"bos_token": "<s>"}, "the test")
-    return PromptEncoder(tokenizer, chat_template, {"bos_token": "<s>"}, vocab_size=272, context_length=8)
+    return PromptEncoder(
+        tokenizer, chat_template, {"bos_token": "<s>"}, StopTokens(frozenset(), None), vocab_size=272, context_length=8
+    )
 
 
 @pytest.mark.parametrize("prompt", ["the", "<s>the", CHAT])

@@ -26,7 +26,7 @@ def read(tmp_path):
     def read(content, name="data.jsonl", model=None, max_length=None):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_dataset(path, (model or tiny_model())._generator, max_length)
+        return read_dataset(path, (model or tiny_model())._prompts, max_length)
 
     return read
 
@@ -43,7 +43,7 @@ def test_a_real_template_teaches_the_answer_and_its_end_after_the_prompt_that_ge
     model = smol_model()
     data = read(LINES[2], model=model)
     assert targets(data, model) == ["Hello<|im_end|>Tschüß\u2028<|im_end|>"]
-    prompt = model._generator.prompts.encode(CHAT[:4]).ids
+    prompt = model.encode_prompt(CHAT[:4])
     assert data.examples[0].ids[: len(prompt)].tolist() == prompt
 
 

@@ -15,7 +15,8 @@ import pytest
 import einloom as el
 from einloom._training.run_folder import RunFolder
 from einloom._training.step import Trainer
-from tests.support.checkpoints import random_weights, write_checkpoint
+from tests.support.chats import ASK, REPLY
+from tests.support.checkpoints import TEMPLATE, random_weights, write_checkpoint
 from tests.support.commands import refusal, run, succeed
 from tests.support.models import tiny_folder
 
@@ -173,3 +174,50 @@ def test_a_checkpoint_that_cannot_be_read_is_kept(finetune, tmp_path, content, c
     el.save(RunFolder(tmp_path / "out").checkpoint, content)
     assert cause in run(*finetune(tmp_path / "out", "--resume")).stderr
     assert el.load(RunFolder(tmp_path / "out").checkpoint) == content
+
+
+def released_run(tmp_path, name, records):
+    """The arguments that go on from step 2 of a run on these records, which commit 78639ad saved."""
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (tmp_path / "out" / "checkpoint").mkdir(parents=True)
+    shutil.copy(Path(__file__).parent / "fixtures" / f"{name}.safetensors", RunFolder(tmp_path / "out").checkpoint)
+    return (
+        "finetune",
+        tiny_folder(),
+        "--data",
+        tmp_path / "chats.jsonl",
+        "--out",
+        tmp_path / "out",
+        "--resume",
+        "--steps",
+        3,
+    )
+
+
+RELEASED_RECORDS = [
+    {"text": "Low tide.", "id": 7},
+    {"prompt": "Tide in ", "completion": "the bay"},
+    {"prompt": [ASK, REPLY, ASK], "completion": [REPLY]},
+    {"messages": [{"role": "system", "content": "Aye <3"}, *[ASK | {"content": "1 < 2?"}, REPLY] * 12]},
+]
+RELEASED_WEIGHTED = [{"messages": [ASK, REPLY | {"weight": 0}, ASK, REPLY]}]
+
+
+def test_a_released_run_on_every_kind_of_record_resumes(tmp_path):
+    succeed(*released_run(tmp_path, "training-version-1-chats", RELEASED_RECORDS))
+    assert [entry["step"] for entry in log(tmp_path / "out")] == [3]
+
+
+def test_a_released_run_that_learnt_other_labels_says_so_and_is_kept(tmp_path):
+    arguments = released_run(tmp_path, "training-version-1-weighted", RELEASED_WEIGHTED)
+    assert "other tokens or labels" in refusal(*arguments) and saved_step(tmp_path / "out") == 2
+
+
+def test_a_run_resumes_although_its_template_shows_the_time(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", template="{{ strftime_now('%S.%f') }}" + TEMPLATE)
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": [ASK, REPLY]}))
+    arguments = "finetune", folder, "--data", tmp_path / "chats.jsonl", "--out", tmp_path / "out"
+    succeed(*arguments, "--steps", 1)
+    succeed(*arguments, "--steps", 2, "--resume")
+    succeed(*arguments, "--steps", 3, "--resume")
+    assert saved_step(tmp_path / "out") == 3

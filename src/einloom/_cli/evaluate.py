@@ -13,6 +13,7 @@ import click
 from einloom._cli.datasets import load_dataset
 from einloom._cli.options import ModelLoader, debug_option, model_options
 from einloom._cli.progress import progress_bar
+from einloom._cli.terminal import note
 from einloom._integers import ceil_div
 
 if TYPE_CHECKING:
@@ -36,7 +37,12 @@ def evaluate(load_model: ModelLoader, data: Path, batch_size: int, max_length: i
     if load_model.adapter is None:
         click.echo(_score(model, dataset, batch_size))
         return
-    click.echo("before: " + _score(dataclasses.replace(load_model, adapter=None).language_model(), dataset, batch_size))
+    # The same tokens, so that the two losses can be compared.
+    base = dataclasses.replace(load_model, adapter=None).language_model()
+    if max(example.ids.max() for example in dataset.examples) < base._prompts.vocab_size:
+        click.echo("before: " + _score(base, dataset, batch_size))
+    else:
+        note("The data has tokens that the adapter adds, so the model has no loss without it.")
     click.echo("after:  " + _score(model, dataset, batch_size))
 
 

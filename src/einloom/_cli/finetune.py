@@ -6,6 +6,7 @@ import dataclasses
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -74,10 +75,13 @@ def finetune(
         resumed = job().exchange("starts a run", saved)[0]  # other hosts may not see the folder
         settings = settle(given, resumed.settings if resumed else None)
         model = load_model.language_model()
-        dataset = load_dataset(data, model, settings.max_length)
+        # Templates that show the date must show the same one to every rank, and to a run that resumes another day.
+        now = job().exchange("reads the clock", datetime.now().isoformat())[0]
+        started = resumed.sources.get("started", now) if resumed else now
+        dataset = load_dataset(data, model, settings.max_length, started)
         settings = dataclasses.replace(settings, max_length=dataset.max_length)
-        held_out = load_dataset(eval_data, model, settings.max_length) if eval_data else None
-        run = Run(model, settings, dataset, held_out, folder, resumed)
+        held_out = load_dataset(eval_data, model, settings.max_length, started) if eval_data else None
+        run = Run(model, settings, dataset, held_out, folder, resumed, started)
         try:
             _train(run)
         finally:

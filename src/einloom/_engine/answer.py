@@ -9,7 +9,7 @@ from typing import Literal
 from einloom._engine.options import Options
 from einloom._text.detokenizer import Detokenizer
 from einloom._text.prompts import Prompt
-from einloom._text.stop_strings import StopFilter
+from einloom._text.stop_strings import Stops
 from einloom._text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -40,7 +40,7 @@ class Answer:
         self.text = ""
         self.finish_reason: FinishReason | None = None if self.max_tokens else "length"
         self._eos_ids = () if options.ignore_eos else eos_ids
-        self._stops = StopFilter(options.stop)
+        self._stops = Stops(options.stop, tokenizer._special_spellings if tokenizer and options.stop else {})
         # A chat answer is a text of its own; any other continues its prompt, and so keeps a leading space.
         self._detokenizer = Detokenizer(tokenizer, () if prompt.is_chat else prompt.ids) if tokenizer else None
 
@@ -58,11 +58,9 @@ class Answer:
         if self.finish_reason and self._detokenizer:
             decoded += self._detokenizer.flush()
 
-        piece = self._stops.push(decoded)
+        piece = self._stops.push(token, decoded, is_last=self.finish_reason is not None)
         if self._stops.stopped:
             self.finish_reason = "stop"
-        elif self.finish_reason:
-            piece += self._stops.flush()
         self.text += piece
         return piece
 

@@ -47,4 +47,5 @@ class Conversation:
         messages = []
         for asked, answer in self._exchanges[first_exchange:]:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer.text}]
-        return self._generator.begin([*messages, {"role": "user", "content": question}], self._options)
+        messages.append({"role": "user", "content": question})
+        return self._generator.begin(messages, self._options, model_wrote_answers=True)

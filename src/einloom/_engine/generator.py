@@ -14,7 +14,7 @@ from einloom._engine.options import Options
 from einloom._engine.sampling import Sampler
 from einloom._engine.stepper import MAX_ROWS, Params, Stepper
 from einloom._errors import Error
-from einloom._text.prompts import PromptEncoder
+from einloom._text.prompts import Prompt, PromptEncoder
 
 # Room for an answer is reserved up to this many tokens; a longer one grows the cache.
 _ANSWER_ROOM = 128
@@ -34,15 +34,21 @@ class Generator:
     stepper: Stepper
     params: Params
     prompts: PromptEncoder
-    eos_ids: frozenset[int]
     processes: ProcessGroup
 
-    def begin(self, prompt: object, options: Options) -> Answer:
+    def encode(self, prompt: object, options: Options, model_wrote_answers: bool = False) -> Prompt:
+        return self.prompts.encode(
+            prompt, options.tools, options.template_args, options.allow_special, model_wrote_answers
+        )
+
+    def begin(self, prompt: object, options: Options, model_wrote_answers: bool = False) -> Answer:
         """Check and encode a prompt; nothing runs yet."""
         if options.stop:
             self.prompts.require_tokenizer()
-        encoded = self.prompts.encode(prompt)
-        return Answer(encoded, options, self.prompts.tokenizer, self.eos_ids, self.prompts.context_length)
+        encoded = self.encode(prompt, options, model_wrote_answers)
+        stop_tokens = self.prompts.stop_tokens
+        eos_ids = stop_tokens.of_chat if encoded.is_chat else stop_tokens.of_text
+        return Answer(encoded, options, self.prompts.tokenizer, eos_ids, self.prompts.context_length)
 
     def new_cache(self) -> KVCache:
         return KVCache(self.stepper.cache_shape)

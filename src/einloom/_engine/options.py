@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
@@ -22,6 +22,10 @@ class Options:
     seed: int | None = None
     stop: Sequence[str] = ()  # or one string; held as a tuple
     ignore_eos: bool = False
+    _: KW_ONLY
+    tools: Sequence[Mapping[str, Any]] | None = None
+    template_args: Mapping[str, Any] | None = None
+    allow_special: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", _stop_strings(self.stop))
@@ -35,6 +39,8 @@ class Options:
             self._refuse("top_p", "above 0 and at most 1")
         if self.seed is not None and not (_is_a(self.seed, Integral) and 0 <= self.seed < 2**63):
             self._refuse("seed", "an integer from 0 to 2**63 - 1")
+        if not isinstance(self.allow_special, bool):
+            self._refuse("allow_special", "True or False")
 
     def _refuse(self, name: str, expected: str) -> NoReturn:
         raise ArgumentError(f"{name} must be {expected}, not {getattr(self, name)!r}")

@@ -2,39 +2,43 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
 
 from einloom._errors import CheckpointError, DataError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._text import sandbox
+from einloom._text.messages import Chat
 from einloom._text.tokenizer_files import read_special_tokens
 
-Message = Mapping[str, Any]
-
 _MAX_CHARACTERS = 1_000_000
+_FILE_OF_TEMPLATE = {"default": file_names.CHAT_TEMPLATE, "tool_use": file_names.TOOL_TEMPLATE}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ChatTemplate:
     source: str
     special_tokens: Mapping[str, str]
     origin: object
+    tool_source: str = ""  # takes the place of `source` for a chat with tools
+    now: str | None = None  # the time that the template is told, in ISO's format, instead of the clock's
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
-        if len(self.source) > _MAX_CHARACTERS:
+    def render(self, chat: Chat, add_generation_prompt: bool = True) -> str:
+        source = self._source_for(chat)
+        if len(source) > _MAX_CHARACTERS:
             raise CheckpointError(f"the chat template in {self.origin} is over {_MAX_CHARACTERS:,} characters long")
         variables = {
             **self.special_tokens,
-            "messages": [_plain_message(message, number) for number, message in enumerate(messages)],
-            "add_generation_prompt": add_generation_prompt,
-            "tools": None,
             "documents": None,
+            **chat.template_args,
+            "messages": chat.messages,
+            "tools": chat.tools,
+            "add_generation_prompt": add_generation_prompt,
         }
-        outcome, text = sandbox.ask("render", self.source, variables)
+        outcome, text = sandbox.ask("render", source, variables, self.now)
         if outcome == "refused":
             raise DataError(text)
         if outcome == "failed":
@@ -43,35 +47,52 @@ class ChatTemplate:
             )
         return str(text)
 
+    def try_render(self, chat: Chat, add_generation_prompt: bool = True) -> str:
+        """Empty if the template fails or refuses. For made-up chats, which find out how it behaves."""
+        try:
+            return self.render(chat, add_generation_prompt)
+        except (DataError, CheckpointError):
+            return ""
+
+    def mentions(self, text: str, chat: Chat) -> bool:
+        return text in self._source_for(chat)
+
+    def reads_key(self, key: str, chat: Chat) -> bool:
+        """Whether the source has it as an attribute or in quotes, which it must to read that key of a message."""
+        return key in _keys_in(self._source_for(chat))
+
+    @property
+    def reads_the_clock(self) -> bool:
+        return "strftime_now" in self.source + self.tool_source
+
+    def _source_for(self, chat: Chat) -> str:
+        return self.tool_source if chat.tools is not None and self.tool_source else self.source
+
+
+@lru_cache(maxsize=8)
+def _keys_in(source: str) -> frozenset[str]:
+    return frozenset(re.findall(r"""(?<=\.)\w+|(?<=['"])[\w-]+(?=['"])""", source))
+
 
 def read_chat_template(checkpoint: Checkpoint) -> ChatTemplate | None:
-    """The template of chat_template.jinja, or else that of tokenizer_config.json."""
+    """The templates of the .jinja files, or else those of tokenizer_config.json."""
     if file_names.CHAT_TEMPLATE in checkpoint.documents:
         path = checkpoint.folder / file_names.CHAT_TEMPLATE
-        source = checkpoint.documents[file_names.CHAT_TEMPLATE].decode()
+        named = {name: checkpoint.documents.get(file, b"").decode() for name, file in _FILE_OF_TEMPLATE.items()}
     else:
         path = checkpoint.folder / file_names.TOKENIZER_CONFIG
         settings = checkpoint.settings(file_names.TOKENIZER_CONFIG)
-        named = settings.values.get("chat_template")
-        source = _default_of(named) if isinstance(named, list) else settings.text("chat_template", "")
-    return ChatTemplate(source, read_special_tokens(checkpoint), path) if source else None
+        listed = settings.values.get("chat_template")
+        named = _by_name(listed) if isinstance(listed, list) else {"default": settings.text("chat_template", "")}
+    if not named.get("default"):
+        return None
+    return ChatTemplate(named["default"], read_special_tokens(checkpoint), path, named.get("tool_use", ""))
 
 
-def _default_of(named_templates: list[object]) -> str:
-    for entry in named_templates:
+def _by_name(listed: list[object]) -> dict[str, str]:
+    named = {}
+    for entry in listed:
         match entry:
-            case {"name": "default", "template": str(source)}:
-                return source
-    return ""
-
-
-def _plain_message(message: object, number: int) -> Any:
-    """A copy made of JSON's types alone, which is what reaches the template."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise DataError(f'message {number} must be like {{"role": "user", "content": "Hello"}}, not {message!r:.80}')
-    if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-        raise DataError(f'message {number} needs a string as its "content", not {message.get("content")!r:.80}')
-    try:
-        return json.loads(json.dumps({key: value for key, value in message.items() if value is not None}))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise DataError(f"message {number} may hold only strings, numbers, lists and dicts: {error}") from error
+            case {"name": str(name), "template": str(source)}:
+                named[name] = source
+    return named

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice, takewhile
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from einloom._errors import DataError, OutOfRangeError
+from einloom._errors import DataError, OutOfRangeError, warn
 from einloom._tensor.tensor import Tensor
-from einloom._text.chat_template import ChatTemplate, Message
+from einloom._text.chat_template import ChatTemplate
+from einloom._text.dialects import dropped_parts, in_dialect
+from einloom._text.literal_text import LiteralText, Rendered
+from einloom._text.messages import Chat, is_message, read_chat
+from einloom._text.stop_tokens import StopTokens
 from einloom._text.tokenizer import Tokenizer, require_tokenizer
 
 _FORMS = 'a string, a list of {"role", "content"} messages or a list of integer token ids'
+_COUNTED_EXCESS = 10_000  # a prompt is tokenised this far past the context, to say how long it is
+_CHARACTERS_PER_TOKEN, _LEAST_CHAT_CHARACTERS = 64, 1_000_000
 
 
 class PromptTooLongError(DataError):
@@ -32,26 +40,37 @@ class PromptEncoder:
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
     special_tokens: Mapping[str, str]
+    stop_tokens: StopTokens
     vocab_size: int
     context_length: int
 
-    def encode(self, prompt: object) -> Prompt:
+    def encode(
+        self,
+        prompt: object,
+        tools: object = None,
+        template_args: object = None,
+        allow_special: bool = False,
+        model_wrote_answers: bool = False,
+    ) -> Prompt:
         prompt = as_lists(prompt)
-        is_chat = False
+        is_chat = isinstance(prompt, list | tuple) and bool(prompt) and is_message(prompt[0])
+        if not is_chat and (tools or template_args):
+            raise DataError("tools and template_args go to the chat template, so the prompt must be a list of messages")
         if isinstance(prompt, str):
-            ids = self.encode_text(prompt, add_special_tokens=True)
+            ids = self.encode_text(prompt, add_special_tokens=True, limit=self.context_length + _COUNTED_EXCESS)
         elif not isinstance(prompt, list | tuple):
             raise DataError(f"a prompt is {_FORMS}, not {type(prompt).__name__}")
+        elif is_chat:
+            self._check_count(prompt)
+            ids = self._encode_chat(read_chat(prompt, tools, template_args), allow_special, model_wrote_answers)
         elif all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
             ids = [int(token) for token in prompt]
-        elif isinstance(prompt[0], Mapping):
-            ids, is_chat = self._encode_chat(prompt), True
         else:
             raise DataError(f"a prompt is {_FORMS}, not {prompt!r:.80}")
 
         if not ids:
             raise DataError("the prompt is empty; give at least one token to continue from")
-        check_length(len(ids), self.context_length)
+        check_length(len(ids), self.context_length, at_least=len(ids) >= self.context_length + _COUNTED_EXCESS)
         check_token_range(min(ids), max(ids), self.vocab_size)
         return Prompt(ids, is_chat)
 
@@ -64,19 +83,74 @@ class PromptEncoder:
             raise DataError("this model has no chat template; give it plain text, or use an instruction-tuned model")
         return self.chat_template
 
-    def _encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        return self.encode_text(self.require_chat_template().render(messages), add_special_tokens=False)
+    @cached_property
+    def literal_text(self) -> LiteralText:
+        return LiteralText(self.require_tokenizer(), self.require_chat_template(), self.stop_tokens.of_chat)
 
-    def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Where the tokenizer starts texts with BOS there is exactly one, whether or not `text` spells it out."""
-        tokenizer = self.require_tokenizer()
-        ids = tokenizer.encode(text, add_special_tokens)
-        bos = tokenizer.encode(self.special_tokens.get("bos_token", ""), add_special_tokens=False)
-        if len(bos) != 1 or tokenizer.encode("")[:1] != bos:
+    def render_prompt(self, chat: Chat) -> str:
+        """One that is plainly too long is refused before the template sees it."""
+        self._check_count(chat.messages)
+        limit = max(_LEAST_CHAT_CHARACTERS, _CHARACTERS_PER_TOKEN * self.context_length)
+        if _characters([chat.messages, chat.tools, chat.template_args]) > limit:
+            raise PromptTooLongError(
+                f"the chat has over {limit:,} characters, too many for the model's context length of "
+                f"{self.context_length}; shorten it"
+            )
+        return self.require_chat_template().render(chat)
+
+    def encode_text(self, text: str, add_special_tokens: bool, limit: int | None = None) -> list[int]:
+        """The first `limit` ids."""
+        return list(islice(self.text_ids(text, add_special_tokens), limit))
+
+    def text_ids(self, text: str, add_special_tokens: bool) -> Iterator[int]:
+        return self._with_one_bos(self.require_tokenizer()._ids(text, add_special_tokens))
+
+    def encode_rendered(self, rendered: Rendered) -> list[int]:
+        if not rendered.literal:
+            return self.encode_text(rendered.text, add_special_tokens=False)
+        return list(self._with_one_bos(iter(self.literal_text.ids(rendered))))
+
+    def _encode_chat(self, given: Chat, allow_special: bool, model_wrote_answers: bool) -> list[int]:
+        template = self.require_chat_template()
+        chat = in_dialect(given, template)
+        text = self.render_prompt(chat)
+        ids = self.encode_text(text, add_special_tokens=False, limit=self.context_length + _COUNTED_EXCESS)
+        if len(ids) > self.context_length:
             return ids
-        if ids[:2] == bos * 2:
-            return ids[1:]
-        return ids if ids[:1] == bos else bos + ids
+        if dropped := dropped_parts(chat, template, text):
+            warn(f"the model's chat template leaves {' and '.join(dropped)} out of the prompt")
+        rendered = Rendered(text) if allow_special else self.literal_text.located(chat, text, model_wrote_answers)
+        return self.encode_rendered(rendered) if rendered.literal else ids
+
+    def _check_count(self, messages: Sequence[object]) -> None:
+        if len(messages) > self.context_length:
+            raise PromptTooLongError(
+                f"the chat has {len(messages):,} messages, more than the model's context length of "
+                f"{self.context_length} tokens; shorten it"
+            )
+
+    def _with_one_bos(self, ids: Iterator[int]) -> Iterator[int]:
+        """Where the tokenizer starts texts with BOS there is exactly one, whether or not the text spells it out."""
+        if self._bos is None:
+            return ids
+        start = list(islice(ids, 2))
+        spelled = len(list(takewhile(lambda token: token == self._bos, start)))
+        return chain([self._bos], start[spelled:], ids)
+
+    @cached_property
+    def _bos(self) -> int | None:
+        tokenizer = self.require_tokenizer()
+        bos = tokenizer.encode(self.special_tokens.get("bos_token", ""), add_special_tokens=False)
+        return bos[0] if len(bos) == 1 and tokenizer.encode("")[:1] == bos else None
+
+
+def _characters(value: object) -> int:
+    """In all the strings of a JSON value. Any other item counts as one."""
+    if isinstance(value, Mapping):
+        return sum(len(key) + _characters(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return 1 + sum(map(_characters, value))
+    return 1 + len(value) if isinstance(value, str) else 1
 
 
 def as_lists(prompt: object) -> Any:
@@ -91,10 +165,11 @@ def is_prompt_list(prompt: object) -> bool:
     return isinstance(as_lists(prompt[0]), str | list | tuple)
 
 
-def check_length(tokens: int, context_length: int) -> None:
+def check_length(tokens: int, context_length: int, at_least: bool = False) -> None:
     if tokens > context_length:
+        count = f"at least {tokens}" if at_least else tokens
         raise PromptTooLongError(
-            f"the prompt has {tokens} tokens, more than the model's context length of {context_length}; shorten it"
+            f"the prompt has {count} tokens, more than the model's context length of {context_length}; shorten it"
         )
 
 

@@ -60,9 +60,10 @@ def _first_match(patterns: list[str], text: str) -> int | None:
     return next((number for number, pattern in enumerate(patterns) if re.fullmatch(pattern, text)), None)
 
 
-def _render(source: str, variables: Mapping[str, Any]) -> str:
+def _render(source: str, variables: Mapping[str, Any], now: str | None) -> str:
+    time = datetime.now() if now is None else datetime.fromisoformat(now)
     pieces, length = [], 0
-    for piece in _compile(source).generate(variables):
+    for piece in _compile(source).generate({"strftime_now": lambda format: time.strftime(format), **variables}):
         pieces.append(piece)
         length += len(piece)
         if length > _MAX_OUTPUT_CHARACTERS:
@@ -86,15 +87,11 @@ def _compile(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    return environment.from_string(source, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
+    return environment.from_string(source, {"raise_exception": _raise_exception})
 
 
 def _raise_exception(message: object) -> NoReturn:
     raise _RefusalError(f"the model's chat template refuses these messages: {message}")
-
-
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)
 
 
 def _to_json(

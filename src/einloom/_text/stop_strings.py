@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+
+# A special token's id between lone surrogates, which no decoded text holds.
+_STAND_IN = re.compile("\ud800[0-9]+\ud801")
 
 
 class StopFilter:
@@ -29,3 +33,31 @@ class StopFilter:
 
     def _could_begin_stop(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)
+
+
+class Stops:
+    """Also finds stop strings that spell a special token, although such a token is never part of the text."""
+
+    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str]) -> None:
+        joined = "\0".join(stops)
+        named = {spelling: token for token, spelling in special_tokens.items() if spelling in joined} if stops else {}
+        self._stand_ins = {token: f"\ud800{token}\ud801" for token in named.values()}
+        pattern = "|".join(map(re.escape, sorted(named, key=len, reverse=True)))
+        with_tokens = [
+            re.sub(pattern, lambda found: self._stand_ins[named[found[0]]], stop)
+            for stop in stops
+            if named and re.search(pattern, stop)
+        ]
+        self._with_tokens, self._in_text = StopFilter(with_tokens), StopFilter(stops)
+
+    @property
+    def stopped(self) -> bool:
+        return self._with_tokens.stopped or self._in_text.stopped
+
+    def push(self, token: int, text: str, is_last: bool) -> str:
+        """Take a token and the text that it completes, and return what is certain to come before any stop string."""
+        passed = self._with_tokens.push(text + self._stand_ins.get(token, ""))
+        if is_last:
+            passed += self._with_tokens.flush()
+        shown = self._in_text.push(_STAND_IN.sub("", passed))
+        return shown + self._in_text.flush() if is_last or self._with_tokens.stopped else shown

@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._text.tokenizer import Tokenizer
-from einloom._text.tokenizer_files import read_special_tokens
 
 
-def read_eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozenset[int]:
-    """The ids that end an answer: the generation config's, or else the config's, or else the tokenizer's."""
+class StopTokens(NamedTuple):
+    of_text: frozenset[int]  # the generation config's, or else the config's, or else the tokenizer's EOS
+    tokenizer_eos: int | None
+
+    @property
+    def of_chat(self) -> frozenset[int]:
+        """A chat model's config often still names the end of a document, while its tokenizer names that of a turn."""
+        return self.of_text if self.tokenizer_eos is None else self.of_text | {self.tokenizer_eos}
+
+    def to_append(self, is_chat: bool) -> list[int]:
+        """The one that is to end a text which has none, if there is one."""
+        ids = self.of_chat if is_chat else self.of_text
+        return [self.tokenizer_eos] if self.tokenizer_eos is not None and self.tokenizer_eos in ids else sorted(ids)[:1]
+
+
+def read_stop_tokens(
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, special_tokens: Mapping[str, str]
+) -> StopTokens:
+    spelling = special_tokens.get("eos_token")
+    own = tokenizer._id_of(spelling) if tokenizer and spelling else None
     for name in (file_names.GENERATION_CONFIG, file_names.CONFIG):
         if ids := checkpoint.settings(name).token_ids("eos_token_id"):
-            return frozenset(ids)
-    text = read_special_tokens(checkpoint).get("eos_token")
-    ids = tokenizer.encode(text, add_special_tokens=False) if tokenizer and text else []
-    return frozenset(ids if len(ids) == 1 else ())
+            return StopTokens(frozenset(ids), own)
+    return StopTokens(frozenset(() if own is None else [own]), own)

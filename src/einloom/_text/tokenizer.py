@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, SupportsIndex
 
 from einloom._errors import CheckpointError, DataError, DTypeError, Error, OutOfRangeError
+from einloom._text.windows import WINDOW, ids_by_window
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
@@ -36,7 +41,7 @@ class Tokenizer:
         """The ids of `text`, with those that the checkpoint puts around a text (such as BOS) unless told otherwise."""
         if not isinstance(text, str):
             raise DTypeError(f"encode takes a string, not {type(text).__name__}")
-        return list(self._encodings([text], add_special_tokens)[0].ids)
+        return list(self._ids(text, add_special_tokens))
 
     def decode(self, ids: Iterable[SupportsIndex], skip_special_tokens: bool = False) -> str:
         """The text of `ids`. Models often pad their vocabulary, so an id past the tokenizer's gives no text."""
@@ -50,14 +55,57 @@ class Tokenizer:
             text = str(self._backend.decode(tokens, skip_special_tokens=bool(skip_special_tokens)))
         return text if self._tidied is None else self._tidied(text)
 
+    def _ids(self, text: str, add_special_tokens: bool) -> Iterator[int]:
+        """A long text is tokenised only as far as its ids are asked for."""
+        if len(text) <= WINDOW:
+            yield from self._encodings([text], add_special_tokens)[0].ids
+            return
+        if surrogate := _SURROGATE.search(text):
+            raise _not_unicode(surrogate.start())
+        before, after = self._frame if add_special_tokens else ([], [])
+        yield from before
+        for ids in ids_by_window(lambda start, end: self._encodings([text[start:end]], False)[0], len(text)):
+            yield from ids
+        yield from after
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids that go before and after any text."""
+        (framed,) = self._encodings(["a"], add_special_tokens=True)
+        own = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+        return (framed.ids[: own[0]], framed.ids[own[-1] + 1 :]) if own else (framed.ids, [])
+
+    @cached_property
+    def _added_tokens(self) -> dict[int, Any]:
+        """The library's record of each token that is found by its spelling, before the rest of a text is split."""
+        return dict(self._backend.get_added_tokens_decoder())
+
+    @cached_property
+    def _special_spellings(self) -> dict[int, str]:
+        return {number: token.content for number, token in self._added_tokens.items() if token.special}
+
+    def _id_of(self, spelling: str) -> int | None:
+        """None unless this is one token."""
+        if _SURROGATE.search(spelling):
+            return None
+        number: int | None = self._backend.token_to_id(spelling)
+        if number is not None:
+            return number
+        ids = self.encode(spelling, add_special_tokens=False)
+        return ids[0] if len(ids) == 1 else None
+
     def _encodings(self, texts: list[str], add_special_tokens: bool) -> list[Any]:
         try:
             for text in texts:
                 text.encode()
         except UnicodeEncodeError as error:
-            raise DataError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from error
+            raise _not_unicode(error.start) from error
         with failing_as(DataError, "the checkpoint's tokenizer cannot encode this text"):
             return [self._backend.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+
+
+def _not_unicode(position: int) -> DataError:
+    return DataError(f"the text is not valid Unicode at character {position}; give it as UTF-8")
 
 
 @contextmanager

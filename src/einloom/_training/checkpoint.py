@@ -17,7 +17,8 @@ _VERSION = 1
 @dataclass(frozen=True)
 class TrainingCheckpoint:
     settings: RunSettings
-    sources: dict[str, str]  # the precision, and a fingerprint for the model, the data and the adapter's config
+    # The precision, a fingerprint for the model, the data and the adapter's config, and the time if a template asks.
+    sources: dict[str, str]
     step: int = 0
     # None at step 0, where they follow from the rest.
     trained: Params | None = None

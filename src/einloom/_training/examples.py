@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from einloom._engine.generator import Generator
-from einloom._errors import ArgumentError, DataError, OutOfRangeError
-from einloom._text.prompts import check_token_range
-from einloom._training.records import Chat, PromptAndAnswer, Record, read_records
+from einloom._errors import ArgumentError, CheckpointError, DataError, OutOfRangeError
+from einloom._text.prompts import PromptEncoder, check_token_range
+from einloom._training.chats import ChatLabeller
+from einloom._training.labelled import LabelledIds, ids_after
+from einloom._training.records import ChatRecord, PromptAndAnswer, Text, not_used, read_records
 from einloom._training.step import IGNORED, Batch, make_batch
 
 DEFAULT_MAX_LENGTH = 1024
@@ -32,6 +33,7 @@ class Dataset:
     max_length: int
     truncated: int
     skipped: int
+    remarks: list[str]  # each once, after the first place to which it applies
 
     @property
     def targets(self) -> int:
@@ -44,26 +46,38 @@ class Dataset:
         return digest.hexdigest()
 
 
-def read_dataset(path: Path, generator: Generator, max_length: int | None) -> Dataset:
+def read_dataset(path: Path, prompts: PromptEncoder, max_length: int | None) -> Dataset:
     """All of the file is checked and tokenised here, so that nothing in it can stop a run later."""
-    context = generator.prompts.context_length
+    context = prompts.context_length
     limit = min(DEFAULT_MAX_LENGTH, context) if max_length is None else max_length
     if not 2 <= limit <= context:
         raise ArgumentError(f"--max-length must be from 2 to the model's context length of {context}, not {limit}")
-    encoder, examples = _ExampleMaker(generator, limit), []
+    prompts.require_tokenizer()
+    chats = ChatLabeller(prompts, limit)
+    examples: list[Example] = []
+    remarks: dict[str, str] = {}
     records = truncated = skipped = 0
-    for place, record in read_records(path):
+    for place, record, unused_keys in read_records(path):
+        found = [not_used(key) for key in unused_keys]
+        kept, was_cut = [], False
         try:
-            sequences = list(encoder.sequences(record))
-            for ids, _ in sequences:
-                check_token_range(min(ids, default=0), max(ids, default=0), generator.prompts.vocab_size)
-        except (DataError, OutOfRangeError) as error:
+            if isinstance(record, ChatRecord):
+                sequences = chats.sequences(record, found)
+            else:
+                sequences = _sequences(record, prompts, limit)
+            for sequence in sequences:
+                check_token_range(min(sequence.ids, default=0), max(sequence.ids, default=0), prompts.vocab_size)
+                was_cut |= sequence.goes_on or len(sequence.ids) > limit
+                if example := _cut(sequence, limit):
+                    kept.append(example)
+        except (DataError, OutOfRangeError, CheckpointError) as error:
             raise DataError(f"{place}: {error}") from error
-        kept = [example for sequence in sequences if (example := _cut(sequence, limit))]
+        for remark in found:
+            remarks.setdefault(remark, place)
         examples += kept
         records += 1
         skipped += not kept
-        truncated += bool(kept) and any(len(ids) > limit for ids, _ in sequences)
+        truncated += bool(kept) and was_cut
     if not records:
         raise DataError(f"{path} has no records")
     if not examples:
@@ -71,7 +85,7 @@ def read_dataset(path: Path, generator: Generator, max_length: int | None) -> Da
             f"{path} has nothing to predict in the first {limit} tokens of any record; "
             "each needs some text, a completion or an assistant's message, and --max-length must reach it"
         )
-    return Dataset(examples, limit, truncated, skipped)
+    return Dataset(examples, limit, truncated, skipped, [f"{place}: {remark}" for remark, place in remarks.items()])
 
 
 def batches(examples: Sequence[Example], size: int) -> Iterator[Batch]:
@@ -86,67 +100,46 @@ def batches(examples: Sequence[Example], size: int) -> Iterator[Batch]:
         yield make_batch(ids, labels)
 
 
-_Sequence = tuple[list[int], list[int]]  # ids and labels
-
-
-def _cut(sequence: _Sequence, limit: int) -> Example | None:
+def _cut(sequence: LabelledIds, limit: int) -> Example | None:
     """Up to the last target within the limit. Nothing predicts the first token."""
-    ids, labels = (np.array(part[:limit], np.int32) for part in sequence)
+    ids, labels = (np.array(part[:limit], np.int32) for part in (sequence.ids, sequence.labels))
     labels[:1] = IGNORED
     targets = np.flatnonzero(labels != IGNORED)
     return Example(ids[: targets[-1] + 1], labels[: targets[-1] + 1]) if len(targets) else None
 
 
-class _ExampleMaker:
-    def __init__(self, generator: Generator, limit: int) -> None:
-        self._prompts, self._eos_ids, self._limit = generator.prompts, generator.eos_ids, limit
-        self._tokenizer = generator.prompts.require_tokenizer()
-        own = self._tokenizer.encode(generator.prompts.special_tokens.get("eos_token", ""), add_special_tokens=False)
-        self._ending = own if len(own) == 1 and own[0] in self._eos_ids else sorted(self._eos_ids)[:1]
+def _sequences(record: Text | PromptAndAnswer, prompts: PromptEncoder, limit: int) -> Iterator[LabelledIds]:
+    """A record is tokenised only a little past the limit, which shows that it is cut."""
+    if isinstance(record, PromptAndAnswer):
+        context, answer = _prompt_and_answer(record, prompts, limit + 1)
+        answer = list(_ended(answer, prompts)) if record.completion else []
+        yield LabelledIds(context + answer, [IGNORED] * len(context) + answer)
+    elif record.text.strip():
+        ids = _ended(prompts.text_ids(record.text, add_special_tokens=True), prompts)
+        window = list(islice(ids, limit if record.whole_file else limit + 1))
+        yield LabelledIds(window, window)
+        # Windows of a whole file share a token, so that each token is predicted exactly once.
+        while record.whole_file and (more := list(islice(ids, limit - 1))):
+            window = window[-1:] + more
+            yield LabelledIds(window, window)
 
-    def sequences(self, record: Record) -> Iterator[_Sequence]:
-        if isinstance(record, Chat):
-            yield from self._chat(record)
-        elif isinstance(record, PromptAndAnswer):
-            context, answer = self._continued(record.prompt, record.prompt + record.completion, is_chat=False)
-            answer = self._ended(answer) if record.completion else []
-            yield context + answer, [IGNORED] * len(context) + answer
-        elif record.text.strip():
-            ids = self._ended(self._prompts.encode_text(record.text, add_special_tokens=True))
-            # Windows of a whole file share a token, so that each token is predicted exactly once.
-            starts = range(0, len(ids), self._limit - 1)
-            for window in [ids[start : start + self._limit] for start in starts] if record.whole_file else [ids]:
-                yield window, window
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        return ids if ids and ids[-1] in self._eos_ids else ids + self._ending
+def _prompt_and_answer(record: PromptAndAnswer, prompts: PromptEncoder, most: int) -> tuple[list[int], list[int]]:
+    context = prompts.encode_text(record.prompt, add_special_tokens=True, limit=most)
+    if len(context) == most:
+        return context, []
+    joint = prompts.encode_text(record.prompt + record.completion, add_special_tokens=True, limit=most)
+    answer = ids_after(context, joint, record.completion, prompts.require_tokenizer(), most)
+    if answer is not None:
+        return context, answer
+    # As where the tokenizer ends every text with EOS, the prompt too.
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(context, joint))))
+    return joint[:shared], joint[shared:]
 
-    def _chat(self, chat: Chat) -> Iterator[_Sequence]:
-        """One sequence, unless the template rewrites earlier turns: each answer is learnt after its real prompt."""
-        template = self._prompts.require_chat_template()
-        ids: list[int] = []
-        labels: list[int] = []
-        for number, message in enumerate(chat.messages):
-            if message["role"] != "assistant" or number < max(chat.first_learned, 1):
-                continue
-            prompt = template.render(chat.messages[:number])
-            whole = template.render(chat.messages[: number + 1], add_generation_prompt=False)
-            context, answer = self._continued(prompt, whole, is_chat=True)
-            # What follows the end of a turn, such as a line break, is the template's and not the assistant's.
-            del answer[max((i + 1 for i, token in enumerate(answer) if token in self._eos_ids), default=len(answer)) :]
-            if context[: len(ids)] != ids:
-                yield ids, labels
-                labels = []
-            ids, labels = context + answer, labels + [IGNORED] * (len(context) - len(labels)) + answer
-        yield ids, labels
 
-    def _continued(self, prompt: str, whole: str, is_chat: bool) -> tuple[list[int], list[int]]:
-        """The tokens of `whole`, in two parts. The first are those that generating from `prompt` would start with."""
-        context, joint = (self._prompts.encode_text(text, add_special_tokens=not is_chat) for text in (prompt, whole))
-        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(context, joint))))
-        if shared < len(context) and whole.startswith(prompt):
-            # One token straddles the two parts.
-            answer = self._tokenizer.encode(whole[len(prompt) :], add_special_tokens=False)
-            if self._tokenizer.decode(context + answer) == self._tokenizer.decode(joint):
-                return context, answer
-        return joint[:shared], joint[shared:]
+def _ended(ids: Iterable[int], prompts: PromptEncoder) -> Iterator[int]:
+    last = None
+    for last in ids:
+        yield last
+    if last not in prompts.stop_tokens.of_text:
+        yield from prompts.stop_tokens.to_append(is_chat=False)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from einloom._errors import DataError
 from einloom._formats.bounded_json import loads
 from einloom._formats.text_file import read_text
-from einloom._text.chat_template import Message
+from einloom._text.messages import Chat, Message, read_chat
 
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".arrow")
@@ -31,28 +32,34 @@ class PromptAndAnswer(NamedTuple):
     completion: str
 
 
-class Chat(NamedTuple):
-    messages: list[Message]
-    first_learned: int = 0  # earlier messages are only context, whoever wrote them
+class ChatRecord(NamedTuple):
+    chat: Chat
+    learnt: list[int]  # the indices of the messages to learn; the others are only context
 
 
-Record: TypeAlias = Text | PromptAndAnswer | Chat
+Record: TypeAlias = Text | PromptAndAnswer | ChatRecord
 
 
-def read_records(path: Path) -> Iterator[tuple[str, Record]]:
-    """Each record after its `file:line`. A file of plain text is one record."""
+def read_records(path: Path) -> Iterator[tuple[str, Record, list[str]]]:
+    """Each record, between its `file:line` and its unused keys. A file of plain text is one record."""
     suffix = path.suffix.lower()
     if suffix in _TABLE_SUFFIXES:
         raise DataError(f"{path} is a table; convert it to JSON Lines, each line an object with {_KINDS}")
     text = read_text(path)
     if suffix not in _RECORD_SUFFIXES and not _LOOKS_LIKE_RECORDS.match(text):
-        yield str(path), Text(text, whole_file=True)
+        yield str(path), Text(text, whole_file=True), []
         return
     for line, value in (_array_items if re.match(r"\s*\[", text) else _lines)(text, path):
         try:
-            yield f"{path}:{line}", _record(value)
+            fields = _fields(value, "a record")
+            record = _record(fields)
         except DataError as error:
             raise DataError(f"{path}:{line}: {error}") from None
+        yield f"{path}:{line}", record, [key for key, unused in fields.items() if unused not in ("", [], {})]
+
+
+def not_used(key: str) -> str:
+    return f"the key {json.dumps(key):.60} is not used"
 
 
 def _lines(text: str, path: Path) -> Iterator[tuple[int, Any]]:
@@ -96,14 +103,14 @@ def _fields(value: object, what: str) -> dict[str, Any]:
     return dict(present)
 
 
-def _record(value: object) -> Record:
-    fields = _fields(value, "a record")
+def _record(fields: dict[str, Any]) -> Record:
+    """Takes the fields that it uses out of `fields`."""
     if "messages" in fields:
-        return Chat(_messages(fields, "messages"))
+        return _chat(fields, _messages(fields, "messages"), first_learnt=0)
     if "prompt" in fields and "completion" in fields:
         if isinstance(fields["prompt"], list):
             context = _messages(fields, "prompt")
-            return Chat(context + _messages(fields, "completion"), len(context))
+            return _chat(fields, context + _messages(fields, "completion"), first_learnt=len(context))
         return PromptAndAnswer(_string(fields, "prompt"), _string(fields, "completion"))
     if "text" in fields:
         return Text(_string(fields, "text"))
@@ -111,21 +118,48 @@ def _record(value: object) -> Record:
 
 
 def _string(fields: dict[str, Any], key: str) -> str:
-    if not isinstance(value := fields[key], str):
+    if not isinstance(value := fields.pop(key), str):
         raise DataError(f'"{key}" must be a string, not {json.dumps(value):.40}')
     return value
 
 
-def _messages(fields: dict[str, Any], key: str) -> list[Message]:
-    if not isinstance(fields[key], list):
-        raise DataError(f'"{key}" must be a list of messages, not {json.dumps(fields[key]):.40}')
-    messages: list[Message] = []
-    for number, value in enumerate(fields[key], 1):
+def _messages(fields: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    if not isinstance(listed := fields.pop(key), list):
+        raise DataError(f'"{key}" must be a list of messages, not {json.dumps(listed):.40}')
+    messages = []
+    for number, value in enumerate(listed, 1):
         message = _fields(value, f"message {number}")
         role = message["role"] = str(message.get("role", "")).strip().lower()
         if role not in _ROLES:
             raise DataError(f'message {number} needs a "role" among {", ".join(_ROLES)}, not "{role:.40}"')
-        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-            raise DataError(f'message {number} needs a string as its "content"')
+        if isinstance(message.get("content"), list):
+            parts = message["content"]
+            message["content"] = [
+                _fields(part, f"message {number}") if isinstance(part, dict) else part for part in parts
+            ]
+        elif any(key.strip().lower() == "content" for key in value):
+            message.setdefault("content", None)  # null, which a missing one is not
         messages.append(message)
     return messages
+
+
+def _chat(fields: dict[str, Any], messages: list[dict[str, Any]], first_learnt: int) -> ChatRecord:
+    learnt = []
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            weight = message.pop("weight", 1)
+            if weight not in (0, 1):
+                raise DataError(f'message {index + 1} needs 0 or 1 as its "weight", not {json.dumps(weight):.40}')
+            # An opening message has no prompt.
+            if weight and index >= max(first_learnt, 1):
+                _require_an_answer(message, index + 1)
+                learnt.append(index)
+    chat = read_chat(messages, fields.pop("tools", None) or None, fields.pop("chat_template_kwargs", None), first=1)
+    return ChatRecord(replace(chat, tools=chat.tools or None), learnt)
+
+
+def _require_an_answer(message: Message, number: int) -> None:
+    if "function_call" in message:
+        raise DataError(f'message {number} has the old "function_call"; give it in "tool_calls"')
+    if message.get("content") is None and not any(message.get(key) for key in ("tool_calls", "refusal")):
+        raise DataError(f'message {number} has neither "content" nor "tool_calls", so it would be learnt as silence')

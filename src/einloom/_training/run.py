@@ -26,6 +26,10 @@ from einloom.optim._optimizers import Schedule
 
 _WARMUP_SHARE = 0.05
 _CLIP_NORM = 1.0
+_WHY_OTHER_DATA = (
+    ": it gives other tokens or labels, because the file, the tokenizer or the chat template has changed, "
+    "or because this version of einloom corrects what an earlier one learnt from it"
+)
 
 
 class DivergedError(Error):
@@ -41,6 +45,7 @@ class Run:
         held_out: Dataset | None,
         folder: RunFolder,  # which only the leading rank touches
         resumed: TrainingCheckpoint | None,
+        started: str,  # the time that the chat template was told
     ) -> None:
         self._settings, self._data, self._held_out, self._folder = settings, data, held_out, folder
         self._sources = {
@@ -57,6 +62,8 @@ class Run:
         self.step = self._saved_step = resumed.step if resumed else 0
         if resumed:
             self._check_same_run(resumed)
+        if (template := model._prompts.chat_template) and template.reads_the_clock:
+            self._sources["started"] = started
 
         self._rate = _schedule(settings.lr, self.total)
         optimizer = el.optim.adamw(self._rate, weight_decay=0, clip_norm=_CLIP_NORM)
@@ -146,8 +153,9 @@ class Run:
     def _check_same_run(self, resumed: TrainingCheckpoint) -> None:
         for name, fingerprint in self._sources.items():
             if ({"precision": "float32"} | resumed.sources).get(name) != fingerprint:
+                why = _WHY_OTHER_DATA if name == "data" else ""
                 raise CheckpointError(
-                    f"the {name} is not the one that the run in {self._folder.path} started with; "
+                    f"the {name} is not the one that the run in {self._folder.path} started with{why}; "
                     "give the same again, or start a new run with another --out"
                 )
         if self.step > self.total:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -18,7 +19,7 @@ from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._text.chat_template import read_chat_template
 from einloom._text.prompts import PromptEncoder, as_lists, is_prompt_list
-from einloom._text.stop_tokens import read_eos_ids
+from einloom._text.stop_tokens import read_stop_tokens
 from einloom._text.tokenizer_files import read_special_tokens
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._model import MAX_BATCH, Model
@@ -41,10 +42,10 @@ class LanguageModel(Model[Decoder]):
     ) -> None:
         super().__init__(checkpoint, architecture, processes, quantize, device)
         template, special = read_chat_template(checkpoint), read_special_tokens(checkpoint)
+        stop_tokens = read_stop_tokens(checkpoint, self._tokenizer, special)
         self._prompts = PromptEncoder(
-            self._tokenizer, template, special, architecture.vocab, architecture.context_length
+            self._tokenizer, template, special, stop_tokens, architecture.vocab, architecture.context_length
         )
-        self._eos_ids = read_eos_ids(checkpoint, self._tokenizer)
 
     def _compile(self) -> None:
         decoder = self._architecture
@@ -56,7 +57,7 @@ class LanguageModel(Model[Decoder]):
 
     @property
     def _generator(self) -> Generator:
-        return Generator(self._stepper, self._running_params, self._prompts, self._eos_ids, self._processes)
+        return Generator(self._stepper, self._running_params, self._prompts, self._processes)
 
     def logits(self, ids: Tensor | ArrayLike) -> Tensor:
         """From integer ids [batch, seq] to float32 logits [batch, seq, vocab], compiled."""
@@ -74,6 +75,19 @@ class LanguageModel(Model[Decoder]):
         named = named_ids(ids, self._architecture)
         targets = named_labels(labels, named, self._architecture)
         return self._architecture.loss(self._traceable(params), named, targets)
+
+    def encode_prompt(
+        self,
+        prompt: OnePrompt,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        allow_special: bool = False,
+    ) -> list[int]:
+        """The token ids that `generate` would run for this prompt."""
+        if is_prompt_list(as_lists(prompt)):
+            raise DataError("encode_prompt takes one prompt; call it for each of a list")
+        options = Options(tools=tools, template_args=template_args, allow_special=allow_special)
+        return self._generator.encode(prompt, options).ids
 
     @takes_fields_of(Options)
     def generate(self, prompt: OnePrompt | Sequence[OnePrompt], options: Options) -> Completion | list[Completion]:

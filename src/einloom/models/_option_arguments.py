@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Protocol, overload
 
 from einloom._engine.answer import Completion
 from einloom._engine.options import Options
-from einloom._text.chat_template import Message
+from einloom._text.messages import Message
 
 OnePrompt = str | Sequence[Message] | Sequence[int]
 P = ParamSpec("P")

@@ -1,0 +1,127 @@
+"""Templates disagree on the form of a message. Made-up chats find the one that a template takes, and what it drops."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+from einloom._errors import DataError
+from einloom._text.chat_template import ChatTemplate
+from einloom._text.messages import Chat, Message, calls_of, text_of, with_functions
+
+# A word that no template writes. Mistral's want a call's id to have nine characters.
+PROBE = "qzprobezq"
+_QUESTION = {"role": "user", "content": "Hi"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": []}
+_TOOL = {"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}}
+_ARGUMENTS = {"key": PROBE}
+# The ways to say that a call comes with no text, Transformers' own first.
+_NO_CONTENT: tuple[Message, ...] = ({}, {"content": None}, {"content": ""})
+_NULL = re.compile("None|null")
+DROPPED_TOOLS = "the tools"
+
+
+def in_dialect(chat: Chat, template: ChatTemplate) -> Chat:
+    """The same chat, in the form in which the template shows the most of it."""
+    dialect = _dialect(template, chat.tools is not None, json.dumps(chat.template_args))
+    return chat.with_messages(*map(dialect.translated, chat.messages))
+
+
+class _Dialect:
+    """Each question is put to the template only when a message raises it."""
+
+    def __init__(self, template: ChatTemplate, setting: Chat) -> None:
+        self._template, self._setting = template, setting
+
+    def translated(self, message: Message) -> Message:
+        if isinstance(message.get("content"), list) and self._takes_strings:
+            message = {**message, "content": text_of(message)}
+        if message["role"] == "developer" and not self._knows_developer:
+            message = {**message, "role": "system"}
+        if not calls_of(message):
+            return message
+        no_content, arguments_as_text = self._form_of_calls
+        if "content" not in message or (not message["content"] and no_content == {"content": None}):
+            message = {**message, **no_content}
+        functions = [self._function(call["function"], arguments_as_text) for call in calls_of(message)]
+        return with_functions(message, functions)
+
+    def _function(self, function: Mapping[str, Any], arguments_as_text: bool) -> Mapping[str, Any]:
+        arguments = function["arguments"]
+        if isinstance(arguments, dict):
+            return (
+                {**function, "arguments": json.dumps(arguments, ensure_ascii=False)} if arguments_as_text else function
+            )
+        if not self._shows_call(self._form_of_calls[0], arguments_as_text=True):
+            raise DataError(
+                f"the arguments of a call of {function['name']!r:.40} are not a JSON object: {arguments!r:.80}"
+            )
+        return function
+
+    @cached_property
+    def _takes_strings(self) -> bool:
+        return PROBE in self._rendered({"role": "user", "content": PROBE})
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        return PROBE in self._rendered({"role": "developer", "content": PROBE}, _QUESTION)
+
+    @cached_property
+    def _form_of_calls(self) -> tuple[Message, bool]:
+        """What stands for no content, and whether the arguments must be JSON text."""
+        forms = [(no_content, as_text) for as_text in (False, True) for no_content in _NO_CONTENT]
+        return next((form for form in forms if self._shows_call(*form)), ({"content": ""}, False))
+
+    def _shows_call(self, no_content: Message, arguments_as_text: bool) -> bool:
+        function = {"name": "look", "arguments": json.dumps(_ARGUMENTS) if arguments_as_text else _ARGUMENTS}
+        call = {"role": "assistant", "tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
+        text = self._rendered(_QUESTION, {**call, **no_content})
+        is_mangled = f'\\"{PROBE}' in text if arguments_as_text else repr(_ARGUMENTS) in text
+        spells_null = len(_NULL.findall(text)) > len(_NULL.findall(self._rendered(_QUESTION)))
+        return PROBE in text and not (is_mangled or (spells_null and no_content != {"content": ""}))
+
+    def _rendered(self, *messages: Message) -> str:
+        return self._template.try_render(self._setting.with_messages(*messages), add_generation_prompt=False)
+
+
+@lru_cache(maxsize=32)
+def _dialect(template: ChatTemplate, has_tools: bool, template_args: str) -> _Dialect:
+    return _Dialect(template, Chat([], [_TOOL] if has_tools else None, json.loads(template_args)))
+
+
+def dropped_parts(chat: Chat, template: ChatTemplate, prompt: str) -> list[str]:
+    """What of the chat its `prompt` leaves out, such as "the tools". A template may also just reword a text, so
+    whatever is not there as it was given is tagged and rendered again.
+    """
+    tags: dict[str, str] = {}
+
+    def tagged(text: str, what: str) -> str:
+        tag = f"{PROBE}{len(tags)}x"
+        tags[tag] = what
+        return text + tag
+
+    def tagged_name(function: Mapping[str, Any], what: str) -> Mapping[str, Any]:
+        return (
+            {**function, "name": tagged(function["name"], what)} if isinstance(function.get("name"), str) else function
+        )
+
+    def tagged_messages() -> Iterator[Message]:
+        for message in chat.messages:
+            content = message.get("content")
+            if message["role"] != "assistant" and isinstance(content, str) and content.strip() not in prompt:
+                message = {**message, "content": tagged(content, f"a {message['role']:.20} message")}
+            yield with_functions(message, [tagged_name(call["function"], "a tool call") for call in calls_of(message)])
+
+    def tagged_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+        if isinstance(tool.get("function"), dict):
+            return {**tool, "function": tagged_name(tool["function"], DROPPED_TOOLS)}
+        return tagged_name(tool, DROPPED_TOOLS)
+
+    probe = replace(chat, messages=list(tagged_messages()), tools=chat.tools and list(map(tagged_tool, chat.tools)))
+    text = template.try_render(probe) if tags else ""
+    shown = set(re.findall(rf"{PROBE}\d+x", text.lower()))
+    return sorted({what for tag, what in tags.items() if tag not in shown}) if text else []

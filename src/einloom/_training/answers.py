@@ -1,0 +1,225 @@
+"""What a model has to write after its prompt in order to give a message, up to the token that stops it.
+
+That is mostly what the template adds when the message is appended. But a template shows an answer as history, which
+may lack the reasoning, the prompt's last words or the stop token, and may come after earlier text that has moved.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from einloom._errors import CheckpointError, DataError
+from einloom._text.chat_template import ChatTemplate
+from einloom._text.dialects import PROBE
+from einloom._text.messages import (
+    REASONING_KEYS,
+    Chat,
+    Message,
+    calls_of,
+    reasoning_of,
+    text_of,
+    with_functions,
+    with_reasoning,
+)
+from einloom._training.alignment import Alignment, align
+
+_THINK, _END_THINK = "<think>", "</think>"
+_OPEN_REASONING = re.compile(rf"{_THINK}(\s*)\Z")
+_EMPTY_REASONING = re.compile(rf"\A\s*({_THINK})?\s*{_END_THINK}")
+_END_OF_HISTORY = "qzhistoryzq"
+_MESSAGES_TAGGED = 4  # how far back to look for a message that the template shows
+
+
+class Written(NamedTuple):
+    text: str
+    stop: int | None  # the token that follows the text, if the template has one
+
+
+def written_answer(
+    template: ChatTemplate, history: Chat, prompt: str, message: Message, stops: Mapping[str, int]
+) -> Written:
+    """`prompt` is that of `history`, and `stops` has each stop token under its spelling."""
+    turn = _Turn(template, history, prompt, message)
+    continuation = turn.continuation()
+    written = _up_to_stop(continuation, stops)
+    if written.stop is None:
+        ending = turn.ending(stops)
+        return Written(continuation.rstrip() if ending.stop is None else continuation + ending.text, ending.stop)
+    spelling = next(spelling for spelling, token in stops.items() if token == written.stop)
+    is_in_the_text = spelling in text_of(message).rstrip().removesuffix(spelling)
+    if is_in_the_text or turn.missing_from(written.text + spelling):
+        raise DataError(
+            f"the stop token {spelling!r} comes before the answer's end, so the model could never finish it"
+        )
+    return written
+
+
+def _up_to_stop(text: str, stops: Mapping[str, int]) -> Written:
+    found = [(text.find(spelling), token) for spelling, token in stops.items() if spelling in text]
+    position, token = min(found, default=(len(text), None))
+    return Written(text[:position], token)
+
+
+class _Turn:
+    def __init__(self, template: ChatTemplate, history: Chat, prompt: str, message: Message) -> None:
+        self._template, self._history, self._prompt, self._message = template, history, prompt, message
+        self._opened = _OPEN_REASONING.search(prompt[-100:])
+        self._closed = prompt.rstrip().endswith(_END_THINK)
+        self._has_tags = bool(self._opened) or template.mentions(_END_THINK, history)
+
+        # Reasoning is in a field of its own, or in tags at the start of the text.
+        self._text, self._tagged_reasoning = text_of(message), ""
+        self._reasoning = reasoning_of(message) if reads_reasoning(template, history) else ""
+        if self._has_tags and not self._reasoning and _END_THINK in self._text:
+            reasoning, _, text = self._text.rpartition(_END_THINK)
+            self._reasoning, self._text = reasoning.strip().removeprefix(_THINK), text.lstrip()
+            self._tagged_reasoning = text_of(message).removesuffix(self._text)
+        self._bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        if self._tagged_reasoning:
+            self._bare["content"] = self._text
+
+    def continuation(self) -> str:
+        """The message as the template writes it after the prompt, in the first of these ways that has all of it."""
+        try:
+            as_given: Alignment | Exception = self._after_prompt(self._message)
+        except (DataError, CheckpointError) as error:
+            as_given = error
+        if isinstance(as_given, Alignment) and as_given.is_whole and self._is_faithful(as_given.rest):
+            return as_given.rest
+        for text in self._other_ways(as_given):
+            if self._is_faithful(text):
+                return text
+        if isinstance(as_given, Exception):
+            raise as_given
+        raise DataError(self._why_not(as_given))
+
+    def _other_ways(self, as_given: Alignment | Exception) -> Iterator[str]:
+        # Where the prompt opens the reasoning, the template knows how to close it, also if there is none.
+        reasoning = self._reasoning.strip() or PROBE
+        in_field = self._try_after_prompt(with_reasoning(self._bare, reasoning))
+        if in_field and (in_field.is_whole or in_field.rest.lstrip().startswith(reasoning)):
+            yield in_field.rest.replace(PROBE, "")
+        if isinstance(as_given, Alignment) and not self._opened and self._follows_header(as_given):
+            yield as_given.rest
+        if (self._opened or (self._has_tags and self._reasoning)) and not self._closed:
+            bare = self._try_after_prompt(self._bare)
+            if bare and self._follows_header(bare):
+                yield self._reasoning_in_tags() + _EMPTY_REASONING.sub("", bare.rest).lstrip()
+
+    def _reasoning_in_tags(self) -> str:
+        """But for what the prompt has of it. If it puts the tag on a line of its own, the closing one is too."""
+        space = self._opened[1] if self._opened else ""
+        if self._tagged_reasoning:
+            after_tag = self._tagged_reasoning.lstrip().removeprefix(_THINK).removeprefix(space)
+        else:
+            after_tag = f"{self._reasoning}{space}{_END_THINK}{space}{space}"
+        return after_tag if self._opened else _THINK + after_tag
+
+    def _after_prompt(self, message: Message) -> Alignment:
+        history = list(self._history.messages)
+        whole = self._render([*history, message], add_generation_prompt=False)
+        if whole.startswith(self._prompt):
+            return Alignment(whole[len(self._prompt) :], "")
+        # Earlier text may have moved, so compare only what follows the last of it.
+        for index in range(len(history) - 1, -1, -1)[:_MESSAGES_TAGGED]:
+            tagged = history.copy()
+            tagged[index] = {**history[index], "content": text_of(history[index]) + _END_OF_HISTORY}
+            texts = self._render(tagged, True), self._render([*tagged, message], False)
+            of_prompt, of_whole = (re.split(_END_OF_HISTORY, text, flags=re.IGNORECASE) for text in texts)
+            if len(of_prompt) > 1 and len(of_whole) > 1:
+                return align(of_prompt[-1], of_whole[-1], lambda rest: self.missing_from(rest) in (None, "reasoning"))
+        raise DataError("the chat template drops the messages before the answer, so its start cannot be found")
+
+    def _try_after_prompt(self, message: Message) -> Alignment | None:
+        try:
+            return self._after_prompt(message)
+        except (DataError, CheckpointError):
+            return None
+
+    def _follows_header(self, found: Alignment) -> bool:
+        """Whether the prompt has only more than the answer's own opening, rather than another one."""
+        if found.is_whole or (self._text.strip() and found.rest.lstrip().startswith(self._text.strip())):
+            return True
+        history = self._template.try_render(self._history, add_generation_prompt=False)
+        header = self._prompt.removeprefix(history)
+        return header.strip() != found.unmatched.strip() or header.strip().startswith(_THINK)
+
+    def _is_faithful(self, text: str) -> bool:
+        reasons_twice = (text.count(_END_THINK) + self._closed) > max(1, text_of(self._message).count(_END_THINK))
+        opens_twice = bool(self._opened) and text.lstrip().startswith(_THINK)
+        return not (self.missing_from(text) or (self._has_tags and (reasons_twice or opens_twice)))
+
+    def missing_from(self, text: str) -> str | None:
+        calls = [call["function"] for call in calls_of(self._message)]
+        names = " ".join(call["name"] for call in calls)
+        if not _shows(text, names):
+            return "tool calls"
+        if not all(_shows(text, part) for call in calls for part in _strings(call["arguments"])):
+            return "tool call's arguments"
+        if not _shows(text, self._text):
+            return "text beside its tool calls" if calls else "text"
+        # With what follows it, since the answer may repeat all its words.
+        has_reasoning = not self._reasoning or _shows(text, f"{self._reasoning} {self._text.strip() or names}")
+        return None if has_reasoning else "reasoning"
+
+    def _why_not(self, as_given: Alignment) -> str:
+        missing = self.missing_from(as_given.rest)
+        if self._reasoning and missing in (None, "reasoning"):
+            return (
+                "the chat template has no place for the answer's reasoning after its prompt; leave it out, or switch "
+                'it on in the record, as with "chat_template_kwargs": {"enable_thinking": true}'
+            )
+        if missing:
+            return f"the chat template drops the answer's {missing}, which so could not be learnt"
+        return f"the chat template ends its prompt with {as_given.unmatched!r:.60}, but opens an answer otherwise"
+
+    def ending(self, stops: Mapping[str, int]) -> Written:
+        """What the template adds to an answer once another message follows it, which may hold the stop token."""
+        answer: Message = {**self._message, "content": PROBE}
+        following = {"role": "user", "content": _END_OF_HISTORY}
+        if calls := calls_of(self._message):
+            answer = with_functions(self._message, [{**call["function"], "name": PROBE} for call in calls])
+            following |= {"role": "tool", "name": _END_OF_HISTORY, "tool_call_id": calls[-1].get("id", "")}
+        messages = [*self._history.messages, answer]
+        alone = self._template.try_render(self._history.with_messages(*messages), False)
+        followed = self._template.try_render(self._history.with_messages(*messages, following), False)
+        if PROBE not in alone or _END_OF_HISTORY not in followed:
+            return Written("", None)
+        after_answer = followed.partition(_END_OF_HISTORY)[0].split(PROBE, alone.count(PROBE))[-1]
+        between = _up_to_stop(after_answer, stops)
+        added = align(alone.rpartition(PROBE)[2], between.text)
+        return Written(added.rest if added.is_whole else "", between.stop)
+
+    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        return self._template.render(self._history.with_messages(*messages), add_generation_prompt)
+
+
+def reads_reasoning(template: ChatTemplate, chat: Chat) -> bool:
+    has_tags = any(template.mentions(tag, chat) for tag in (_THINK, _END_THINK))
+    return has_tags or any(template.reads_key(key, chat) for key in REASONING_KEYS)
+
+
+def _shows(text: str, part: str) -> bool:
+    """Whether all the words of `part` are in the text, in order. Between them, a template may trim and escape."""
+    if part.strip() in text:
+        return True
+    lowered, position = text.casefold(), 0
+    for word in re.findall(r"\w+", part) or part.split():
+        forms = (word.casefold(), json.dumps(word)[1:-1].casefold())
+        found = [(start, len(form)) for form in forms if (start := lowered.find(form, position)) >= 0]
+        if not found:
+            return False
+        position = sum(min(found))
+    return True
+
+
+def _strings(value: object) -> Iterator[str]:
+    """The keys and strings of a JSON value. Templates differ in how they spell the rest."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings(item)

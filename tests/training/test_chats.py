@@ -53,6 +53,7 @@ def learnt(read):
         ("<a>", THINKING, "<think>New moon.</think>Low.<end>"),
         ("<a><think></think>", REPLY, "Low.<end>"),
         ("<a>Answer:", REPLY, "Low.<end>"),
+        ("<a>Lo", REPLY, "w.<end>"),
     ],
 )
 def test_an_answer_goes_on_from_its_prompt_whatever_the_history_keeps(learnt, opening, answer, expected):

@@ -1,11 +1,10 @@
-"""Templates disagree on the form of a message. Made-up chats find the one that a template takes, and what it drops."""
+"""Templates disagree on the form of a message. Made-up chats find the one that a template takes."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -22,7 +21,6 @@ _ARGUMENTS = {"key": PROBE}
 # The ways to say that a call comes with no text, Transformers' own first.
 _NO_CONTENT: tuple[Message, ...] = ({}, {"content": None}, {"content": ""})
 _NULL = re.compile("None|null")
-DROPPED_TOOLS = "the tools"
 
 
 def in_dialect(chat: Chat, template: ChatTemplate) -> Chat:
@@ -91,37 +89,3 @@ class _Dialect:
 @lru_cache(maxsize=32)
 def _dialect(template: ChatTemplate, has_tools: bool, template_args: str) -> _Dialect:
     return _Dialect(template, Chat([], [_TOOL] if has_tools else None, json.loads(template_args)))
-
-
-def dropped_parts(chat: Chat, template: ChatTemplate, prompt: str) -> list[str]:
-    """What of the chat its `prompt` leaves out, such as "the tools". A template may also just reword a text, so
-    whatever is not there as it was given is tagged and rendered again.
-    """
-    tags: dict[str, str] = {}
-
-    def tagged(text: str, what: str) -> str:
-        tag = f"{PROBE}{len(tags)}x"
-        tags[tag] = what
-        return text + tag
-
-    def tagged_name(function: Mapping[str, Any], what: str) -> Mapping[str, Any]:
-        return (
-            {**function, "name": tagged(function["name"], what)} if isinstance(function.get("name"), str) else function
-        )
-
-    def tagged_messages() -> Iterator[Message]:
-        for message in chat.messages:
-            content = message.get("content")
-            if message["role"] != "assistant" and isinstance(content, str) and content.strip() not in prompt:
-                message = {**message, "content": tagged(content, f"a {message['role']:.20} message")}
-            yield with_functions(message, [tagged_name(call["function"], "a tool call") for call in calls_of(message)])
-
-    def tagged_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-        if isinstance(tool.get("function"), dict):
-            return {**tool, "function": tagged_name(tool["function"], DROPPED_TOOLS)}
-        return tagged_name(tool, DROPPED_TOOLS)
-
-    probe = replace(chat, messages=list(tagged_messages()), tools=chat.tools and list(map(tagged_tool, chat.tools)))
-    text = template.try_render(probe) if tags else ""
-    shown = set(re.findall(rf"{PROBE}\d+x", text.lower()))
-    return sorted({what for tag, what in tags.items() if tag not in shown}) if text else []

@@ -14,7 +14,8 @@ import numpy as np
 from einloom._errors import DataError, OutOfRangeError, warn
 from einloom._tensor.tensor import Tensor
 from einloom._text.chat_template import ChatTemplate
-from einloom._text.dialects import dropped_parts, in_dialect
+from einloom._text.dialects import in_dialect
+from einloom._text.dropped import dropped_parts
 from einloom._text.literal_text import LiteralText, Rendered
 from einloom._text.messages import Chat, is_message, read_chat
 from einloom._text.stop_tokens import StopTokens

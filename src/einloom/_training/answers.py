@@ -26,10 +26,11 @@ from einloom._text.messages import (
 )
 from einloom._training.alignment import Alignment, align
 
-_THINK, _END_THINK = "<think>", "</think>"
+_THINK, END_THINK = "<think>", "</think>"
 _OPEN_REASONING = re.compile(rf"{_THINK}(\s*)\Z")
-_EMPTY_REASONING = re.compile(rf"\A\s*({_THINK})?\s*{_END_THINK}")
+_EMPTY_REASONING = re.compile(rf"\A\s*({_THINK})?\s*{END_THINK}")
 _END_OF_HISTORY = "qzhistoryzq"
+_LONGEST_PREFILL = 100  # characters
 _MESSAGES_TAGGED = 4  # how far back to look for a message that the template shows
 
 
@@ -66,20 +67,22 @@ def _up_to_stop(text: str, stops: Mapping[str, int]) -> Written:
 class _Turn:
     def __init__(self, template: ChatTemplate, history: Chat, prompt: str, message: Message) -> None:
         self._template, self._history, self._prompt, self._message = template, history, prompt, message
-        self._opened = _OPEN_REASONING.search(prompt[-100:])
-        self._closed = prompt.rstrip().endswith(_END_THINK)
-        self._has_tags = bool(self._opened) or template.mentions(_END_THINK, history)
+        self._opened = _OPEN_REASONING.search(prompt[-_LONGEST_PREFILL:])
+        self._closed = prompt.rstrip().endswith(END_THINK)
+        self._has_tags = bool(self._opened) or template.mentions(END_THINK, history)
 
         # Reasoning is in a field of its own, or in tags at the start of the text.
         self._text, self._tagged_reasoning = text_of(message), ""
         self._reasoning = reasoning_of(message) if reads_reasoning(template, history) else ""
-        if self._has_tags and not self._reasoning and _END_THINK in self._text:
-            reasoning, _, text = self._text.rpartition(_END_THINK)
+        if self._has_tags and not self._reasoning and END_THINK in self._text:
+            reasoning, _, text = self._text.rpartition(END_THINK)
             self._reasoning, self._text = reasoning.strip().removeprefix(_THINK), text.lstrip()
             self._tagged_reasoning = text_of(message).removesuffix(self._text)
         self._bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
         if self._tagged_reasoning:
             self._bare["content"] = self._text
+        starts = (self._text[:length] for length in range(_LONGEST_PREFILL, 0, -1))
+        self._prefill = next((start for start in starts if prompt.endswith(start)), "")  # what the prompt has of it
 
     def continuation(self) -> str:
         """The message as the template writes it after the prompt, in the first of these ways that has all of it."""
@@ -115,7 +118,7 @@ class _Turn:
         if self._tagged_reasoning:
             after_tag = self._tagged_reasoning.lstrip().removeprefix(_THINK).removeprefix(space)
         else:
-            after_tag = f"{self._reasoning}{space}{_END_THINK}{space}{space}"
+            after_tag = f"{self._reasoning}{space}{END_THINK}{space}{space}"
         return after_tag if self._opened else _THINK + after_tag
 
     def _after_prompt(self, message: Message) -> Alignment:
@@ -148,22 +151,22 @@ class _Turn:
         return header.strip() != found.unmatched.strip() or header.strip().startswith(_THINK)
 
     def _is_faithful(self, text: str) -> bool:
-        reasons_twice = (text.count(_END_THINK) + self._closed) > max(1, text_of(self._message).count(_END_THINK))
+        reasons_twice = (text.count(END_THINK) + self._closed) > max(1, text_of(self._message).count(END_THINK))
         opens_twice = bool(self._opened) and text.lstrip().startswith(_THINK)
         return not (self.missing_from(text) or (self._has_tags and (reasons_twice or opens_twice)))
 
     def missing_from(self, text: str) -> str | None:
         calls = [call["function"] for call in calls_of(self._message)]
-        names = " ".join(call["name"] for call in calls)
-        if not _shows(text, names):
+        names = [call["name"] for call in calls]
+        if not _shows(text, *names):
             return "tool calls"
         if not all(_shows(text, part) for call in calls for part in _strings(call["arguments"])):
             return "tool call's arguments"
-        if not _shows(text, self._text):
+        if not _shows(self._prefill + text, self._text):
             return "text beside its tool calls" if calls else "text"
         # With what follows it, since the answer may repeat all its words.
-        has_reasoning = not self._reasoning or _shows(text, f"{self._reasoning} {self._text.strip() or names}")
-        return None if has_reasoning else "reasoning"
+        following = [self._text] if self._text.strip() else names
+        return None if _shows(self._prefill + text, self._reasoning, *following) else "reasoning"
 
     def _why_not(self, as_given: Alignment) -> str:
         missing = self.missing_from(as_given.rest)
@@ -198,21 +201,22 @@ class _Turn:
 
 
 def reads_reasoning(template: ChatTemplate, chat: Chat) -> bool:
-    has_tags = any(template.mentions(tag, chat) for tag in (_THINK, _END_THINK))
+    has_tags = any(template.mentions(tag, chat) for tag in (_THINK, END_THINK))
     return has_tags or any(template.reads_key(key, chat) for key in REASONING_KEYS)
 
 
-def _shows(text: str, part: str) -> bool:
-    """Whether all the words of `part` are in the text, in order. Between them, a template may trim and escape."""
-    if part.strip() in text:
-        return True
-    lowered, position = text.casefold(), 0
-    for word in re.findall(r"\w+", part) or part.split():
-        forms = (word.casefold(), json.dumps(word)[1:-1].casefold())
-        found = [(start, len(form)) for form in forms if (start := lowered.find(form, position)) >= 0]
-        if not found:
-            return False
-        position = sum(min(found))
+def _shows(text: str, *parts: str) -> bool:
+    """Whether all the words of the parts are in the text, in order. Between them, a template may trim and escape."""
+    text, position = text.casefold(), 0
+    for part in parts:
+        whole = part.strip().casefold()
+        pieces = [whole] if text.find(whole, position) >= 0 else re.findall(r"\w+", part) or part.split()
+        for piece in pieces:
+            forms = piece.casefold(), json.dumps(piece)[1:-1].casefold()
+            end = next((start + len(form) for form in forms if (start := text.find(form, position)) >= 0), None)
+            if end is None:
+                return False
+            position = end
     return True
 
 

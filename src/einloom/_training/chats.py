@@ -9,11 +9,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from einloom._errors import CheckpointError, DataError
-from einloom._text.dialects import DROPPED_TOOLS, dropped_parts, in_dialect
+from einloom._text.dialects import in_dialect
+from einloom._text.dropped import TOOLS, dropped_parts
 from einloom._text.literal_text import Rendered
 from einloom._text.messages import REASONING_KEYS, Chat, Message
 from einloom._text.prompts import PromptEncoder, PromptTooLongError
-from einloom._training.answers import Written, reads_reasoning, written_answer
+from einloom._training.answers import END_THINK, Written, reads_reasoning, written_answer
 from einloom._training.labelled import LabelledIds, ids_after
 from einloom._training.records import ChatRecord, not_used
 from einloom._training.step import IGNORED
@@ -62,14 +63,11 @@ class ChatLabeller:
 
     def _shortened(self, message: Message) -> Message:
         """Without the middle of a text whose start alone is past the limit. Its end may close its reasoning."""
-        kept = max(_LEAST_KEPT_CHARACTERS, _KEPT_CHARACTERS_PER_TOKEN * self._limit)
         for key in ("content", *REASONING_KEYS):
             text = message.get(key)
-            if isinstance(text, str) and len(text) > 2 * kept:
-                start = self._prompts.encode_text(text[:kept], add_special_tokens=False, limit=2 * self._limit)
-                if len(start) == 2 * self._limit:
-                    middle = text[kept:-kept]
-                    message = {**message, key: text[:kept] + "</think>" * ("</think>" in middle) + text[-kept:]}
+            if isinstance(text, str) and 2 * (kept := _needed_characters(text, self._prompts, self._limit)) < len(text):
+                closing = END_THINK if END_THINK in text[kept:-kept] else ""
+                message = {**message, key: text[:kept] + closing + text[-kept:]}
         return message
 
 
@@ -140,7 +138,7 @@ class _ChatReader:
             return
         history = self._chat.with_messages(*self._chat.messages[: self._last_read])
         for part in dropped_parts(history, self._template, self._template.render(history)):
-            if part == DROPPED_TOOLS:
+            if part == TOOLS:
                 raise DataError('the chat template ignores "tools", so the model would never be told of them')
             self._remarks.append(f"the chat template leaves {part} out of the prompt")
 
@@ -183,9 +181,10 @@ class _ChatReader:
             return ids
 
         # With the stop token, since it may take the spaces before it; but not every tokenizer finds it in a text.
-        ids = continued(written.text + spelling)
+        text = written.text[: _needed_characters(written.text, self._prompts, self._limit)]
+        ids = continued(text + spelling)
         if ids[-1:] != ending:
-            ids = continued(written.text) + ending
+            ids = continued(text) + ending
         if early := stop_tokens.of_chat.intersection(ids[:-1]):
             raise DataError(f"the answer holds the stop token {min(early)}, so the model could never finish it")
         return ids
@@ -194,3 +193,11 @@ class _ChatReader:
 def _extend(sequence: LabelledIds, context: list[int], answer: list[int]) -> None:
     sequence.ids.extend(context + answer)
     sequence.labels.extend([IGNORED] * len(context) + answer)
+
+
+def _needed_characters(text: str, prompts: PromptEncoder, limit: int) -> int:
+    """How much of a text has many more tokens than the limit, or else its length."""
+    kept = max(_LEAST_KEPT_CHARACTERS, _KEPT_CHARACTERS_PER_TOKEN * limit)
+    if len(text) > kept and len(prompts.encode_text(text[:kept], False, limit=2 * limit)) == 2 * limit:
+        return kept
+    return len(text)

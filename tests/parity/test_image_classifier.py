@@ -33,6 +33,12 @@ def peer_pixels(source, image):
         {"size": {"height": 24, "width": 24}, "resample": 3, "image_mean": [0.4, 0.5, 0.6], "image_std": [1, 2, 3]},
         {"size": {"shortest_edge": 29}, "do_center_crop": True, "crop_size": 24, "rescale_factor": 0.01},
         {"size": 24, "do_rescale": False, "do_normalize": False, "resample": 0},
+        {"size": 29, "default_to_square": False, "do_center_crop": True, "crop_size": 24},
+        {"size": [19, 31], "do_center_crop": True, "crop_size": [24, 24], "resample": 1, "image_mean": 0.2},
+        {"size": 24, "do_rescale": False, "image_mean": [120, 110, 100], "image_std": 60, "resample": 4},
+        {"size": 24, "do_normalize": False, "image_mean": [1, 2, 3], "do_convert_rgb": True, "resample": 5},
+        {"size": 24, **dict.fromkeys(["do_rescale", "do_normalize"])},
+        {"size": 99, "do_resize": None, "do_center_crop": True, "crop_size": 24},
         {"do_resize": False, "do_center_crop": True, "crop_size": {"height": 24, "width": 24}},
     ],
     ids=str,
@@ -69,6 +75,13 @@ def test_labels_and_probabilities(tmp_path, kind):
     labels, probabilities = zip(*el.models.load(folder).classify(PHOTO, top=99))
     assert list(labels) == [f"thing {n}" for n in wanted.indices]
     assert_allclose(probabilities, wanted.values, atol=1e-5)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_are_an_error(value):
+    model, bias = el.models.load(family_folder("vit")), np.array([value, *range(6)], np.float32)
+    with pytest.raises(el.Error, match="not finite"):
+        model.with_params(model.params | {"classifier.bias": el.tensor(bias)}).classify(PHOTO)
 
 
 def test_a_real_model():

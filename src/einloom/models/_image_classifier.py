@@ -12,7 +12,7 @@ import einloom as el
 from einloom import Tensor, nn
 from einloom._backends.device import Prepared
 from einloom._engine.options import positive_count
-from einloom._errors import CheckpointError, DTypeError, ShapeError
+from einloom._errors import CheckpointError, DTypeError, NotFiniteError, ShapeError
 from einloom._formats import file_names
 from einloom.models._families.vit import Vit
 from einloom.models._images import ImageSource, Preprocessor, read_preprocessor
@@ -39,6 +39,11 @@ class ImageClassifier(Model[Vit]):
         count, config = positive_count("top", top), self._checkpoint.settings(file_names.CONFIG)
         config.allow_only("problem_type", "single_label_classification", "multi_label_classification")
         logits = self.logits(self.preprocess(image)[np.newaxis]).numpy()[0].astype(np.float64)
+        if not np.isfinite(logits).all():
+            raise NotFiniteError(
+                "the model's logits are not finite, so no label is likeliest; its weights or its adapter's "
+                "hold NaN or infinity, or are so large that they overflow"
+            )
         independent = len(logits) == 1 or config.values.get("problem_type") == "multi_label_classification"
         probabilities = np.exp(logits - (np.logaddexp(0, logits) if independent else np.logaddexp.reduce(logits)))
         labels, order = config.section("id2label"), np.argsort(-logits, kind="stable")[:count]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -14,6 +15,7 @@ from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
 from einloom._formats.files import as_path
+from einloom.models._pixel_depth import with_eight_bits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -74,26 +76,33 @@ def read_preprocessor(checkpoint: Checkpoint, channels: int, wanted: tuple[int, 
     )
     settings.allow_only("do_pad", False)
     settings.allow_only("resample", *range(6))
-    normalises = settings.flag("do_normalize", True)
+    normalises = _is_on(settings, "do_normalize")
     deviation = _per_channel(settings, "image_std", channels) if normalises else np.ones(1, np.float32)
     if not deviation.all():
         settings.invalid("image_std", "free of zeros")
     return Preprocessor(
         mode=_MODES[channels],
-        size=_read_size(settings) if settings.flag("do_resize", True) else None,
+        size=_read_size(settings) if _is_on(settings, "do_resize") else None,
         resample=int(settings.real("resample", _BILINEAR)),
         crop=_read_crop(settings, wanted) if settings.flag("do_center_crop", False) else None,
-        scale=settings.number("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1.0,
+        scale=settings.number("rescale_factor", 1 / 255) if _is_on(settings, "do_rescale") else 1.0,
         mean=_per_channel(settings, "image_mean", channels) if normalises else np.zeros(1, np.float32),
         deviation=deviation,
         wanted=wanted,
     )
 
 
+def _is_on(settings: Settings, step: str) -> bool:
+    """Transformers takes a step that is not mentioned, and skips one that is null."""
+    return settings.flag(step, step not in settings.values)
+
+
 def _read_size(settings: Settings) -> tuple[int, int] | int:
     if isinstance(size := settings.values.get("size"), dict) and size.get("shortest_edge"):
         settings.section("size").allow_only("longest_edge")
         return settings.section("size").size("shortest_edge")
+    if isinstance(size, int) and not settings.flag("default_to_square", True):
+        return settings.size("size")
     return settings.height_and_width("size", 224)
 
 
@@ -111,20 +120,15 @@ def _per_channel(settings: Settings, key: str, channels: int) -> NDArray[np.floa
 
 
 def _upright(source: ImageSource, mode: str) -> Image:
-    """Turned as its EXIF data says. Transparency is dropped, as Transformers does."""
+    """Turned as its EXIF data says. Transparency is dropped."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     if not isinstance(source, str | os.PathLike | Image.Image):
         raise DTypeError(f"an image is a path or a PIL image, not {type(source).__name__}; see PIL.Image.fromarray")
     try:
-        if isinstance(source, Image.Image):
-            image = ImageOps.exif_transpose(source)
-        else:
-            with Image.open(as_path(source, "the image")) as opened:
-                image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I;16"):  # which converting would clip, not scale
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+        opening = nullcontext(source) if isinstance(source, Image.Image) else Image.open(as_path(source, "the image"))
+        with opening as original:
+            image = with_eight_bits(ImageOps.exif_transpose(original), original, mode)
     except UnidentifiedImageError as error:
         raise DataError(f"{source} is not an image in a format that Pillow reads; save it as PNG or JPEG") from error
     except Exception as error:  # Pillow's decoders raise many kinds

@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from tokenizers import Tokenizer
 
 import einloom as el
 from tests.support import commands, ranks
 from tests.support.checkpoints import write_json
 from tests.support.families import CONTEXT, copy_of, family_folder, inputs_of, peer_of, torch
+from tests.text.tokenizer_kinds import word_piece
 
 sentence_transformers = pytest.importorskip("sentence_transformers")
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-TEXTS = ["the loom.", "", "A Cab", "a b c d " * 9, " ü ", "weft " * 300, "the"]
+TEXTS = ["the loom.", "", "A Cab", "a b c d " * 9, " ü ", "weft " * 300, "the", "</S> A</s>"]
 POOLING, ENCODER, WHOLE = "1_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 
 
@@ -54,6 +56,10 @@ def check_against_peer(source, texts=TEXTS):
                 "truncation_side": "left",
             }
         },
+        {WHOLE: {"prompts": {"ask": None}, "default_prompt_name": "ask"}},
+        {WHOLE: {"default_prompt_name": "query"}},
+        {WHOLE: {"prompts": {"ask": "A"}, "default_prompt_name": "ask"}, ENCODER: {"do_lower_case": True}},
+        {"tokenizer_config.json": {"tokenizer_class": "TokenizersBackend", "pad_token": "<unk>", "max_len": 7}},
         {
             "modules": ("Pooling", "Normalize"),
             WHOLE: {"prompts": {"query": "ask: "}, "default_prompt_name": "query", "truncate_dim": 40},
@@ -63,6 +69,36 @@ def check_against_peer(source, texts=TEXTS):
 )
 def test_vectors_follow_the_checkpoint(tmp_path, settings):
     check_against_peer(pipeline(tmp_path, **settings))
+
+
+@pytest.mark.parametrize("tokenizer_lowers", [False, True])
+@pytest.mark.parametrize("encoder_lowers", [False, True])
+def test_lower_casing_spares_special_tokens_and_ignores_a_words_end(tmp_path, tokenizer_lowers, encoder_lowers):
+    settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": tokenizer_lowers}
+    folder = pipeline(tmp_path, **{ENCODER: {"do_lower_case": encoder_lowers}, "tokenizer_config.json": settings})
+    word_piece().save(str(folder / "tokenizer.json"))
+    check_against_peer(folder, ["The [MASK] [mask] [SEP]", "ΟΔΟΣ İ É", "The Cat " * 2000])
+
+
+def test_the_side_to_cut_may_come_from_tokenizer_json(tmp_path):
+    stored = Tokenizer.from_file(str(pipeline(tmp_path) / "tokenizer.json"))
+    stored.enable_truncation(9, direction="left")
+    stored.save(str(tmp_path / "tokenizer.json"))
+    check_against_peer(tmp_path, [*TEXTS, "a " * 9000 + "the loom"])
+
+
+def test_the_other_files_count_only_beside_modules_json(tmp_path):
+    settings = {POOLING: {"pooling_mode": "cls"}, ENCODER: {"max_seq_length": 5}, WHOLE: {"truncate_dim": 8}}
+    (pipeline(tmp_path, **settings) / "modules.json").unlink()
+    check_against_peer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(el.CheckpointError, match="has a chat template"):
+        el.models.load(tmp_path).embed("a")
+
+
+def test_a_pipeline_that_sentence_transformers_saved(tmp_path):
+    sentence_transformers.SentenceTransformer(str(family_folder("bert")), device="cpu").save(str(tmp_path))
+    check_against_peer(tmp_path)
 
 
 def test_a_plain_bert_and_a_real_one():
@@ -78,6 +114,11 @@ def test_a_plain_bert_and_a_real_one():
         ({POOLING: {"include_prompt": False}, WHOLE: {"prompts": {"a": "b"}, "default_prompt_name": "a"}}, "include_"),
         ({ENCODER: {"max_seq_length": 2}}, "no room for text"),
         ({ENCODER: {"transformer_task": "fill-mask"}}, "transformer_task"),
+        ({ENCODER: {"modality_config": {"message": {"method": "forward"}}}}, "modality_config.message"),
+        ({ENCODER: {"modality_config": {"text": {"method_output_name": "pooler_output"}}}}, "pooler_output"),
+        ({ENCODER: {"tokenizer_name_or_path": "elsewhere"}}, "tokenizer_name_or_path"),
+        ({WHOLE: {"default_prompt_name": "absent"}}, "prompts.absent"),
+        ({"modules.json": [{"type": "own.Transformer"}, {"type": "own.Pooling"}]}, "own.Transformer"),
         ({"modules.json": {}}, "list of modules"),
     ],
 )
@@ -107,6 +148,26 @@ def test_bad_arguments():
     ]:
         with pytest.raises(el.Error, match=message):
             call()
+
+
+def test_states_that_are_not_finite_are_an_error_and_huge_ones_are_normalised(tmp_path):
+    model = el.models.load(pipeline(tmp_path, ("Pooling", "Normalize")))
+    name = "encoder.layer.1.output.LayerNorm.weight"
+    for factor in (np.nan, np.inf):
+        with pytest.raises(el.Error, match="not finite"):
+            model.with_params(model.params | {name: model.params[name] * factor}).embed("the loom")
+    vector = model.with_params(model.params | {name: model.params[name] * 1e25}).embed("the loom")
+    assert np.linalg.norm(vector) == pytest.approx(1)
+
+
+def test_the_command_cuts_long_lines_and_names_one_that_it_cannot(tmp_path):
+    folder, texts, out = copy_of("bert", tmp_path), tmp_path / "texts", tmp_path / "out.npy"
+    texts.write_text("\n".join(["the loom " * 300_000, "a" + " " * 2_000_000 + "b", "c" * 2_000_000]))
+    assert "1 line cut" in commands.succeed("embed", folder, texts, "--out", out).stderr
+    assert_allclose(np.load(out), el.models.load(folder).embed(["the loom " * 50, "a b", "<unk>"]), atol=1e-5)
+    settings = {"added_tokens_decoder": {"70": {"content": "the"}}}
+    write_json(folder / "tokenizer_config.json", settings)
+    assert "texts:3: this tokenizer would have to read" in commands.refusal("embed", folder, texts, "--out", out)
 
 
 def test_hidden_states_with_padding_at_either_end():

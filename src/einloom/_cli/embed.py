@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from einloom._distributed.process_group import ProcessGroup
 
 _LINES_AT_ONCE = 1024
+_CHARACTERS_AT_ONCE = 1 << 20
 
 
 @click.command()
@@ -53,7 +54,7 @@ def embed(load_model: ModelLoader, file: str, out: Path, batch_size: int) -> Non
         np.lib.format.write_array_header_1_0(sink, header)
         lines, done, cut = islice(_all_lines(source, origin), total) if source else iter(()), 0, 0
         with progress_bar("line", total) as advance:
-            for part in model._embedded(_shared(lines, ranks), batch_size):
+            for part in model._embedded(_shared(lines, ranks), batch_size, origin):
                 sink.write(part.vectors.tobytes())
                 done, cut = done + len(part.vectors), cut + part.cut
                 advance(done, "")
@@ -89,5 +90,15 @@ def _all_lines(source: IO[bytes], origin: str) -> Iterator[str]:
 
 def _shared(lines: Iterator[str], ranks: ProcessGroup) -> Iterator[str]:
     """The leading rank's lines, in every rank."""
-    while group := ranks.exchange("reads lines", list(islice(lines, _LINES_AT_ONCE)))[0]:
+    while group := ranks.exchange("reads lines", _next_lines(lines))[0]:
         yield from group
+
+
+def _next_lines(lines: Iterator[str]) -> list[str]:
+    group, characters = [], 0
+    for line in islice(lines, _LINES_AT_ONCE):
+        group.append(line)
+        characters += len(line)
+        if characters >= _CHARACTERS_AT_ONCE:
+            break
+    return group

@@ -166,9 +166,10 @@ def _xlm_roberta(stored: Backend, settings: Settings, unknown: str | None) -> Ba
 def normalizer_steps(backend: Backend) -> list[Any]:
     from tokenizers import normalizers
 
-    if backend.normalizer is None:
-        return []
-    return list(backend.normalizer) if isinstance(backend.normalizer, normalizers.Sequence) else [backend.normalizer]
+    normalizer = backend.normalizer
+    if isinstance(normalizer, normalizers.Sequence):
+        return [normalizer[index] for index in range(len(normalizer))]
+    return [] if normalizer is None else [normalizer]
 
 
 def _is_word_piece(definition: bytes) -> bool:

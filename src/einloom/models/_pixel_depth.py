@@ -57,7 +57,7 @@ def _grey_levels(values: NDArray[Any], original: Image, tags: Any) -> NDArray[An
         return _levels_of_floats(values)
     bits = _stated_bits(original, tags) or _evident_bits(values)
     # Pillow holds 32 bits without a sign as int32. The mask undoes that.
-    return (values >> (bits - 8)) & 0xFF
+    return np.asarray((values >> (bits - 8)) & 0xFF)
 
 
 def _stated_bits(original: Image, tags: Any) -> int | None:
@@ -83,7 +83,7 @@ def _levels_of_floats(values: NDArray[Any]) -> NDArray[Any]:
     """White is 1 in files and in most libraries, but 255 in what Pillow converts to floats."""
     lowest, highest = values.min(), values.max()
     if lowest >= -_OVERSHOOT and highest <= 1 + _OVERSHOOT:
-        return np.rint(values.clip(0, 1) * 255)
+        return np.asarray(np.rint(values.clip(0, 1) * 255))
     # With a high dynamic range, white is 1 too, and only the highlights are far beyond it.
     if lowest >= -255 * _OVERSHOOT and 1 < highest <= 255 * (1 + _OVERSHOOT) and np.median(values[values > 0]) > 2:
         return values.clip(0, 255)

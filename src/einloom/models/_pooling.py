@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from einloom._errors import NotFiniteError
 from einloom.models._sentence_settings import SentenceSettings
 
 Floats = NDArray[np.float32]
@@ -30,7 +31,14 @@ def pooled_width(embed: int, settings: SentenceSettings) -> int:
 def pool(states: Floats, lengths: NDArray[np.integer], settings: SentenceSettings) -> Floats:
     """`states` is [token, embed], for texts of these lengths laid end to end."""
     texts = np.split(states, lengths.cumsum()[:-1])
-    vectors = np.concatenate([[_MODES[mode](text) for text in texts] for mode in settings.modes], axis=1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        vectors = np.concatenate([[_MODES[mode](text) for text in texts] for mode in settings.modes], axis=1)
+    if not (np.isfinite(states).all() and np.isfinite(vectors).all()):
+        raise NotFiniteError(
+            "the model's hidden states are not finite, so a text has no vector; its weights or its adapter's "
+            "hold NaN or infinity, or are so large that they overflow"
+        )
     if settings.normalises:
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), _SMALLEST_NORM)
+        # The squares of large float32 numbers would overflow, and leave a vector of zeros.
+        vectors /= np.maximum(np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True), _SMALLEST_NORM)
     return vectors[:, : settings.kept_width]

@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 from einloom import Tensor
 from einloom._backends.device import Prepared
 from einloom._engine.options import positive_count
-from einloom._errors import DTypeError
+from einloom._errors import DataError, DTypeError
 from einloom._formats import file_names
 from einloom._tensor.borrowing import adopt, borrowed
 from einloom._text.prompts import check_token_range
 from einloom._text.tokenizer import require_tokenizer
-from einloom._text.truncation import encode_cut
+from einloom._text.truncation import CutText, Truncator
 from einloom.models._families.bert import Bert
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._pooling import pool, pooled_width
@@ -84,15 +84,18 @@ class TextEncoder(Model[Bert]):
     def _width(self) -> int:
         return pooled_width(self._architecture.embed, self._sentences)
 
-    def _embedded(self, texts: Iterable[str], batch_size: int) -> Iterator[Embedded]:
-        """In the order of `texts`, of which only a few are held at a time."""
+    @cached_property
+    def _truncator(self) -> Truncator:
+        settings = self._sentences
+        return Truncator(require_tokenizer(self._tokenizer), settings.max_length, settings.keeps, settings.lowers_case)
+
+    def _embedded(self, texts: Iterable[str], batch_size: int, file: str | None = None) -> Iterator[Embedded]:
+        """In the order of `texts`, of which only one is held at a time. An error names them as the lines of `file`."""
         batch_size = positive_count("batch_size", batch_size)
-        tokenizer, settings, remaining = require_tokenizer(self._tokenizer), self._sentences, iter(texts)
+        remaining = _cut_texts(texts, self._sentences.prompt, self._truncator, file)
         while group := list(islice(remaining, _TOKENIZED_AT_ONCE)):
-            if wrong := [text for text in group if not isinstance(text, str)]:
-                raise DTypeError(f"embed takes strings, but one of the texts is {wrong[0]!r:.80}")
-            rows, cut = encode_cut(tokenizer, list(map(settings.prepared, group)), settings.max_length, settings.keeps)
-            for pack in _packs(rows, batch_size):
+            cut = sum(text.was_cut for text in group)
+            for pack in _packs([text.ids for text in group], batch_size):
                 yield Embedded(self._embed_pack(pack), cut)
                 cut = 0
 
@@ -106,6 +109,17 @@ class TextEncoder(Model[Bert]):
             self._running_params, *(adopt(x.astype(np.int32), "seq") for x in (ids, positions, texts))
         )
         return pool(borrowed(states), lengths, self._sentences)
+
+
+def _cut_texts(texts: Iterable[str], prompt: str, truncator: Truncator, file: str | None) -> Iterator[CutText]:
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise DTypeError(f"embed takes strings, but one of the texts is {text!r:.80}")
+        try:
+            yield truncator(prompt + text)
+        except DataError as error:
+            place = f"texts[{index}]" if file is None else f"{file}:{index + 1}"
+            raise DataError(f"{place}: {error}") from error
 
 
 def _packs(rows: list[list[int]], most_rows: int) -> Iterator[list[list[int]]]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.config import Settings
 from einloom._formats.deferred import Deferred
-from einloom._formats.files import parse_object, replacing
+from einloom._formats.documents import as_document, remove_files, remove_index, replace_documents
+from einloom._formats.files import is_same_folder, parse_object
+from einloom._formats.overlay import DocumentSet, overlay
+from einloom._formats.peft import StoredAdapter
 from einloom._formats.safetensors import StoredTensor, fingerprint, read_tensor_file, write_tensor_file
 
 
@@ -23,10 +26,26 @@ class Checkpoint:
     source: str  # the hub id or the absolute path
     folder: Path
     documents: Mapping[str, bytes]
+    adapter: StoredAdapter | None = field(default=None, kw_only=True)
+
+    def with_adapter(self, adapter: StoredAdapter) -> Self:
+        """The adapter's documents come into force. The config and the weights stay the base model's."""
+        documents = overlay(DocumentSet(self.folder, self.documents), DocumentSet(adapter.folder, adapter.documents))
+        return replace(self, documents=documents, adapter=adapter)
+
+    def with_config(self, changes: Mapping[str, object]) -> Self:
+        config = as_document({**self.settings(file_names.CONFIG).values, **changes})
+        return replace(self, documents={**self.documents, file_names.CONFIG: config})
+
+    def path_of(self, name: str) -> Path:
+        """Where a document came from, for messages."""
+        if self.adapter and name in self.adapter.documents:
+            return self.adapter.folder / name
+        return self.folder / name
 
     def settings(self, name: str) -> Settings:
         """One of the JSON files; empty if the checkpoint lacks it."""
-        path = self.folder / name
+        path = self.path_of(name)
         return Settings(parse_object(self.documents.get(name, b"{}"), path), path)
 
     def map_weights(self) -> dict[str, StoredTensor]:
@@ -51,16 +70,22 @@ class Checkpoint:
         return fingerprint(self.settings(file_names.CONFIG).values, self.map_weights())
 
     def save(self, folder: Path, weights: Mapping[str, Deferred], **config_changes: object) -> None:
-        """Write these documents with other weights. Each file is replaced in one step, the config last."""
+        """Write these documents with other weights, in place of whatever model the folder holds.
+
+        Each file is replaced in one step, the config last, and nothing is removed before the weights are written.
+        """
         config = {**self.settings(file_names.CONFIG).values, **config_changes}
         # Transformers loads in the dtype that the config names, under either key. Only float32 holds any mixture.
         dtypes = {weight.dtype.name for weight in weights.values()}
         dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
         documents = {name: content for name, content in self.documents.items() if name != file_names.CONFIG}
-        documents[file_names.CONFIG] = (json.dumps(config, indent=2) + "\n").encode()
+        documents[file_names.CONFIG] = as_document(config)
 
         write_tensor_file(folder / file_names.WEIGHTS, weights, {"format": "pt"})
-        for name, content in documents.items():
-            with replacing(folder / name) as scratch:
-                scratch.write_bytes(content)
+        is_source = is_same_folder(folder, self.folder)
+        remove_index(folder)
+        replace_documents(folder, documents, is_source)
+        # Transformers applies an adapter that lies beside a model. Only one that always lay beside this one stays.
+        if self.adapter or not is_source:
+            remove_files(folder, [file_names.ADAPTER_CONFIG, file_names.ADAPTER_WEIGHTS])

@@ -15,7 +15,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+TEMPLATE_FOLDER = "additional_chat_templates"
+TOOL_TEMPLATE = f"{TEMPLATE_FOLDER}/tool_use.jinja"
 PREPROCESSOR = "preprocessor_config.json"
 MODULES = "modules.json"
 POOLING = "1_Pooling/config.json"
@@ -40,6 +41,11 @@ DOCUMENTS = (
     PREPROCESSOR,
     *SENTENCE_DOCUMENTS,
 )
+# Other forms of a tokenizer, which only other libraries read.
+VOCABULARIES = (
+    "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json",
+    "vocab.json", "merges.txt", "vocab.txt",
+)  # fmt: skip
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 

@@ -54,6 +54,13 @@ def parse_object(content: bytes, origin: object, max_nesting: int = MAX_NESTING)
     return parsed
 
 
+def is_same_folder(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except OSError:
+        return False
+
+
 def is_scratch(path: Path) -> bool:
     return path.match(".einloom-*.tmp")
 

@@ -1,8 +1,7 @@
-"""A LoRA adapter as PEFT stores it: its two files, its options and the names of its tensors."""
+"""A LoRA adapter as PEFT stores it: its files, its options and the names of its tensors."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,8 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.config import Settings
 from einloom._formats.deferred import Deferred
-from einloom._formats.files import as_path, parse_object, read_document, replacing
+from einloom._formats.documents import Documents, as_document, document_names, replace_documents, write_documents
+from einloom._formats.files import as_path, parse_object, read_document
 from einloom._formats.safetensors import StoredTensor, read_tensor_file, write_tensor_file
 
 # What PEFT puts before the base model's own names.
@@ -20,15 +20,20 @@ PREFIX = "base_model.model."
 ALL_LINEAR = "all-linear"
 
 _UNIMPLEMENTED = (
-    "alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias", "megatron_config",
-    "monteclora_config", "target_parameters", "trainable_token_indices", "use_bdlora", "use_dora", "use_qalora",
+    "alora_invocation_tokens", "layer_replication", "lora_bias", "megatron_config", "target_parameters",
+    "trainable_token_indices", "use_dora", "use_qalora",
 )  # fmt: skip
+# Even an empty object turns one of these on, with its defaults.
+_UNIMPLEMENTED_VARIANTS = ("arrow_config", "kasa_config", "monteclora_config", "use_bdlora")
+# The others (PiSSA, OLoRA, CorDA, Astra, LoftQ and LoRA-GA) also rewrite the base model's weights.
+_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_FOLD_IT = "fold the adapter in with PEFT's merge_and_unload(), and load the result"
 _UNDERSTOOD = (
     "alpha_pattern", "ensure_weight_tying", "exclude_modules", "init_lora_weights", "layers_pattern",
     "layers_to_transform", "modules_to_save", "rank_pattern", "target_modules", "use_rslora",
     # These leave a trained adapter's mathematics alone. The factors' shapes do not depend on fan_in_fan_out.
-    "auto_mapping", "corda_config", "eva_config", "fan_in_fan_out", "inference_mode", "loftq_config",
-    "runtime_config", "velora_config",
+    "astra_config", "auto_mapping", "corda_config", "eva_config", "fan_in_fan_out", "inference_mode", "loftq_config",
+    "lora_ga_config", "runtime_config", "velora_config",
 )  # fmt: skip
 
 
@@ -37,6 +42,7 @@ class StoredAdapter:
     folder: Path
     settings: Settings
     tensors: Mapping[str, StoredTensor]
+    documents: Documents  # its own tokenizer, chat templates and the like
 
 
 def new_config(base: str, rank: int, alpha: float, targets: list[str], fan_in_fan_out: bool) -> Settings:
@@ -72,23 +78,31 @@ def open_adapter(source: object) -> StoredAdapter:
             f"{source} has its weights only as a pickle (adapter_model.bin), which could run code and is never opened; "
             "if you trust it, load it in PEFT and call save_pretrained() to write safetensors"
         )
-    return StoredAdapter(folder, settings, read_tensor_file(weights).tensors)
+    documents = {name: read_document(folder / name) for name in document_names(folder) if name != file_names.CONFIG}
+    return StoredAdapter(folder, settings, read_tensor_file(weights).tensors, documents)
 
 
-def write_adapter(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Deferred]) -> None:
-    """Each file is replaced in one step, the config last."""
+def write_adapter(
+    folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Deferred], documents: Documents
+) -> None:
+    """In place of whatever adapter the folder holds. Each file is replaced in one step, the config last."""
     write_tensor_file(folder / file_names.ADAPTER_WEIGHTS, tensors, {"format": "pt"})
-    with replacing(folder / file_names.ADAPTER_CONFIG) as scratch:
-        scratch.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    documents = {**documents, file_names.ADAPTER_CONFIG: as_document(config)}
+    if (folder / file_names.CONFIG).exists():  # the other documents are then a whole model's
+        write_documents(folder, documents)
+    else:
+        replace_documents(folder, documents, is_source=False)
 
 
 def _refuse_other_mathematics(settings: Settings) -> None:
     settings.text("peft_type")
     settings.allow_only("peft_type", "LORA")
-    # The other initialisations (PiSSA, OLoRA, LoftQ and their like) also rewrite the base model's weights.
-    settings.allow_only("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
+    settings.allow_only("bias", "none", "all", "lora_only")
+    if "init_lora_weights" in settings and settings.values["init_lora_weights"] not in _INITIALISATIONS:
+        settings.unsupported("init_lora_weights", f"it may have changed the base model's weights, so {_FOLD_IT}")
     for key, value in settings.values.items():
         # A switch from a later PEFT that is turned on may well change the result.
         unknown_switch = key not in _UNDERSTOOD and isinstance(value, bool | dict | list)
-        if value and (key in _UNIMPLEMENTED or unknown_switch):
-            settings.unsupported(key, "fold the adapter in with PEFT's merge_and_unload(), and load the result")
+        is_on = bool(value) or (key in _UNIMPLEMENTED_VARIANTS and value == {})
+        if is_on and (key in _UNIMPLEMENTED or key in _UNIMPLEMENTED_VARIANTS or unknown_switch):
+            settings.unsupported(key, _FOLD_IT)

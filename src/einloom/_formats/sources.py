@@ -11,6 +11,7 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names, hub
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
+from einloom._formats.documents import document_names
 from einloom._formats.files import as_path, parse_object, read_document
 from einloom._formats.gguf.checkpoint import open_gguf
 
@@ -30,7 +31,7 @@ def open_checkpoint(
     except OSError as error:
         raise CheckpointError(f"cannot read {folder}: {error.strerror}") from error
     file_names.require_checkpoint(source, names)
-    documents = {name: read_document(folder / name) for name in file_names.DOCUMENTS if os.path.isfile(folder / name)}
+    documents = {name: read_document(folder / name) for name in document_names(folder)}
     return Checkpoint(str(source) if local is None else os.path.abspath(local), folder, documents)
 
 

@@ -4,62 +4,112 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from einloom._formats.config import Settings
 from einloom._formats.peft import ALL_LINEAR
 from einloom._text import sandbox
+from einloom.models._architecture.lora import Layer, LowRank
+from einloom.models._architecture.naming import Naming
+
+_PLAIN_NAME = re.compile(r"[\w.]+")
 
 
 @dataclass(frozen=True)
 class AdapterConfig:
-    """adapter_config.json. A `layer` is a module's dotted name in the base model."""
+    """adapter_config.json. The methods take an architecture's names, and `naming` gives those that the config uses."""
 
     settings: Settings
+    naming: Naming
 
-    def rank(self, layer: str) -> int:
-        ranks, key = self._override("rank_pattern", layer)
-        return self.settings.size("r", 8) if key is None else ranks.size(key)
+    @property
+    def trains_up(self) -> bool:
+        """MiCA keeps each B as it was initialised."""
+        return self.settings.values.get("init_lora_weights") != "mica"
 
-    def scale(self, layer: str) -> float:
-        alphas, key = self._override("alpha_pattern", layer)
+    def updates(self, layers: Sequence[Layer]) -> dict[str, LowRank]:
+        return {layer.name: self._update(layer) for layer in layers if self._targets(layer)}
+
+    def saves_whole(self, weight: str) -> bool:
+        """Whether the adapter has its own copy of the weight's module, or of one that contains it."""
+        module = self._module_of(weight)
+        return any(f".{saved}." in f".{module}." for saved in self.settings.texts("modules_to_save"))
+
+    def once_saved_whole(self, weight: str) -> bool:
+        """Earlier versions of PEFT also copied a module whose name merely ends so, as "input_layernorm" in "norm"."""
+        module = self._module_of(weight)
+        return any(f"{saved}." in f"{module}." for saved in self.settings.texts("modules_to_save"))
+
+    def values_for(self, naming: Naming, layers: Sequence[Layer], weights: Collection[str]) -> dict[str, Any]:
+        """Settings that mean the same in another naming: these if they do, and else every module spelled out."""
+        values, other = dict(self.settings.values), replace(self, naming=naming)
+        if naming == self.naming:
+            return values
+        if (updates := self.updates(layers)) != other.updates(layers):
+            values |= dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
+            values["target_modules"] = sorted(map(naming, updates))
+            for key in ("rank_pattern", "alpha_pattern"):
+                overrides = {naming(layer): self._override(key, self.naming(layer)) for layer in updates}
+                values[key] = {re.escape(name): table.values[end] for name, (table, end) in overrides.items() if end}
+        if (whole := set(filter(self.saves_whole, weights))) != set(filter(other.saves_whole, weights)):
+            values["modules_to_save"] = sorted(set(map(other._module_of, whole)))
+        return values
+
+    def _update(self, layer: Layer) -> LowRank:
+        name = self.naming(layer.name)
+        ranks, key = self._override("rank_pattern", name)
+        rank = self.settings.size("r", 8) if key is None else ranks.size(key)
+        alphas, key = self._override("alpha_pattern", name)
         alpha = self.settings.real("lora_alpha", 8) if key is None else alphas.real(key)
-        rank = self.rank(layer)
-        return alpha / (math.sqrt(rank) if self.settings.flag("use_rslora", False) else rank)
+        return LowRank(layer, rank, alpha / (math.sqrt(rank) if self.settings.flag("use_rslora", False) else rank))
 
-    def targets(self, layer: str, in_block: bool) -> bool:
-        if self._lists("exclude_modules", layer) or self.saves_whole(layer):
+    def _targets(self, layer: Layer) -> bool:
+        name = self.naming(layer.name)
+        if self._lists("exclude_modules", name) or self._is_kept_for_saving(layer):
             return False
         wanted = self.settings.values.get("target_modules")
         if isinstance(wanted, str):
-            return in_block if wanted.lower() == ALL_LINEAR else self._lists("target_modules", layer)
-        if not self._lists("target_modules", layer):
+            return layer.in_block if wanted.lower() == ALL_LINEAR else self._lists("target_modules", name)
+        if not self._lists("target_modules", name):
             return False
+        return name in self.settings.texts("target_modules") or self._is_in_chosen_block(name)
+
+    def _is_kept_for_saving(self, layer: Layer) -> bool:
+        """For this purpose alone, PEFT reads modules_to_save as regular expressions."""
+        expressions = [saved for saved in self.settings.texts("modules_to_save") if not _PLAIN_NAME.fullmatch(saved)]
+        patterns = [rf"(^|.*\.){expression}($|\..*)" for expression in expressions]
+        is_matched = self._first_match("modules_to_save", patterns, self.naming(layer.name)) is not None
+        return is_matched or self.saves_whole(f"{layer.name}.weight")
+
+    def _is_in_chosen_block(self, name: str) -> bool:
         blocks = self.settings.integers("layers_to_transform")
-        if not blocks or layer in self.settings.texts("target_modules"):
+        if not blocks:
             return True
-        number = re.search(r"\.(\d+)\.", layer)
-        return number is not None and int(number[1]) in blocks
+        number = re.search(r"\.(\d+)\.", name)
+        if number is None or int(number[1]) not in blocks:
+            return False
+        given = self.settings.values.get("layers_pattern")
+        stacks = [given] if isinstance(given, str) else self.settings.texts("layers_pattern")
+        patterns = [rf"(.*\.)?({stack})\.\d+\..*" for stack in stacks if stack]
+        return not patterns or self._first_match("layers_pattern", patterns, name) is not None
 
-    def saves_whole(self, module: str) -> bool:
-        """Whether the adapter has its own copy of the module, or of one that contains it."""
-        parts = module.split(".")
-        enclosing = [".".join(parts[: i + 1]) for i in range(len(parts))]
-        return any(name.endswith(saved) for saved in self.settings.texts("modules_to_save") for name in enclosing)
+    def _module_of(self, weight: str) -> str:
+        return self.naming(weight).rpartition(".")[0]
 
-    def _lists(self, key: str, layer: str) -> bool:
+    def _lists(self, key: str, name: str) -> bool:
         if isinstance(pattern := self.settings.values.get(key), str):
-            return self._first_match(key, [pattern], layer) is not None
-        return any(f".{layer}".endswith(f".{name}") for name in self.settings.texts(key))
+            return self._first_match(key, [pattern], name) is not None
+        return any(f".{name}".endswith(f".{end}") for end in self.settings.texts(key))
 
-    def _override(self, key: str, layer: str) -> tuple[Settings, str | None]:
+    def _override(self, key: str, name: str) -> tuple[Settings, str | None]:
         table = self.settings.section(key)
-        found = self._first_match(key, [rf"(.*\.)?({end})" for end in table.values], layer)
+        found = self._first_match(key, [rf"(.*\.)?({end})" for end in table.values], name)
         return table, None if found is None else list(table.values)[found]
 
-    def _first_match(self, key: str, patterns: list[str], layer: str) -> int | None:
-        outcome, found = sandbox.ask("first match", patterns, layer) if patterns else ("done", None)
+    def _first_match(self, key: str, patterns: list[str], name: str) -> int | None:
+        outcome, found = sandbox.ask("first match", patterns, name) if patterns else ("done", None)
         if outcome != "done":
             self.settings.invalid(key, f"made of valid regular expressions ({found})")
         return cast(int | None, found)

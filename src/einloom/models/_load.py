@@ -13,10 +13,11 @@ from einloom._distributed.process_group import OneProcess
 from einloom._errors import ArgumentError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
-from einloom._formats.peft import StoredAdapter, open_adapter
+from einloom._formats.peft import open_adapter
 from einloom._formats.safetensors import fingerprint
 from einloom._formats.sources import open_checkpoint
 from einloom._ir.sharding import shard_count
+from einloom.models._adapter_tensors import resized_for
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._families.bert import Bert
@@ -49,7 +50,8 @@ def load(
 
     The result is a language model, a text encoder or an image classifier, as the checkpoint says. `quantize` is "q8_0"
     or "q4_0", `precision` "float32" or "bfloat16", and `device` "cpu", "cuda", "cuda:N" or "mlx". `adapter` is the
-    folder of a LoRA adapter in PEFT's format. `shards` splits the model over threads or, under `mpiexec`, the ranks.
+    folder of a LoRA adapter in PEFT's format, whose own tokenizer and chat template are used if it has them. `shards`
+    splits the model over threads or, under `mpiexec`, the ranks.
 
     A cached model loads without the network. No code from the checkpoint is run and no pickle is opened.
     """
@@ -60,15 +62,14 @@ def load(
     processes = OneProcess(1) if shard_count(shards) == 1 else processes_for(int(shards))
     stored_adapter = None if adapter is None else open_adapter(adapter)
     checkpoint = open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS)
-    if processes.is_distributed:
-        processes.agree(
-            f"loads the checkpoint {_identity(checkpoint, stored_adapter)} with {quantize=} and {precision=}"
-        )
-    architecture = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
-    model = _kind(architecture)(checkpoint, architecture, processes, quantize, target)
     if stored_adapter is not None:
-        model = model._with_stored_adapter(stored_adapter)
-    return cast(AnyModel, model)
+        checkpoint = checkpoint.with_adapter(stored_adapter)
+    if processes.is_distributed:
+        processes.agree(f"loads the checkpoint {_identity(checkpoint)} with {quantize=} and {precision=}")
+    architecture = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
+    if stored_adapter is not None:
+        architecture = resized_for(stored_adapter, architecture)
+    return cast(AnyModel, _kind(architecture)(checkpoint, architecture, processes, quantize, target))
 
 
 def _kind(architecture: Architecture) -> type[Model[Any]]:
@@ -77,9 +78,9 @@ def _kind(architecture: Architecture) -> type[Model[Any]]:
     return TextEncoder if isinstance(architecture, Bert) else ImageClassifier
 
 
-def _identity(checkpoint: Checkpoint, adapter: StoredAdapter | None) -> str:
+def _identity(checkpoint: Checkpoint) -> str:
     """Of every byte that matters, since fine-tuned copies of one model differ in nothing but their weights."""
     digest = hashlib.sha256(b"".join(checkpoint.documents.values()) + checkpoint.fingerprint().encode())
-    if adapter is not None:
+    if (adapter := checkpoint.adapter) is not None:
         digest.update(fingerprint(adapter.settings.values, adapter.tensors).encode())
     return digest.hexdigest()[:12]

@@ -23,16 +23,16 @@ from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Config
 from einloom._formats.deferred import Deferred
 from einloom._formats.files import as_path
-from einloom._formats.peft import StoredAdapter
 from einloom._ir.sharding import Sharding
 from einloom._ir.value import Value
 from einloom._tensor.borrowing import adopt
 from einloom._text.tokenizer import Tokenizer
 from einloom._text.tokenizer_files import read_tokenizer
 from einloom._transforms.jit import Jitted
-from einloom.models._adapter import Adapter, attach_new, attach_stored, fold
+from einloom.models._adapter import Adapter, attach_new, fold
 from einloom.models._architecture.base import Architecture
 from einloom.models._params import WEIGHT_DTYPES, conform_params, map_params
+from einloom.models._stored_adapter import map_adapted_params
 
 A = TypeVar("A", bound=Architecture)
 
@@ -54,10 +54,15 @@ class Model(ABC, Generic[A]):
     def __init__(
         self, checkpoint: Checkpoint, architecture: A, processes: ProcessGroup, quantize: str | None, device: Device
     ) -> None:
-        settled, params, self._stored_names, self._other_heads = map_params(checkpoint, architecture, quantize)
+        self._adapter: Adapter | None = None
+        if (stored := checkpoint.adapter) is None:
+            mapped = map_params(checkpoint, architecture, quantize)
+        else:
+            stored.settings.allow_only("task_type", *self._ADAPTER_TASKS)
+            self._adapter, checkpoint, mapped = map_adapted_params(checkpoint, stored, quantize, architecture.precision)
+        settled, params, self._stored_names, self._other_heads = mapped
         self._architecture = cast(A, settled)
         self._checkpoint, self._processes, self._quantize = checkpoint, processes, quantize
-        self._adapter: Adapter | None = None
         self._config = Config(checkpoint.settings(file_names.CONFIG).values)
         self._tokenizer = read_tokenizer(checkpoint)
         self._sharding = Sharding(processes.count, settled.split_axes) if processes.count > 1 else None
@@ -88,16 +93,17 @@ class Model(ABC, Generic[A]):
     @property
     def params(self) -> Params:
         """A new dict of the weights: named tensors in their stored dtype and shape, keyed by checkpoint name."""
-        return {self._stored_names.get(name, name): weight for name, weight in self._params.items()}
+        return {self._stored_names.get(name, name): weight for name, weight in _detached(self._params).items()}
 
     def with_params(self, params: Mapping[str, Tensor]) -> Self:
         """The same model with other weights. It shares this one's compiled code."""
-        return self._with_params(conform_params(params, self._architecture, self._stored_names, WEIGHT_DTYPES))
+        conformed = conform_params(params, self._architecture, self._stored_names, WEIGHT_DTYPES)
+        return self._with_params(_detached(conformed))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a checkpoint that einloom and Transformers open, replacing files of the same names.
+        """Write a checkpoint that einloom and Transformers open, in place of any model or adapter in the folder.
 
-        An adapter is folded into the weights, and quantised weights are written as float32.
+        An adapter is folded into the weights, and quantised weights are written as float32. Other files stay.
         """
         self._save(as_path(folder, "save's folder"))
 
@@ -150,6 +156,7 @@ class Model(ABC, Generic[A]):
         return self._params | rounded
 
     def _with_params(self, params: Params) -> Self:
+        """This borrows the tensors, so the model is good only until one of them is donated."""
         model = copy.copy(self)
         vars(model).pop("_running_params", None)
         model._params = self._placed(params)
@@ -163,10 +170,6 @@ class Model(ABC, Generic[A]):
             weights = {name: weight.astype(dtype) for name, weight in weights.items()}
         ties = {"tie_word_embeddings": plain.tied_head} if hasattr(plain, "tied_head") else {}
         self._checkpoint.save(folder, weights, **ties)
-
-    def _with_stored_adapter(self, stored: StoredAdapter) -> Self:
-        stored.settings.allow_only("task_type", *self._ADAPTER_TASKS)
-        return self._rebuilt(*attach_stored(stored, self._architecture, self._params))
 
     def _with_new_adapter(self, rank: int, alpha: float, targets: Sequence[str], seed: int) -> Self:
         base = self._checkpoint.source
@@ -182,3 +185,13 @@ class Model(ABC, Generic[A]):
         model._adapter, model._architecture = adapter, cast(A, architecture)
         model._compile()
         return model
+
+
+def _detached(params: Params) -> Params:
+    """Other tensors over the same memory. Donating one of a pair then neither overwrites the other nor uses it up."""
+    detached = dict(params)
+    for name, weight in params.items():
+        value = weight._value
+        if value.scope is None:  # a traced weight has no memory
+            detached[name] = Tensor(Value(value.type, None, value.stored().share()))
+    return detached

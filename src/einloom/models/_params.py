@@ -135,13 +135,13 @@ def _settle_ties(architecture: Architecture, stored: dict[str, StoredTensor]) ->
         if (head := _spelling(architecture, alias, stored)) is None:
             continue
         table = stored.setdefault(_spelling(architecture, name, stored) or name, stored[head])
-        if table is not stored[head] and not _same_values(table, stored[head]):
+        if table is not stored[head] and not same_values(table, stored[head]):
             return architecture.untied()
         del stored[head]
     return architecture
 
 
-def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
     if (first.dtype_code, first.shape) != (second.dtype_code, second.shape):
         return False
     a, b = first.raw(), second.raw()

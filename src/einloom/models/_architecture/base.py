@@ -16,6 +16,7 @@ from einloom import Tensor
 from einloom._formats.config import Settings
 from einloom.models._architecture.layers import Weights
 from einloom.models._architecture.lora import Layer, LowRank, ParamShape
+from einloom.models._architecture.naming import Naming, Renamings
 
 HEAD_AXES = ("kv_heads", "group", "dim")
 
@@ -28,6 +29,8 @@ class Architecture(ABC):
     BLOCKS: ClassVar[str]
     LEFTOVERS: ClassVar[tuple[str, ...]] = ()  # ends of the names of buffers that follow from the config
     OTHER_HEADS: ClassVar[tuple[str, ...]] = ()  # starts of the names of weights that are saved again, but never run
+    RESIZED_HEADS: ClassVar[tuple[str, ...]] = ()  # of those, the ones that no longer fit a resized model
+    RENAMINGS: ClassVar[Renamings] = ()  # from a checkpoint's names to those of the modules in Transformers 5
 
     embed: int
     layers: int
@@ -53,7 +56,32 @@ class Architecture(ABC):
 
     @abstractmethod
     def outer_shapes(self) -> Iterator[ParamShape]:
-        """The parameters outside the blocks that belong to no layer."""
+        """The parameters outside the blocks that belong to none of the `matrices`."""
+
+    def plain_layers(self) -> list[Layer]:
+        """Those among the `outer_shapes` that an adapter can update. They are never quantised or sharded."""
+        return []
+
+    @property
+    def namings(self) -> list[Naming]:
+        """The ways in which an adapter may name the modules. Adapters are written in the first."""
+        return [Naming(self.RENAMINGS), Naming()] if self.RENAMINGS else [Naming()]
+
+    @property
+    def resizable_weights(self) -> tuple[str, ...]:
+        """The matrices with a row for each token or label, which an adapter may bring in another size."""
+        return ()
+
+    @property
+    def resizable_rows(self) -> int:
+        return 0
+
+    def resized(self, rows: int) -> Architecture:
+        return self
+
+    def size_settings(self) -> dict[str, Any]:
+        """What a config must say once the model has been resized."""
+        return {"vocab_size": self.resizable_rows}
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -93,6 +121,9 @@ class Architecture(ABC):
             for layer in self.block_linears():
                 yield replace(layer, name=f"{self.BLOCKS}.{number}.{layer.name}", role=f"blk.{number}.{layer.role}")
         yield from after
+
+    def adaptable_layers(self) -> list[Layer]:
+        return [*self.matrices(), *self.plain_layers()]
 
     def param_shapes(self) -> Iterator[ParamShape]:
         before, after = self.outer_layers()

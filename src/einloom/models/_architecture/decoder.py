@@ -104,6 +104,17 @@ class Decoder(Architecture):
     def untied(self) -> Decoder:
         return replace(self, tied_head=False)
 
+    @property
+    def resizable_weights(self) -> tuple[str, ...]:
+        return f"{self.EMBEDDING}.weight", f"{self.HEAD}.weight"
+
+    @property
+    def resizable_rows(self) -> int:
+        return self.vocab
+
+    def resized(self, rows: int) -> Decoder:
+        return replace(self, vocab=rows)
+
     def _attention(self, positions: Tensor) -> list[SelfAttention]:
         rotation = self.rope.cos_and_sin(positions) if self.rope else None
         return [SelfAttention(rotation, self.attention_scale(layer), self.precision) for layer in range(self.layers)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from einloom import Tensor
@@ -11,6 +11,7 @@ from einloom._formats.config import Settings
 from einloom.models._architecture.base import HEAD_AXES, Architecture, read_equal_heads
 from einloom.models._architecture.layers import Activation, Weights, attention, layer_norm, linear, mlp, read_activation
 from einloom.models._architecture.lora import Layer
+from einloom.models._architecture.naming import Naming
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Encoder(Architecture):
 
     def norm(self, p: Weights, x: Tensor) -> Tensor:
         return layer_norm(p, x, self.norm_eps)
+
+    @property
+    def namings(self) -> list[Naming]:
+        """An encoder is adapted both with a head and without one."""
+        usual = super().namings
+        return [*usual, *(replace(naming, root=self.ROOT) for naming in usual)]
 
     def block_linears(self) -> Iterator[Layer]:
         embed, hidden = {"embed": self.embed}, {"mlp": self.mlp}

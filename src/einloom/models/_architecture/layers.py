@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from einloom import Tensor, arange, contract, nn, take
 from einloom._formats.config import Settings
 from einloom._tensor.contraction import contract_by_name
-from einloom.models._architecture.lora import RANK, LowRank
+from einloom.models._architecture.lora import RANK, LowRank, widened
 
 AxisNames = str | tuple[str, ...]
 Activation = Callable[[Tensor], Tensor]
@@ -101,11 +101,16 @@ def attention(precision: str, q: Tensor, k: Tensor, v: Tensor, **options: Any) -
 
 
 def embedding(p: Weights, ids: Tensor, over: str) -> Tensor:
-    x = _widened(take(p["weight"], ids, axis=over))
+    x = widened(take(p["weight"], ids, axis=over))
     if update := p.update:
-        low = _widened(take(p.by_full_name(update.down), ids, axis=over))
+        low = widened(take(p.by_full_name(update.down), ids, axis=over))
         x = x + contract(low * update.scale, p.by_full_name(update.up), RANK)
     return x
+
+
+def updated_weight(p: Weights) -> Tensor:
+    """A small layer's weight, with an adapter's update added to it."""
+    return p.update.folded_into(p["weight"], p.params) if p.update else p["weight"]
 
 
 def positions_of(ids: Tensor) -> Tensor:
@@ -128,7 +133,3 @@ def read_activation(config: Settings, key: str, default: str) -> Activation:
 def gated_mlp(p: Weights, x: Tensor) -> Tensor:
     hidden = nn.silu(linear(p / "gate_proj", x, "embed")) * linear(p / "up_proj", x, "embed")
     return linear(p / "down_proj", hidden, "mlp")
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x if x.dtype == "float64" else x.astype("float32")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ ParamShape = tuple[str, dict[str, int]]
 
 @dataclass(frozen=True)
 class Layer:
-    """A matrix that an adapter can update: that of a linear layer, or an embedding table."""
+    """A matrix that an adapter can update: that of a linear layer or a convolution, or an embedding table."""
 
     name: str
     role: str  # its name in a plan, which is the same in every family
@@ -39,6 +40,14 @@ class Layer:
             yield f"{self.name}.bias", dict(self.outputs)
 
 
+def factor_names(layer: Layer) -> tuple[str, str]:
+    """Those of A and B among a model's parameters."""
+    start = f"{PREFIX}{layer.name}"
+    if layer.is_embedding:
+        return f"{start}.lora_embedding_A", f"{start}.lora_embedding_B"
+    return f"{start}.lora_A.weight", f"{start}.lora_B.weight"
+
+
 @dataclass(frozen=True)
 class LowRank:
     """Adds `scale * up @ down` to a layer's matrix. PEFT calls `down` A, and `up` B."""
@@ -49,14 +58,15 @@ class LowRank:
 
     @property
     def down(self) -> str:
-        return self._factor_name("A")
+        return factor_names(self.layer)[0]
 
     @property
     def up(self) -> str:
-        return self._factor_name("B")
+        return factor_names(self.layer)[1]
 
     def shapes(self) -> dict[str, dict[str, int]]:
-        return {self.down: {RANK: self.rank, **self.layer.inputs}, self.up: {**self.layer.outputs, RANK: self.rank}}
+        up = {**self.layer.outputs, RANK: self.rank, **dict.fromkeys(self._unit_axes, 1)}
+        return {self.down: {RANK: self.rank, **self.layer.inputs}, self.up: up}
 
     def initial(self, rng: np.random.Generator) -> dict[str, Tensor]:
         """Factors whose product is zero, drawn from PEFT's distributions."""
@@ -64,17 +74,24 @@ class LowRank:
         if self.layer.is_embedding:
             arrays = np.zeros(down), rng.standard_normal(up)
         else:
-            arrays = rng.uniform(-1, 1, down) * down[1] ** -0.5, np.zeros(up)
+            arrays = rng.uniform(-1, 1, down) * math.prod(down[1:]) ** -0.5, np.zeros(up)
         return {
             name: el.tensor(array, names=tuple(axes), dtype="float32")
             for (name, axes), array in zip(self.shapes().items(), arrays)
         }
 
     def folded_into(self, weight: Tensor, params: Mapping[str, Tensor]) -> Tensor:
-        """In float32: rounding to 16 bits would erase much of a small update."""
-        down, up = (params[name].astype("float32") for name in (self.down, self.up))
-        return weight.astype("float32") + el.contract(up, down, RANK) * self.scale
+        """In float32 at least: rounding to 16 bits would erase much of a small update."""
+        down, up = widened(params[self.down]), widened(params[self.up])
+        for axis in self._unit_axes:
+            up = up[{axis: 0}]
+        return widened(weight) + el.contract(up, down, RANK) * self.scale
 
-    def _factor_name(self, letter: str) -> str:
-        factor = f"lora_embedding_{letter}" if self.layer.is_embedding else f"lora_{letter}.weight"
-        return f"{PREFIX}{self.layer.name}.{factor}"
+    @property
+    def _unit_axes(self) -> list[str]:
+        """A convolution's B is a convolution too, whose window is one pixel."""
+        return [f"unit_{axis}" for axis in list(self.layer.inputs)[1:]]
+
+
+def widened(x: Tensor) -> Tensor:
+    return x if x.dtype == "float64" else x.astype("float32")

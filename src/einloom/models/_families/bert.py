@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from einloom import Tensor
 from einloom._formats.config import Settings
 from einloom.models._architecture.encoder import Encoder, read_encoder_fields
-from einloom.models._architecture.layers import embedding, positions_of
+from einloom.models._architecture.layers import embedding, positions_of, updated_weight
 from einloom.models._architecture.lora import Layer, ParamShape
 
 
@@ -19,6 +20,7 @@ class Bert(Encoder):
     PROJECTIONS = "attention.self"
     LEFTOVERS = ("embeddings.position_ids", "embeddings.token_type_ids")
     OTHER_HEADS = ("pooler.", "cls.", "classifier.", "qa_outputs.")
+    RESIZED_HEADS = ("cls.predictions.bias", "cls.predictions.decoder.")
 
     vocab: int
     token_types: int
@@ -35,7 +37,8 @@ class Bert(Encoder):
     ) -> Tensor:
         root = self.weights(params)
         p = root / "embeddings"
-        x = embedding(p / "word_embeddings", ids, "vocab") + p["token_type_embeddings.weight"][{"token_type": 0}]
+        first_type = updated_weight(p / "token_type_embeddings")[{"token_type": 0}]
+        x = embedding(p / "word_embeddings", ids, "vocab") + first_type
         x = self.norm(p / "LayerNorm", x + embedding(p / "position_embeddings", positions, "position"))
         for layer in range(self.layers):
             p = root / self.BLOCKS / layer
@@ -50,10 +53,28 @@ class Bert(Encoder):
         vocab, embed = {"vocab": self.vocab}, {"embed": self.embed}
         return [Layer("embeddings.word_embeddings", "token_embd", embed, vocab, in_block=False, is_embedding=True)], []
 
+    def plain_layers(self) -> list[Layer]:
+        table = partial(Layer, outputs={"embed": self.embed}, in_block=False, is_embedding=True)
+        return [
+            table("embeddings.position_embeddings", "position_embd", inputs={"position": self.context_length}),
+            table("embeddings.token_type_embeddings", "token_types", inputs={"token_type": self.token_types}),
+        ]
+
     def outer_shapes(self) -> Iterator[ParamShape]:
-        yield "embeddings.position_embeddings.weight", {"position": self.context_length, "embed": self.embed}
-        yield "embeddings.token_type_embeddings.weight", {"token_type": self.token_types, "embed": self.embed}
+        for layer in self.plain_layers():
+            yield from layer.shapes()
         yield from self.layer_norms("embeddings.LayerNorm")
+
+    @property
+    def resizable_weights(self) -> tuple[str, ...]:
+        return ("embeddings.word_embeddings.weight",)
+
+    @property
+    def resizable_rows(self) -> int:
+        return self.vocab
+
+    def resized(self, rows: int) -> Bert:
+        return replace(self, vocab=rows)
 
 
 def read_bert(config: Settings) -> Bert:

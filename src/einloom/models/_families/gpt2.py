@@ -57,8 +57,13 @@ class Gpt2(Decoder):
     def block_norms(self) -> Iterator[ParamShape]:
         return self.layer_norms("ln_1", "ln_2")
 
+    def plain_layers(self) -> list[Layer]:
+        embed, positions = {"embed": self.embed}, {"position": self.context_length}
+        return [Layer(self.POSITIONS, "position_embd", embed, positions, in_block=False, is_embedding=True)]
+
     def outer_shapes(self) -> Iterator[ParamShape]:
-        yield f"{self.POSITIONS}.weight", {"position": self.context_length, "embed": self.embed}
+        for layer in self.plain_layers():
+            yield from layer.shapes()
         yield from self.layer_norms(self.FINAL_NORM)
 
 

@@ -22,6 +22,7 @@ class GptNeoX(Decoder):
     FINAL_NORM = "gpt_neox.final_layer_norm"
     HEAD = "embed_out"
     LEFTOVERS = (".rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
+    RENAMINGS = (("embed_out", "lm_head"),)
 
     activation: Activation
     attention_bias: bool

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import einloom as el
 from einloom import Tensor, nn
 from einloom._formats.config import Settings
 from einloom.models._architecture.encoder import Encoder, read_encoder_fields
-from einloom.models._architecture.layers import Weights, linear
+from einloom.models._architecture.layers import Weights, linear, updated_weight
 from einloom.models._architecture.lora import Layer, ParamShape
 
 
@@ -19,6 +20,15 @@ class Vit(Encoder):
     BLOCKS = "vit.encoder.layer"
     PROJECTIONS = "attention.attention"
     OTHER_HEADS = ("pooler.", "decoder.", "embeddings.mask_token")
+    RENAMINGS = (
+        ("encoder.layer", "layers"),
+        ("attention.attention.query", "attention.q_proj"),
+        ("attention.attention.key", "attention.k_proj"),
+        ("attention.attention.value", "attention.v_proj"),
+        ("attention.output.dense", "attention.o_proj"),
+        ("intermediate.dense", "mlp.fc1"),
+        ("output.dense", "mlp.fc2"),
+    )
 
     channels: int
     image: tuple[int, int]
@@ -43,7 +53,7 @@ class Vit(Encoder):
 
     def _embed_patches(self, p: Weights, pixels: Tensor) -> Tensor:
         projection, images = p / "patch_embeddings.projection", pixels.transpose("batch", "height", "width", "channel")
-        patches = nn.conv2d(images, projection["weight"], projection["bias"], stride=self.patch)
+        patches = nn.conv2d(images, updated_weight(projection), projection["bias"], stride=self.patch)
         patches = patches.merge_axes(("height", "width"), "seq")
         first = p["cls_token"][{"one": 0}].astype(patches.dtype).expand(batch=pixels.sizes["batch"])
         return (
@@ -57,14 +67,39 @@ class Vit(Encoder):
         head = Layer("classifier", "output", {"label": self.classes}, {"embed": self.embed}, bias=True, in_block=False)
         return [], [head] if self.classes else []
 
+    def plain_layers(self) -> list[Layer]:
+        name, embed = "vit.embeddings.patch_embeddings.projection", {"embed": self.embed}
+        window = {"channel": self.channels, "patch_height": self.patch[0], "patch_width": self.patch[1]}
+        return [Layer(name, "patch_embd", embed, window, bias=True, in_block=False)]
+
     def outer_shapes(self) -> Iterator[ParamShape]:
         embed = {"embed": self.embed}
-        window = {"channel": self.channels, "patch_height": self.patch[0], "patch_width": self.patch[1]}
         yield "vit.embeddings.cls_token", {"one": 1, "seq": 1, **embed}
         yield "vit.embeddings.position_embeddings", {"one": 1, "seq": self.context_length, **embed}
-        yield "vit.embeddings.patch_embeddings.projection.weight", embed | window
-        yield "vit.embeddings.patch_embeddings.projection.bias", embed
+        for layer in self.plain_layers():
+            yield from layer.shapes()
         yield from self.layer_norms("vit.layernorm")
+
+    @property
+    def resizable_weights(self) -> tuple[str, ...]:
+        return ("classifier.weight",)
+
+    @property
+    def resizable_rows(self) -> int:
+        return self.classes
+
+    def resized(self, rows: int) -> Vit:
+        return replace(self, classes=rows)
+
+    def size_settings(self) -> dict[str, Any]:
+        """An adapter does not name its labels, and the base model's no longer apply."""
+        labels = [f"LABEL_{number}" for number in range(self.classes)]
+        return {
+            "architectures": ["ViTForImageClassification"],
+            "num_labels": self.classes,
+            "id2label": {str(number): label for number, label in enumerate(labels)},
+            "label2id": {label: number for number, label in enumerate(labels)},
+        }
 
 
 def read_vit(config: Settings) -> Vit:

@@ -112,12 +112,14 @@ def test_an_oversized_document_is_refused_unread(tmp_path):
 
 
 def test_eos_comes_from_the_generation_config_then_the_config_then_the_tokenizer(tmp_path):
-    def eos_ids():
+    def eos_ids(vocab_size=272):
         checkpoint = opened(tmp_path)
-        return read_stop_tokens(checkpoint, read_tokenizer(checkpoint), read_special_tokens(checkpoint)).of_text
+        return read_stop_tokens(
+            checkpoint, read_tokenizer(checkpoint), read_special_tokens(checkpoint), vocab_size
+        ).of_text
 
     write_checkpoint(tmp_path, eos_token_id=None)
-    assert eos_ids() == {EOS}
+    assert eos_ids() == {EOS} and eos_ids(vocab_size=EOS) == set()
     write_checkpoint(tmp_path, eos_token_id=0)
     assert eos_ids() == {0}
     write_json(tmp_path / "generation_config.json", {"eos_token_id": [7, 8]})

@@ -55,7 +55,7 @@ class LiteralText:
 
     def ids(self, rendered: Rendered) -> list[int]:
         text, literal = rendered
-        (encoding,) = self._tokenizer._encodings([text], add_special_tokens=False)
+        encoding = self._tokenizer._encoding(text, add_special_tokens=False)
         controls = list(_spans(encoding, self._control_ids))
         genuine = [span for span in controls if bisect_left(literal, span.start) == bisect_left(literal, span.end)]
         if len(genuine) == len(controls):
@@ -99,7 +99,7 @@ class LiteralText:
     def _spelled(self, text: str, tokens: Collection[int]) -> list[int]:
         """The openings that are part of one of these tokens."""
         openings = self._openings_in(text)
-        spans = _spans(self._tokenizer._encodings([text], False)[0], tokens) if openings else ()
+        spans = _spans(self._tokenizer._encoding(text, False), tokens) if openings else ()
         return [
             place
             for span in spans

@@ -26,10 +26,12 @@ class StopTokens(NamedTuple):
 
 
 def read_stop_tokens(
-    checkpoint: Checkpoint, tokenizer: Tokenizer | None, special_tokens: Mapping[str, str]
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, special_tokens: Mapping[str, str], vocab_size: int
 ) -> StopTokens:
     spelling = special_tokens.get("eos_token")
     own = tokenizer._id_of(spelling) if tokenizer and spelling else None
+    if own is not None and own >= vocab_size:  # a tokenizer class adds its usual EOS, whether the model has it or not
+        own = None
     for name in (file_names.GENERATION_CONFIG, file_names.CONFIG):
         if ids := checkpoint.settings(name).token_ids("eos_token_id"):
             return StopTokens(frozenset(ids), own)

@@ -58,20 +58,19 @@ class Tokenizer:
     def _ids(self, text: str, add_special_tokens: bool) -> Iterator[int]:
         """A long text is tokenised only as far as its ids are asked for."""
         if len(text) <= WINDOW:
-            yield from self._encodings([text], add_special_tokens)[0].ids
+            yield from self._encoding(text, add_special_tokens).ids
             return
-        if surrogate := _SURROGATE.search(text):
-            raise _not_unicode(surrogate.start())
+        require_unicode(text)
         before, after = self._frame if add_special_tokens else ([], [])
         yield from before
-        for ids in ids_by_window(lambda start, end: self._encodings([text[start:end]], False)[0], len(text)):
+        for ids in ids_by_window(lambda start, end: self._encoding(text[start:end], False), len(text)):
             yield from ids
         yield from after
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
         """The ids that go before and after any text."""
-        (framed,) = self._encodings(["a"], add_special_tokens=True)
+        framed = self._encoding("a", add_special_tokens=True)
         own = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
         return (framed.ids[: own[0]], framed.ids[own[-1] + 1 :]) if own else (framed.ids, [])
 
@@ -94,18 +93,15 @@ class Tokenizer:
         ids = self.encode(spelling, add_special_tokens=False)
         return ids[0] if len(ids) == 1 else None
 
-    def _encodings(self, texts: list[str], add_special_tokens: bool) -> list[Any]:
-        try:
-            for text in texts:
-                text.encode()
-        except UnicodeEncodeError as error:
-            raise _not_unicode(error.start) from error
+    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+        require_unicode(text)
         with failing_as(DataError, "the checkpoint's tokenizer cannot encode this text"):
-            return [self._backend.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+            return self._backend.encode(text, add_special_tokens=add_special_tokens)
 
 
-def _not_unicode(position: int) -> DataError:
-    return DataError(f"the text is not valid Unicode at character {position}; give it as UTF-8")
+def require_unicode(text: str) -> None:
+    if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+        raise DataError(f"the text is not valid Unicode at character {surrogate.start()}; give it as UTF-8")
 
 
 @contextmanager

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import re
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from einloom._errors import CheckpointError, DataError
 from einloom._text.cut_edges import EdgeEffects, RunShortener, looks_only_nearby
-from einloom._text.tokenizer import Tokenizer, failing_as
+from einloom._text.tokenizer import Tokenizer, failing_as, require_unicode
 from einloom._text.tokenizer_classes import Backend, normalizer_steps
 
 LONGEST_WINDOW = 500_000  # characters; tokenising takes some hundreds of bytes for each
@@ -17,7 +16,6 @@ _CHARACTERS_PER_TOKEN = 16  # more than ordinary text has, so that the first win
 _SHORTEST_WINDOW = 4096
 _GROWTH = 4
 _LONGEST_STRIDE = 1 << 16  # characters read at a time, once a long run has kept the window from filling
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class CutText(NamedTuple):
@@ -37,8 +35,7 @@ class Truncator:
         self._first_window = min(max(_CHARACTERS_PER_TOKEN * limit, _SHORTEST_WINDOW), LONGEST_WINDOW)
 
     def __call__(self, text: str) -> CutText:
-        if not text.isascii() and (surrogate := _SURROGATE.search(text)):
-            raise DataError(f"the text is not valid Unicode at character {surrogate.start()}; give it as UTF-8")
+        require_unicode(text)
         with failing_as(DataError, "the checkpoint's tokenizer cannot encode this text"):
             encoding = self._encoding_of_enough(text)
         if encoding is None:

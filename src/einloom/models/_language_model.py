@@ -42,7 +42,7 @@ class LanguageModel(Model[Decoder]):
     ) -> None:
         super().__init__(checkpoint, architecture, processes, quantize, device)
         template, special = read_chat_template(checkpoint), read_special_tokens(checkpoint)
-        stop_tokens = read_stop_tokens(checkpoint, self._tokenizer, special)
+        stop_tokens = read_stop_tokens(checkpoint, self._tokenizer, special, architecture.vocab)
         self._prompts = PromptEncoder(
             self._tokenizer, template, special, stop_tokens, architecture.vocab, architecture.context_length
         )

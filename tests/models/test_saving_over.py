@@ -43,8 +43,11 @@ OF_THE_USER = {
 def test_nothing_is_left_of_another_model_or_adapter(tmp_path):
     split_weights(write_checkpoint(tmp_path), random_weights(seed=1))
     write_lora(tmp_path, OF_ANOTHER_MODEL | OF_THE_USER)
-    tiny_model().save(tmp_path)
-    assert files_in(tmp_path) == SAVED | set(OF_THE_USER)
+    with pytest.warns(UserWarning, match="was moved"):
+        tiny_model().save(tmp_path)
+    assert files_in(tmp_path) - {f"replaced-adapter/{name}" for name in files_in(tmp_path / "replaced-adapter")} == (
+        SAVED | set(OF_THE_USER)
+    )
     assert not (tmp_path / "1_Pooling").exists()
     assert el.models.load(tmp_path).generate(CHAT, 8) == tiny_model().generate(CHAT, 8)
 
@@ -80,10 +83,14 @@ def test_a_models_own_folder_keeps_all_but_the_old_weights(tmp_path, has_tokeniz
         assert_array_equal(same.logits(IDS), tiny_model().logits(IDS))
 
 
-def test_an_adapter_that_is_folded_in_is_not_applied_twice(tmp_path):
-    model = el.models.load(tiny_folder(), adapter=write_lora(tmp_path))
-    model.save(tmp_path)
-    assert files_in(tmp_path) == SAVED
+def test_an_adapter_that_is_folded_in_is_neither_applied_twice_nor_lost(tmp_path):
+    for aside in ("replaced-adapter", "replaced-adapter-2"):
+        model = el.models.load(tiny_folder(), adapter=write_lora(tmp_path, {"chat_template.jinja": "Aye."}))
+        with pytest.warns(UserWarning, match=f"moved to .*{aside},"):
+            model.save(tmp_path)
+        assert not any(name.startswith("adapter") for name in files_in(tmp_path))
+        assert el.models.load(tiny_folder(), adapter=tmp_path / aside).generate("Hi", 8) == model.generate("Hi", 8)
+        assert (tmp_path / aside / "chat_template.jinja").read_text() == "Aye."
     assert_allclose(el.models.load(tmp_path).logits(IDS), model.logits(IDS), atol=1e-4)
 
 

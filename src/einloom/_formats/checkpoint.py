@@ -12,10 +12,10 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.config import Settings
 from einloom._formats.deferred import Deferred
-from einloom._formats.documents import as_document, remove_files, remove_index, replace_documents
+from einloom._formats.documents import as_document, remove_index, replace_documents
 from einloom._formats.files import is_same_folder, parse_object
 from einloom._formats.overlay import DocumentSet, overlay
-from einloom._formats.peft import StoredAdapter
+from einloom._formats.peft import StoredAdapter, set_adapter_aside
 from einloom._formats.safetensors import StoredTensor, fingerprint, read_tensor_file, write_tensor_file
 
 
@@ -84,8 +84,8 @@ class Checkpoint:
 
         write_tensor_file(folder / file_names.WEIGHTS, weights, {"format": "pt"})
         is_source = is_same_folder(folder, self.folder)
-        remove_index(folder)
-        replace_documents(folder, documents, is_source)
         # Transformers applies an adapter that lies beside a model. Only one that always lay beside this one stays.
         if self.adapter or not is_source:
-            remove_files(folder, [file_names.ADAPTER_CONFIG, file_names.ADAPTER_WEIGHTS])
+            set_adapter_aside(folder)
+        remove_index(folder)
+        replace_documents(folder, documents, is_source)

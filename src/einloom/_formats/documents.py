@@ -36,7 +36,7 @@ def as_document(values: Mapping[str, object]) -> bytes:
 def replace_documents(folder: Path, documents: Documents, is_source: bool) -> None:
     """Leave these documents in force and no others. `is_source` says that they were read from this folder."""
     stale = [name for name in document_names(folder) if name not in documents]
-    remove_files(folder, [*stale, *_stale_companions(folder, documents, is_source)])
+    _remove_files(folder, [*stale, *_stale_companions(folder, documents, is_source)])
     write_documents(folder, documents)
 
 
@@ -46,7 +46,7 @@ def write_documents(folder: Path, documents: Documents) -> None:
             scratch.write_bytes(content)
 
 
-def remove_files(folder: Path, names: Iterable[str]) -> None:
+def _remove_files(folder: Path, names: Iterable[str]) -> None:
     """Those that exist, and the subfolders that this empties. A link is removed, and never what it leads to."""
     for name in names:
         path = folder / name
@@ -70,7 +70,7 @@ def remove_index(folder: Path) -> None:
         parts = set(file_names.read_index(folder / file_names.WEIGHTS_INDEX).values())
     except CheckpointError:
         parts = set()
-    remove_files(folder, [file_names.WEIGHTS_INDEX])
+    _remove_files(folder, [file_names.WEIGHTS_INDEX])
     root = folder.resolve()
     kept = {root / file_names.WEIGHTS, root / file_names.ADAPTER_WEIGHTS}
     for part in parts:

@@ -41,6 +41,8 @@ DOCUMENTS = (
     PREPROCESSOR,
     *SENTENCE_DOCUMENTS,
 )
+# A key of TOKENIZER_CONFIG: TOKENIZER is final, although Transformers would rebuild it for the model's family.
+KEEPS_GGUF_IDS = "keeps_gguf_ids"
 # Other forms of a tokenizer, which only other libraries read.
 VOCABULARIES = (
     "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json",

@@ -103,7 +103,7 @@ def _merged_settings(base: DocumentSet, adapter: DocumentSet) -> dict[str, dict[
     if adapter.templates():
         config = _without(config, "chat_template")
     if own_added or own_config.get("added_tokens_decoder"):
-        config = _without(config, "keeps_gguf_ids")  # with this, a GGUF file's tokenizer takes no more tokens
+        config = _without(config, file_names.KEEPS_GGUF_IDS)  # with this, a tokenizer takes no more tokens
     if isinstance(listed := config.get("added_tokens_decoder"), dict):
         named = _named_tokens(own_config | own_special).values()
         added = {str(number): {"content": text, "special": text in named} for text, number in own_added.items()}

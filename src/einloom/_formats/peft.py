@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from einloom._errors import CheckpointError
+from einloom._errors import CheckpointError, warn
 from einloom._formats import file_names
 from einloom._formats.config import Settings
 from einloom._formats.deferred import Deferred
@@ -18,6 +20,7 @@ from einloom._formats.safetensors import StoredTensor, read_tensor_file, write_t
 # What PEFT puts before the base model's own names.
 PREFIX = "base_model.model."
 ALL_LINEAR = "all-linear"
+_SET_ASIDE = "replaced-adapter"
 
 _UNIMPLEMENTED = (
     "alora_invocation_tokens", "layer_replication", "lora_bias", "megatron_config", "target_parameters",
@@ -92,6 +95,24 @@ def write_adapter(
         write_documents(folder, documents)
     else:
         replace_documents(folder, documents, is_source=False)
+
+
+def set_adapter_aside(folder: Path) -> None:
+    """Move any adapter to a new subfolder, where it still opens, with a copy of its documents."""
+    own = [name for name in (file_names.ADAPTER_WEIGHTS, file_names.ADAPTER_CONFIG) if (folder / name).is_file()]
+    if file_names.ADAPTER_CONFIG not in own:
+        return
+    names = chain([_SET_ASIDE], (f"{_SET_ASIDE}-{number}" for number in count(2)))
+    aside = next(folder / name for name in names if not os.path.lexists(folder / name))
+    documents = [name for name in document_names(folder) if name != file_names.CONFIG]
+    write_documents(aside, {name: read_document(folder / name) for name in documents})
+    try:
+        aside.mkdir(exist_ok=True)
+        for name in own:
+            (folder / name).rename(aside / name)
+    except OSError as error:
+        raise CheckpointError(f"cannot move the adapter in {folder}: {error.strerror}; use another folder") from error
+    warn(f"the adapter in {folder} was moved to {aside}, since Transformers would apply it to the saved model")
 
 
 def _refuse_other_mathematics(settings: Settings) -> None:

@@ -77,10 +77,10 @@ def _keys_in(source: str) -> frozenset[str]:
 def read_chat_template(checkpoint: Checkpoint) -> ChatTemplate | None:
     """The templates of the .jinja files, or else those of tokenizer_config.json."""
     if file_names.CHAT_TEMPLATE in checkpoint.documents:
-        path = checkpoint.folder / file_names.CHAT_TEMPLATE
+        path = checkpoint.path_of(file_names.CHAT_TEMPLATE)
         named = {name: checkpoint.documents.get(file, b"").decode() for name, file in _FILE_OF_TEMPLATE.items()}
     else:
-        path = checkpoint.folder / file_names.TOKENIZER_CONFIG
+        path = checkpoint.path_of(file_names.TOKENIZER_CONFIG)
         settings = checkpoint.settings(file_names.TOKENIZER_CONFIG)
         listed = settings.values.get("chat_template")
         named = _by_name(listed) if isinstance(listed, list) else {"default": settings.text("chat_template", "")}

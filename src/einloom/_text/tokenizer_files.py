@@ -10,7 +10,6 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
-from einloom._formats.gguf.tokenizer import KEEPS_GGUF_IDS
 from einloom._text.declared_tokens import DeclaredToken, DeclaredTokens, read_declared_tokens
 from einloom._text.tokenizer import Tokenizer, failing_as
 from einloom._text.tokenizer_classes import AS_IN_THE_FILE, Backend, TokenizerClass, choose_class, is_bpe
@@ -23,9 +22,9 @@ _CLEANS_UP_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corru
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     if file_names.TOKENIZER not in checkpoint.documents:
         return None
-    definition, path = checkpoint.documents[file_names.TOKENIZER], checkpoint.folder / file_names.TOKENIZER
+    definition, path = checkpoint.documents[file_names.TOKENIZER], checkpoint.path_of(file_names.TOKENIZER)
     settings = checkpoint.settings(file_names.TOKENIZER_CONFIG)
-    if settings.flag(KEEPS_GGUF_IDS, False):
+    if settings.flag(file_names.KEEPS_GGUF_IDS, False):
         return Tokenizer(definition.decode(), path)
     kind = _class_of(checkpoint, settings)
     tokens = _declared_tokens(checkpoint, kind)
@@ -51,7 +50,7 @@ def read_preset(checkpoint: Checkpoint, name: str) -> Settings:
 
     No other key of such a name has an object or null for its value, and a quote inside a string is escaped.
     """
-    definition, path = checkpoint.documents.get(file_names.TOKENIZER, b""), checkpoint.folder / file_names.TOKENIZER
+    definition, path = checkpoint.documents.get(file_names.TOKENIZER, b""), checkpoint.path_of(file_names.TOKENIZER)
     found = re.search(rb'"%b"\s*:\s*(null|\{)' % name.encode(), definition)
     if found is None or found[1] == b"null":
         return Settings({}, path)
@@ -61,7 +60,7 @@ def read_preset(checkpoint: Checkpoint, name: str) -> Settings:
 
 
 def _class_of(checkpoint: Checkpoint, settings: Settings) -> TokenizerClass:
-    if file_names.TOKENIZER not in checkpoint.documents or settings.flag(KEEPS_GGUF_IDS, False):
+    if file_names.TOKENIZER not in checkpoint.documents or settings.flag(file_names.KEEPS_GGUF_IDS, False):
         return AS_IN_THE_FILE
     return choose_class(checkpoint.settings(file_names.CONFIG), settings, checkpoint.documents[file_names.TOKENIZER])
 

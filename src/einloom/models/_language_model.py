@@ -29,7 +29,7 @@ from einloom.models._token_ids import named_ids, named_labels
 
 class LanguageModel(Model[Decoder]):
     _KIND = "a language model"
-    _DOCUMENTS = (file_names.TOKENIZER,)
+    _DOCUMENTS = (file_names.TOKENIZER, file_names.TOKENIZER_CONFIG)
     _ADAPTER_TASKS = ("CAUSAL_LM",)
 
     def __init__(

@@ -101,7 +101,7 @@ class Model(ABC, Generic[A]):
         return self._with_params(_detached(conformed))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a checkpoint that einloom and Transformers open, in place of any model or adapter in the folder.
+        """Write a checkpoint that einloom and Transformers open, in place of any model in the folder.
 
         An adapter is folded into the weights, and quantised weights are written as float32. Other files stay.
         """

@@ -109,7 +109,7 @@ def _read_kept_side(checkpoint: Checkpoint) -> Literal["start", "end"]:
 
 def _read_modules(checkpoint: Checkpoint) -> tuple[Settings, bool]:
     """The pooling module's config, and whether the vectors are normalised."""
-    path = checkpoint.folder / file_names.MODULES
+    path = checkpoint.path_of(file_names.MODULES)
     listed = parse_json(checkpoint.documents[file_names.MODULES], path)
     if not isinstance(listed, list) or not all(isinstance(module, dict) for module in listed):
         raise CheckpointError(f"{path} must hold a list of modules")

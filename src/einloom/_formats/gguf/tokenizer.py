@@ -12,9 +12,6 @@ from einloom._formats.config import Settings
 
 Json = dict[str, Any]
 
-# In tokenizer_config.json: tokenizer.json is final, although Transformers would rebuild it for the model's family.
-KEEPS_GGUF_IDS = "keeps_gguf_ids"
-
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _QWEN2 = (
@@ -79,7 +76,11 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Json]:
             "post_processor": _framing(before, after, vocabulary),
         }
         | stages,
-        file_names.TOKENIZER_CONFIG: {"tokenizer_class": "PreTrainedTokenizerFast", KEEPS_GGUF_IDS: True, **settings},
+        file_names.TOKENIZER_CONFIG: {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            file_names.KEEPS_GGUF_IDS: True,
+            **settings,
+        },
         file_names.GENERATION_CONFIG: {"bos_token_id": ids["bos"], "eos_token_id": sorted(endings)},
     }
 

@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": _tanh_gelu,
     "gelu_fast": _tanh_gelu,
     "gelu_pytorch_tanh": _tanh_gelu,
-    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
+    "quick_gelu": lambda x: nn.silu(1.702 * x) / 1.702,  # x * sigmoid(1.702 * x), but zero at -inf
     "relu": nn.relu,
     "silu": nn.silu,
     "swish": nn.silu,

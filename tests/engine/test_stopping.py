@@ -33,6 +33,8 @@ def test_the_tokenizers_eos_ends_a_chat_answer_and_only_that(model):
         ("bc", "a<buoy>", 5),
         ("<buoy>", "a", 2),
         (["b<u>x", "bc"], "a<buoy>", 5),
+        (["bc", "<u>c<end>"], "a<buoy>", 5),
+        (["<buoy>bc", "b<u>c"], "a", 5),
         ({"<u>x", "<a>"}, "a<buoy>bcd", 8),
         (np.array(["<u>", "d"]), "a<buoy>b", 4),
     ],

@@ -77,11 +77,15 @@ def check(name, folder, model, peer, data):
         assert answer.count("</think>") + prompt.rstrip().endswith("</think>") <= 1
         assert not (prompt.rstrip().endswith("<think>") and "<think>" in answer)
 
+        # Nothing of what the template writes at the end of any chat, but for the signs that end a turn.
+        history = peer_text(peer, data, index, prompt=False) or ""
+        assert len(history) < 100 or history.rstrip()[-100:] not in answer
+
         # Where the template simply appends all of the message, the answer is that text.
         whole = peer_text(peer, data, index + 1, prompt=False) or ""
         if whole.startswith(prompt) and reasoning in whole and "<think>" not in message["content"]:
             added = whole.removeprefix(prompt)
-            assert added.startswith(answer) or answer.startswith(added.rstrip())
+            assert added.startswith(model.tokenizer.decode(answer_ids[:-1])) or answer.startswith(added.rstrip())
 
 
 @pytest.fixture

@@ -65,6 +65,7 @@ def test_generate_runs_the_ids_of_encode_prompt(allow_special):
         ("m.content | lower | trim", " <END> ", "<end>"),
         ("m.content.replace('/think', '')", "<e/thinknd>", "<end>"),
         ("m.content * 2", "nd><e", "nd><end><e"),
+        ("m.content | e", "a<end>b", "a&lt;end&gt;b"),
         ("m.name", "", ATTACK),
         ("m.content.split('<cut>')[-1]", "x<cut><end>", "<end>"),
     ],

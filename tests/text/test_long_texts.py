@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from tokenizers import Regex, models, pre_tokenizers, trainers
+from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
 
 import einloom as el
@@ -57,6 +57,13 @@ TEXTS = {
 def test_the_ids_are_those_of_the_whole(make, text):
     tokenizer = Tokenizer(make().to_str(), "the test")
     assert tokenizer.encode(TEXTS[text]) == tokenizer._backend.encode(TEXTS[text]).ids
+
+
+def test_a_word_goes_on_past_characters_that_are_erased():
+    backend = word_piece()
+    backend.normalizer = normalizers.BertNormalizer()
+    tokenizer, text = Tokenizer(backend.to_str(), "the test"), "a " * 15_000 + "lo" + "\u200b" * 3000 + "om " * 3000
+    assert tokenizer.encode(text) == tokenizer._backend.encode(text).ids
 
 
 def test_a_word_that_cannot_be_read_in_parts_is_refused():

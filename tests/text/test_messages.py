@@ -66,7 +66,7 @@ def test_arguments_that_are_not_json_pass_only_where_the_template_writes_text():
 
 
 def test_an_empty_list_of_calls_is_none():
-    assert prompt("{{ 'tool_calls' in messages[1] }}", ASK, REPLY | {"tool_calls": []}) == "False"
+    assert prompt("{{ 'tool_calls' in messages[1] }}", REPLY, REPLY | {"tool_calls": []}) == "False"
 
 
 def test_the_clients_message_objects_are_taken():
@@ -129,6 +129,7 @@ def test_a_template_that_only_rewords_gives_no_warning():
         ([ASK | {"content": 3}], {}, "a string or a list"),
         ([ASK, {"role": "assistant", "text": "Low."}], {}, 'message 1 needs a "content"'),
         ([CALLING | {"tool_calls": [{"id": "1"}]}], {}, "each of its tool_calls"),
+        ([ASK | {"count": 10**5000}], {}, "an integer of over"),
         ([calling(3)], {}, "arguments"),
         ([ASK], {"tools": TOOLS[0]}, "tools must be a list"),
         ([ASK], {"tools": [len]}, "not a builtin_function"),

@@ -64,6 +64,31 @@ def test_an_answer_goes_on_from_its_prompt_whatever_the_history_keeps(learnt, op
     ]
 
 
+@pytest.mark.parametrize("opening", ["<a>", "<a><think>", "<a><think></think>"])
+@pytest.mark.parametrize("text", ["Put it in <think> and </think> tags.", "Use `</think>` here.", "<think> is a tag."])
+def test_an_answer_that_only_speaks_of_the_tags_is_learnt_whole(learnt, opening, text):
+    model, closing = chat_model(STRIPS + prompting(opening)), "</think>" if opening.endswith("<think>") else ""
+    assert learnt(model, ASK, REPLY | {"content": text})[0][1] == f"{closing}{text}<end>"
+    if closing:
+        for answer in ({"content": f"<think>Hm.</think>{text}"}, {"content": text, "reasoning_content": "Hm."}):
+            assert learnt(model, ASK, REPLY | answer)[0][1] == f"Hm.</think>{text}<end>"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [{"reasoning_content": "", "thinking": "Hm."}, {"reasoning": "Hm.", "content": "", "refusal": "Low."}],
+)
+def test_an_empty_column_hides_no_other(learnt, answer):
+    assert learnt(chat_model(STRIPS + prompting("<a><think>")), ASK, REPLY | answer)[0][1] == "Hm.</think>Low.<end>"
+
+
+@pytest.mark.parametrize("closing", ["<a>", "### Response:", "<u>Now answer.<end><a>"])
+def test_what_closes_every_chat_is_not_part_of_an_answer(learnt, closing):
+    turns = "{% for m in messages %}{{ '### Ask:' if m.role == 'user' else closing }}{{ m.content }}\n{% endfor %}"
+    model = chat_model(turns.replace("closing", repr(closing)) + closing)
+    assert learnt(model, ASK, REPLY)[0][1] == "Low.<end>"
+
+
 def test_a_system_prompt_that_moves_to_the_last_question(learnt):
     body = "{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}<end>"
     model = chat_model(TURNS.replace("in messages", "in messages[1:]").replace("BODY", body) + prompting("<a>"))
@@ -112,9 +137,10 @@ def test_a_users_text_is_learnt_after_as_it_would_be_prompted_with(read):
     assert prompt == chat_model().encode_prompt([question]) and len(prompt) == 13
 
 
-def test_a_record_gives_the_template_its_arguments(learnt):
+@pytest.mark.parametrize("arguments", [{"port": "Oban"}, '{"port": "Oban"}'])
+def test_a_record_gives_the_template_its_arguments(learnt, arguments):
     model = chat_model("{{ port }}" + CHAT)
-    assert learnt(model, ASK, REPLY, chat_template_kwargs={"port": "Oban"}) == [("Oban<u>Tide?<end><a>", "Low.<end>")]
+    assert learnt(model, ASK, REPLY, chat_template_kwargs=arguments) == [("Oban<u>Tide?<end><a>", "Low.<end>")]
 
 
 def test_no_token_straddles_the_prompt_and_no_space_is_invented(read, tmp_path):
@@ -135,6 +161,14 @@ def test_no_token_straddles_the_prompt_and_no_space_is_invented(read, tmp_path):
             "calls",
         ),
         (TOOL_CHAT.replace("m.content", "m.content if not m.tool_calls"), CALLING | {"content": "Wait."}, {}, "beside"),
+        (
+            TOOL_CHAT.replace("m.content", "m.content if not m.tool_calls"),
+            CALLING | {"content": "Port: Oban"},
+            {},
+            "beside",
+        ),
+        (CHAT, {"content": None, "tool_calls": "[]"}, {}, "silence"),
+        (CHAT, {"reasoning": ["Hm."]}, {}, "a string as its reasoning"),
         (CHAT, REPLY, {"tools": TOOLS}, 'ignores "tools"'),
         (CHAT, {"content": "a<end>!"}, {}, "stop token '<end>' comes before"),
         (CHAT, {"weight": 0.5}, {}, '0 or 1 as its "weight"'),
@@ -158,6 +192,12 @@ def test_each_unused_key_is_named_once(tmp_path):
     assert [line.partition("d.jsonl")[2] for line in lines if "not used" in line] == [
         f':2: the key "{key}" is not used.' for key in ("verdict", "mood", "reasoning_content")
     ]
+
+
+def test_a_key_that_the_template_reads_only_elsewhere_is_named(read):
+    record = {"messages": [ASK | {"name": "Ailsa"}, REPLY]}
+    assert [remark[-26:] for remark in read(chat_model(TOOL_CHAT), record).remarks] == ['the key "name" is not used']
+    assert read(chat_model(CHAT.replace("m.content", "m.name ~ m.content")), record).remarks == []
 
 
 def test_context_that_the_template_drops_is_named(read):
@@ -185,6 +225,15 @@ def test_ten_times_the_turns_are_ten_times_the_work(read, monkeypatch, template,
 
     monkeypatch.setattr(sandbox, "ask", lambda *task: rendered.append(len(task[2]["messages"])) or ask(*task))
     assert work(400) <= 11 * work(40)
+
+
+def test_a_long_history_past_the_length_is_never_rendered(read, monkeypatch):
+    record, rendered, ask = long_chat(500), [], sandbox.ask
+    for message in record["messages"][3:-1:2]:
+        message["weight"] = 0
+    monkeypatch.setattr(sandbox, "ask", lambda *task: rendered.append(len(task[2]["messages"])) or ask(*task))
+    data = read(chat_model(), record, max_length=200)
+    assert (len(exchanges(data)), data.truncated) == (1, 1) and max(rendered) < 100
 
 
 @pytest.mark.parametrize("max_length", [100, 103, 109, 110, 111, 112, 113, 1000])

@@ -148,6 +148,7 @@ def test_what_equality_leaves_out_needs_no_new_program():
         f(config, counting, (float("nan"), np.float32("nan")))
         config.notes.append(1.5)
         counting.uses += 1
+        counting.log = [*getattr(counting, "log", []), 1.5]
     assert el.stats().traces == before + 1
 
 

@@ -51,7 +51,14 @@ class LiteralText:
             return thorough or Rendered(prompt)
         # The template looks for some tag in the text, and should still find those that are ordinary.
         whole_tokens = by_role(lambda text: self._spelled(text, self._control_ids))
-        return _follow(chat, whole_tokens, self._template.render) or Rendered(prompt)
+        guarded = _follow(chat, whole_tokens, self._template.render)
+        # Or it escapes them itself, and then its own text has no control token too many.
+        if guarded is None or self._controls_in(self.ids(guarded)) == self._controls_in(self.ids(Rendered(prompt))):
+            return Rendered(prompt)
+        return guarded
+
+    def _controls_in(self, ids: list[int]) -> list[int]:
+        return [token for token in ids if token in self._control_ids]
 
     def ids(self, rendered: Rendered) -> list[int]:
         text, literal = rendered

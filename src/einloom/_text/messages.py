@@ -16,6 +16,7 @@ Message = Mapping[str, Any]
 # The first is the one that most templates read.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MAX_INTEGER_BITS = 14_000  # Python refuses to write much longer ones
 _GIVEN_BY_EINLOOM = ("messages", "tools", "add_generation_prompt")
 
 
@@ -78,17 +79,21 @@ def _message(value: object, what: str) -> Message:
         message["tool_calls"] = [_call(call, what) for call in _listed(message["tool_calls"], f"{what}'s tool_calls")]
         if not message["tool_calls"]:
             del message["tool_calls"]  # some templates take the key alone for a call
-    reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
-    if reasoning is not None:
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}  # as Transformers does
+    reasonings = [message[key] for key in REASONING_KEYS if key in message]
+    if reasonings:
+        # Under the names that Transformers gives it. A table fills the columns of the other names with "".
+        reasoning = next(filter(None, reasonings), reasonings[0])
+        message |= {"thinking": message.get("thinking") or reasoning, "reasoning_content": reasoning}
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message["refusal"]
 
     if "content" in message:
         message["content"] = _content(message["content"], what)
     elif "tool_calls" not in message:
-        may_be_null = message["role"] in ("assistant", "tool") and ("content" in given or reasoning is not None)
+        may_be_null = message["role"] in ("assistant", "tool") and ("content" in given or bool(reasonings))
         if not may_be_null:
             raise DataError(f'{what} needs a "content": a string or a list of text parts')
-        message["content"] = message.get("refusal", "")
+        message["content"] = ""
     return message
 
 
@@ -146,6 +151,7 @@ def _tools(tools: object) -> list[Any] | None:
 def _template_args(arguments: object) -> dict[str, Any]:
     if arguments is None:
         return {}
+    arguments = _unquoted(arguments, empty={})
     if not isinstance(arguments, Mapping):
         raise DataError(f'template arguments must be like {{"enable_thinking": false}}, not {arguments!r:.80}')
     if taken := [name for name in _GIVEN_BY_EINLOOM if name in arguments]:
@@ -154,12 +160,17 @@ def _template_args(arguments: object) -> dict[str, Any]:
 
 
 def _listed(value: object, what: str) -> list[Any]:
+    listed = _unquoted(value, empty=[])
+    if not isinstance(listed, list):
+        raise DataError(f"{what} must be a list, not {value!r:.80}")
+    return listed
+
+
+def _unquoted(value: object, empty: object) -> object:
     """Tables keep nested values as JSON text."""
     if isinstance(value, str):
         with suppress(ValueError):
-            value = loads(value or "[]")
-    if not isinstance(value, list):
-        raise DataError(f"{what} must be a list, not {value!r:.80}")
+            return loads(value) if value else empty
     return value
 
 
@@ -167,6 +178,8 @@ def _plain(value: object, what: str, depth: int = 0) -> Any:
     """A copy made of JSON's types. It shares the strings, which may be large."""
     if depth > MAX_NESTING:
         raise DataError(f"{what} is nested over {MAX_NESTING} deep")
+    if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
+        raise DataError(f"{what} holds an integer of over {_MAX_INTEGER_BITS:,} bits; give it as a string")
     if value is None or isinstance(value, str | bool | int | float):
         return value
     if isinstance(value, Mapping):

@@ -49,6 +49,8 @@ class Stops:
             if named and re.search(pattern, stop)
         ]
         self._with_tokens, self._in_text = StopFilter(with_tokens), StopFilter(stops)
+        # Both filters see all the text. Each has let through this many characters of what is not yet returned.
+        self._unsent, self._clear_of_tokens, self._clear_of_text = "", 0, 0
 
     @property
     def stopped(self) -> bool:
@@ -56,8 +58,14 @@ class Stops:
 
     def push(self, token: int, text: str, is_last: bool) -> str:
         """Take a token and the text that it completes, and return what is certain to come before any stop string."""
-        passed = self._with_tokens.push(text + self._stand_ins.get(token, ""))
-        if is_last:
-            passed += self._with_tokens.flush()
-        shown = self._in_text.push(_STAND_IN.sub("", passed))
-        return shown + self._in_text.flush() if is_last or self._with_tokens.stopped else shown
+        self._unsent += text
+        self._clear_of_tokens += len(_STAND_IN.sub("", self._with_tokens.push(text + self._stand_ins.get(token, ""))))
+        self._clear_of_text += len(self._in_text.push(text))
+        if is_last or self.stopped:
+            self._clear_of_tokens += len(_STAND_IN.sub("", self._with_tokens.flush()))
+            self._clear_of_text += len(self._in_text.flush())
+        clear = min(self._clear_of_tokens, self._clear_of_text)
+        shown, self._unsent = self._unsent[:clear], self._unsent[clear:]
+        self._clear_of_tokens -= clear
+        self._clear_of_text -= clear
+        return shown

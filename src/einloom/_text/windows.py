@@ -1,7 +1,8 @@
 """Tokenising a long text in bounded memory, with the ids that it would get whole.
 
 The tokenizers library needs some hundred bytes for each character. So the text is read in windows that overlap, and two
-are joined only where they agree on every token of the overlap's middle, far from the edge of either.
+are joined only where they agree on every token of the overlap's middle, far from the edge of either. A middle
+without tokens proves nothing.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def ids_by_window(encode: _Encode, length: int) -> Iterator[list[int]]:
         low, high = window.end - _OVERLAP + _MARGIN, window.end - _MARGIN
         middle = window.tokens_between(low, high)
         successors = (_read(encode, start, min(start + WINDOW, length)) for start in _entries(window))
-        successor = next((other for other in successors if other.tokens_between(low, high) == middle), None)
+        successor = next((other for other in successors if middle and other.tokens_between(low, high) == middle), None)
         if successor is None:
             window = _widened(encode, window, length)
         else:

@@ -42,3 +42,14 @@ def align(start: str, whole: str, is_enough: Callable[[str], bool] = lambda rest
     while unmatched[:1].isspace() and unmatched[0] == rest[:1]:
         unmatched, rest = unmatched[1:], rest[1:]
     return Alignment(rest, unmatched)
+
+
+def common_ending(text: str, other: str) -> str:
+    """The end of `text` that has the same tags, words and signs as the end of `other`."""
+    start = len(text)
+    own, others = (list(_ATOM.finditer(each)) for each in (text, other[-2 * len(text) :]))
+    for atom, other_atom in zip(reversed(own), reversed(others)):
+        if atom[0] != other_atom[0]:
+            break
+        start = atom.start()
+    return text[start:]

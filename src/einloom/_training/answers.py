@@ -6,37 +6,26 @@ may lack the reasoning, the prompt's last words or the stop token, and may come 
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any
 
 from einloom._errors import CheckpointError, DataError
 from einloom._text.chat_template import ChatTemplate
 from einloom._text.dialects import PROBE
-from einloom._text.messages import (
-    REASONING_KEYS,
-    Chat,
-    Message,
-    calls_of,
-    reasoning_of,
-    text_of,
-    with_functions,
-    with_reasoning,
-)
+from einloom._text.messages import REASONING_KEYS, Chat, Message, calls_of, reasoning_of, text_of, with_reasoning
 from einloom._training.alignment import Alignment, align
+from einloom._training.endings import Written, ended, up_to_stop
+from einloom._training.wording import first_missing
 
 _THINK, END_THINK = "<think>", "</think>"
 _OPEN_REASONING = re.compile(rf"{_THINK}(\s*)\Z")
 _EMPTY_REASONING = re.compile(rf"\A\s*({_THINK})?\s*{END_THINK}")
+# A tag that an answer only speaks of is hidden from the template, which would take it for the end of the reasoning.
+_DISGUISES = {_THINK: "<qzthinkzq>", END_THINK: "</qzthinkzq>"}
 _END_OF_HISTORY = "qzhistoryzq"
 _LONGEST_PREFILL = 100  # characters
 _MESSAGES_TAGGED = 4  # how far back to look for a message that the template shows
-
-
-class Written(NamedTuple):
-    text: str
-    stop: int | None  # the token that follows the text, if the template has one
 
 
 def written_answer(
@@ -45,49 +34,47 @@ def written_answer(
     """`prompt` is that of `history`, and `stops` has each stop token under its spelling."""
     turn = _Turn(template, history, prompt, message)
     continuation = turn.continuation()
-    written = _up_to_stop(continuation, stops)
-    if written.stop is None:
-        ending = turn.ending(stops)
-        return Written(continuation.rstrip() if ending.stop is None else continuation + ending.text, ending.stop)
-    spelling = next(spelling for spelling, token in stops.items() if token == written.stop)
-    is_in_the_text = spelling in text_of(message).rstrip().removesuffix(spelling)
+    written = up_to_stop(continuation, stops)
+    if written.stop is None or not turn.is_ended_by(written.text):
+        written = ended(template, history, turn.message, continuation, stops)
+    spelling = next((spelling for spelling, token in stops.items() if token == written.stop), "")
+    is_in_the_text = spelling and spelling in text_of(message).rstrip().removesuffix(spelling)
     if is_in_the_text or turn.missing_from(written.text + spelling):
         raise DataError(
             f"the stop token {spelling!r} comes before the answer's end, so the model could never finish it"
         )
-    return written
-
-
-def _up_to_stop(text: str, stops: Mapping[str, int]) -> Written:
-    found = [(text.find(spelling), token) for spelling, token in stops.items() if spelling in text]
-    position, token = min(found, default=(len(text), None))
-    return Written(text[:position], token)
+    return written._replace(text=_replaced(written.text, {hidden: tag for tag, hidden in _DISGUISES.items()}))
 
 
 class _Turn:
     def __init__(self, template: ChatTemplate, history: Chat, prompt: str, message: Message) -> None:
-        self._template, self._history, self._prompt, self._message = template, history, prompt, message
+        self._template, self._history, self._prompt = template, history, prompt
         self._opened = _OPEN_REASONING.search(prompt[-_LONGEST_PREFILL:])
         self._closed = prompt.rstrip().endswith(END_THINK)
         self._has_tags = bool(self._opened) or template.mentions(END_THINK, history)
 
         # Reasoning is in a field of its own, or in tags at the start of the text.
-        self._text, self._tagged_reasoning = text_of(message), ""
-        self._reasoning = reasoning_of(message) if reads_reasoning(template, history) else ""
-        if self._has_tags and not self._reasoning and END_THINK in self._text:
-            reasoning, _, text = self._text.rpartition(END_THINK)
-            self._reasoning, self._text = reasoning.strip().removeprefix(_THINK), text.lstrip()
-            self._tagged_reasoning = text_of(message).removesuffix(self._text)
-        self._bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        may_be_tagged = self._has_tags and not reasoning_of(message)
+        self._tagged_reasoning = _reasoning_at_start(text_of(message), bool(self._opened)) if may_be_tagged else ""
+        self.message: Message = _replaced(message, _DISGUISES)
+        self._bare = {key: value for key, value in self.message.items() if key not in REASONING_KEYS}
+        self._reasoning = reasoning_of(self.message) if reads_reasoning(template, history) else ""
         if self._tagged_reasoning:
-            self._bare["content"] = self._text
+            self._reasoning = self._tagged_reasoning.strip().removeprefix(_THINK).removesuffix(END_THINK)
+            self._bare["content"] = _replaced(text_of(message).removeprefix(self._tagged_reasoning), _DISGUISES)
+            self.message = {**self._bare, "content": self._tagged_reasoning + self._bare["content"]}
+        self._text = text_of(self._bare)
         starts = (self._text[:length] for length in range(_LONGEST_PREFILL, 0, -1))
         self._prefill = next((start for start in starts if prompt.endswith(start)), "")  # what the prompt has of it
+
+    def is_ended_by(self, text: str) -> bool:
+        """Whether the answer's own words are the last of the text."""
+        return not calls_of(self.message) and bool(self._text.strip()) and text.rstrip().endswith(self._text.strip())
 
     def continuation(self) -> str:
         """The message as the template writes it after the prompt, in the first of these ways that has all of it."""
         try:
-            as_given: Alignment | Exception = self._after_prompt(self._message)
+            as_given: Alignment | Exception = self._after_prompt(self.message)
         except (DataError, CheckpointError) as error:
             as_given = error
         if isinstance(as_given, Alignment) and as_given.is_whole and self._is_faithful(as_given.rest):
@@ -151,22 +138,14 @@ class _Turn:
         return header.strip() != found.unmatched.strip() or header.strip().startswith(_THINK)
 
     def _is_faithful(self, text: str) -> bool:
-        reasons_twice = (text.count(END_THINK) + self._closed) > max(1, text_of(self._message).count(END_THINK))
+        closes_twice = text.count(END_THINK) + self._closed > 1
         opens_twice = bool(self._opened) and text.lstrip().startswith(_THINK)
-        return not (self.missing_from(text) or (self._has_tags and (reasons_twice or opens_twice)))
+        return not (self.missing_from(text) or closes_twice or opens_twice)
 
     def missing_from(self, text: str) -> str | None:
-        calls = [call["function"] for call in calls_of(self._message)]
-        names = [call["name"] for call in calls]
-        if not _shows(text, *names):
-            return "tool calls"
-        if not all(_shows(text, part) for call in calls for part in _strings(call["arguments"])):
-            return "tool call's arguments"
-        if not _shows(self._prefill + text, self._text):
-            return "text beside its tool calls" if calls else "text"
-        # With what follows it, since the answer may repeat all its words.
-        following = [self._text] if self._text.strip() else names
-        return None if _shows(self._prefill + text, self._reasoning, *following) else "reasoning"
+        calls = [[call["function"]["name"], call["function"]["arguments"]] for call in calls_of(self.message)]
+        parts = {"tool calls": calls, "text beside its tool calls" if calls else "text": self._text}
+        return first_missing(self._prefill + text, parts | {"reasoning": self._reasoning})
 
     def _why_not(self, as_given: Alignment) -> str:
         missing = self.missing_from(as_given.rest)
@@ -179,23 +158,6 @@ class _Turn:
             return f"the chat template drops the answer's {missing}, which so could not be learnt"
         return f"the chat template ends its prompt with {as_given.unmatched!r:.60}, but opens an answer otherwise"
 
-    def ending(self, stops: Mapping[str, int]) -> Written:
-        """What the template adds to an answer once another message follows it, which may hold the stop token."""
-        answer: Message = {**self._message, "content": PROBE}
-        following = {"role": "user", "content": _END_OF_HISTORY}
-        if calls := calls_of(self._message):
-            answer = with_functions(self._message, [{**call["function"], "name": PROBE} for call in calls])
-            following |= {"role": "tool", "name": _END_OF_HISTORY, "tool_call_id": calls[-1].get("id", "")}
-        messages = [*self._history.messages, answer]
-        alone = self._template.try_render(self._history.with_messages(*messages), False)
-        followed = self._template.try_render(self._history.with_messages(*messages, following), False)
-        if PROBE not in alone or _END_OF_HISTORY not in followed:
-            return Written("", None)
-        after_answer = followed.partition(_END_OF_HISTORY)[0].split(PROBE, alone.count(PROBE))[-1]
-        between = _up_to_stop(after_answer, stops)
-        added = align(alone.rpartition(PROBE)[2], between.text)
-        return Written(added.rest if added.is_whole else "", between.stop)
-
     def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
         return self._template.render(self._history.with_messages(*messages), add_generation_prompt)
 
@@ -205,25 +167,23 @@ def reads_reasoning(template: ChatTemplate, chat: Chat) -> bool:
     return has_tags or any(template.reads_key(key, chat) for key in REASONING_KEYS)
 
 
-def _shows(text: str, *parts: str) -> bool:
-    """Whether all the words of the parts are in the text, in order. Between them, a template may trim and escape."""
-    text, position = text.casefold(), 0
-    for part in parts:
-        whole = part.strip().casefold()
-        pieces = [whole] if text.find(whole, position) >= 0 else re.findall(r"\w+", part) or part.split()
-        for piece in pieces:
-            forms = piece.casefold(), json.dumps(piece)[1:-1].casefold()
-            end = next((start + len(form) for form in forms if (start := text.find(form, position)) >= 0), None)
-            if end is None:
-                return False
-            position = end
-    return True
+def _reasoning_at_start(text: str, is_opened_by_prompt: bool) -> str:
+    """With its tags and the spaces after them. A model's own output lacks the first tag if its prompt had that."""
+    before, closing, after = text.partition(END_THINK)
+    if not before.lstrip().startswith(_THINK):
+        is_only_mentioned = _THINK in before or before.endswith((" ", "`", "'", '"'))
+        if is_only_mentioned or not (is_opened_by_prompt or after.startswith("\n")):
+            return ""
+    return text.removesuffix(after.lstrip()) if closing else ""
 
 
-def _strings(value: object) -> Iterator[str]:
-    """The keys and strings of a JSON value. Templates differ in how they spell the rest."""
+def _replaced(value: Any, replacements: Mapping[str, str]) -> Any:
+    """In every string of a JSON value."""
+    if isinstance(value, Mapping):
+        return {key: _replaced(item, replacements) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, replacements) for item in value]
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _strings(item)
+        for old, new in replacements.items():
+            value = value.replace(old, new)
+    return value

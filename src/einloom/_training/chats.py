@@ -14,12 +14,14 @@ from einloom._text.dropped import TOOLS, dropped_parts
 from einloom._text.literal_text import Rendered
 from einloom._text.messages import REASONING_KEYS, Chat, Message
 from einloom._text.prompts import PromptEncoder, PromptTooLongError
-from einloom._training.answers import END_THINK, Written, reads_reasoning, written_answer
+from einloom._training.answers import END_THINK, reads_reasoning, written_answer
+from einloom._training.endings import Written
 from einloom._training.labelled import LabelledIds, ids_after
 from einloom._training.records import ChatRecord, not_used
 from einloom._training.step import IGNORED
 
 _ANSWERS_AT_ONCE = 8
+_FIRST_MESSAGES_TRIED = 64
 _KEPT_CHARACTERS_PER_TOKEN, _LEAST_KEPT_CHARACTERS = 16, 50_000
 # These say nothing that a model could learn, or are checked in other ways.
 _PLAIN_KEYS = ("role", "content", "tool_calls", "tool_call_id", "refusal", "annotations")
@@ -33,13 +35,14 @@ class _Exchange(NamedTuple):
 class ChatLabeller:
     def __init__(self, prompts: PromptEncoder, limit: int) -> None:
         self._prompts, self._limit = prompts, limit
+        self._is_shown: dict[tuple[str, str], bool] = {}  # by a role and a key
 
     def sequences(self, record: ChatRecord, remarks: list[str]) -> Iterator[LabelledIds]:
         """One, unless the template rewrites earlier turns. What the user should know is added to `remarks`."""
         template = self._prompts.require_chat_template()
-        remarks += self._unused_keys(record.chat)
         chat = in_dialect(record.chat, template)
         chat = chat.with_messages(*map(self._shortened, chat.messages))
+        remarks += self._unused_keys(chat)
         reader = _ChatReader(self._prompts, self._limit, self._stops, chat, remarks)
         stitched = reader.stitched(record.learnt) if len(record.learnt) > _ANSWERS_AT_ONCE else None
         yield from [stitched] if stitched else reader.one_by_one(record.learnt)
@@ -58,8 +61,21 @@ class ChatLabeller:
         if reads_reasoning(template, chat):
             keys.discard(REASONING_KEYS[0])
         unread = [key for key in sorted(keys) if not template.reads_key(key, chat)]
+        for message in chat.messages:
+            unread += [key for key in sorted(keys & message.keys()) if not self._shows(key, message, chat)]
         unread += [name for name in chat.template_args if not template.mentions(name, chat)]
         return [not_used(key) for key in unread]
+
+    def _shows(self, key: str, message: Message, chat: Chat) -> bool:
+        """A template that reads a key such as "name" in a call may still ignore it in a user's or system's message."""
+        role, template = message["role"], self._prompts.require_chat_template()
+        if role not in ("system", "user"):
+            return True
+        if (role, key) not in self._is_shown:
+            without = {other: value for other, value in message.items() if other != key}
+            texts = [template.try_render(chat.with_messages(each)) for each in (message, without)]
+            self._is_shown[role, key] = not texts[0] or texts[0] != texts[1]
+        return self._is_shown[role, key]
 
     def _shortened(self, message: Message) -> Message:
         """Without the middle of a text whose start alone is past the limit. Its end may close its reasoning."""
@@ -152,6 +168,8 @@ class _ChatReader:
         """The ids of this message after the earlier ones. None if their prompt alone fills the limit."""
         history = self._chat.with_messages(*earlier)
         try:
+            if self._start_fills_limit(earlier):
+                return None
             text = self._prompts.render_prompt(history)
             ids = self._prompts.encode_text(text, add_special_tokens=False, limit=self._limit)
             if len(ids) == self._limit:
@@ -164,6 +182,17 @@ class _ChatReader:
             return None
         except (DataError, CheckpointError) as error:
             raise DataError(f"message {index + 1}: {error}") from error
+
+    def _start_fills_limit(self, messages: Sequence[Message]) -> bool:
+        """Spares the template a long history that has not been read yet, which it may take quadratic time over."""
+        count = max(_FIRST_MESSAGES_TRIED, 2 * self._last_read)
+        while 2 * count < len(messages):
+            end = next((index + 1 for index in range(count, 0, -1) if messages[index]["role"] == "user"), 1)
+            text = self._template.try_render(self._chat.with_messages(*messages[:end]))
+            if len(self._prompts.encode_text(text, add_special_tokens=False, limit=self._limit)) == self._limit:
+                return True
+            count *= 2
+        return False
 
     def _answer_ids(self, prompt: Rendered, prompt_ids: list[int], written: Written) -> list[int]:
         tokenizer, stop_tokens = self._prompts.require_tokenizer(), self._prompts.stop_tokens

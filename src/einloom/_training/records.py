@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from einloom._errors import DataError
 from einloom._formats.bounded_json import loads
 from einloom._formats.text_file import read_text
-from einloom._text.messages import Chat, Message, read_chat
+from einloom._text.messages import Chat, Message, calls_of, read_chat, reasoning_of, text_of
 
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".arrow")
@@ -152,14 +152,17 @@ def _chat(fields: dict[str, Any], messages: list[dict[str, Any]], first_learnt: 
                 raise DataError(f'message {index + 1} needs 0 or 1 as its "weight", not {json.dumps(weight):.40}')
             # An opening message has no prompt.
             if weight and index >= max(first_learnt, 1):
-                _require_an_answer(message, index + 1)
                 learnt.append(index)
     chat = read_chat(messages, fields.pop("tools", None) or None, fields.pop("chat_template_kwargs", None), first=1)
+    for index in learnt:
+        _require_an_answer(messages[index], chat.messages[index], index + 1)
     return ChatRecord(replace(chat, tools=chat.tools or None), learnt)
 
 
-def _require_an_answer(message: Message, number: int) -> None:
+def _require_an_answer(given: Message, message: Message, number: int) -> None:
     if "function_call" in message:
         raise DataError(f'message {number} has the old "function_call"; give it in "tool_calls"')
-    if message.get("content") is None and not any(message.get(key) for key in ("tool_calls", "refusal")):
+    if message.get("reasoning_content") and not reasoning_of(message):
+        raise DataError(f"message {number} needs a string as its reasoning")
+    if given.get("content") is None and not (text_of(message) or calls_of(message)):
         raise DataError(f'message {number} has neither "content" nor "tool_calls", so it would be learnt as silence')

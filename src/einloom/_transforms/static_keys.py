@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import deque
-from collections.abc import Collection, Hashable, Mapping, Set
+from collections.abc import Hashable, Iterator, Mapping, Set
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,8 +13,6 @@ import numpy as np
 
 _PLAIN = frozenset({str, int, bool, bytes, type(None)})  # equal values of one of these types are the same
 _TOLD_APART_BY_REPR = frozenset({float, complex, Decimal, range})
-_COMPLEX = complex | np.complexfloating
-_SCALAR = float | Decimal | np.generic
 
 
 def static_key(value: Any) -> Hashable:
@@ -30,48 +27,73 @@ def static_key(value: Any) -> Hashable:
     if isinstance(value, tuple) and kind.__eq__ is tuple.__eq__:
         kinds = tuple(map(type, value))
         return kind, kinds, value if _PLAIN.issuperset(kinds) else tuple(map(static_key, value))
-    return value, _makeup(value, ())
+    return _ByEquality(value)
 
 
-def _makeup(value: Any, enclosing: tuple[int, ...]) -> Hashable:
-    """What equality overlooks: types, and the signs of zeros. Which values matter is left to `==` to say."""
-    kind: Any = type(value)
-    if kind in _PLAIN or kind.__eq__ is object.__eq__ or id(value) in enclosing:
-        return (kind,)
-    if isinstance(value, _COMPLEX):
-        return kind, _is_minus_zero(value.real), _is_minus_zero(value.imag)
-    if isinstance(value, _SCALAR):
-        return kind, _is_minus_zero(value)
-    if isinstance(value, np.ndarray):
-        return kind, value.dtype
-    enclosing = (*enclosing, id(value))
-    if kind is tuple:
-        return kind, _of_each(value, enclosing)
+class _ByEquality:
+    """Which values matter is left to the object's own `==`. It is compared with another, not described on its own,
+    since it may hold much that `==` ignores, such as a log that grows.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _ByEquality):
+            return False
+        a, b = self._value, other._value
+        return a is b or (type(a) is type(b) and a == b and not _only_seem_equal(a, b, set()))
+
+
+def _only_seem_equal(a: Any, b: Any, visited: set[tuple[int, int]]) -> bool:
+    """Whether, at some place in both, equal values have other types or other signs of zero."""
+    kind: Any = type(a)
+    if a is b or (id(a), id(b)) in visited:
+        return False
+    if kind is not type(b):
+        return _are_equal(a, b)
+    if kind in _PLAIN or _compares_by_identity(kind):
+        return False
+    if kind in _TOLD_APART_BY_REPR or isinstance(a, np.generic):
+        return _are_equal(a, b) and static_key(a) != static_key(b)
+    if isinstance(a, np.ndarray):
+        return bool(a.dtype != b.dtype)
+    if isinstance(a, Mapping) and a.keys() == b.keys() and list(a) != list(b):
+        return True  # a loop over them would run in another order
+    enclosing = {*visited, (id(a), id(b))}
+    return any(_only_seem_equal(x, y, enclosing) for x, y in _counterparts(a, b))
+
+
+def _compares_by_identity(kind: Any) -> bool:
+    return kind.__eq__ is object.__eq__
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    try:
+        return bool(a == b)
+    except Exception:  # as for arrays, or an `==` that expects its own kind
+        return False
+
+
+def _counterparts(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
+    """What two objects of one type hold at the same places."""
+    kind: Any = type(a)
     if (names := _compared_fields(kind)) is not None:
-        return kind, _of_each([getattr(value, name, None) for name in names], enclosing)
-    attributes = _attributes(value)
-    return kind, _of_items(value, enclosing), tuple(attributes), _of_each(attributes.values(), enclosing)
-
-
-def _is_minus_zero(number: Any) -> bool:
-    return not number and number == 0 and math.copysign(1, number) < 0
-
-
-def _of_items(value: Any, enclosing: tuple[int, ...]) -> Hashable:
-    if isinstance(value, tuple | list | deque):
-        return _of_each(value, enclosing)
-    if isinstance(value, Mapping):
-        return tuple(value), _of_each(value.keys(), enclosing), _of_each(value.values(), enclosing)
-    if isinstance(value, Set):  # which has no order, so each item says whose makeup it is
-        return frozenset([(item, _makeup(item, enclosing)) for item in value])
-    return None
-
-
-def _of_each(values: Collection[Any], enclosing: tuple[int, ...]) -> Hashable:
-    kinds = tuple(map(type, values))
-    if _PLAIN.issuperset(kinds):
-        return kinds
-    return tuple([kind if kind in _PLAIN else _makeup(value, enclosing) for kind, value in zip(kinds, values)])
+        yield from ((getattr(a, name, None), getattr(b, name, None)) for name in names)
+        return
+    if isinstance(a, tuple | list | deque):
+        yield from zip(a, b)
+    elif isinstance(a, Mapping | Set):
+        own = {key: key for key in a}
+        for key in filter(own.__contains__, b):
+            yield own[key], key
+            if isinstance(a, Mapping):
+                yield a[key], b[key]
+    of_a, of_b = _attributes(a), _attributes(b)
+    yield from ((of_a[name], of_b[name]) for name in of_a if name in of_b)
 
 
 @lru_cache(maxsize=256)

@@ -87,13 +87,13 @@ def test_the_side_to_cut_may_come_from_tokenizer_json(tmp_path):
     check_against_peer(tmp_path, [*TEXTS, "a " * 9000 + "the loom"])
 
 
-def test_the_other_files_count_only_beside_modules_json(tmp_path):
+def test_without_modules_json_the_other_files_still_count_with_a_warning(tmp_path):
     settings = {POOLING: {"pooling_mode": "cls"}, ENCODER: {"max_seq_length": 5}, WHOLE: {"truncate_dim": 8}}
-    (pipeline(tmp_path, **settings) / "modules.json").unlink()
-    check_against_peer(tmp_path)
+    expected = el.models.load(pipeline(tmp_path, **settings)).embed(TEXTS)
+    (tmp_path / "modules.json").unlink()
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
-    with pytest.raises(el.CheckpointError, match="has a chat template"):
-        el.models.load(tmp_path).embed("a")
+    with pytest.warns(UserWarning, match="would ignore 1_Pooling"), pytest.warns(UserWarning, match="chat template"):
+        assert_allclose(el.models.load(tmp_path).embed(TEXTS), expected)
 
 
 def test_a_pipeline_that_sentence_transformers_saved(tmp_path):

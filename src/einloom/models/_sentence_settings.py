@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from einloom._errors import CheckpointError
+from einloom._errors import CheckpointError, warn
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
@@ -38,17 +38,13 @@ class SentenceSettings:
 
 
 def read_sentence_settings(checkpoint: Checkpoint, positions: int) -> SentenceSettings:
-    """A checkpoint without modules.json gets the mean of its tokens, as in sentence-transformers."""
+    """A checkpoint without these files gets the mean of its tokens, as in sentence-transformers."""
     if file_names.MODULES in checkpoint.documents:
         pooling, normalises = _read_modules(checkpoint)
-        encoder, whole = (
-            checkpoint.settings(file_names.SENTENCE_ENCODER),
-            checkpoint.settings(file_names.SENTENCE_MODEL),
-        )
     else:
-        _refuse_a_chat_template(checkpoint)
-        pooling = encoder = whole = Settings({}, checkpoint.folder)
-        normalises = False
+        _warn_of_differences(checkpoint)
+        pooling, normalises = checkpoint.settings(file_names.POOLING), False
+    encoder, whole = checkpoint.settings(file_names.SENTENCE_ENCODER), checkpoint.settings(file_names.SENTENCE_MODEL)
     _check_encoder(encoder)
     whole.allow_only("model_type", "SentenceTransformer")
     if prompt := _read_prompt(whole):
@@ -64,13 +60,14 @@ def read_sentence_settings(checkpoint: Checkpoint, positions: int) -> SentenceSe
     )
 
 
-def _refuse_a_chat_template(checkpoint: Checkpoint) -> None:
+def _warn_of_differences(checkpoint: Checkpoint) -> None:
+    """Without modules.json, sentence-transformers makes up a pipeline of its own."""
+    lacking = f"{checkpoint.source} has no {file_names.MODULES}, so sentence-transformers"
+    if present := [name for name in file_names.SENTENCE_DOCUMENTS if name in checkpoint.documents]:
+        warn(f"{lacking} would ignore {', '.join(present)}, which einloom follows")
     settings = checkpoint.settings(file_names.TOKENIZER_CONFIG)
     if file_names.CHAT_TEMPLATE in checkpoint.documents or "chat_template" in settings:
-        raise CheckpointError(
-            f"{checkpoint.source} has a chat template and no {file_names.MODULES}, so sentence-transformers would "
-            "embed each text as a chat, which einloom does not; remove the template to embed the texts themselves"
-        )
+        warn(f"{lacking} would put each text in the chat template; einloom embeds the texts themselves")
 
 
 def _check_encoder(encoder: Settings) -> None:

@@ -85,7 +85,7 @@ def check(name, folder, model, peer, data):
         whole = peer_text(peer, data, index + 1, prompt=False) or ""
         if whole.startswith(prompt) and reasoning in whole and "<think>" not in message["content"]:
             added = whole.removeprefix(prompt)
-            assert added.startswith(model.tokenizer.decode(answer_ids[:-1])) or answer.startswith(added.rstrip())
+            assert added.startswith(answer) or answer.startswith(added.rstrip())
 
 
 @pytest.fixture

@@ -11,13 +11,14 @@ import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from einloom._errors import DataError
 from einloom._text.chat_template import ChatTemplate
 from einloom._text.messages import Chat
 from einloom._text.tokenizer import Tokenizer, failing_as
+from einloom._trees import map_trees
 
 # A program wrote these, and may mean the tokens that they spell.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
@@ -145,10 +146,6 @@ def _follow(
     secret = _secret()
 
     def marked(value: Any, role: str) -> Any:
-        if isinstance(value, dict):
-            return {key: marked(item, role) for key, item in value.items()}
-        if isinstance(value, list):
-            return [marked(item, role) for item in value]
         if not isinstance(value, str):
             return value
         pieces, done = [], 0
@@ -157,7 +154,7 @@ def _follow(
             done = place + 1
         return "".join(pieces) + value[done:]
 
-    messages = [marked(message, message["role"]) for message in chat.messages]
+    messages = [map_trees(partial(marked, role=message["role"]), message) for message in chat.messages]
     if messages == list(chat.messages):
         return None
     first, *rest = re.split(rf"{secret}(\d{{{_CODE_DIGITS}}})", render(chat.with_messages(*messages)))

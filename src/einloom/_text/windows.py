@@ -46,8 +46,9 @@ def ids_by_window(encode: _Encode, length: int) -> Iterator[list[int]]:
     while window.end < length:
         low, high = window.end - _OVERLAP + _MARGIN, window.end - _MARGIN
         middle = window.tokens_between(low, high)
-        successors = (_read(encode, start, min(start + WINDOW, length)) for start in _entries(window))
-        successor = next((other for other in successors if middle and other.tokens_between(low, high) == middle), None)
+        entries = _entries(window) if middle else ()
+        successors = (_read(encode, start, min(start + WINDOW, length)) for start in entries)
+        successor = next((other for other in successors if other.tokens_between(low, high) == middle), None)
         if successor is None:
             window = _widened(encode, window, length)
         else:

@@ -17,6 +17,7 @@ from einloom._text.messages import REASONING_KEYS, Chat, Message, calls_of, reas
 from einloom._training.alignment import Alignment, align
 from einloom._training.endings import Written, ended, up_to_stop
 from einloom._training.wording import first_missing
+from einloom._trees import map_trees
 
 _THINK, END_THINK = "<think>", "</think>"
 _OPEN_REASONING = re.compile(rf"{_THINK}(\s*)\Z")
@@ -179,11 +180,11 @@ def _reasoning_at_start(text: str, is_opened_by_prompt: bool) -> str:
 
 def _replaced(value: Any, replacements: Mapping[str, str]) -> Any:
     """In every string of a JSON value."""
-    if isinstance(value, Mapping):
-        return {key: _replaced(item, replacements) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_replaced(item, replacements) for item in value]
-    if isinstance(value, str):
-        for old, new in replacements.items():
-            value = value.replace(old, new)
-    return value
+
+    def replace(leaf: Any) -> Any:
+        if isinstance(leaf, str):
+            for old, new in replacements.items():
+                leaf = leaf.replace(old, new)
+        return leaf
+
+    return map_trees(replace, value)

@@ -109,7 +109,7 @@ def test_fine_tuning_a_quantised_file(tmp_path, options):
         (lambda w: w.add_sliding_window(8), "llama.attention.sliding_window"),
         (lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.YARN), 'rope.scaling.type = "yarn"'),
         (lambda w: w.add_rope_dimension_count(8), "rope.dimension_count = 8"),
-        (lambda w: w.add_tokenizer_pre("tekken"), 'tokenizer.ggml.pre = "tekken"'),
+        (lambda w: w.add_tokenizer_pre("soprano"), 'tokenizer.ggml.pre = "soprano"'),
         (lambda w: w.add_token_merges(["no such"]), "not a valid tokenizer"),
         (lambda w: w.add_tensor("blk.0.ffn_gate_inp.weight", np.ones(4, np.float32)), "ffn_gate_inp"),
         (lambda w: w.tensors[0].pop("blk.1.ffn_up.weight"), f"lacks the tensor '{UP}'"),

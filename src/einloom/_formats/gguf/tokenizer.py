@@ -9,25 +9,11 @@ from typing import Any
 
 from einloom._formats import file_names
 from einloom._formats.config import Settings
+from einloom._formats.gguf.pretokenizers import PRE_TOKENIZERS
 
 Json = dict[str, Any]
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_QWEN2 = (
-    r"'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD]|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe")
-# How a text is split before merging, by tokenizer.ggml.pre. Each pattern splits the pieces of the one before.
-_SPLITS = {
-    "default": [r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"],
-    "gpt-2": [_GPT2],
-    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "starcoder", "refact")},
-    **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen")},
-    **{name: [_LLAMA3] for name in _LIKE_LLAMA3},
-}
 # A file names one EOS, although chat models end a turn with any of these.
 _ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "</s>")
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -55,7 +41,7 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Json]:
     endings |= {number for role in ("eos", "eot", "eom") if (number := ids[role]) is not None}
 
     stages = _pieces(metadata, vocabulary, named) if kind == "llama" else _byte_level(metadata, vocabulary)
-    starts = kind == "llama" or metadata.values.get("tokenizer.ggml.pre") in _LIKE_LLAMA3
+    starts = kind == "llama" or PRE_TOKENIZERS[metadata.text("tokenizer.ggml.pre", "default")].adds_bos
     before, after = [
         [named[role]] if role in named and metadata.flag(f"tokenizer.ggml.add_{role}_token", default) else []
         for role, default in (("bos", starts), ("eos", False))
@@ -92,14 +78,13 @@ def _token_id(metadata: Settings, role: str, default: int | None, count: int) ->
 
 
 def _byte_level(metadata: Settings, vocabulary: dict[str, int]) -> Json:
-    metadata.allow_only("tokenizer.ggml.pre", *_SPLITS)
-    pre = metadata.text("tokenizer.ggml.pre", "default")
+    metadata.allow_only("tokenizer.ggml.pre", *(name for name, pre in PRE_TOKENIZERS.items() if pre.is_byte_level))
+    pre = PRE_TOKENIZERS[metadata.text("tokenizer.ggml.pre", "default")]
     merges = [merge.split(" ") for merge in metadata.texts("tokenizer.ggml.merges")]
-    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in _SPLITS[pre]]
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": pre in _LIKE_LLAMA3},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*pre.splits(), as_bytes]},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": pre.ignores_merges},
         "decoder": as_bytes,
     }
 

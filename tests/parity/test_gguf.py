@@ -104,7 +104,7 @@ def test_fine_tuning_a_quantised_file(tmp_path, options):
     [
         (lambda w: w.add_string("general.architecture", "gemma"), 'general.architecture = "gemma"'),
         (lambda w: w.add_string("general.type", "adapter"), "general.type"),
-        (lambda w: w.add_uint16("split.count", 2), "llama-gguf-split --merge"),
+        (lambda w: w.add_uint16("split.count", 2), "is one of 2 parts"),
         (lambda w: w.add_expert_count(8), "llama.expert_count = 8"),
         (lambda w: w.add_sliding_window(8), "llama.attention.sliding_window"),
         (lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.YARN), 'rope.scaling.type = "yarn"'),

@@ -13,7 +13,8 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
-from einloom._formats.gguf.file import GgufTensor, read_gguf_file
+from einloom._formats.gguf.file import GgufTensor
+from einloom._formats.gguf.parts import read_all_parts
 from einloom._formats.gguf.tokenizer import tokenizer_documents
 from einloom._formats.safetensors import StoredTensor
 
@@ -45,7 +46,7 @@ _UNDERSTOOD = {
 
 @dataclass(frozen=True)
 class GgufCheckpoint(Checkpoint):
-    """Its `folder` is the file, and its documents are written from the file's metadata."""
+    """Its `folder` is the file, or its first part, and its documents are written from the file's metadata."""
 
     tensors: Mapping[str, StoredTensor]
 
@@ -54,11 +55,10 @@ class GgufCheckpoint(Checkpoint):
 
 
 def open_gguf(path: Path) -> GgufCheckpoint:
-    file = read_gguf_file(path)
+    file = read_all_parts(path)
+    path = file.path
     metadata, stored = Settings(file.metadata, path), dict(file.tensors)
     metadata.allow_only("general.type", "model")
-    if metadata.real("split.count", 0) > 1:
-        metadata.unsupported("split.count", "join the parts with `llama-gguf-split --merge`")
     family = metadata.text("general.architecture")
     metadata.allow_only("general.architecture", *_CLASSES)
     own = {

@@ -11,14 +11,14 @@ import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from einloom._errors import CheckpointError
 from einloom._formats.files import MAX_DOCUMENT_BYTES
-from einloom._formats.safetensors import StoredTensor, map_file, require_size
+from einloom._formats.safetensors import StoredTensor, map_file
 from einloom._storage import block_formats
 from einloom._storage.dtypes import FLOAT32
 
@@ -29,6 +29,7 @@ _MAX_VALUES = 4_000_000  # in all the metadata; the largest vocabularies need a 
 _MAX_ENTRIES = 65_536  # keys, and tensors
 _MAX_NESTING = 4
 _MAX_RANK = 4
+_MAX_NAME_BYTES = 1024  # of a key or a tensor
 # GGML's number, weights in a block and bytes in a block, for the types that are read without the slow-loading package.
 _NATIVE = {0: ("F32", 1, 4), 1: ("F16", 1, 2), 30: ("BF16", 1, 2)} | {
     number: (name.upper(), block_formats.BLOCK, block_formats.block_bytes(name))
@@ -76,8 +77,19 @@ class GgufTensor(StoredTensor):
 
 @dataclass(frozen=True)
 class GgufFile:
+    path: Path
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
+
+
+class _Listed(NamedTuple):
+    """A tensor as the header lists it."""
+
+    name: str
+    dtype_code: str
+    shape: tuple[int, ...]
+    offset: int  # from the end of the header
+    size: int  # in bytes
 
 
 def read_gguf_file(path: Path) -> GgufFile:
@@ -91,43 +103,81 @@ def read_gguf_file(path: Path) -> GgufFile:
     tensor_count, key_count = header.number("Q"), header.number("Q")
     if max(tensor_count, key_count) > _MAX_ENTRIES:
         header.damaged(f"it claims more than {_MAX_ENTRIES:,} tensors or keys")
-    metadata = {}
-    for _ in range(key_count):
-        (key,) = header.strings(1)
-        (metadata[key],) = header.values(header.number("I"), 1)
+    metadata = dict(header.key_and_value() for _ in range(key_count))
     entries = [header.tensor_entry() for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         header.damaged("its general.alignment is not a power of two")
-    data_start = header.position + -header.position % alignment
+    # Any order will do. But a wrong offset also sorts to a wrong place, so the fault is named in the order of the list.
+    if _misplacement(sorted(entries, key=lambda entry: entry.offset), alignment):
+        header.damaged(str(_misplacement(entries, alignment)))
+
+    data_start = _padded(header.position, alignment)
     tensors = {}
-    for name, shape, (code, weights, size), offset in entries:
-        if not shape or not all(shape) or shape[-1] % weights or name in tensors:
-            header.damaged(f"{name!r} is listed twice, or its shape {list(shape)} does not fit {code}")
+    for name, dtype_code, shape, offset, size in entries:
+        if name in tensors:
+            header.damaged(f"{name!r} is listed twice")
         start = data_start + offset
-        tensors[name] = GgufTensor(
-            path, name, code, shape, header.data, start, start + math.prod(shape) // weights * size
+        tensors[name] = GgufTensor(path, name, dtype_code, shape, header.data, start, start + size)
+    _require_whole(path, len(header.data), list(tensors.values()))
+    return GgufFile(path, metadata, tensors)
+
+
+def _padded(size: int, alignment: int) -> int:
+    return size + -size % alignment
+
+
+def _misplacement(entries: list[_Listed], alignment: int) -> str | None:
+    """What is wrong with the first tensor that does not start where the one before it ends.
+
+    llama.cpp allows no gaps either, and a gap is the only sign of a type or a shape that has become too small.
+    """
+    end, before = 0, "the header"
+    for entry in entries:
+        if entry.offset % alignment:
+            return f"{entry.name!r} is at offset {entry.offset:,}, which is not a multiple of {alignment:,}"
+        if entry.offset < end:
+            return f"{entry.name!r} overlaps {before} by {end - entry.offset:,} bytes"
+        if entry.offset > end:
+            return f"{entry.name!r} starts {entry.offset - end:,} bytes after the end of {before}"
+        end = _padded(entry.offset + entry.size, alignment)
+        before = f"{entry.name!r} ({entry.dtype_code} {list(entry.shape)})"
+    return None
+
+
+def _require_whole(path: Path, size: int, tensors: list[GgufTensor]) -> None:
+    if cut_off := sorted((tensor for tensor in tensors if tensor.stop > size), key=lambda tensor: tensor.start):
+        more = f" and the {len(cut_off) - 1:,} after it" if len(cut_off) > 1 else ""
+        raise CheckpointError(
+            f"{path} is truncated: it has {size:,} of {cut_off[-1].stop:,} bytes, which cuts off the tensor "
+            f"{cut_off[0].name!r}{more}; delete it and fetch it again"
         )
-        require_size(path, len(header.data), tensors[name].stop)
-    return GgufFile(metadata, tensors)
 
 
 class _Header:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self.data, self.position = data, 0
         self._path, self._values_left = path, _MAX_VALUES
+        self._limit = min(len(data), MAX_DOCUMENT_BYTES)
+        self._place = "at its start"  # of what is being read, for messages
 
     def damaged(self, cause: str) -> NoReturn:
         raise CheckpointError(f"{self._path} is damaged or not a GGUF file: {cause}; delete it and fetch it again")
 
     def take(self, count: int) -> bytes:
         start, self.position = self.position, self.position + count
-        if self.position > MAX_DOCUMENT_BYTES:
-            self.damaged(f"its header is longer than {MAX_DOCUMENT_BYTES:,} bytes")
-        if self.position > len(self.data):
-            require_size(self._path, len(self.data), self.position)
+        if self.position > self._limit:
+            self._overrun()
         return self.data[start : self.position]
+
+    def _overrun(self) -> NoReturn:
+        if self.position > MAX_DOCUMENT_BYTES:
+            self.damaged(f"its header is longer than {MAX_DOCUMENT_BYTES:,} bytes, going by a length {self._place}")
+        raise CheckpointError(
+            f"{self._path} is truncated: its {len(self.data):,} bytes end in the header, {self._place}; "
+            "delete it and fetch it again"
+        )
 
     def number(self, code: str) -> int:
         return int.from_bytes(self.take(struct.calcsize(f"<{code}")), "little")
@@ -136,25 +186,48 @@ class _Header:
         take, length = self.take, _LENGTH.unpack
         return [take(*length(take(_LENGTH.size))).decode(errors="replace") for _ in range(count)]
 
+    def key_and_value(self) -> tuple[str, Any]:
+        key = self._name()
+        self._place = f"in the value of {key!r}"
+        (value,) = self.values(self.number("I"), 1)
+        self._place = f"after the value of {key!r}"
+        return key, value
+
     def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
         self._values_left -= count
-        if self._values_left < 0 or depth > _MAX_NESTING:
-            self.damaged(f"its metadata has over {_MAX_VALUES:,} values, or lists nested over {_MAX_NESTING} deep")
+        if self._values_left < 0:
+            self.damaged(f"its metadata goes over {_MAX_VALUES:,} values {self._place}")
+        if depth > _MAX_NESTING:
+            self.damaged(f"it has lists nested over {_MAX_NESTING} deep {self._place}")
         if kind == _STRING:
             return self.strings(count)
         if kind == _ARRAY:
             return [self.values(self.number("I"), self.number("Q"), depth + 1) for _ in range(count)]
         if kind not in _NUMBERS:
-            self.damaged(f"its metadata has a value of the unknown type {kind}")
+            self.damaged(f"it has the unknown type {kind} {self._place}")
         layout = f"<{count}{_NUMBERS[kind]}"
         return list(struct.unpack(layout, self.take(struct.calcsize(layout))))
 
-    def tensor_entry(self) -> tuple[str, tuple[int, ...], tuple[str, int, int], int]:
-        (name,) = self.strings(1)
-        if (rank := self.number("I")) > _MAX_RANK:
-            self.damaged(f"{name!r} has {rank} axes")
+    def tensor_entry(self) -> _Listed:
+        name = self._name()
+        self._place = f"in the entry of the tensor {name!r}"
+        if not 0 < (rank := self.number("I")) <= _MAX_RANK:
+            self.damaged(f"{name!r} has {rank:,} axes")
         shape = tuple(self.number("Q") for _ in range(rank))[::-1]
-        return name, shape, self._tensor_type(name, self.number("I")), self.number("Q")
+        dtype_code, block_weights, block_bytes = self._tensor_type(name, self.number("I"))
+        if not all(shape):
+            self.damaged(f"{name!r} has the empty shape {list(shape)}")
+        if shape[-1] % block_weights:
+            self.damaged(f"{name!r} has rows of {shape[-1]:,}, which are not whole {dtype_code} blocks")
+        offset = self.number("Q")
+        self._place = f"after the entry of the tensor {name!r}"
+        return _Listed(name, dtype_code, shape, offset, math.prod(shape) // block_weights * block_bytes)
+
+    def _name(self) -> str:
+        """Bounded, so that a wrong length is found where it is, and no message quotes half a file."""
+        if (length := self.number("Q")) > _MAX_NAME_BYTES:
+            self.damaged(f"it has a name of {length:,} bytes {self._place}")
+        return self.take(length).decode(errors="replace")
 
     def _tensor_type(self, name: str, number: int) -> tuple[str, int, int]:
         if number in _NATIVE:

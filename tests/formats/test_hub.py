@@ -1,90 +1,32 @@
 """The real hub client against a hub that this file serves on the loopback interface."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
 import einloom as el
 from einloom._formats.sources import open_checkpoint
-from tests.support.checkpoints import random_weights, split_weights, write_checkpoint
-
-COMMIT = "0123456789" * 4
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
-        hub.requests.append(path)
-        name = path.split("/", 5)[-1]
-        if hub.broken:
-            self.reply(400)
-        elif path == "/api/models/acme/tiny":
-            siblings = [{"rfilename": file.relative_to(hub.folder).as_posix()} for file in hub.folder.rglob("*.*")]
-            self.reply(200, json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).encode())
-        elif not path.startswith("/acme/tiny/resolve/"):
-            self.reply(404, error="RepoNotFound")
-        elif hub.gated:
-            self.reply(401, error="GatedRepo")
-        elif (hub.folder / name).exists():
-            self.reply(200, (hub.folder / name).read_bytes())
-        else:
-            self.reply(404, error="EntryNotFound")
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", error=None):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
-        if error:
-            self.send_header("X-Error-Code", error)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
+from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
+from tests.support.commands import refusal, succeed
+from tests.support.hub_server import serving
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.folder, server.requests, server.gated, server.broken = write_checkpoint(tmp_path / "tiny"), [], False, False
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    for name, value in {
-        "ENDPOINT": endpoint,
-        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving(write_checkpoint(tmp_path / "tiny"), tmp_path / "cache", monkeypatch) as server:
+        yield server
 
 
 def opened(source="acme/tiny", check_config=lambda config: ["tokenizer.json"]):
     return open_checkpoint(source, check_config)
 
 
-def files_asked_for(hub):
-    return {path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path}
-
-
 def test_downloads_only_what_is_needed_and_says_so_on_stderr(hub, capsys):
     for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "README.md"):
         (hub.folder / name).write_text("not needed")
     assert opened().map_weights().keys() == random_weights().keys()
-    assert files_asked_for(hub) == {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"}
+    assert hub.files_asked_for() == {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"}
     out, err = capsys.readouterr()
     assert out == "" and "Downloading model.safetensors from acme/tiny" in err
 
@@ -132,7 +74,7 @@ def test_weights_that_another_library_cached_get_their_tokenizer_when_the_hub_an
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
     with pytest.raises(el.CheckpointError, match=r"acme/tiny/config\.json: model_type"):
         opened(check_config=lambda config: config.allow_only("model_type", "other"))
-    assert files_asked_for(hub) == {"config.json"}
+    assert hub.files_asked_for() == {"config.json"}
 
 
 def test_gated(hub):
@@ -148,12 +90,11 @@ def test_missing(hub):
         opened("acme/a..b")
 
 
-@pytest.mark.parametrize(("name", "message"), [("pytorch_model.bin", "pickle"), ("tiny-q8_0.gguf", "GGUF")])
-def test_weights_in_another_format_are_not_downloaded(hub, name, message):
-    (hub.folder / "model.safetensors").rename(hub.folder / name)
-    with pytest.raises(el.CheckpointError, match=message):
+def test_a_pickle_is_not_downloaded(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    with pytest.raises(el.CheckpointError, match="pickle"):
         opened()
-    assert files_asked_for(hub) == set()
+    assert hub.files_asked_for() == set()
 
 
 def test_a_failing_hub_and_offline_mode(hub, monkeypatch):
@@ -163,3 +104,57 @@ def test_a_failing_hub_and_offline_mode(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(el.CheckpointError, match="HF_HUB_OFFLINE is set"):
         opened()
+
+
+def publish_variant(hub, folder, ref):
+    """The same weights with a shorter context."""
+    config = json.loads((write_checkpoint(folder) / "config.json").read_text())
+    write_json(folder / "config.json", config | {"max_position_embeddings": 48})
+    return hub.publish(folder, ref)
+
+
+@pytest.mark.parametrize("ref", ["v1.0", "refs/pr/7", None], ids=["tag", "pull request", "commit"])
+def test_a_revision_is_cached_beside_the_main_branch(hub, tmp_path, ref):
+    commit = publish_variant(hub, tmp_path / "other", ref or "other")
+    for _ in range(2):
+        hub.requests.clear()
+        assert el.models.load("acme/tiny", revision=ref or commit).config.max_position_embeddings == 48
+        assert el.models.load("acme/tiny").config.max_position_embeddings != 48
+    assert hub.requests == []
+
+
+def test_bad_revisions(hub):
+    with pytest.raises(el.CheckpointError, match="acme/tiny has no revision 'v9'"):
+        el.models.load("acme/tiny", revision="v9")
+    for revision in ("", "../../x", "/x", "a b", "\x1b[2J", 7):
+        with pytest.raises(el.Error, match="revision must"):
+            el.models.load("acme/tiny", revision=revision)
+    with pytest.raises(el.Error, match=r"only to a hub id, but .*tiny is a local path"):
+        el.models.load(hub.folder, revision="main")
+
+
+def test_a_plan_downloads_only_the_config_of_its_revision(hub, tmp_path):
+    publish_variant(hub, tmp_path / "other", "v1")
+    assert json.loads(succeed("plan", "acme/tiny", "--shards", 1, "--revision", "v1", "--json").stdout)["context"] == 48
+    assert hub.files_asked_for() == {"config.json"}
+
+
+def test_a_fine_tune_records_its_revision_and_resumes_only_on_that_model(hub, tmp_path):
+    publish_variant(hub, tmp_path / "other", "v1")
+    (data := tmp_path / "data.txt").write_text("The weft goes over the warp.")
+    run = "finetune", "acme/tiny", "--data", data, "--out", tmp_path / "out"
+    succeed(*run, "--steps", 1, "--revision", "v1")
+    assert "the model is not the one" in refusal(*run, "--steps", 2, "--resume")
+    succeed(*run, "--steps", 2, "--resume", "--revision", "v1")
+    config = json.loads((tmp_path / "out" / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("acme/tiny", "v1")
+    succeed("merge", "acme/tiny", tmp_path / "out", "--out", tmp_path / "merged", "--revision", "v1")
+    assert el.models.load(tmp_path / "merged").config.max_position_embeddings == 48
+
+
+def test_a_file_s_name_cannot_drive_the_terminal(hub, capsys):
+    (hub.folder / "model.safetensors").rename(hub.folder / "\x1b[2J.safetensors")
+    write_json(hub.folder / "model.safetensors.index.json", {"weight_map": {"w": "\x1b[2J.safetensors"}})
+    with pytest.raises(el.CheckpointError, match="not a name that can be downloaded") as caught:
+        opened()
+    assert "\x1b" not in capsys.readouterr().err + str(caught.value)

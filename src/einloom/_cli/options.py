@@ -31,6 +31,7 @@ debug_option = click.option(
     "--debug", is_flag=True, expose_value=False, callback=_remember_debug, help="Show the traceback of an error."
 )
 quantize_option = click.option("--quantize", metavar="FORMAT", help="Hold the weights as q8_0 or q4_0.")
+revision_option = click.option("--revision", metavar="REV", help="The branch, tag or commit of a model on the hub.")
 
 
 def debugging(ctx: click.Context) -> bool:
@@ -46,6 +47,7 @@ class ModelLoader:
     precision: str
     device: str
     shards: int
+    revision: str | None
 
     def language_model(self) -> LanguageModel:
         return self._able_to("generate")
@@ -72,7 +74,8 @@ def model_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_loader(model: str, threads: int | None, **arguments: Any) -> None:
-        settings = {name: arguments.pop(name) for name in ("adapter", "quantize", "precision", "device", "shards")}
+        names = "adapter", "quantize", "precision", "device", "shards", "revision"
+        settings = {name: arguments.pop(name) for name in names}
         if threads is not None:
             from einloom._backends.cpu.device import CPU
 
@@ -86,6 +89,7 @@ def model_options(command: Command) -> Command:
     return _decorate(
         with_loader,
         click.argument("model"),
+        revision_option,
         click.option(
             "--threads", type=click.IntRange(min=1), metavar="N", help="Worker threads; by default all cores."
         ),

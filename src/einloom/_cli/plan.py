@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from einloom._cli.options import debug_option, quantize_option
+from einloom._cli.options import debug_option, quantize_option, revision_option
 from einloom._cli.terminal import aligned
 
 if TYPE_CHECKING:
@@ -22,15 +22,18 @@ if TYPE_CHECKING:
 @click.option("--context", type=click.IntRange(min=1), metavar="N", help="Tokens in the KV cache.  [default: all]")
 @click.option("--json", "as_json", is_flag=True, help="Print every layer, as JSON.")
 @quantize_option
+@revision_option
 @debug_option
-def plan(model: str, shards: int, context: int | None, as_json: bool, quantize: str | None) -> None:
+def plan(
+    model: str, shards: int, context: int | None, as_json: bool, quantize: str | None, revision: str | None
+) -> None:
     """Show how a model is split, and each shard's memory.
 
-    MODEL is a Hugging Face id, a folder or a GGUF file. No weights are read.
+    MODEL is a Hugging Face id, a folder or a GGUF file. No weights are read, but a GGUF file is downloaded whole.
     """
     from einloom.parallel import Plan
 
-    found = Plan.for_model(model, shards, quantize)
+    found = Plan.for_model(model, shards, quantize, revision=revision)
     click.echo((_json if as_json else _tables)(found, context or found.context_length))
 
 

@@ -27,6 +27,7 @@ class Checkpoint:
     folder: Path
     documents: Mapping[str, bytes]
     adapter: StoredAdapter | None = field(default=None, kw_only=True)
+    revision: str | None = field(default=None, kw_only=True)  # of a hub id, if one was asked for
 
     def with_adapter(self, adapter: StoredAdapter) -> Self:
         """The adapter's documents come into force. The config and the weights stay the base model's."""

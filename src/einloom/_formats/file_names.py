@@ -7,6 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 from einloom._errors import CheckpointError
 from einloom._formats.files import parse_object, read_document
+from einloom._formats.gguf_names import candidates
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -52,16 +53,16 @@ VOCABULARIES = (
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
+def has_weights(names: Collection[str]) -> bool:
+    return WEIGHTS in names or WEIGHTS_INDEX in names
+
+
 def require_checkpoint(source: object, names: Collection[str]) -> None:
     """Say what is wrong if a folder or repository with these file names is not a checkpoint that can be read."""
-    has_weights = WEIGHTS in names or WEIGHTS_INDEX in names
-    if has_weights and CONFIG in names:
+    if has_weights(names) and CONFIG in names:
         return
-    if not has_weights and (files := sorted(name for name in names if name.lower().endswith(".gguf"))):
-        raise CheckpointError(
-            f"{source} holds GGUF files, such as {files[0]}; give the path of one, "
-            "which for a repository `hf download ID FILE` prints"
-        )
+    if not has_weights(names) and (models := candidates(names)):
+        raise CheckpointError(f"{source} holds GGUF files, such as {models[0].first}; give the path of one")
     if CONFIG not in names and ADAPTER_CONFIG in names:
         raise CheckpointError(f"{source} has no {CONFIG}: it is an adapter, not a model; give its base model")
     if CONFIG not in names:

@@ -1,82 +1,73 @@
-"""From a Hugging Face id to a folder in the shared hub cache."""
+"""From a Hugging Face id to a folder or a GGUF file in the shared hub cache."""
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from einloom._errors import CheckpointError, warn
+from einloom._errors import warn
 from einloom._formats import file_names
+from einloom._formats.gguf_names import candidates
+from einloom._formats.hub_gguf import cached_gguf, download_gguf, list_or_offer_cached, only_cached_gguf
+from einloom._formats.hub_repository import DownloadError, Repository
 
-_LISTING_TIMEOUT_SECONDS = 20
+NeededDocuments = Callable[[Path], Collection[str]]
 
 
-def fetch(repo_id: str, needed_documents: Callable[[Path], Collection[str]]) -> Path:
-    """The folder of a repository, downloaded unless it is cached.
+def fetch(repository: Repository, needed_documents: NeededDocuments) -> Path:
+    """The folder of a repository or, if it has no other weights, its one GGUF file. Downloaded unless it is cached.
 
     `needed_documents` sees the path of config.json first, and raises if the rest is not worth downloading.
     """
-    if (cached := _cached_snapshot(repo_id)) is None:
-        return _explained(repo_id, lambda: _download(repo_id, needed_documents), fallback=None)
+    if (cached := _cached_checkpoint(repository)) is None:
+        return _gguf_or(repository, lambda listing: _download(repository, listing, needed_documents))
     # Another library may have cached the weights without, say, the tokenizer or the way of pooling.
     needed = needed_documents(cached / file_names.CONFIG)
     if not _unsettled(cached, needed):
         return cached
-    folder = _explained(repo_id, lambda: _download(repo_id, needed_documents), fallback=cached)
-    if folder is cached and (unknown := _unsettled(cached, needed)):
-        message = f"the hub cannot be asked whether {repo_id} has {', '.join(unknown)}; loading its cached copy without"
-        warn(message)
-    return folder
+    try:
+        return _download(repository, repository.list_files(), needed_documents)
+    except DownloadError:
+        if unknown := ", ".join(_unsettled(cached, needed)):
+            warn(f"the hub cannot be asked whether {repository} has {unknown}; loading its cached copy without")
+        return cached
+
+
+def fetch_config(repository: Repository) -> Path:
+    """A folder with the config, or the GGUF file that `fetch` would give."""
+    if (snapshot := repository.cached_snapshot()) and (snapshot / file_names.CONFIG).is_file():
+        return snapshot
+    return _gguf_or(repository, lambda _: repository.download(file_names.CONFIG))
+
+
+def fetch_gguf(repository: Repository, selector: str) -> Path:
+    """The file with this tag or name. Of a split file, the first part, with the others beside it."""
+    return cached_gguf(repository, selector) or download_gguf(repository, list_or_offer_cached(repository), selector)
+
+
+def _gguf_or(repository: Repository, download_folder: Callable[[Collection[str]], Path]) -> Path:
+    if cached := cached_gguf(repository, None):
+        return cached
+    try:
+        listing = list_or_offer_cached(repository)
+    except DownloadError:
+        if (cached := only_cached_gguf(repository)) is None:
+            raise
+        warn(f"the hub cannot be asked which files {repository} has; loading the cached {cached.name}")
+        return cached
+    if candidates(listing) and not file_names.has_weights(listing):
+        return download_gguf(repository, listing, None)
+    return download_folder(listing)
 
 
 def _unsettled(snapshot: Path, names: Collection[str]) -> list[str]:
     return [name for name in names if not (snapshot / name).is_file() and not _absence_marker(snapshot, name).exists()]
 
 
-def fetch_config(repo_id: str) -> Path:
-    if (snapshot := _main_snapshot(repo_id)) and (snapshot / file_names.CONFIG).is_file():
-        return snapshot / file_names.CONFIG
-    from huggingface_hub import hf_hub_download
-
-    return _explained(repo_id, lambda: Path(hf_hub_download(repo_id, file_names.CONFIG)), fallback=None)
-
-
-def _explained(repo_id: str, download: Callable[[], Path], fallback: Path | None) -> Path:
-    from huggingface_hub.errors import HFValidationError
-
-    try:
-        return download()
-    except CheckpointError:
-        raise
-    except HFValidationError as error:
-        raise CheckpointError(f"{repo_id} is neither a folder nor a valid Hugging Face id (owner/name)") from error
-    except Exception as error:  # the client's failures, from HTTP, Xet and the disk, share no narrower base
-        if fallback:
-            return fallback
-        raise CheckpointError(_explain(repo_id, error)) from error
-
-
-def _repository_cache(repo_id: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
-
-
-def _main_snapshot(repo_id: str) -> Path | None:
-    """This reads the cache's documented layout, because importing the client takes longer than loading a model."""
-    repository = _repository_cache(repo_id)
-    try:
-        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-    except (OSError, ValueError):
-        return None
-
-
-def _cached_snapshot(repo_id: str) -> Path | None:
-    """The cached main revision, if it has the config and all the weights."""
-    if (snapshot := _main_snapshot(repo_id)) is None:
+def _cached_checkpoint(repository: Repository) -> Path | None:
+    """The cached revision, if it has the config and all the weights."""
+    if (snapshot := repository.cached_snapshot()) is None:
         return None
     needed = {file_names.WEIGHTS}
     if not (snapshot / file_names.WEIGHTS).is_file() and (snapshot / file_names.WEIGHTS_INDEX).is_file():
@@ -89,27 +80,14 @@ def _absence_marker(snapshot: Path, name: str) -> Path:
     return snapshot.parent.parent / ".no_exist" / snapshot.name / name
 
 
-def _download(repo_id: str, check_config: Callable[[Path], object]) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download
-
-    listing = HfApi().model_info(repo_id, timeout=_LISTING_TIMEOUT_SECONDS)
-    names = {sibling.rfilename for sibling in listing.siblings or ()}
-    file_names.require_checkpoint(repo_id, names)
-
-    # Asking for the main branch records its commit in the cache; the other files are then pinned to that commit.
-    config = Path(hf_hub_download(repo_id, file_names.CONFIG))
-    check_config(config)
-    snapshot = config.parent
-
-    def download(name: str) -> Path:
-        # The client draws its progress bars only on a terminal, so a log gets this line at least.
-        if name.endswith(".safetensors") and not os.path.exists(snapshot / name):
-            print(f"Downloading {name} from {repo_id}", file=sys.stderr)
-        return Path(hf_hub_download(repo_id, name, revision=snapshot.name))
+def _download(repository: Repository, listing: Collection[str], check_config: Callable[[Path], object]) -> Path:
+    file_names.require_checkpoint(repository, listing)
+    snapshot = repository.download(file_names.CONFIG)
+    check_config(snapshot / file_names.CONFIG)
 
     for name in file_names.DOCUMENTS:
-        if name in names:
-            download(name)
+        if name in listing:
+            repository.download(name, snapshot)
             continue
         with suppress(OSError):
             marker = _absence_marker(snapshot, name)
@@ -117,27 +95,9 @@ def _download(repo_id: str, check_config: Callable[[Path], object]) -> Path:
             marker.touch()
 
     # The weights come last, so that an interrupted download never looks complete.
-    if file_names.WEIGHTS in names:
-        download(file_names.WEIGHTS)
-    else:
-        for name in sorted(set(file_names.read_index(download(file_names.WEIGHTS_INDEX)).values())):
-            download(name)
+    if file_names.WEIGHTS in listing:
+        return repository.download(file_names.WEIGHTS, snapshot)
+    repository.download(file_names.WEIGHTS_INDEX, snapshot)
+    for name in sorted(set(file_names.read_index(snapshot / file_names.WEIGHTS_INDEX).values())):
+        repository.download(name, snapshot)
     return snapshot
-
-
-def _explain(repo_id: str, error: Exception) -> str:
-    from huggingface_hub import errors
-
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
-    if isinstance(error, errors.GatedRepoError):
-        return f"{repo_id} is gated: accept its terms on its Hugging Face page, then {log_in}"
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403):
-        return (
-            f"{repo_id} is neither a folder nor a Hugging Face repository that you can read; "
-            f"check the spelling or, if it is private, {log_in}"
-        )
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{repo_id} is neither a folder nor a cached model, and HF_HUB_OFFLINE is set; unset it to download"
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    return f"cannot download {repo_id} ({cause}); check the connection and the free disk space, or give a folder"

@@ -137,8 +137,9 @@ class Run:
 
     def _export(self, trained: Params) -> None:
         params = self._trainer.frozen | trained
-        if self._model._adapter:
-            self._model._adapter.save(self._folder.path, params)
+        if adapter := self._model._adapter:
+            base = self._model._checkpoint
+            adapter.with_base_revision(base.source, base.revision).save(self._folder.path, params)
         else:
             self._model._with_params(params).save(self._folder.path)
 

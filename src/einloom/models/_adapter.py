@@ -37,6 +37,12 @@ class Adapter:
     def trained(self) -> frozenset[str]:
         return frozenset(self.param_names.values())
 
+    def with_base_revision(self, base: str, revision: str | None) -> Adapter:
+        """Records the revision where PEFT does, unless the config names another base, such as a local copy."""
+        if revision is None or self.written_config.get("base_model_name_or_path") != base:
+            return self
+        return dataclasses.replace(self, written_config={**self.written_config, "revision": revision})
+
     def save(self, folder: Path, params: Params) -> None:
         tensors = {key: Deferred(tensor.shape, tensor.dtype, tensor.array) for key, tensor in self.carried.items()}
         tensors |= {key: deferred(params[name]) for key, name in self.param_names.items()}

@@ -45,8 +45,13 @@ def load(
     device: str = "cpu",
     shards: int = 1,
     adapter: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
 ) -> AnyModel:
     """Open a Hugging Face checkpoint, given as a folder or a hub id, or a GGUF file.
+
+    A GGUF file on the hub is "owner/name:Q4_K_M" or "owner/name:file.gguf". `revision` is the branch, tag or commit
+    of any hub id.
 
     The result is a language model, a text encoder or an image classifier, as the checkpoint says. `quantize` is "q8_0"
     or "q4_0", `precision` "float32" or "bfloat16", and `device` "cpu", "cuda", "cuda:N" or "mlx". `adapter` is the
@@ -61,7 +66,7 @@ def load(
     target = find_device(device)
     processes = OneProcess(1) if shard_count(shards) == 1 else processes_for(int(shards))
     stored_adapter = None if adapter is None else open_adapter(adapter)
-    checkpoint = open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS)
+    checkpoint = open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS, revision)
     if stored_adapter is not None:
         checkpoint = checkpoint.with_adapter(stored_adapter)
     if processes.is_distributed:

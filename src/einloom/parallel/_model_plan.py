@@ -41,8 +41,8 @@ class ModelSplit(NamedTuple):
     layers: list[SplitLayer]
 
 
-def split_model(source: str | os.PathLike[str], shards: int, quantize: str | None) -> ModelSplit:
-    architecture, held_as = _read_formats(source, quantize)
+def split_model(source: str | os.PathLike[str], shards: int, quantize: str | None, revision: str | None) -> ModelSplit:
+    architecture, held_as = _read_formats(source, quantize, revision)
     shapes = dict(architecture.param_shapes())
     graph, cached = _trace(architecture, {name: el.spec("float32", **axes) for name, axes in shapes.items()})
     axes = SplitAxes(graph, Sharding(shards, architecture.split_axes))
@@ -69,10 +69,12 @@ def split_model(source: str | os.PathLike[str], shards: int, quantize: str | Non
     )
 
 
-def _read_formats(source: str | os.PathLike[str], quantize: str | None) -> tuple[Architecture, dict[str, str]]:
+def _read_formats(
+    source: str | os.PathLike[str], quantize: str | None, revision: str | None
+) -> tuple[Architecture, dict[str, str]]:
     """The architecture, and the dtype or block format in which loading would hold each parameter."""
     check_format(quantize)
-    config, file = open_config(source)
+    config, file = open_config(source, revision)
     architecture = read_architecture(config)
     key = "dtype" if "dtype" in config else "torch_dtype"
     config.allow_only(key, *WEIGHT_DTYPES)

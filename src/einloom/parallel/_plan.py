@@ -45,9 +45,11 @@ class Plan(Mapping[str, Entry]):
         return plan
 
     @staticmethod
-    def for_model(source: str | os.PathLike[str], shards: int, quantize: str | None = None) -> ModelPlan:
+    def for_model(
+        source: str | os.PathLike[str], shards: int, quantize: str | None = None, *, revision: str | None = None
+    ) -> ModelPlan:
         """The plan that `el.models.load(source, quantize, shards=shards)` runs, from the config alone."""
-        return ModelPlan(source, shards, quantize)
+        return ModelPlan(source, shards, quantize, revision)
 
     def add(self, name: str, mode: str) -> Plan:
         """Add a layer or change its mode, and return the plan."""
@@ -81,11 +83,11 @@ class ModelPlan(Plan):
     `parts` gives each layer's split axis and the shards' extents along it.
     """
 
-    def __init__(self, source: str | os.PathLike[str], shards: int, quantize: str | None) -> None:
+    def __init__(self, source: str | os.PathLike[str], shards: int, quantize: str | None, revision: str | None) -> None:
         from einloom.parallel._model_plan import split_model  # it loads every family, which other plans do without
 
         super().__init__(shards)
-        found = split_model(source, self.shards, quantize)
+        found = split_model(source, self.shards, quantize, revision)
         self.dtype, self.context_length = found.dtype, found.context_length
         self.weights, self.kv_cache_per_token = found.weights, found.kv_cache_per_token
         self.parts = {layer.role: (layer.axis, layer.sizes) for layer in found.layers}

@@ -62,7 +62,7 @@ def test_chat_stops_at_piped_input_that_is_not_utf8():
         (["x" * CONTEXT], "context length"),
         (["", "--raw"], "empty"),
         (["a", "--temperature", "-1"], "temperature must be"),
-        (["a", "--quantize", "q5"], "quantize must be q8_0 or q4_0"),
+        (["a", "--quantize", "q5"], "quantize must be q8_0, q4_0, q4_k_m, q5_k_m or q6_k"),
         (["a", "--precision", "int4"], "precision must be"),
         (["a", "--device", "tpu"], "there is no device 'tpu'"),
         (["a", "--adapter", "folder"], "no adapter folder"),

@@ -89,5 +89,5 @@ def test_saving_writes_the_rounded_weights(tmp_path):
 
 @pytest.mark.parametrize("format_", ["q4_k", "", True, ["q8_0"]])
 def test_another_format_is_refused(format_):
-    with pytest.raises(el.Error, match="quantize must be q8_0 or q4_0"):
+    with pytest.raises(el.Error, match="quantize must be q8_0, q4_0, q4_k_m, q5_k_m or q6_k"):
         el.models.load(family_folder("llama"), quantize=format_)

@@ -30,7 +30,9 @@ def _remember_debug(ctx: click.Context, _: click.Parameter, given: bool) -> None
 debug_option = click.option(
     "--debug", is_flag=True, expose_value=False, callback=_remember_debug, help="Show the traceback of an error."
 )
-quantize_option = click.option("--quantize", metavar="FORMAT", help="Hold the weights as q8_0 or q4_0.")
+quantize_option = click.option(
+    "--quantize", metavar="FORMAT", help="Hold the weights as q8_0, q4_0, q4_k_m, q5_k_m or q6_k."
+)
 revision_option = click.option("--revision", metavar="REV", help="The branch, tag or commit of a model on the hub.")
 
 

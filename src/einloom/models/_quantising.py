@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from einloom._errors import ArgumentError
 from einloom._formats.safetensors import StoredTensor
-from einloom._storage.block_formats import BLOCK, WORDS
+from einloom._storage.block_table import FORMATS
 from einloom.models._architecture.base import Architecture
+from einloom.models._mixes import MIXES, mixed_formats
 
-# Four bits in the embedding and the head would cost more accuracy than they do in all the blocks together.
-_OUTER_FORMAT = "q8_0"
+_SHORTEST_BLOCK = min(format_.block for format_ in FORMATS.values())
 
 
 class Quantised(NamedTuple):
@@ -21,24 +21,31 @@ class Quantised(NamedTuple):
 
 
 def check_format(quantize: object) -> None:
-    if quantize is not None and not (isinstance(quantize, str) and quantize in WORDS):
-        raise ArgumentError(f"quantize must be {' or '.join(WORDS)}, not {quantize!r}")
+    if quantize is not None and not (isinstance(quantize, str) and quantize in MIXES):
+        *others, last = MIXES
+        raise ArgumentError(f"quantize must be {', '.join(others)} or {last}, not {quantize!r}")
 
 
 def choose_formats(
     architecture: Architecture, quantize: str | None, stored: Mapping[str, StoredTensor]
 ) -> dict[str, Quantised]:
     """By parameter. A matrix that is stored in blocks may be narrowed, but is never widened."""
-    chosen = {}
+    wanted, chosen = mixed_formats(architecture, quantize), {}
     for layer in architecture.matrices():
         name = f"{layer.name}.weight"
-        (depth,) = (layer.outputs if layer.is_embedding else layer.inputs).values()
-        wanted = quantize and (quantize if layer.in_block else _OUTER_FORMAT)
-        formats = [format_ for format_ in (stored[name].block_format if name in stored else None, wanted) if format_]
-        if formats and depth % BLOCK == 0 and name not in architecture.aliases:
-            chosen[name] = Quantised(min(formats, key=WORDS.__getitem__), not layer.inputs_first)
+        own = stored[name].block_format if name in stored and name not in architecture.aliases else None
+        # Of two that are equally wide, the stored one comes first, since quantising again would only add error.
+        formats = [format_ for format_ in (FORMATS[own] if own else None, wanted.get(name)) if format_]
+        if formats:
+            narrowest = min(formats, key=lambda format_: format_.bits_per_weight)
+            chosen[name] = Quantised(narrowest.name, not layer.inputs_first)
     return chosen
 
 
 def quantised_as(architecture: Architecture, formats: Mapping[str, Quantised]) -> Architecture:
-    return replace(architecture, weights_per_block=BLOCK if formats else 1)
+    """Shards divide a layer's inputs unless those are the hidden state, and must not cut through their blocks."""
+    if not formats:
+        return replace(architecture, weights_per_block=1)
+    divided = [f"{layer.name}.weight" for layer in architecture.matrices() if "embed" not in layer.inputs]
+    blocks = [FORMATS[formats[name].format].block for name in divided if name in formats]
+    return replace(architecture, weights_per_block=max(blocks, default=_SHORTEST_BLOCK))

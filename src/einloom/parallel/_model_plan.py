@@ -14,7 +14,7 @@ from einloom._ir.extents import largest_size
 from einloom._ir.graph import Graph
 from einloom._ir.sharding import Sharding
 from einloom._ir.value import Value
-from einloom._storage.block_formats import BLOCK, WORDS, block_bytes
+from einloom._storage.block_table import FORMATS
 from einloom._storage.dtypes import as_dtype
 from einloom._storage.layouts import Cut
 from einloom.models._architecture.base import Architecture
@@ -88,7 +88,8 @@ def _read_formats(
 
 def _bytes(value: Value, format_: str, cut: Cut | None, shards: int) -> list[int]:
     count = largest_size(value.shape)
-    whole = count // BLOCK * block_bytes(format_) if format_ in WORDS else count * as_dtype(format_).itemsize
+    blocks = FORMATS.get(format_)
+    whole = count * as_dtype(format_).itemsize if blocks is None else count // blocks.block * blocks.bytes
     return [whole] * shards if cut is None else [whole * size // sum(cut.sizes) for size in cut.sizes]
 
 

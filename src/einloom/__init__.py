@@ -75,6 +75,7 @@ __all__ = [
     "pad",
     "parallel",
     "pullback",
+    "quantize",
     "random",
     "reshape",
     "rsqrt",

@@ -13,6 +13,7 @@ from einloom._errors import (
     ShardingError,
     TraceError,
 )
+from einloom._quantisers.tensors import quantize
 from einloom._tensor.arithmetic import (
     abs,
     clip,

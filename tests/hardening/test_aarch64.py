@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import einloom as el
+from einloom._storage.block_table import FORMATS
 from tests.backends.cpu.kernels.test_attention import *  # noqa: F403
 from tests.backends.cpu.kernels.test_functions import *  # noqa: F403
 from tests.backends.cpu.kernels.test_products import *  # noqa: F403
@@ -13,7 +14,7 @@ from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.aarch64 import MISSING, Emulated
 from tests.support.checkpoints import random_ids
 from tests.support.models import tiny_folder
-from tests.support.random_kernels import check_product
+from tests.support.random_kernels import check_blocks, check_product
 from tests.support.random_programs import RandomProgram
 
 pytestmark = pytest.mark.skipif(
@@ -32,10 +33,15 @@ def test_a_generated_program(kind, seed):
     check_program(RandomProgram(Random(f"aarch64 {kind} {seed}"), 8, **KINDS[kind]))
 
 
-@pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a72"], indirect=True)
-def test_products_with_the_dot_instruction_and_without(cpu):
+def test_products_of_seeded_sizes():
     for seed in range(15):
         check_product(np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a72"], indirect=True)
+def test_block_formats_with_the_dot_instruction_and_without(cpu, format_):
+    check_blocks(np.random.default_rng(FORMATS[format_].ggml_type), format_)
 
 
 def test_a_model_decodes_and_an_index_error_comes_back():

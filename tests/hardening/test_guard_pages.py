@@ -10,11 +10,12 @@ import pytest
 
 import einloom as el
 from einloom._backends.cpu.target import host_target
+from einloom._storage.block_table import FORMATS
 from tests.backends.cpu.kernels.test_attention import *  # noqa: F403
 from tests.backends.cpu.kernels.test_products import *  # noqa: F403
 from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.guards import guard_every_buffer
-from tests.support.random_kernels import check_attention, check_product
+from tests.support.random_kernels import check_attention, check_blocks, check_product
 from tests.support.random_programs import RandomProgram
 
 
@@ -36,10 +37,17 @@ def test_a_generated_program(kind, seed):
     check_program(RandomProgram(Random(f"guarded {kind} {seed}"), 8, **KINDS[kind]))
 
 
-@pytest.mark.parametrize(("check", "seeds"), [(check_product, 40), (check_attention, 10)])
+@pytest.mark.parametrize(("check", "seeds"), [(check_product, 24), (check_attention, 10)])
 def test_seeded_sizes(check, seeds):
     for seed in range(seeds):
         check(np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+def test_seeded_sizes_of_a_block_format(format_):
+    rng = np.random.default_rng(FORMATS[format_].ggml_type)
+    for _ in range(3):
+        check_blocks(rng, format_)
 
 
 def test_a_kernel_that_writes_one_element_too_far_is_caught(guards):

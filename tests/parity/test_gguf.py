@@ -13,9 +13,11 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.commands import succeed
 from tests.support.families import copy_of, family_folder, inputs_of, peer_of, peer_output, transformers, write_family
 from tests.support.models import tiny_folder
+from tests.support.quantised import format_of
 from tests.support.tokenizers import byte_level, sentence_piece
 
 IDS = inputs_of("llama")
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}  # for blocks of 256
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -40,22 +42,23 @@ def test_native_types_are_held_as_they_are_stored(tmp_path, kind, dtype, quantiz
         assert model.params[name].dtype == dtype
         assert np.array_equal(model.params[name], source.params[name].astype(dtype))
     model.generate([5], 2)
-    assert model.params[UP]._value.stored().host_bytes().layout.format == quantize
+    assert format_of(model.params[UP]) == quantize
     assert el.parallel.Plan.for_model(tmp_path / "no suffix", 2).dtype == (quantize or dtype)
 
 
 def test_quantize_narrows_a_file_but_never_widens_it(tmp_path):
     for kind, quantize in [("Q8_0", "q4_0"), ("Q4_0", "q8_0"), ("F16", "q4_0")]:
         model = el.models.load(export(family_folder("llama"), tmp_path / f"{kind}.gguf", kind), quantize)
-        assert model.params[UP]._value.stored().host_bytes().layout.format == "q4_0"
+        assert format_of(model.params[UP]) == "q4_0"
 
 
 def test_another_type_is_converted_with_a_warning(tmp_path):
-    path, kind = export(family_folder("llama"), tmp_path / "m.gguf", "Q5_1"), gguf.GGMLQuantizationType.Q5_1
-    with pytest.warns(UserWarning, match="Q5_1 tensors are converted to float32") as caught:
+    folder, kind = write_family(tmp_path, "llama", **WIDE), gguf.GGMLQuantizationType.TQ2_0
+    path = export(folder, tmp_path / "m.gguf", "TQ2_0")
+    with pytest.warns(UserWarning, match="TQ2_0 tensors are converted to float32") as caught:
         model = el.models.load(path)
     assert caught[0].filename == __file__
-    for name, weight in el.models.load(family_folder("llama")).params.items():
+    for name, weight in el.models.load(folder).params.items():
         wanted = gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind) if weight.ndim == 2 else weight
         assert np.array_equal(model.params[name], wanted)
 

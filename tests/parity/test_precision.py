@@ -58,7 +58,7 @@ def test_gradients_are_float32_and_come_from_rounded_products():
         assert gradient.dtype == np.float32 and distance(gradient, exact[name]) < 0.05, name
         assert distance(gradient.astype("bfloat16").astype("float32"), gradient) > 0
     program = str(el.trace(el.grad(model.loss), model.params, IDS))
-    assert program.count("contract(") == program.count("rounded=True") > 0
+    assert program.count("contract(") == program.count("precision=bfloat16") > 0
 
 
 @pytest.mark.parametrize("full", [False, True])

@@ -56,7 +56,7 @@ def test_shards_hold_the_blocks_that_the_plan_says(format_):
             held += weight.size * 4
         else:
             layouts = [part.host_bytes().layout for part in weight._value.stored().parts[1]]
-            held += [x.outputs * x.depth // 32 * {"q8_0": 34, "q4_0": 18}[x.format] for x in layouts]
+            held += [x.outputs * x.depth // 32 * {"q8_0": 34, "q4_0": 18}[x.encoding.format.name] for x in layouts]
     assert held.tolist() == [shard["weight_bytes"] for shard in plan["memory"]]
 
 

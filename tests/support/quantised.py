@@ -1,28 +1,68 @@
-"""Quantised tensors, and activations that quantising leaves as they are."""
+"""Quantised tensors, and activations that rounding leaves as they are."""
 
 import numpy as np
 
 import einloom as el
 from einloom._ir.value import Value
-from einloom._storage.block_formats import WORDS, block_bytes
-from einloom._storage.layouts import Panels
+from einloom._storage.block_table import FORMATS
+from einloom._storage.encoding import Encoding
 from einloom._storage.quantised_storage import QuantisedStorage
 
 
+def random_rows(rng, format_, outputs, depth):
+    """Any codes and group scales, with float scales of ±1 and ±1/2. The first outputs have the extreme codes."""
+    format_ = FORMATS[format_]
+    rows = rng.integers(0, 256, (outputs, depth // format_.block, format_.bytes), np.uint8)
+    for output, byte in zip(range(outputs), (0xFF, 0x80, 0x00)):
+        rows[output, 0] = byte
+    if format_.scale_is_exponent:
+        rows[..., format_.scale] = rng.integers(127, 129, rows.shape[:2])
+        return rows
+    for start in {format_.scale, format_.minimum} - {None}:
+        rows[..., start : start + 2] = rng.choice(np.float16([1, -1, 0.5, -0.5]), (*rows.shape[:2], 1)).view(np.uint8)
+    return rows
+
+
+def in_blocks(rows, format_, outputs_first=True):
+    outputs, depth = len(rows), rows.shape[1] * FORMATS[format_].block
+    shape, names = ((outputs, depth), ("n", "k")) if outputs_first else ((depth, outputs), ("k", "n"))
+    storage = QuantisedStorage(rows, shape, Encoding(FORMATS[format_], (names.index("k"),)))
+    return el.Tensor(Value(el.spec("float32", shape, names), None, storage))
+
+
 def random_blocks(rng, format_, outputs, depth, outputs_first=True):
-    """Any codes, and scales of ±1 and ±1/2, so that products with `lossless` rows are exact."""
-    rows = rng.integers(0, 256, (outputs, depth // 32, block_bytes(format_)), np.uint8)
-    rows[0, 0, 2:] = 0x80 if WORDS[format_] == 8 else 0xFF  # the most that a 16-bit partial sum must hold
-    rows[..., :2] = rng.choice(np.float16([1, -1, 0.5, -0.5]), (*rows.shape[:2], 1)).view(np.uint8)
-    storage = QuantisedStorage(rows, Panels(outputs, depth, 1, outputs_first, format_))
-    return el.Tensor(
-        Value(el.spec("float32", storage.shape, ("n", "k") if outputs_first else ("k", "n")), None, storage)
-    )
+    return in_blocks(random_rows(rng, format_, outputs, depth), format_, outputs_first)
 
 
 def lossless(rng, rows, depth):
-    """Whole numbers, with ±127 in every block."""
+    """Whole numbers, with ±127 in every run. The first run makes the most that a 16-bit partial sum must hold."""
     x = rng.integers(-9, 10, (rows, depth)).astype(np.float32)
     x[:, 7::32] = rng.choice([-127, 127], (rows, depth // 32))
     x[0, :32] = -127
     return el.tensor(x, ("m", "k"))
+
+
+def format_of(tensor):
+    encoding = tensor._value.type.encoding
+    return encoding and encoding.format.name
+
+
+def product(x, w):
+    return el.contract(x, w, "k")
+
+
+class CheckedProduct:
+    """The compiled product, compared with the reference to what two orders of adding in float32 may differ by."""
+
+    def __init__(self, most_rows):
+        self._compiled = el.jit(product, dynamic={"m": most_rows})
+
+    def __call__(self, x, weight):
+        got, wanted = self._compiled(x, weight), product(x, weight).numpy()
+        matrix = weight.transpose("k", "n").numpy()
+        # A weight may be the small difference of a scaled code and a minimum, which the kernel multiplies separately.
+        largest = np.abs(matrix).reshape(-1, 16, matrix.shape[1]).max(1).repeat(16, 0)
+        allowed = 16 * np.finfo(np.float32).eps * (np.nan_to_num(np.abs(x.numpy()), posinf=0) @ largest)
+        assert np.array_equal(np.isnan(got), np.isnan(wanted))
+        assert not (np.abs(got.numpy() - wanted) > allowed).any()
+        return got

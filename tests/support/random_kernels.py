@@ -3,8 +3,9 @@
 import numpy as np
 
 import einloom as el
+from einloom._storage.block_table import FORMATS
 from tests.support.compiled import Checked, whole_numbers
-from tests.support.quantised import lossless, random_blocks
+from tests.support.quantised import CheckedProduct, lossless, random_blocks
 
 
 def _size(rng, most):
@@ -12,17 +13,24 @@ def _size(rng, most):
 
 
 def check_product(rng):
-    rows, weights = rng.choice(["float32", "bfloat16"]), rng.choice(["float32", "bfloat16", "float16", "q8_0", "q4_0"])
+    rows, weights = rng.choice(["float32", "bfloat16"]), rng.choice(["float32", "bfloat16", "float16"])
     n, k = _size(rng, 400), _size(rng, 800)
     f = Checked(lambda x, w: el.maximum(el.contract(x, w, "k"), 0), dynamic={"m": 300})
-    if quantised := weights.startswith("q"):
-        k = -(-k // 32) * 32
-        weight = random_blocks(rng, str(weights), n, k, outputs_first=bool(rng.integers(2)))
-    else:
-        weight = el.tensor(whole_numbers(rng, n, k, dtype=weights), ("n", "k"))
-        weight = el.tensor(weight.T) if rng.integers(2) else weight
+    weight = el.tensor(whole_numbers(rng, n, k, dtype=weights), ("n", "k"))
+    weight = el.tensor(weight.T) if rng.integers(2) else weight
     for m in (1, _size(rng, 24), _size(rng, 300)):
-        f(lossless(rng, m, k) if quantised else el.tensor(whole_numbers(rng, m, k, dtype=rows), ("m", "k")), weight)
+        f(el.tensor(whole_numbers(rng, m, k, dtype=rows), ("m", "k")), weight)
+
+
+def check_blocks(rng, format_):
+    """A product, its transpose and a gather."""
+    n, k = _size(rng, 400), FORMATS[format_].block * _size(rng, 1800 // FORMATS[format_].block)
+    weight, f = random_blocks(rng, format_, n, k, outputs_first=bool(rng.integers(2))), CheckedProduct(300)
+    for m in (1, _size(rng, 24), _size(rng, 300)):
+        f(lossless(rng, m, k), weight)
+    ids = el.tensor([0, n - 1, *rng.integers(n, size=_size(rng, 30))], "m")
+    one_hot = el.tensor(np.eye(n, dtype=np.float32)[ids.numpy()], ("m", "n"))
+    Checked(lambda y, ids, w: (el.contract(y, w, "n"), el.take(w, ids, "n")))(one_hot, ids, weight)
 
 
 def check_attention(rng):

@@ -58,7 +58,7 @@ class HeadLoss(Call):
         return [shapes.rename(loss, names)], [shapes.rename(change, names)]
 
     def _with_slope(self, x: Value, head: Value, targets: Value) -> tuple[Value, Value]:
-        product, last = self.product, targets.rank
+        product, precision, last = self.product, self.product.derivative_precision, targets.rank
         axis = product.right.index(product.result[-1])
 
         def spread(per_row: Value, like: Value) -> Value:
@@ -75,12 +75,12 @@ class HeadLoss(Call):
             # The target stays out of the sums, or a confident row's slope would drown in their rounding.
             is_target = ew.equal(shapes.iota(logits.shape, last), spread(places, logits))
             weights = ew.select(is_target, 0, ew.exp(ew.subtract(logits, spread(shift, logits))))
-            weighted = contract(weights, product.result, chunk, product.right, product.left, None, product.rounded)
+            weighted = contract(weights, product.result, chunk, product.right, product.left, None, precision)
             decay, picked = ew.exp(ew.subtract(before, shift)), ew.add(picked, pick(logits, places))
             others = ew.add(ew.multiply(others, decay), reduce_sum(weights, [last]))
             sums = ew.add(ew.multiply(sums, spread(decay, sums)), weighted)
         mass = ew.add(others, ew.exp(ew.subtract(picked, shift)))
         wanted = emit_one(Gather(0), shapes.move_axis(head, axis, 0), spread(targets, x))
-        wanted = ew.cast(ew.cast(wanted, BFLOAT16) if product.rounded else wanted, product.dtype)
+        wanted = ew.cast(ew.cast(wanted, BFLOAT16) if precision == "bfloat16" else wanted, product.dtype)
         slope = ew.divide(ew.subtract(sums, ew.multiply(wanted, spread(others, x))), spread(mass, x))
         return ew.add(ew.subtract(shift, picked), ew.log(mass)), slope

@@ -24,6 +24,7 @@ from einloom._ir.primitive import Composite
 from einloom._ir.sharding import Sharding
 from einloom._ir.verifier import verify
 from einloom._passes.simplify import simplify
+from einloom._storage.encoding import Encoding
 from einloom._storage.layouts import Panels
 
 
@@ -39,10 +40,13 @@ def optimise(graph: Graph, keep: Callable[[Composite], bool] = has_kernel, rewri
     return simplify(graph, keep, rewrite)
 
 
-def fuse(graph: Graph, panel_width: PanelWidth | None) -> Fused:
-    """A group for each kernel. Without a `panel_width`, products are left to a BLAS library."""
+def fuse(graph: Graph, panel_width: PanelWidth | None, encodings: Sequence[Encoding | None] = ()) -> Fused:
+    """A group for each kernel. Without a `panel_width`, products are left to a BLAS library.
+
+    `encodings` are those of the arguments that will be passed in blocks.
+    """
     verify(graph)
-    region = dataflow(graph, for_blas=panel_width is None)
+    region = dataflow(graph, encodings, for_blas=panel_width is None)
     groups = group_nodes(region)
     layouts = LayoutChooser(groups, panel_width)
     return Fused(graph, groups, region.inputs, layouts.constants(), region.outputs, layouts)

@@ -13,11 +13,12 @@ import numpy as np
 from einloom._errors import Location, TraceError, caller_location, located
 from einloom._ir.extents import Binding, Polynomial, largest_size, substitute
 from einloom._ir.graph import Graph, Operation
-from einloom._ir.primitive import Composite, Primitive
+from einloom._ir.primitive import Composite, KeepsBlocks, Primitive
 from einloom._ir.sharding import Sharding
-from einloom._ir.types import TensorType, bind_type
+from einloom._ir.types import TensorType, bind_type, with_encoding
 from einloom._ir.value import Scope, Value, types_of
 from einloom._storage.allocation import require_room, too_large
+from einloom._storage.quantised_storage import QuantisedStorage
 from einloom._storage.storage import Storage
 
 Rewrite: TypeAlias = Callable[[Primitive, Sequence[Value]], Sequence[Value] | None]
@@ -156,7 +157,13 @@ def result_types(primitive: Primitive, operands: Sequence[TensorType]) -> Sequen
     if isinstance(primitive, Composite) and not primitive.overrides("infer"):
         return types_of(decomposition(primitive, operands).outputs)
     inferred = primitive.infer(*operands)
-    return (inferred,) if isinstance(inferred, TensorType) else inferred
+    results = (inferred,) if isinstance(inferred, TensorType) else inferred
+    for operand in operands:
+        if operand.encoding:
+            if isinstance(primitive, KeepsBlocks):
+                return list(map(with_encoding, results, primitive.encodings(operand.shape, operand.encoding)))
+            return [with_encoding(result, None) for result in results]
+    return results
 
 
 def decomposition(composite: Composite, operands: Sequence[TensorType]) -> Graph:
@@ -195,6 +202,9 @@ def _run(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
     if isinstance(primitive, Composite):
         return primitive.decompose(*operands)
     types = result_types(primitive, types_of(operands))
+    if isinstance(primitive, KeepsBlocks) and any(type_.encoding for type_ in types):
+        views = primitive.view_blocks(cast(QuantisedStorage, operands[0].stored()), types)
+        return [Value(type_, None, view) for type_, view in zip(types, views)]
     size = sum(largest_size(type_.shape) * type_.dtype.itemsize for type_ in types)
     require_room(types[0] if types else primitive.name, size)
     try:

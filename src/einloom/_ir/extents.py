@@ -111,6 +111,12 @@ def as_symbol(extent: Extent) -> Symbol | None:
     return None
 
 
+def static_shape(shape: Shape) -> tuple[int, ...] | None:
+    """None if an extent is dynamic."""
+    extents = tuple(extent for extent in shape if isinstance(extent, int))
+    return extents if len(extents) == len(shape) else None
+
+
 def product(extents: Iterable[Extent]) -> Extent:
     total: Extent = 1
     for extent in extents:

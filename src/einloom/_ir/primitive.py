@@ -10,6 +10,9 @@ from einloom._ir.extents import Extent, Shape
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._storage.dtypes import DType
+from einloom._storage.encoding import Encoding
+from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.storage import Storage
 
 Tangents: TypeAlias = Sequence[Value | None]  # None is a symbolic zero
 
@@ -91,6 +94,18 @@ class Primitive:
     def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value] | None:
         """Emit a piece from its parts of the operands, unless the primitive as it is does that."""
         return None
+
+
+class KeepsBlocks(Primitive):
+    """A view of one operand. If that is quantised, so may its results be. Any other primitive's are plain floats."""
+
+    def encodings(self, shape: Shape, encoding: Encoding) -> Sequence[Encoding | None]:
+        """Of the results, from the operand's."""
+        raise NotImplementedError
+
+    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+        """In place of `reference`, if one of the results' types has an encoding."""
+        raise NotImplementedError
 
 
 class Composite(Primitive):

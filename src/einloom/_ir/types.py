@@ -1,13 +1,14 @@
-"""The type of a value: dtype, shape and axis names."""
+"""The type of a value: dtype, shape, axis names and block format."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from einloom._ir.extents import Binding, Extent, Shape, product, substitute
 from einloom._storage.dtypes import DType
+from einloom._storage.encoding import Encoding
 
 Names: TypeAlias = tuple[str, ...] | None
 
@@ -17,9 +18,15 @@ class TensorType:
     dtype: DType
     shape: Shape
     names: Names = None
+    encoding: Encoding | None = None  # of a quantised tensor, and of the views of it that keep its blocks
 
     def __repr__(self) -> str:
-        return f"{self.dtype}{describe_axes(self)}"
+        held = f" in {self.encoding.format}" if self.encoding else ""
+        return f"{self.dtype}{describe_axes(self)}{held}"
+
+
+def with_encoding(type_: TensorType, encoding: Encoding | None) -> TensorType:
+    return type_ if type_.encoding == encoding else replace(type_, encoding=encoding)
 
 
 def describe_axes(type_: TensorType) -> str:
@@ -33,14 +40,15 @@ def nbytes(type_: TensorType) -> Extent:
 
 
 def bind_type(type_: TensorType, binding: Binding) -> TensorType:
-    return TensorType(type_.dtype, tuple(substitute(e, binding) for e in type_.shape), type_.names)
+    return TensorType(type_.dtype, tuple(substitute(e, binding) for e in type_.shape), type_.names, type_.encoding)
 
 
 def select_axes(type_: TensorType, axes: Iterable[int]) -> TensorType:
     """The type with only `axes`, in that order."""
     kept = tuple(axes)
     names = tuple(type_.names[axis] for axis in kept) if type_.names and kept else None
-    return TensorType(type_.dtype, tuple(type_.shape[axis] for axis in kept), names)
+    encoding = type_.encoding and type_.encoding.selected(kept)
+    return TensorType(type_.dtype, tuple(type_.shape[axis] for axis in kept), names, encoding)
 
 
 def distinct_names(names: Iterable[str | None]) -> Names:

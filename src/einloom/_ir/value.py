@@ -9,7 +9,7 @@ import numpy as np
 
 from einloom._errors import DonatedError
 from einloom._ir.extents import Shape
-from einloom._ir.types import Names, TensorType
+from einloom._ir.types import Names, TensorType, with_encoding
 from einloom._storage.dtypes import Array, DType, convert
 from einloom._storage.storage import Storage
 
@@ -24,12 +24,15 @@ class Scope:
 
 
 class Value:
-    """Either traced, and then it has a scope, or concrete, and then it has storage until it is donated."""
+    """Either traced, and then it has a scope, or concrete, and then it has storage until it is donated.
+
+    A concrete value's encoding is always that of its storage.
+    """
 
     __slots__ = ("scope", "storage", "type", "wrapped")
 
     def __init__(self, type_: TensorType, scope: Scope | None = None, storage: Storage | None = None) -> None:
-        self.type = type_
+        self.type = type_ if storage is None else with_encoding(type_, storage.encoding)
         self.scope = scope
         self.storage = storage
         self.wrapped = False  # in a Tensor

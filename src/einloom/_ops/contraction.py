@@ -5,20 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from einloom._forking import delaying_fork
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.extents import Extent
+from einloom._ir.extents import Extent, product, static_shape, upper_bound
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ir.value import Value
+from einloom._ops.block_rounding import RUN, rounded_array, rounded_rows
 from einloom._ops.elementwise import as_cotangent, cast, total
 from einloom._ops.rules import addition, known, present, require
+from einloom._ops.shapes import permute, reshape
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, FLOAT32, Array, DType
+
+Precision: TypeAlias = Literal["bfloat16", "int8"] | None
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,9 @@ class Contract(Primitive):
 
     Every letter stands in at least two of `left`, `right` and `result`, so each transpose is again a contraction.
     An operand may be a narrower float than `dtype`: widening it is then part of the product.
-    If `rounded`, both are rounded to bfloat16 first, and so are those of its derivatives.
+
+    At the `precision` "bfloat16" both operands are rounded first, and so are those of its derivatives. "int8" is for a
+    quantised `right`: `left` is rounded in runs along its summed axes, and derivatives pass through unrounded.
     """
 
     name = "contract"
@@ -35,7 +41,7 @@ class Contract(Primitive):
     right: str
     result: str
     dtype: DType = field(repr=False)
-    rounded: bool = False
+    precision: Precision = None
 
     def groups(self) -> tuple[str, str, str, str]:
         """The letters of the batch axes, the left's own, the right's own (each in result order) and the summed."""
@@ -44,13 +50,26 @@ class Contract(Primitive):
         columns = "".join(c for c in self.result if c not in self.left)
         return batch, rows, columns, "".join(c for c in self.left if c not in self.result)
 
+    @property
+    def derivative_precision(self) -> Precision:
+        return None if self.precision == "int8" else self.precision
+
+    def granules(self, a: TensorType) -> dict[int, int]:
+        """For axes of `left`, how many neighbours must stay together for runs to be rounded as they are."""
+        granules, inner = {}, 1
+        for axis in reversed([self.left.index(c) for c in self.groups()[3]] if self.precision == "int8" else []):
+            granules[axis] = RUN // math.gcd(RUN, inner)
+            inner *= upper_bound(a.shape[axis])
+        return granules
+
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         extents = dict(zip(self.left, a.shape)) | dict(zip(self.right, b.shape))
         letters = self.left + self.right + self.result
         require(
             (tuple(map(extents.get, self.left)), tuple(map(extents.get, self.right))) == (a.shape, b.shape)
             and all(letters.count(c) >= 2 for c in letters)
-            and all(x.dtype == self.dtype or dtypes.widens(x.dtype, self.dtype) for x in (a, b)),
+            and all(x.dtype == self.dtype or dtypes.widens(x.dtype, self.dtype) for x in (a, b))
+            and (self.precision != "int8" or _in_whole_runs([extents[c] for c in self.groups()[3]])),
             self,
             a,
             b,
@@ -64,42 +83,60 @@ class Contract(Primitive):
         extents = dict(zip(self.left + self.right, a.shape + b.shape))
 
         def matrices(x: Array, letters: str, *groups: str) -> Array:
-            x = dtypes.convert(x, BFLOAT16) if self.rounded else x
+            x = dtypes.convert(x, BFLOAT16) if self.precision == "bfloat16" else x
             ordered = x.transpose([letters.index(c) for c in "".join(groups)])
             wide = ordered.astype(dtypes.arithmetic(self.dtype), copy=False)
             return wide.reshape([math.prod(extents[c] for c in group) for group in groups])
 
         left, right = matrices(a, self.left, batch, rows, summed), matrices(b, self.right, batch, summed, columns)
+        left = rounded_array(left) if self.precision == "int8" else left
         with delaying_fork():  # OpenBLAS stops its threads for a fork, and hangs if they are at work
-            product = np.matmul(left, right)
+            sums = np.matmul(left, right)
         natural = batch + rows + columns
-        shaped = product.astype(self.dtype, copy=False).reshape([extents[c] for c in natural])
+        shaped = sums.astype(self.dtype, copy=False).reshape([extents[c] for c in natural])
         return shaped.transpose([natural.index(c) for c in self.result])
 
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
         (a, b), (da, db) = operands, tangents
-        results = emit(self, a, b)
+        results, linear = emit(self, a, b), replace(self, precision=self.derivative_precision)
         # Transposing reverses this order, so a weight is last read before its own gradient can replace it.
-        terms = None if db is None else emit_one(self, a, db), None if da is None else emit_one(self, da, b)
+        terms = None if db is None else emit_one(linear, a, db), None if da is None else emit_one(linear, da, b)
         return results, [total(terms)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         (a, b), cotangent = operands, present(cotangents[0])
         if isinstance(a, Linear):
-            of_a = contract(cotangent, self.result, known(b), self.right, self.left, None, self.rounded)
+            of_a = contract(cotangent, self.result, known(b), self.right, self.left, None, self.derivative_precision)
             return [as_cotangent(of_a, a.dtype), None]
-        of_b = contract(cotangent, self.result, a, self.left, self.right, None, self.rounded)
+        of_b = contract(cotangent, self.result, a, self.left, self.right, None, self.derivative_precision)
         return [None, as_cotangent(of_b, b.dtype)]
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         left, right = ["*" * has + letters for has, letters in zip(mapped, (self.left, self.right))]
-        return [contract(operands[0], left, operands[1], right, "*" + self.result, self.dtype, self.rounded)]
+        return [contract(operands[0], left, operands[1], right, "*" + self.result, self.dtype, self.precision)]
 
     def labels(self, a: TensorType, b: TensorType) -> Labels:
-        return Labels([tuple(self.left), tuple(self.right)], [tuple(self.result)], addition(self.dtype))
+        whole = {self.left[axis] for axis, granule in self.granules(a).items() if upper_bound(a.shape[axis]) % granule}
+        operands = [[None if c in whole else c for c in letters] for letters in (self.left, self.right)]
+        return Labels(operands, [tuple(self.result)], addition(self.dtype))
 
     def shard(self, operands: Sequence[Value], piece: Piece) -> Sequence[Value]:
         return emit(replace(self, dtype=piece.results[0].dtype), *operands)
+
+    def with_rounding_apart(self, a: Value, b: Value) -> Value:
+        """An "int8" contraction as one in floats, of an operand that other operations have rounded."""
+        summed = self.groups()[3]
+        kept = "".join(c for c in self.left if c not in summed)
+        ordered = permute(a, [self.left.index(c) for c in kept + summed])
+        rows = reshape(ordered, (*ordered.shape[: len(kept)], product(ordered.shape[len(kept) :])))
+        return emit_one(
+            replace(self, left=kept + summed, precision=None), reshape(rounded_rows(rows), ordered.shape), b
+        )
+
+
+def _in_whole_runs(depth: Sequence[Extent]) -> bool:
+    extents = static_shape(tuple(depth))
+    return extents is not None and math.prod(extents) % RUN == 0
 
 
 def contract(
@@ -109,11 +146,37 @@ def contract(
     right: Sequence[Hashable],
     result: Sequence[Hashable],
     dtype: DType | None = None,
-    rounded: bool = False,
+    precision: Precision = None,
 ) -> Value:
-    """Contract two values whose axes carry any hashable labels. Only a float32 contraction can be `rounded`."""
+    """Contract two values whose axes carry any hashable labels. Only a float32 contraction has a `precision`."""
     letters = {label: chr(ord("a") + i) for i, label in enumerate(dict.fromkeys([*left, *right]))}
     dtype = dtypes.promote(a.dtype, b.dtype) if dtype is None else dtype
     a, b = [x if dtypes.widens(x.dtype, dtype) else cast(x, dtype) for x in (a, b)]
     spelled = ["".join(letters[label] for label in labels) for labels in (left, right, result)]
-    return emit_one(Contract(spelled[0], spelled[1], spelled[2], dtype, rounded and dtype == FLOAT32), a, b)
+    return emit_one(Contract(spelled[0], spelled[1], spelled[2], dtype, precision if dtype == FLOAT32 else None), a, b)
+
+
+def contract_as_typed(
+    a: Value,
+    left: Sequence[Hashable],
+    b: Value,
+    right: Sequence[Hashable],
+    result: Sequence[Hashable],
+    precision: Precision = None,
+) -> Value:
+    """What a user's contraction means: one that sums along just the blocks of a quantised operand is in "int8"."""
+    for x, own, weight, labels in ((a, left, b, right), (b, right, a, left)):
+        if (depth := _blocked_labels(weight, labels, result)) is not None:
+            order = [axis for axis, label in enumerate(own) if label not in depth] + [own.index(c) for c in depth]
+            return contract(permute(x, order), [own[axis] for axis in order], weight, labels, result, None, "int8")
+    return contract(a, left, b, right, result, None, precision)
+
+
+def _blocked_labels(weight: Value, labels: Sequence[Hashable], result: Sequence[Hashable]) -> list[Hashable] | None:
+    """In the order of the blocks, if those are the summed ones."""
+    if (encoding := weight.type.encoding) is None:
+        return None
+    summed = {axis for axis, label in enumerate(labels) if label not in result and weight.shape[axis] != 1}
+    if summed != set(encoding.axes) or not _in_whole_runs([weight.shape[axis] for axis in summed]):
+        return None
+    return [labels[axis] for axis in encoding.axes]

@@ -12,8 +12,8 @@ import numpy as np
 
 from einloom._errors import DTypeError, OutOfRangeError, located
 from einloom._ir.builder import current_location, emit, emit_one
-from einloom._ir.extents import Extent, Polynomial
-from einloom._ir.primitive import Labels, Linear, NotLinear, Operands, Primitive, Tangents
+from einloom._ir.extents import Extent, Polynomial, Shape
+from einloom._ir.primitive import KeepsBlocks, Labels, Linear, NotLinear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops.rules import all_but, known, present, require
@@ -21,6 +21,9 @@ from einloom._ops.shapes import ExtentValue, broadcast, full, map_all, or_zeros
 from einloom._ops.threefry import threefry
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOATS, INT64, INTEGERS, Array, DType
+from einloom._storage.encoding import Encoding
+from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.storage import Storage
 
 Liftable: TypeAlias = Value | Polynomial | bool | int | float
 # From the result and the operands: the derivative with respect to one operand, or None where it is zero.
@@ -110,6 +113,14 @@ class _Signed(Elementwise):
         return [_scaled(present(cotangents[0]), s()) if s and isinstance(x, Linear) else None for x, s in pairs]
 
 
+class _Identity(Elementwise, KeepsBlocks):
+    def encodings(self, shape: Shape, encoding: Encoding) -> Sequence[Encoding | None]:
+        return [encoding]
+
+    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+        return [storage]
+
+
 class _Multiplication(Elementwise):
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         left, right = operands
@@ -177,7 +188,7 @@ minimum: Elementwise = Elementwise("minimum", np.minimum, dtypes.ALL, _EXTREME_S
 absolute: Elementwise = Elementwise("abs", np.abs, NUMBERS, (lambda _, x: sign(x),))
 sign: Elementwise = Elementwise("sign", np.sign, NUMBERS)
 floor: Elementwise = Elementwise("floor", np.floor, FLOATS)
-stop_gradient: Elementwise = Elementwise("stop_gradient", np.asarray, dtypes.ALL)
+stop_gradient: Elementwise = _Identity("stop_gradient", np.asarray, dtypes.ALL)
 
 exp: Elementwise = Elementwise("exp", np.exp, FLOATS, (lambda y, x: y,))
 log: Elementwise = Elementwise("log", np.log, FLOATS, (lambda _, x: divide(1, x),))

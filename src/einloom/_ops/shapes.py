@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.extents import Extent, Shape, product
-from einloom._ir.primitive import Labels, Operands, Piece, Primitive, Tangents
+from einloom._ir.extents import Extent, Shape, product, static_shape
+from einloom._ir.primitive import KeepsBlocks, Labels, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import Names, TensorType, select_axes
 from einloom._ir.value import Value, scalar
 from einloom._ops.reducing import Reduce
 from einloom._ops.rules import LinearMap, all_but, other_axes, present, require, shifted
 from einloom._storage.dtypes import INT64, Array, DType
+from einloom._storage.encoding import Encoding
+from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Sum(Reduce, LinearMap):
 
 
 @dataclass(frozen=True)
-class Reshape(LinearMap):
+class Reshape(LinearMap, KeepsBlocks):
     name = "reshape"
     takes_wide_cotangents = True
     shape: Shape = field(repr=False)
@@ -71,6 +74,15 @@ class Reshape(LinearMap):
 
     def reference(self, x: Any) -> Any:
         return x.reshape(self.shape)
+
+    def encodings(self, shape: Shape, encoding: Encoding) -> Sequence[Encoding | None]:
+        if shape == self.shape:
+            return [encoding]
+        old, new = static_shape(shape), static_shape(self.shape)
+        return [encoding.reshaped(old, new) if old and new else None]
+
+    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+        return [storage.reshaped(results[0].shape, results[0].encoding)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         return [reshape(present(cotangents[0]), operands[0].shape, operands[0].type.names)]
@@ -117,7 +129,7 @@ def _corresponding_axes(before: TensorType, after: TensorType) -> dict[int, int]
 
 
 @dataclass(frozen=True)
-class Permute(LinearMap):
+class Permute(LinearMap, KeepsBlocks):
     name = "transpose"
     takes_wide_cotangents = True
     order: tuple[int, ...]
@@ -128,6 +140,12 @@ class Permute(LinearMap):
 
     def reference(self, x: Array) -> Array:
         return x.transpose(self.order)
+
+    def encodings(self, shape: Shape, encoding: Encoding) -> Sequence[Encoding | None]:
+        return [encoding.selected(self.order)]
+
+    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+        return [storage.permuted(self.order, results[0].encoding)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         return [permute(present(cotangents[0]), inverse(self.order))]
@@ -156,7 +174,7 @@ def _fits(start: Extent, step: int, size: Extent, extent: Extent) -> bool:
 
 
 @dataclass(frozen=True)
-class Slice(LinearMap):
+class Slice(LinearMap, KeepsBlocks):
     """Takes `size` elements along `axis`, from `start`, `step` apart."""
 
     name = "slice"
@@ -171,6 +189,18 @@ class Slice(LinearMap):
 
     def reference(self, x: Array) -> Array:
         return x[_window(self.axis, self.start, self.step, self.size)]
+
+    def encodings(self, shape: Shape, encoding: Encoding) -> Sequence[Encoding | None]:
+        if self.step != 1 or self.size == 0:
+            return [None]
+        if self.axis not in encoding.axes:
+            return [encoding]
+        extents, window = static_shape(shape), static_shape((self.start, self.start + self.size))
+        return [encoding.narrowed(extents, self.axis, range(*window)) if extents and window else None]
+
+    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+        window: Any = self.start, self.start + self.size
+        return [storage.part(self.axis, range(*window))]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         extent = operands[0].shape[self.axis]
@@ -242,7 +272,7 @@ class Concat(Primitive):
 
 
 @dataclass(frozen=True)
-class Split(LinearMap):
+class Split(LinearMap, KeepsBlocks):
     """Cuts an axis into consecutive parts. Unlike separate slices, it transposes without adding zeros."""
 
     name = "split"
@@ -259,6 +289,12 @@ class Split(LinearMap):
 
     def reference(self, x: Array) -> list[Array]:
         return [part.reference(x) for part in self.slices()]
+
+    def encodings(self, shape: Shape, encoding: Encoding) -> Sequence[Encoding | None]:
+        return [part.encodings(shape, encoding)[0] for part in self.slices()]
+
+    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+        return [part.view_blocks(storage, [result])[0] for part, result in zip(self.slices(), results)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         return emit(Concat(self.axis), *map(or_zeros, cotangents, self.infer(operands[0].type)))

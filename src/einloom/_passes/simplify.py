@@ -110,9 +110,9 @@ class _Simplifier(Builder):
     def _algebra(self, primitive: Primitive, operands: Sequence[Value]) -> Value | None:
         if primitive is ew.stop_gradient:
             return operands[0]
-        if isinstance(primitive, Contract) and primitive.rounded:
+        if isinstance(primitive, Contract) and primitive.precision == "bfloat16":
             narrow = [ew.cast(operand, dtypes.BFLOAT16) for operand in operands]
-            return emit_one(dataclasses.replace(primitive, rounded=False), *narrow)
+            return emit_one(dataclasses.replace(primitive, precision=None), *narrow)
         if isinstance(primitive, Reshape):
             if primitive.shape == operands[0].shape:
                 return operands[0]

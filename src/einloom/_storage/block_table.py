@@ -10,6 +10,7 @@ The level is the code less `zero`, or the code's entry in a table. The addend is
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 WORD_BYTES = 4
@@ -45,7 +46,8 @@ class Field(NamedTuple):
         return sum(plane.bits for plane in self.planes)
 
 
-class BlockFormat(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockFormat:
     name: str
     ggml_type: int  # its number in a GGUF file
     block: int  # weights
@@ -156,3 +158,4 @@ _ALL = (
     ),
 )
 FORMATS = {format_.name: format_ for format_ in _ALL}
+SHORTEST_BLOCK = min(format_.block for format_ in _ALL)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from einloom._integers import ceil_div
-from einloom._storage import block_formats
+from einloom._storage.block_panels import BlockPanels
 from einloom._storage.dtypes import Array
 
 
@@ -16,7 +16,6 @@ class Panels(NamedTuple):
     """A matrix laid out for contraction: `[ceil(outputs / width), depth, width]`, the last panel padded.
 
     Logically the elements form `[outputs, depth]` if `outputs_first`, else `[depth, outputs]`.
-    With a `format` they are float32, held as `[panels, blocks, bytes]`; see `block_formats`.
     If `paired`, as bfloat16 always is, a panel is `[ceil(depth / 2), width, 2]`: neighbours in depth share a word.
     """
 
@@ -24,7 +23,6 @@ class Panels(NamedTuple):
     depth: int
     width: int
     outputs_first: bool
-    format: str | None = None
     paired: bool = False
 
     @property
@@ -33,20 +31,15 @@ class Panels(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        panels = ceil_div(self.outputs, self.width)
-        if self.format is None:
-            return panels, self.padded_depth, self.width
-        return panels, self.depth // block_formats.BLOCK, self.width * block_formats.block_bytes(self.format)
+        return ceil_div(self.outputs, self.width), self.padded_depth, self.width
 
     def unpack(self, packed: Array) -> Array:
-        if self.format is None:
-            words = packed.reshape(len(packed), -1, self.width, 1 + self.paired).transpose(0, 2, 1, 3)
-            matrix = words.reshape(-1, self.padded_depth)[: self.outputs, : self.depth]
-        else:
-            matrix = block_formats.dequantise(
-                block_formats.rows_of(packed, self.width, self.outputs), self.format, self.depth
-            )
+        words = packed.reshape(len(packed), -1, self.width, 1 + self.paired).transpose(0, 2, 1, 3)
+        matrix = words.reshape(-1, self.padded_depth)[: self.outputs, : self.depth]
         return np.ascontiguousarray(matrix if self.outputs_first else matrix.T)
+
+
+Layout: TypeAlias = Panels | BlockPanels
 
 
 class Cut(NamedTuple):

@@ -1,55 +1,98 @@
-"""A float32 matrix that is held in a block format."""
+"""A float32 tensor that is held in a block format."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from einloom._storage import block_formats
 from einloom._storage.allocation import paged_copy
-from einloom._storage.block_formats import BLOCK
+from einloom._storage.block_panels import BlockPanels
+from einloom._storage.block_table import BlockFormat
 from einloom._storage.dtypes import FLOAT32, Array
-from einloom._storage.layouts import Panels, slice_along
+from einloom._storage.encoding import Encoding
+from einloom._storage.layouts import slice_along
 from einloom._storage.storage import HostBytes, Storage
+
+Quantiser: TypeAlias = Callable[[Array, BlockFormat], Array]
 
 
 class QuantisedStorage(Storage):
-    """Starts from GGML's rows, or from a matrix of floats.
+    """Starts from a file's rows, `[outputs, blocks, bytes]`, or with `quantise` from floats, `[outputs, depth]`.
 
-    A matrix is quantised when it is first needed, so that a rank which only takes a part never holds the rest.
+    Those are quantised when they are first needed, so that a rank which only takes a part never holds the rest.
     """
 
-    __slots__ = ("_rows",)
+    __slots__ = ("_quantise",)
+    encoding: Encoding
 
-    def __init__(self, source: Array, rows: Panels, pager: Callable[[], None] | None = None) -> None:
-        super().__init__(source if source.ndim == 2 else HostBytes(source, rows), pager=pager)
-        self._rows = rows
-        self.shape = (rows.outputs, rows.depth) if rows.outputs_first else (rows.depth, rows.outputs)
+    def __init__(
+        self,
+        source: Array,
+        shape: tuple[int, ...],
+        encoding: Encoding,
+        pager: Callable[[], None] | None = None,
+        quantise: Quantiser | None = None,
+    ) -> None:
+        super().__init__(source if quantise else HostBytes(source, BlockPanels(encoding, shape)), pager=pager)
+        self.shape, self.encoding, self._quantise = shape, encoding, quantise
+
+    @property
+    def format(self) -> BlockFormat:
+        return self.encoding.format
 
     def host_bytes(self) -> HostBytes:
-        held, rows = self._held, self._rows
+        held = self._held
         if not isinstance(held, HostBytes):
-            assert rows.format is not None
-            held = HostBytes(block_formats.quantise(held if rows.outputs_first else held.T, rows.format), rows)
+            assert self._quantise is not None
+            held = HostBytes(self._quantise(held, self.format), BlockPanels(self.encoding, self.shape))
             self.repack(held)
         return held
+
+    def rows(self) -> Array:
+        """As a file has them."""
+        held = self.host_bytes()
+        assert isinstance(held.layout, BlockPanels)
+        return held.layout.rows(held.array)
 
     def peek(self) -> Array:
         self.host_bytes()
         return super().peek()
 
+    def reshaped(self, shape: tuple[int, ...], encoding: Encoding) -> Storage:
+        return QuantisedStorage(self.rows(), shape, encoding, self.pager)
+
+    def permuted(self, order: Sequence[int], encoding: Encoding) -> Storage:
+        outputs = self.encoding.output_axes(len(order))
+        moved = [outputs.index(axis) for axis in order if axis in outputs]
+        rows = self.rows()
+        grid = self._by_output_axes(rows).transpose(*moved, -2, -1)
+        shape = tuple(self.shape[axis] for axis in order)
+        return QuantisedStorage(np.ascontiguousarray(grid).reshape(rows.shape), shape, encoding, self.pager)
+
     def part(self, axis: int, span: range) -> Storage:
         """In the same format, unless that would cut through blocks."""
-        held, along_outputs = self._held, (axis == 0) == self._rows.outputs_first
+        shape = (*self.shape[:axis], len(span), *self.shape[axis + 1 :])
         if not span:
-            return Storage(np.empty([0 if a == axis else extent for a, extent in enumerate(self.shape)], FLOAT32))
-        if not (along_outputs or span.start % BLOCK == span.stop % BLOCK == 0):
+            return Storage(np.empty(shape, FLOAT32))
+        if (encoding := self.encoding.narrowed(self.shape, axis, span)) is None:
             return Storage(self.peek().take(span, axis), exclusive=True)
-        rows = self._rows._replace(outputs=len(span)) if along_outputs else self._rows._replace(depth=len(span))
-        if not isinstance(held, HostBytes):
-            return QuantisedStorage(slice_along(held, axis, span), rows, self.pager)
-        assert held.layout is not None
-        whole = block_formats.rows_of(held.array, held.layout.width, held.layout.outputs)
-        own = whole[span.start : span.stop] if along_outputs else whole[:, span.start // BLOCK : span.stop // BLOCK]
-        return QuantisedStorage(own, rows, self.pager) if along_outputs else QuantisedStorage(paged_copy(own), rows)
+        if not isinstance(held := self._held, HostBytes):
+            return QuantisedStorage(self._window(held, axis, span), shape, encoding, self.pager, self._quantise)
+        rows = self._window(self.rows(), axis, span)
+        if rows.flags.c_contiguous and held.layout == BlockPanels(self.encoding, self.shape):
+            return QuantisedStorage(rows, shape, encoding, self.pager)
+        return QuantisedStorage(paged_copy(rows), shape, encoding)
+
+    def _by_output_axes(self, rows: Array) -> Array:
+        outputs = self.encoding.output_axes(len(self.shape))
+        return rows.reshape(*[self.shape[axis] for axis in outputs], *rows.shape[1:])
+
+    def _window(self, rows: Array, axis: int, span: range) -> Array:
+        """Of rows of blocks, or of floats."""
+        if axis in self.encoding.axes:
+            start, stop = (edge * rows.shape[1] // self.shape[axis] for edge in (span.start, span.stop))
+            return rows[:, start:stop]
+        position = self.encoding.output_axes(len(self.shape)).index(axis)
+        return slice_along(self._by_output_axes(rows), position, span).reshape(-1, *rows.shape[1:])

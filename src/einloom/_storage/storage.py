@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from einloom._storage.allocation import address_of, allocate, paged_copy
 from einloom._storage.dtypes import Array
-from einloom._storage.layouts import Cut, Panels, slice_along
+from einloom._storage.encoding import Encoding
+from einloom._storage.layouts import Cut, Layout, slice_along
 
 
 class Memory:
@@ -24,11 +25,11 @@ class HostBytes:
 
     __slots__ = ("address", "array", "layout", "state")
 
-    def __init__(self, array: Array, layout: Panels | None = None, owned: bool = True) -> None:
+    def __init__(self, array: Array, layout: Layout | None = None, owned: bool = True) -> None:
         self.array = array
         self.address = address_of(array)
         self.layout = layout
-        self.state: Panels | bool = layout or owned  # its layout, or else whether it may be given one
+        self.state: Layout | bool = layout or owned  # its layout, or else whether it may be given one
 
 
 def contiguous_copy(array: Array) -> Array:
@@ -47,7 +48,7 @@ class Storage:
     being so for good with `mark_shared`, which everything that hands out the memory calls.
     """
 
-    __slots__ = ("_exclusive", "_held", "_volatile", "memory", "pager", "parts", "shape")
+    __slots__ = ("_exclusive", "_held", "_volatile", "encoding", "memory", "pager", "parts", "shape")
 
     def __init__(
         self, held: Array | HostBytes, exclusive: bool = False, pager: Callable[[], None] | None = None
@@ -55,6 +56,7 @@ class Storage:
         self._held = held
         self._exclusive = exclusive
         self._volatile = False
+        self.encoding: Encoding | None = None
         self.pager = pager
         self.parts: tuple[Cut, Sequence[Storage]] | None = None
         self.shape: tuple[int, ...] = held.array.shape if isinstance(held, HostBytes) else held.shape

@@ -27,10 +27,10 @@ def matmul(x1: Operand, x2: Operand) -> Tensor:
 
 def contract(x: Operand, w: Operand, axis: Axis | Sequence[Axis]) -> Tensor:
     """Multiply and sum over the named axes. The result has the other shared names, then x's, then w's."""
-    return contract_by_name(x, w, axis, rounded=False)
+    return contract_by_name(x, w, axis, precision=None)
 
 
-def contract_by_name(x: Operand, w: Operand, axis: Axis | Sequence[Axis], rounded: bool) -> Tensor:
+def contract_by_name(x: Operand, w: Operand, axis: Axis | Sequence[Axis], precision: contraction.Precision) -> Tensor:
     a, b = value_of(x), value_of(w)
     left, right = names_of("contract", a), names_of("contract", b)
     summed = [left[number] for number in axes_of("contract", a, axis)]
@@ -42,7 +42,7 @@ def contract_by_name(x: Operand, w: Operand, axis: Axis | Sequence[Axis], rounde
     for name in shared:
         require_same_extent(operation, name, a, b)
     result = [name for name in dict.fromkeys([*shared, *left, *right]) if name not in summed]
-    return Tensor(contraction.contract(a, left, b, right, result, rounded=rounded))
+    return Tensor(contraction.contract_as_typed(a, left, b, right, result, precision))
 
 
 def dot_general(a: Operand, b: Operand, contract: tuple[Axes, Axes], batch: tuple[Axes, Axes] = ((), ())) -> Tensor:
@@ -62,7 +62,7 @@ def dot_general(a: Operand, b: Operand, contract: tuple[Axes, Axes], batch: tupl
             free -= {left[i], right[j]}
             right[j] = left[i]
     result = [*paired["batch"], *[label for label in left + right if label in free]]
-    return Tensor(contraction.contract(x, left, y, right, result))
+    return Tensor(contraction.contract_as_typed(x, left, y, right, result))
 
 
 def einsum(subscripts: str, *operands: Operand) -> Tensor:
@@ -95,7 +95,7 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
         pairs = combinations(range(len(terms)), 2)
         i, j = min(pairs, key=lambda pair: largest_size(tuple(extents[label] for label in labels_after(pair))))
         labels = labels_after((i, j))
-        terms[i] = Labelled(contraction.contract(*terms[i], *terms[j], labels), labels)
+        terms[i] = Labelled(contraction.contract_as_typed(*terms[i], *terms[j], labels), labels)
         del terms[j]
     ordered = shapes.permute(terms[0].value, [terms[0].labels.index(label) for label in result])
     return Tensor(shapes.rename(ordered, distinct_names(map(names.get, result))))

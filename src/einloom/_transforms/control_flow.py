@@ -13,7 +13,7 @@ from einloom._control.scan import Scan
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
-from einloom._ir.types import TensorType, distinct_names
+from einloom._ir.types import TensorType, distinct_names, with_encoding
 from einloom._ir.value import Value, types_of
 from einloom._passes.batch import one_row
 from einloom._tensor.tensor import Tensor, wrap
@@ -58,7 +58,8 @@ def scan(
 
     if any(start._exact is not None for start in starts):
         carries = _settled_numbers(step, starts, of_carry, sliced, of_xs)
-    traced = trace_values(body, [*types_of(carries), *[one_row(x.type) for x in sliced]])
+    plain = [with_encoding(carry.type, None) for carry in carries]  # only the first could be in blocks
+    traced = trace_values(body, [*plain, *[one_row(x.type) for x in sliced]])
     inputs, rows = traced.graph.inputs, len(carries) + len(sliced)
     ordered = [*inputs[: len(carries)], *inputs[rows:], *inputs[len(carries) : rows]]
     graph = Graph(ordered, traced.graph.operations, traced.graph.outputs).pruned()

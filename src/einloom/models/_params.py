@@ -15,9 +15,10 @@ from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.safetensors import StoredTensor
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
-from einloom._storage.block_formats import BLOCK
+from einloom._quantisers.rows import quantise
+from einloom._storage.block_table import FORMATS
 from einloom._storage.dtypes import FLOAT32
-from einloom._storage.layouts import Panels
+from einloom._storage.encoding import Encoding
 from einloom._storage.quantised_storage import QuantisedStorage
 from einloom._tensor.borrowing import adopt
 from einloom.models._architecture.base import Architecture
@@ -117,11 +118,16 @@ def _floats(weight: StoredTensor, axes: Mapping[str, int]) -> Tensor:
 
 
 def _quantised(weight: StoredTensor, axes: Mapping[str, int], how: Quantised) -> Tensor:
-    outputs, depth = weight.shape if how.depth_last else weight.shape[::-1]
-    source = weight.raw().reshape(outputs, depth // BLOCK, -1) if weight.block_format == how.format else weight.array()
-    storage = QuantisedStorage(source, Panels(outputs, depth, 1, how.depth_last, how.format), weight.release)
-    if source.flags.writeable:
-        storage.host_bytes()  # a converted copy must not wait in memory with all the others
+    format_, pager = FORMATS[how.format], weight.release
+    encoding = Encoding(format_, axes=(1,) if how.depth_last else (0,))
+    if weight.block_format == how.format:
+        source = weight.raw().reshape(weight.shape[0], -1, format_.bytes)
+        storage = QuantisedStorage(source, weight.shape, encoding, pager)
+    else:
+        source = weight.array()
+        storage = QuantisedStorage(source if how.depth_last else source.T, weight.shape, encoding, pager, quantise)
+        if source.flags.writeable:
+            storage.host_bytes()  # a converted copy must not wait in memory with all the others
     return Tensor(Value(TensorType(FLOAT32, weight.shape, tuple(axes)), None, storage))
 
 

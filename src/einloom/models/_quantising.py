@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from einloom._errors import ArgumentError
 from einloom._formats.safetensors import StoredTensor
-from einloom._storage.block_table import FORMATS
+from einloom._storage.block_table import FORMATS, SHORTEST_BLOCK
 from einloom.models._architecture.base import Architecture
 from einloom.models._mixes import MIXES, mixed_formats
-
-_SHORTEST_BLOCK = min(format_.block for format_ in FORMATS.values())
 
 
 class Quantised(NamedTuple):
@@ -48,4 +46,4 @@ def quantised_as(architecture: Architecture, formats: Mapping[str, Quantised]) -
         return replace(architecture, weights_per_block=1)
     divided = [f"{layer.name}.weight" for layer in architecture.matrices() if "embed" not in layer.inputs]
     blocks = [FORMATS[formats[name].format].block for name in divided if name in formats]
-    return replace(architecture, weights_per_block=max(blocks, default=_SHORTEST_BLOCK))
+    return replace(architecture, weights_per_block=max(blocks, default=SHORTEST_BLOCK))

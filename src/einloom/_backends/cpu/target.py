@@ -73,6 +73,15 @@ class Target(NamedTuple):
         return "sdot" if "dotprod" in self.present else None
 
     @property
+    def fuses_multiply_add(self) -> bool:
+        return "fma" in self.present or "neon" in self.present
+
+    @property
+    def block_panel_width(self) -> int:
+        """Two vectors: an integer tile needs twice the registers of a float one."""
+        return 2 * self.vector_bytes // 4
+
+    @property
     def multiplies_bfloat16(self) -> bool:
         """Not on Xeons, where the instruction is slower than widening and multiplying in float32."""
         is_xeon = self.cpu == "cooperlake" or self.cpu.endswith("rapids")

@@ -20,6 +20,7 @@ from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import Attention
+from einloom._ops.contraction import Contract
 from einloom._ops.layers import Normalize, Rope
 from einloom._passes.simplify import uniform_value
 from einloom._storage.dtypes import FLOAT32, INT32, INTEGERS
@@ -48,6 +49,8 @@ def _has_fast_kernel(composite: Composite) -> bool:
 
 
 def _rewrite(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:
+    if isinstance(primitive, Contract) and primitive.precision == "int8":
+        return [primitive.with_rounding_apart(*operands)]
     if not isinstance(primitive, Composite):
         return legalize(primitive, operands)
     x = operands[0]

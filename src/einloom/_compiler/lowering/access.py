@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from einloom._compiler.lowering.terms import BlockMatrix
 from einloom._ir.extents import Extent, Shape, contiguous_strides, product
 from einloom._ir.value import Value
 from einloom._storage.dtypes import INT64, DType
@@ -14,9 +15,12 @@ from einloom._storage.dtypes import INT64, DType
 class Buffer:
     """`size` elements of memory, not yet placed anywhere. A constant's buffer knows its value."""
 
-    __slots__ = ("constant", "dtype", "size")
+    __slots__ = ("blocks", "constant", "dtype", "size")
 
-    def __init__(self, dtype: DType, size: Extent, constant: Value | None = None) -> None:
+    def __init__(
+        self, dtype: DType, size: Extent, constant: Value | None = None, blocks: BlockMatrix | None = None
+    ) -> None:
+        self.blocks = blocks
         self.dtype = dtype
         self.size = size
         self.constant = constant
@@ -49,6 +53,10 @@ class Access(NamedTuple):
     def buffer(self) -> Buffer:
         assert isinstance(self.source, Buffer)
         return self.source
+
+    @property
+    def blocks(self) -> BlockMatrix | None:
+        return self.source.blocks if isinstance(self.source, Buffer) else None
 
     def laid_out(self, shape: Iterable[Extent], strides: Iterable[Extent]) -> Access:
         extents = tuple(shape)

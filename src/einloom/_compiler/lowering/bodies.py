@@ -118,7 +118,7 @@ class BodyWriter:
             start, indexed = self._indexed(table, indices, axis, per_row)
         else:
             start, indexed = self._indexed(paneled.access, indices, axis, per_row)
-            start, indexed = start._replace(format=paneled.format), indexed._replace(panel_width=paneled.width)
+            indexed = indexed._replace(panel_width=paneled.width)
         return self._add(Lookup(table.buffer.dtype, start, indexed, per_row))
 
     def _indexed(self, table: Access, indices: Access, axis: int, per_row: bool) -> tuple[Ref, Indexed]:

@@ -11,10 +11,12 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Access, fresh, mergeable_runs, merged
+from einloom._compiler.lowering.blocks import in_whole_blocks
 from einloom._compiler.lowering.matmul import plan_matmul
-from einloom._compiler.lowering.nodes import Product, RegionWriter
+from einloom._compiler.lowering.nodes import IntegerProduct, Product, RegionWriter
 from einloom._ir.extents import Extent, largest_size, lower_bound, product
 from einloom._ops.contraction import Contract
+from einloom._storage.dtypes import FLOAT32
 
 _NARROW = 4  # a product with no more columns than this wastes most of each vector
 _ENOUGH_ROWS = 32  # to repay packing the other operand
@@ -33,9 +35,13 @@ def add_contraction(writer: RegionWriter, primitive: Contract, a: Access, b: Acc
     result = primitive.result
     extents = dict(zip(primitive.left + primitive.right, a.shape + b.shape))
     left, right = _Side(a, primitive.left, rows), _Side(b, primitive.right, columns)
-    if _better_swapped(rows, columns, result, extents, for_blas):
+    # Only the right operand can be read in blocks.
+    if not b.blocks and (a.blocks or _better_swapped(rows, columns, result, extents, for_blas)):
         left, right = right, left
     left, right = _with_one_depth(writer, left, batch, summed), _with_one_depth(writer, right, batch, summed)
+    if in_integers := primitive.precision == "int8":
+        assert b.blocks is not None
+        left = left._replace(access=writer.rounded(left.access, b.blocks.format))
 
     # Axes that do not fold into the rows or the columns become batch axes along which the other side broadcasts.
     down, across = _foldable(left), _foldable(right)
@@ -46,8 +52,25 @@ def add_contraction(writer: RegionWriter, primitive: Contract, a: Access, b: Acc
     order = _stored_order(outer + down + across, result, extents)
     runs = tuple(tuple(map(order.index, letters)) for letters in (*outer, down, across))
     written = fresh(primitive.dtype, tuple(extents[letter] for letter in order))
-    writer.add(Product(runs), reads, written)
+    if in_integers:
+        writer.add_as_it_is(IntegerProduct(runs), reads, written)
+    elif primitive.dtype == FLOAT32 and in_whole_blocks(reads[1], along=len(runs) - 1):
+        writer.add_as_it_is(Product(runs), [writer.dequantised(reads[0]), reads[1]], written)
+    else:
+        writer.add(Product(runs), reads, written)
     return _reordered(written, order, result)
+
+
+def fits_integer_product(primitive: Contract, weight: Access) -> bool:
+    """Whether the weight is in blocks along the depth, and its columns are neighbouring outputs."""
+    batch, _, columns, summed = primitive.groups()
+    outer = batch + columns
+    ordered = _reordered(weight, primitive.right, outer + summed)
+    matrix = ordered.reshape((*ordered.shape[: len(outer)], product(ordered.shape[len(outer) :])))
+    if matrix is None or matrix.blocks is None or not in_whole_blocks(matrix, along=len(outer)):
+        return False
+    across = _foldable(_Side(matrix, outer, columns))
+    return not across or matrix.strides[outer.index(across[-1])] == matrix.blocks.depth
 
 
 def _better_swapped(rows: str, columns: str, result: str, extents: Mapping[str, Extent], for_blas: bool) -> bool:

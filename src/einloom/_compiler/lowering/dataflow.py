@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from einloom._compiler.lowering.access import Access, Buffer, Uniform, fresh, whole
-from einloom._compiler.lowering.contractions import add_contraction
+from einloom._compiler.lowering.blocks import gather_rows
+from einloom._compiler.lowering.contractions import add_contraction, fits_integer_product
 from einloom._compiler.lowering.kernels import MOST_ROWS_IN_PARTS
 from einloom._compiler.lowering.nodes import AttentionInParts, Copy, MergeParts, Region, RegionWriter, Repeat
+from einloom._compiler.lowering.terms import BlockMatrix
 from einloom._control.scan import Scan
-from einloom._ir.extents import Extent, Shape, lower_bound, product, upper_bound
+from einloom._ir.builder import build
+from einloom._ir.extents import Extent, Shape, lower_bound, product, static_shape, upper_bound
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Primitive
-from einloom._ir.value import Value, scalar
+from einloom._ir.value import Value, scalar, types_of
 from einloom._ops import shapes
 from einloom._ops.attention import Attention, AttentionFamily, AttentionOperands
 from einloom._ops.contraction import Contract
@@ -22,17 +26,30 @@ from einloom._ops.mpi import MpiCall
 from einloom._ops.reducing import Reduce, identity
 from einloom._storage import dtypes
 from einloom._storage.dtypes import INT64, DType
+from einloom._storage.encoding import Encoding
 
 _MANY_KEYS = 256  # enough to be worth cutting into parts
 _KEY_PARTS = 8
 
 
-def dataflow(graph: Graph, for_blas: bool = False) -> Region:
-    """`for_blas` says that a library does the products, and that attention has no need of parts."""
-    arguments = [fresh(value.dtype, value.shape) for value in graph.inputs]
+def dataflow(graph: Graph, encodings: Sequence[Encoding | None] = (), for_blas: bool = False) -> Region:
+    """`encodings` are those of the arguments that will be passed in blocks.
+
+    `for_blas` says that a library does the products, that nothing is in blocks, and that attention needs no parts.
+    """
+    arguments = [_input(value, encoding) for value, encoding in zip_longest(graph.inputs, encodings)]
     region = Region([access.buffer for access in arguments])
     _Translator(region, {}, for_blas).translate(graph, arguments)
     return region
+
+
+def _input(value: Value, encoding: Encoding | None) -> Access:
+    constant, shape = value if value.scope is None else None, static_shape(value.shape)
+    if encoding is None or shape is None:
+        return whole(Buffer(value.dtype, product(value.shape), constant), value.shape)
+    buffer = Buffer(value.dtype, product(shape), constant, BlockMatrix(encoding.format, encoding.depth(shape)))
+    order = encoding.stored_order(value.rank)
+    return whole(buffer, tuple(shape[axis] for axis in order)).select(shapes.inverse(order))
 
 
 def _filled(number: object, dtype: DType, shape: Shape) -> Access:
@@ -41,12 +58,16 @@ def _filled(number: object, dtype: DType, shape: Shape) -> Access:
 
 
 class _Translator:
-    def __init__(self, region: Region, constants: dict[int, Buffer], for_blas: bool) -> None:
+    def __init__(self, region: Region, constants: dict[int, Access], for_blas: bool) -> None:
         self._writer = RegionWriter(region)
         self._constants = constants  # by the id of their storage
         self._for_blas = for_blas
 
     def translate(self, graph: Graph, arguments: Sequence[Access]) -> None:
+        for output in self._inline(graph, arguments):
+            self._writer.add_output(output)
+
+    def _inline(self, graph: Graph, arguments: Sequence[Access]) -> list[Access]:
         accesses = dict(zip(graph.inputs, arguments))
 
         def access(value: Value) -> Access:
@@ -59,14 +80,14 @@ class _Translator:
             else:
                 results = self._operation(operation, [access(operand) for operand in operation.operands])
             accesses.update(zip(operation.results, results))
-        for output in graph.outputs:
-            self._writer.add_output(access(output))
+        return list(map(access, graph.outputs))
 
     def _constant(self, value: Value) -> Access:
         if set(value.shape) <= {1}:
             return _filled(value.stored().read().reshape(()), value.dtype, value.shape)
-        buffer = self._constants.setdefault(id(value.storage), Buffer(value.dtype, product(value.shape), value))
-        return whole(buffer, value.shape)
+        return self._constants.setdefault(
+            id(value.storage), _input(value, None if self._for_blas else value.type.encoding)
+        )
 
     def _operation(self, operation: Operation, operands: list[Access]) -> Sequence[Access]:
         primitive, result, writer = operation.primitive, operation.results[0], self._writer
@@ -76,6 +97,13 @@ class _Translator:
             return self._scan(primitive, operands, operation.results)
         if isinstance(primitive, AttentionFamily):
             return self._attention(primitive, operands, operation.results)
+        if (
+            isinstance(primitive, Contract)
+            and primitive.precision == "int8"
+            and not fits_integer_product(primitive, operands[1])
+        ):
+            in_floats = build(lambda a, b: [primitive.with_rounding_apart(a, b)], types_of(operation.operands))
+            return self._inline(in_floats, operands)
         single = self._view(primitive, operands) or self._fusable(primitive, operands, result.dtype, result.shape)
         if single is not None:
             return [single]
@@ -114,6 +142,8 @@ class _Translator:
                 return _filled(identity(kind, dtype), dtype, shape)
             case Pointwise() | Reduce():
                 return writer.add(primitive, operands, result)
+            case Gather(axis) if rows := gather_rows(writer, operands[0], operands[1], axis):
+                return rows
             case Gather():
                 return writer.add(primitive, [writer.stored(operand, narrower=True) for operand in operands], result)
             case Scatter():
@@ -164,7 +194,7 @@ class _Translator:
             _Translator(body, self._constants, self._for_blas).translate(scan.as_state_update(), [*state, *invariants])
             made_inside = {write.source for node in body.nodes for write in node.writes}
             from_outside = [read for node in body.nodes for read in node.reads if read.source not in made_inside]
-            self._writer.add(Repeat(scan.length, body), state + from_outside, *state)
+            self._writer.add_as_it_is(Repeat(scan.length, body), state + from_outside, *state)
         return state[1:]
 
 

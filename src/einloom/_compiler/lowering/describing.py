@@ -11,9 +11,18 @@ from einloom._compiler.lowering.bodies import BodyWriter, Walked
 from einloom._compiler.lowering.fusion import Group, is_elementwise_read
 from einloom._compiler.lowering.kernels import Kernel
 from einloom._compiler.lowering.layouts import Packing
-from einloom._compiler.lowering.nodes import AttentionInParts, Copy, MergeParts, Node, Product
+from einloom._compiler.lowering.nodes import (
+    AttentionInParts,
+    Copy,
+    DequantiseRows,
+    IntegerProduct,
+    MergeParts,
+    Node,
+    Product,
+    RoundRows,
+)
 from einloom._compiler.lowering.steps import HostCall, Step, StepArguments
-from einloom._compiler.lowering.terms import Ref
+from einloom._compiler.lowering.terms import Indexed, Ref
 from einloom._ir.extents import Shape, upper_bound
 from einloom._ops.attention import (
     AttentionFamily,
@@ -78,6 +87,10 @@ def _work(group: Group, packing: Packing, arguments: StepArguments) -> Kernel | 
             return _collective_kernel(node.primitive, node, arguments)
         case CumulativeSum() | TopIndices():
             return _row_kernel(node, arguments)
+        case RoundRows():
+            return _rounding_kernel(node.primitive, node, arguments)
+        case DequantiseRows():
+            return _dequantise_kernel(node.primitive, node, arguments)
     arguments.listed += [access.buffer for access in (*node.reads, *node.writes)]
     return HostCall(node.primitive, node.reads, node.writes)
 
@@ -124,14 +137,14 @@ def _product_kernel(group: Group, packing: Packing, arguments: StepArguments) ->
     result, runs = nodes[0].writes[0], group.products()[0].runs
     *batch, m, n = arguments.sizes(merged(result, runs).shape)
     epilogue = BodyWriter(group, packing, arguments, runs).write()
-    return kernels.ProductKernel(result.dtype, tuple(batch), m, n, factors, epilogue)
+    return kernels.ProductKernel(result.dtype, tuple(batch), m, n, factors, epilogue, group.has(IntegerProduct))
 
 
 def _factors(node: Node, packing: Packing, arguments: StepArguments) -> kernels.Factors:
     left, right = node.reads
     paneled = packing.read(node, 1)
     return kernels.Factors(
-        right=arguments.ref(right) if paneled is None else arguments.ref(paneled.access, paneled.axis, paneled.format),
+        right=arguments.ref(right) if paneled is None else arguments.ref(paneled.access, paneled.axis),
         left=arguments.ref(left),
         k=arguments.size(left.shape[-1]),
         in_bfloat16=left.dtype == right.dtype == BFLOAT16,
@@ -209,6 +222,24 @@ def _row_kernel(node: Node, arguments: StepArguments) -> kernels.RowKernel:
     results = arguments.size(target.shape[-1])
     return kernels.RowKernel(
         node.primitive.name, tuple(rows), length, results, arguments.ref(source), arguments.ref(target)
+    )
+
+
+def _rounding_kernel(primitive: RoundRows, node: Node, arguments: StepArguments) -> kernels.RoundingKernel:
+    source, target = node.reads[0], node.writes[0]
+    rows, depth = arguments.sizes(source.shape[:-1]), upper_bound(source.shape[-1])
+    return kernels.RoundingKernel(primitive.format, rows, depth, arguments.ref(source), arguments.ref(target))
+
+
+def _dequantise_kernel(primitive: DequantiseRows, node: Node, arguments: StepArguments) -> kernels.DequantiseKernel:
+    (starts, *indices), target = node.reads, node.writes[0]
+    extent, stride = arguments.sizes((primitive.extent, primitive.stride))
+    return kernels.DequantiseKernel(
+        rows=arguments.sizes(starts.shape),
+        depth=upper_bound(target.shape[-1]),
+        source=arguments.ref(starts),
+        indexed=Indexed(arguments.ref(indices[0]), extent, stride) if indices else None,
+        target=arguments.ref(target),
     )
 
 

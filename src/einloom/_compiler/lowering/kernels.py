@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
-from einloom._compiler.lowering.terms import Argument, Body, Ref, Size
+from einloom._compiler.lowering.terms import Argument, Body, Indexed, Ref, Size
 from einloom._ops.attention import Segments
+from einloom._ops.block_rounding import RUN
+from einloom._storage.block_table import WORD_BYTES, BlockFormat
 from einloom._storage.dtypes import DType
 from einloom._storage.layouts import Panels
 
 MOST_ROWS_IN_PARTS = 16
+CODE_WORDS = RUN // WORD_BYTES
 
 
 class LoopKernel(NamedTuple):
@@ -36,7 +39,10 @@ class Factors(NamedTuple):
 
 
 class ProductKernel(NamedTuple):
-    """Matrix products of one shape, and an epilogue over `[*batch, m, n]` that combines and stores them."""
+    """Matrix products of one shape, and an epilogue over `[*batch, m, n]` that combines and stores them.
+
+    `in_integers`, each right operand is in blocks along `k`, and each left one is what a `RoundingKernel` wrote.
+    """
 
     dtype: DType
     batch: tuple[Size, ...]
@@ -44,6 +50,31 @@ class ProductKernel(NamedTuple):
     n: Size
     products: tuple[Factors, ...]
     body: Body
+    in_integers: bool = False
+
+
+class RoundingKernel(NamedTuple):
+    """Rounds rows for a product with weights in `format`. Each run becomes a record of `record_words`."""
+
+    format: BlockFormat
+    rows: tuple[Size, ...]
+    depth: int
+    source: Ref
+    target: Ref
+
+
+def record_words(format_: BlockFormat) -> int:
+    return CODE_WORDS + 1 + RUN // format_.group
+
+
+class DequantiseKernel(NamedTuple):
+    """Reads whole outputs of a quantised weight as floats. Strides cover the `rows`."""
+
+    rows: tuple[Size, ...]
+    depth: int
+    source: Ref
+    indexed: Indexed | None
+    target: Ref
 
 
 class AttentionGradients(NamedTuple):
@@ -111,6 +142,14 @@ class PackKernel(NamedTuple):
     layout: Panels
 
 
+class InterleaveKernel(NamedTuple):
+    """Copies a file's rows of blocks from argument 0 into panels at argument 1."""
+
+    format: BlockFormat
+    outputs: Size
+    blocks: Size
+
+
 class CollectiveKernel(NamedTuple):
     """Calls MPI on contiguous buffers. See `MpiCall`."""
 
@@ -122,5 +161,14 @@ class CollectiveKernel(NamedTuple):
 
 
 Kernel: TypeAlias = (
-    CollectiveKernel | LoopKernel | ProductKernel | AttentionKernel | MergeKernel | RowKernel | PackKernel
+    CollectiveKernel
+    | LoopKernel
+    | ProductKernel
+    | AttentionKernel
+    | MergeKernel
+    | RowKernel
+    | PackKernel
+    | RoundingKernel
+    | DequantiseKernel
+    | InterleaveKernel
 )

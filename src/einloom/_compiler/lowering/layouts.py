@@ -10,8 +10,7 @@ from einloom._compiler.lowering.fusion import Group
 from einloom._compiler.lowering.nodes import Node, Product
 from einloom._ir.extents import lower_bound
 from einloom._ops.indexing import Gather
-from einloom._storage.block_formats import BLOCK
-from einloom._storage.dtypes import BFLOAT16, FLOAT32, DType
+from einloom._storage.dtypes import BFLOAT16, DType
 from einloom._storage.layouts import Panels
 
 # Packing pays where a product is bound by reading the weight. With more rows, packing on the fly is as good.
@@ -31,7 +30,6 @@ class Paneled(NamedTuple):
     access: Access
     axis: int
     width: int
-    format: str | None
 
 
 def in_panels(node: Node, position: int, layout: Panels, panel_width: PanelWidth) -> Paneled | None:
@@ -45,8 +43,6 @@ def in_panels(node: Node, position: int, layout: Panels, panel_width: PanelWidth
 def _matrix_axes(node: Node, position: int, layout: Panels, panel_width: PanelWidth) -> list[tuple[int, int]]:
     """The ways in which the node's kernel could take two axes of the operand as the panels' outputs and depth."""
     primitive, dtype, rank = node.primitive, node.writes[0].dtype, len(node.reads[position].shape)
-    if layout.format and (dtype != FLOAT32 or layout.width != panel_width(FLOAT32)):
-        return []
     if isinstance(primitive, Product) and position == 1 and layout.width == panel_width(dtype):
         return [(rank - 1, rank - 2), (rank - 2, rank - 1)]
     if isinstance(primitive, Gather) and position == 0 and rank == 2:
@@ -55,7 +51,7 @@ def _matrix_axes(node: Node, position: int, layout: Panels, panel_width: PanelWi
 
 
 def _window_in_panels(access: Access, across: int, down: int, layout: Panels) -> Paneled | None:
-    """If the access is a static window of the matrix, which starts at a panel and cuts no block or pair."""
+    """If the access is a static window of the matrix, which starts at a panel and cuts no pair."""
     outputs, depth = access.shape[across], access.shape[down]
     if not (isinstance(access.offset, int) and isinstance(outputs, int) and isinstance(depth, int)):
         return None
@@ -70,16 +66,15 @@ def _window_in_panels(access: Access, across: int, down: int, layout: Panels) ->
         return None
 
     inside = first_output + outputs <= layout.outputs and first_depth + depth <= layout.depth
-    cuts_block = layout.format is not None and (first_depth % BLOCK != 0 or depth % BLOCK != 0)
     cuts_pair = layout.paired and first_depth % 2 != 0
-    if not inside or first_output % layout.width or cuts_block or cuts_pair:
+    if not inside or first_output % layout.width or cuts_pair:
         return None
     packed_strides = {across: layout.padded_depth * layout.width, down: layout.width}
     moved = access._replace(
         offset=first_output * layout.padded_depth + first_depth * layout.width,
         strides=tuple(packed_strides.get(axis, 0) for axis in axes),
     )
-    return Paneled(moved, across, layout.width, layout.format)
+    return Paneled(moved, across, layout.width)
 
 
 class Packing(NamedTuple):
@@ -109,12 +104,7 @@ class LayoutChooser:
 
     def choose(self, buffer: Buffer, current: Panels | None, may_repack: bool) -> Panels | None:
         """The layout in which the program will read a buffer that is now in `current`."""
-        if current is None:
-            layout = self._worth_packing(buffer) if may_repack else None
-        elif current.width == 1:  # quantised rows, as a file has them
-            layout = current._replace(width=self.panel_width(FLOAT32))
-        else:
-            layout = current
+        layout = current or (self._worth_packing(buffer) if may_repack else None)
         if layout is None:
             return None
         reads = self._reads.get(buffer, [])

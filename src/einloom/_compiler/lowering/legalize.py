@@ -28,7 +28,7 @@ def has_kernel(composite: Composite) -> bool:
 
 def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:
     result = None
-    if isinstance(primitive, Contract):
+    if isinstance(primitive, Contract) and primitive.precision != "int8":
         result = _contraction(primitive, *operands)
     elif isinstance(primitive, Reduce):
         result = _in_two_levels(primitive, operands[0])

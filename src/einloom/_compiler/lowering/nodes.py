@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from einloom._compiler.lowering.access import Access, Buffer, fresh, whole
-from einloom._ir.extents import Extent, Shape
+from einloom._compiler.lowering.kernels import record_words
+from einloom._ir.extents import Extent, Shape, lower_bound, upper_bound
 from einloom._ir.primitive import Primitive
 from einloom._ops.attention import Attention
+from einloom._ops.block_rounding import RUN
 from einloom._ops.elementwise import Pointwise
+from einloom._storage.block_table import BlockFormat
+from einloom._storage.dtypes import FLOAT32, INT32
 
 
 class Copy(Pointwise):
@@ -22,6 +26,26 @@ class Product(Primitive):
 
     name = "product"
     runs: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class IntegerProduct(Product):
+    """Of what `RoundRows` wrote and a quantised weight."""
+
+
+@dataclass(frozen=True)
+class RoundRows(Primitive):
+    name = "round_rows"
+    format: BlockFormat
+
+
+@dataclass(frozen=True)
+class DequantiseRows(Primitive):
+    """Reads where each row starts. If it also reads indices, each moves its row by `stride` and is below `extent`."""
+
+    name = "dequantise"
+    extent: Extent = 0
+    stride: Extent = 0
 
 
 class AttentionInParts(Attention):
@@ -63,9 +87,14 @@ class RegionWriter:
     def __init__(self, region: Region) -> None:
         self._region = region
         self._written: set[Buffer] = set()
+        self._floats: dict[tuple[Buffer, range], Buffer] = {}  # some outputs of a quantised buffer
+        self._rounded: dict[tuple[Access, BlockFormat], Access] = {}
 
     def add(self, primitive: Primitive, reads: Sequence[Access], *writes: Access) -> Access:
-        """Gives the first of `writes`."""
+        """Gives the first of `writes`. What it reads of a quantised buffer, an earlier node dequantises."""
+        return self.add_as_it_is(primitive, list(map(self.dequantised, reads)), *writes)
+
+    def add_as_it_is(self, primitive: Primitive, reads: Sequence[Access], *writes: Access) -> Access:
         if not all(0 in write.shape for write in writes):
             self._region.nodes.append(Node(primitive, reads, writes))
         self._written.update(write.buffer for write in writes)
@@ -85,6 +114,25 @@ class RegionWriter:
         """Through a copy, if strides cannot express it."""
         return access.reshape(shape) or whole(self.copy(access).buffer, shape)
 
+    def dequantised(self, access: Access) -> Access:
+        if (blocks := access.blocks) is None:
+            return access
+        depth, outputs = blocks.depth, _outputs_reached(access, blocks.depth)
+        if (access.buffer, outputs) not in self._floats:
+            starts = Access(access.buffer, FLOAT32, outputs.start * depth, (), ()).laid_out([len(outputs)], [depth])
+            floats = self.add_as_it_is(DequantiseRows(), [starts], fresh(FLOAT32, (len(outputs), depth)))
+            self._floats[access.buffer, outputs] = floats.buffer
+        return access._replace(
+            source=self._floats[access.buffer, outputs], offset=access.offset - outputs.start * depth
+        )
+
+    def rounded(self, rows: Access, format_: BlockFormat) -> Access:
+        """It has the shape of `rows`, but its strides count the words of their records. Products share it."""
+        if (rows, format_) not in self._rounded:
+            records = fresh(INT32, (*rows.shape[:-1], rows.shape[-1] // RUN * record_words(format_)))
+            self._rounded[rows, format_] = self.add(RoundRows(format_), [rows], records)._replace(shape=rows.shape)
+        return self._rounded[rows, format_]
+
     def stored(self, access: Access, *, narrower: bool = False) -> Access:
         """`access` as memory, for kernels that read through a pointer. Repeated elements are stored once.
 
@@ -94,3 +142,10 @@ class RegionWriter:
             return access
         varying = [axis for axis, stride in enumerate(access.strides) if stride != 0]
         return self.copy(access.select(varying)).broadcast(access.shape, varying)
+
+
+def _outputs_reached(access: Access, depth: int) -> range:
+    spans = [(extent - 1) * stride for extent, stride in zip(access.shape, access.strides)]
+    first = lower_bound(access.offset) + sum(min(lower_bound(span), 0) for span in spans)
+    last = upper_bound(access.offset) + sum(max(upper_bound(span), 0) for span in spans)
+    return range(max(first, 0) // depth, min(last, upper_bound(access.buffer.size) - 1) // depth + 1)

@@ -62,7 +62,7 @@ class StepArguments:
         """An argument even if static, so that kernels on different slices are the same kernel."""
         return 0 if offset == 0 else self.add(offset)
 
-    def ref(self, access: Access, panel_axis: int | None = None, format_: str | None = None) -> Ref:
+    def ref(self, access: Access, panel_axis: int | None = None) -> Ref:
         base = self.add(access.buffer)
         offset = self.offset(access.offset)
-        return Ref(base, offset, access.buffer.dtype, self.sizes(access.strides), panel_axis, format_)
+        return Ref(base, offset, access.buffer.dtype, self.sizes(access.strides), panel_axis, access.blocks)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from einloom._ops.reducing import Kind, accumulator
+from einloom._storage.block_table import BlockFormat
 from einloom._storage.dtypes import DType
 
 
@@ -21,6 +22,13 @@ class Argument(NamedTuple):
 Size: TypeAlias = int | Argument
 
 
+class BlockMatrix(NamedTuple):
+    """Memory that holds `[outputs, depth]` in panels of blocks. It is addressed as if those were plain floats."""
+
+    format: BlockFormat
+    depth: int
+
+
 class Ref(NamedTuple):
     """Memory, with a stride in elements for each loop axis. See `layouts.Paneled` for a `panel_axis`."""
 
@@ -29,7 +37,7 @@ class Ref(NamedTuple):
     dtype: DType
     strides: tuple[Size, ...]
     panel_axis: int | None = None
-    format: str | None = None  # of quantised panels
+    blocks: BlockMatrix | None = None
 
 
 class Indexed(NamedTuple):

@@ -12,11 +12,13 @@ from typing import TypeAlias
 from einloom._control.recompute import Call
 from einloom._control.scan import Scan
 from einloom._ir.builder import decomposition
+from einloom._ir.extents import static_shape
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Composite
 from einloom._ir.sharding import Sharding
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
+from einloom._ops.contraction import Contract
 from einloom._storage.layouts import Cut
 
 _ValueAxis: TypeAlias = tuple[Value, int]
@@ -27,6 +29,7 @@ class SplitAxes:
         self._sharding = sharding
         self._parents: dict[_ValueAxis, _ValueAxis] = {}
         self._values: set[Value] = set()
+        self._granules: dict[_ValueAxis, int] = {}  # that keep blocks, and the runs that products round, whole
         self.bodies: dict[Operation, Graph] = {}  # for operations that are split through what they are made of
         self._tie_graph(graph)
         self.names = {name for value in self._values for name in value.names or ()}
@@ -40,7 +43,7 @@ class SplitAxes:
                 if not isinstance(extent, int):
                     dynamic.add(root)
                     continue
-                granule = sharding.granules.get(name, 1)
+                granule = math.lcm(sharding.granules.get(name, 1), self._granules.get((value, axis), 1))
                 self._units[root] = math.gcd(self._units.get(root, 0), extent // math.gcd(extent, granule))
                 if name in sharding.granules:
                     sharded.add(root)
@@ -76,6 +79,7 @@ class SplitAxes:
         for operation in graph.operations:
             primitive, operands, results = operation.primitive, operation.operands, operation.results
             self._values.update(operands, results)
+            self._note_granules(operation)
             if labels := primitive.labels(*types_of(operands)):
                 first: dict[Hashable, _ValueAxis] = {}
                 for value, own in zip((*operands, *results), (*labels.operands, *labels.results)):
@@ -88,6 +92,17 @@ class SplitAxes:
                 self._tie_values((*operands, *results), (*body.inputs, *body.outputs))
                 if isinstance(primitive, Scan):
                     self._tie_values(operands[: primitive.carries], results)
+
+    def _note_granules(self, operation: Operation) -> None:
+        found: list[tuple[_ValueAxis, int]] = []
+        for operand in operation.operands:
+            if (encoding := operand.type.encoding) and (shape := static_shape(operand.shape)):
+                found.append(((operand, encoding.axes[0]), encoding.granule(shape)))
+        if isinstance(operation.primitive, Contract):
+            left = operation.operands[0]
+            found += [((left, axis), granule) for axis, granule in operation.primitive.granules(left.type).items()]
+        for axis, granule in found:
+            self._granules[axis] = math.lcm(self._granules.get(axis, 1), granule)
 
 
 def _body(primitive: Composite | Scan, operands: list[TensorType]) -> Graph:

@@ -19,7 +19,9 @@ from numpy.typing import NDArray
 from einloom._errors import CheckpointError
 from einloom._formats.files import MAX_DOCUMENT_BYTES
 from einloom._formats.safetensors import StoredTensor, map_file
-from einloom._storage import block_formats
+from einloom._storage.allocation import allocate_pages
+from einloom._storage.block_rows import dequantise, row_chunks
+from einloom._storage.block_table import FORMATS
 from einloom._storage.dtypes import FLOAT32
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -32,8 +34,7 @@ _MAX_RANK = 4
 _MAX_NAME_BYTES = 1024  # of a key or a tensor
 # GGML's number, weights in a block and bytes in a block, for the types that are read without the slow-loading package.
 _NATIVE = {0: ("F32", 1, 4), 1: ("F16", 1, 2), 30: ("BF16", 1, 2)} | {
-    number: (name.upper(), block_formats.BLOCK, block_formats.block_bytes(name))
-    for number, name in ((2, "q4_0"), (8, "q8_0"))
+    format_.ggml_type: (name.upper(), format_.block, format_.bytes) for name, format_ in FORMATS.items()
 }
 _FLOATS = ("F32", "F16", "BF16")
 
@@ -48,7 +49,7 @@ class GgufTensor(StoredTensor):
 
     @property
     def block_format(self) -> str | None:
-        return self.dtype_code.lower() if self.dtype_code.lower() in block_formats.WORDS else None
+        return self.dtype_code.lower() if self.dtype_code.lower() in FORMATS else None
 
     @property
     def is_converted(self) -> bool:
@@ -64,15 +65,27 @@ class GgufTensor(StoredTensor):
         if self.dtype_code in _FLOATS:
             return super().array()
         rows = self.raw().reshape(math.prod(self.shape[:-1]), -1)
+        if format_ := FORMATS.get(self.dtype_code.lower()):
+            values = dequantise(rows.reshape(len(rows), -1, format_.bytes), format_)
+        else:
+            values = self._dequantised_by_package(rows)
+        self.release()
+        return values.reshape(self.shape)
+
+    def _dequantised_by_package(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+        import gguf
+
+        values, kind = allocate_pages((len(rows), self.shape[-1]), FLOAT32), gguf.GGMLQuantizationType[self.dtype_code]
         try:
-            values = block_formats.dequantise(rows, self.dtype_code, self.shape[-1])
+            for chunk in row_chunks(*values.shape):
+                with np.errstate(all="ignore"):
+                    values[chunk] = gguf.quants.dequantize(rows[chunk], kind)
         except NotImplementedError as error:
             raise CheckpointError(
                 f"{self.path}: {self.name!r} is stored as {self.dtype_code}, which cannot be dequantised; "
                 "use the model's Q8_0 or Q4_0 file"
             ) from error
-        self.release()
-        return values.reshape(self.shape)
+        return values
 
 
 @dataclass(frozen=True)

@@ -44,4 +44,4 @@ def matrix_product(x1: Operand, x2: Operand) -> Value:
     extents |= {"k": depths[0], "m": a.shape[-2 if rows else 0], "n": b.shape[-1]}
     operands = Labelled(a, (*batch, *rows, "k")[-a.rank :]), Labelled(b, (*batch, "k", *columns)[-b.rank :])
     first, second = [drop_stretched(x, extents) for x in operands]
-    return contraction.contract(*first, *second, (*batch, *rows, *columns))
+    return contraction.contract_as_typed(*first, *second, (*batch, *rows, *columns))

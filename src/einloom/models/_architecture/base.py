@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from einloom import Tensor
 from einloom._formats.config import Settings
+from einloom._storage.block_table import SHORTEST_BLOCK
 from einloom.models._architecture.layers import Weights
 from einloom.models._architecture.lora import Layer, LowRank, ParamShape
 from einloom.models._architecture.naming import Naming, Renamings
@@ -110,8 +111,12 @@ class Architecture(ABC):
     def split_axes(self) -> dict[str, int]:
         """The axes that shards divide, and in steps of how many elements: a KV head stays with all its query heads."""
         steps = {name: math.prod(parts.values()) // self.kv_heads for name, parts in self.merged_axes.items()}
-        steps["q_dim"] = math.lcm(steps["q_dim"], self.weights_per_block)
-        return {"kv_heads": 1, "mlp": self.weights_per_block, "vocab": 1, **steps}
+        steps["q_dim"] = math.lcm(steps["q_dim"], self._block_along(self.q_dim["q_dim"]))
+        return {"kv_heads": 1, "mlp": self._block_along(self.mlp), "vocab": 1, **steps}
+
+    def _block_along(self, extent: int) -> int:
+        """Rows that the longest blocks do not fit have the shortest."""
+        return SHORTEST_BLOCK if extent % self.weights_per_block else self.weights_per_block
 
     def matrices(self) -> Iterator[Layer]:
         """In the order in which they run."""

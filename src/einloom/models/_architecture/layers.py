@@ -85,7 +85,7 @@ class Weights:
 
 def linear(p: Weights, x: Tensor, over: AxisNames) -> Tensor:
     """Every linear layer goes through here. The weight keeps its dtype: the compiler widens it in registers."""
-    contract = partial(contract_by_name, rounded=p.rounded)
+    contract = partial(contract_by_name, precision="bfloat16" if p.rounded else None)
     y = contract(x, p["weight"], over)
     if "bias" in p:
         y = y + p["bias"]

@@ -9,7 +9,6 @@ from einloom._backends.cpu.kernels.code import Index, larger, select, smaller
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import Factors, ProductKernel
 from einloom._integers import ceil_div
-from einloom._storage.block_formats import BLOCK
 from einloom._storage.dtypes import FLOAT32
 
 STREAMED_ROWS = 24
@@ -64,17 +63,10 @@ def packs_left(kernel: ProductKernel, factors: Factors, target: Target) -> bool:
     return not direct and not is_narrow(kernel, target)
 
 
-def in_integers(factors: Factors) -> bool:
-    """A quantised weight that is read transposed has its blocks along the columns, and is dequantised instead."""
-    return factors.right.format is not None and factors.right.panel_axis == len(factors.right.strides) - 1
-
-
 def _limits(kernel: ProductKernel, target: Target) -> _Limits:
     if any(factors.left.strides[-1] not in (0, 1) for factors in kernel.products):
         # A transposed strip is gathered again for each block, so blocks are wide and shallow.
         return _Limits(320, 512, target.l2_bytes * 5 // 8)
-    if any(map(in_integers, kernel.products)):
-        return _Limits(3072, 256, 4 * _BLOCK_BYTES)  # as if its bytes were floats
     return _Limits(768, 256, _BLOCK_BYTES)  # a strip this deep fits in L1
 
 
@@ -83,20 +75,17 @@ def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, dep
     if is_narrow(kernel, target):
         tile, width = STRIP_LANES, target.lanes(kernel.dtype)
     limits, panels = _limits(kernel, target), ceil_div(n, width)
-    quantises_rows = any(map(in_integers, kernel.products))
     # Elements of half the size let a block hold twice as many.
     density = 2 if all(in_pairs(kernel, factors, target) for factors in kernel.products) else 1
 
     # Few panels are hard to share among threads, and cheap to pack, so they take fewer rows at a time.
-    # So do integer products, since each task quantises all of its rows.
-    most_rows = smaller(larger(panels * (2 * width), _FEWEST_ROWS), _FEWEST_ROWS if quantises_rows else _MOST_ROWS)
-    rows = _block_size(m, blocks=larger(ceil_div(m, most_rows), 1), step=tile)
+    most_rows = smaller(larger(panels * (2 * width), _FEWEST_ROWS), _MOST_ROWS)
+    rows = block_size(m, blocks=larger(ceil_div(m, most_rows), 1), step=tile)
 
     depth_blocks = ceil_div(reduce(larger, depths, 1), limits.depth * density)
-    # Whole panels deep, since a packed weight that is read transposed is contiguous only within one,
-    # and whole blocks of a quantised one.
-    depth_step = max(target.panel_width(kernel.dtype), BLOCK)
-    block_depths = [_block_size(depth, depth_blocks, depth_step) for depth in depths]
+    # Whole panels deep, since a packed weight that is read transposed is contiguous only within one.
+    depth_step = target.panel_width(kernel.dtype)
+    block_depths = [block_size(depth, depth_blocks, depth_step) for depth in depths]
 
     panels_in_cache = limits.bytes * density // (sum(block_depths) * (width * kernel.dtype.itemsize))
     block_panels = larger(smaller(smaller(panels_in_cache, limits.columns // width), panels), 1)
@@ -113,11 +102,11 @@ def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, dep
         result_rows=larger(select(depth_blocks > 1, rows, tile), STREAMED_ROWS),
         result_columns=ceil_div(block_panels, STREAMS) * (STREAMS * width),
         row_blocks=ceil_div(m, rows),
-        slices=1 if quantises_rows else larger(smaller(rows // _SLICE_ROWS, _MOST_SLICES), 1),
+        slices=larger(smaller(rows // _SLICE_ROWS, _MOST_SLICES), 1),
     )
 
 
-def _block_size(total: Index, blocks: Index, step: int) -> Any:
+def block_size(total: Index, blocks: Index, step: int) -> Any:
     """The smallest multiple of `step` with which so many blocks cover the total."""
     steps = ceil_div(ceil_div(total, blocks), step)
     return larger(steps, 1) * step

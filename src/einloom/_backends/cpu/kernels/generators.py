@@ -10,9 +10,12 @@ from einloom._backends.cpu.kernels import (
     attention_decoding,
     attention_gradient,
     collectives,
+    dequantising,
+    integer_products,
     loops,
     packing,
     products,
+    rounded_rows,
     rows,
 )
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
@@ -21,11 +24,14 @@ from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import (
     AttentionKernel,
     CollectiveKernel,
+    DequantiseKernel,
+    InterleaveKernel,
     Kernel,
     LoopKernel,
     MergeKernel,
     PackKernel,
     ProductKernel,
+    RoundingKernel,
     RowKernel,
 )
 
@@ -43,12 +49,17 @@ _GENERATORS = {
     MergeKernel: _KernelRules(attention_decoding.generate_merging, attention_decoding.merging_demand),
     CollectiveKernel: _KernelRules(collectives.generate, collectives.demand),
     RowKernel: _KernelRules(rows.generate, rows.demand),
+    RoundingKernel: _KernelRules(rounded_rows.generate, rounded_rows.demand),
+    DequantiseKernel: _KernelRules(dequantising.generate, dequantising.demand),
+    InterleaveKernel: _KernelRules(dequantising.generate_interleaving, dequantising.interleaving_demand),
 }
 
 
 def _generator(kernel: Kernel) -> _KernelRules:
     if isinstance(kernel, AttentionKernel) and kernel.gradients is not None:
         return _KernelRules(attention_gradient.generate, attention_gradient.demand)
+    if isinstance(kernel, ProductKernel) and kernel.in_integers:
+        return _KernelRules(integer_products.generate, integer_products.demand)
     return _GENERATORS[type(kernel)]
 
 

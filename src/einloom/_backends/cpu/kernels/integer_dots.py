@@ -2,44 +2,98 @@
 
 from __future__ import annotations
 
-from einloom._backends.cpu.kernels.code import I8, I16, I32, Code, Val, select
+from einloom._backends.cpu.kernels.blocks import look_up
+from einloom._backends.cpu.kernels.code import F32, I8, I16, I32, Val, select
+from einloom._backends.cpu.target import Target
+from einloom._ops.block_rounding import LARGEST_CODE, ROUNDER
+from einloom._storage.block_table import BlockFormat
+
+_MOST_IN_16_BITS = 2**15 - 1
+_ROUNDER_BITS = 0x4B400000
 
 
 class IntegerDot:
-    """Multiplies weight codes by activations from -127 to 127. The codes count `offset` too much."""
+    """Multiplies a format's codes by rounded rows. What it takes for a weight's level is `offset` too much."""
 
-    def __init__(self, code: Code, format_: str) -> None:
-        self._code, self._kind, self._bytes = code, code.target.integer_dot, code.target.vector_bytes
-        self._signed = format_ == "q8_0"
-        # VNNI wants one side unsigned.
-        self.offset = 8 if not self._signed else 128 if self._kind == "vnni" else 0
+    def __init__(self, target: Target, format_: BlockFormat) -> None:
+        self.kind, self._format, self._fuses = target.integer_dot, format_, target.fuses_multiply_add
+        codes, table = format_.codes, format_.table
+        if table is None and not codes.signed:
+            self.offset, self.largest = codes.zero, 2**codes.bits - 1
+            self.signed = False
+            return
+        lowest, highest = (min(table), max(table)) if table else (-128, 127)
+        # x86 wants one side unsigned. Its older instruction saturates unless that side is also small.
+        self.signed = not (self.kind == "vnni" or (self.kind == "pairs" and highest - lowest < 128))
+        self.offset = 0 if self.signed else -lowest
+        self.largest = -lowest if self.signed else highest - lowest
 
     def prepare(self, codes: Val) -> Val:
-        return codes ^ 0x80 if self.offset == 128 else codes
+        """From a block's codes to the bytes that are multiplied."""
+        codes, format_ = codes.viewed_as(I8), self._format
+        if format_.table is not None:
+            return look_up([level + self.offset for level in format_.table], codes)
+        return codes ^ self.offset if format_.codes.signed else codes
 
-    def add(self, total: Val, codes: Val, activations: Val) -> Val:
-        code, lanes, bits = self._code, total.lanes, 8 * self._bytes
-        if self._kind == "vnni":
-            return code.call(f"llvm.x86.avx512.vpdpbusd.{bits}", I32, lanes, [total, codes, activations])
-        if self._kind == "sdot":
-            return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, lanes, [total, codes, activations])
-        if self._kind == "pairs":
-            return total + self._in_pairs(codes, activations)
-        products = codes.convert("sext", I16) * activations.convert("sext", I16)
-        for _ in range(2):
-            products = products.convert("sext", I32)
-            products = products.shuffle(range(0, products.lanes, 2)) + products.shuffle(range(1, products.lanes, 2))
-        return total + products
+    @property
+    def start(self) -> int:
+        """Of each sum. From the rounder's bits, a sum's own bits are a float, and need no converting."""
+        return _ROUNDER_BITS if self._fuses else 0
 
-    def _in_pairs(self, codes: Val, activations: Val) -> Val:
-        """AVX2's two multiply-adds. The first saturates, which magnitudes up to 128 and 127 just avoid."""
-        code, wide = self._code, self._bytes == 64
-        if self._signed and wide:
-            codes, activations = abs(codes), select(codes < 0, -activations, activations)
-        elif self._signed:
-            codes, activations = abs(codes), code.call("llvm.x86.avx2.psign.b", I8, 32, [activations, codes])
-        first, second = (
-            ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if wide else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-        )
-        pairs = code.call(f"llvm.x86.{first}", I16, self._bytes // 2, [codes, activations])
-        return code.call(f"llvm.x86.{second}", I32, self._bytes // 4, [pairs, pairs.like(1)])
+    def bias(self, factor: Val) -> Val:
+        """What takes the rounder out of a scaled sum. It is exact, since the rounder has two significant bits."""
+        return factor * -ROUNDER
+
+    def scaled(self, total: Val, factor: Val, bias: Val) -> Val:
+        """A sum times a factor, rounded once either way."""
+        if self._fuses:
+            return total.convert("bitcast", F32).intrinsic("fma", factor, bias)
+        return total.convert("sitofp", F32) * factor
+
+
+class DotSum:
+    """A running sum. AVX2's products come in 16 bits, and are added there for as long as they cannot overflow."""
+
+    def __init__(self, dot: IntegerDot, start: Val) -> None:
+        self._dot, self._total, self._code = dot, start, start.code
+        self._narrow: list[Val] = []  # the 16-bit sum after each of its terms
+
+    def add(self, weights: Val, row: Val) -> None:
+        code, total, kind = self._code, self._total, self._dot.kind
+        if kind == "vnni":
+            self._total = code.call(
+                f"llvm.x86.avx512.vpdpbusd.{8 * row.lanes}", I32, total.lanes, [total, weights, row]
+            )
+        elif kind == "sdot":
+            self._total = code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total.lanes, [total, weights, row])
+        elif kind == "pairs":
+            self._add_pairs(weights, row)
+        else:
+            products = (weights.convert("sext", I16) * row.convert("sext", I16)).convert("sext", I32)
+            for _ in range(2):
+                products = products.shuffle(range(0, products.lanes, 2)) + products.shuffle(range(1, products.lanes, 2))
+            self._total = total + products
+
+    def total(self) -> Val:
+        self._widen()
+        return self._total
+
+    def _add_pairs(self, weights: Val, row: Val) -> None:
+        code, wide = self._code, row.lanes == 64
+        if self._dot.signed and wide:
+            weights, row = abs(weights), select(weights < 0, -row, row)
+        elif self._dot.signed:
+            weights, row = abs(weights), code.call("llvm.x86.avx2.psign.b", I8, row.lanes, [row, weights])
+        name = "avx512.pmaddubs.w.512" if wide else "avx2.pmadd.ub.sw"
+        pairs = code.call(f"llvm.x86.{name}", I16, row.lanes // 2, [weights, row])
+        self._narrow.append(self._narrow[-1] + pairs if self._narrow else pairs)
+        if (len(self._narrow) + 1) * 2 * self._dot.largest * LARGEST_CODE > _MOST_IN_16_BITS:
+            self._widen()
+
+    def _widen(self) -> None:
+        if self._narrow:
+            pairs, self._narrow = self._narrow[-1], []
+            name = "avx512.pmaddw.d.512" if pairs.lanes == 32 else "avx2.pmadd.wd"
+            self._total = self._total + self._code.call(
+                f"llvm.x86.{name}", I32, pairs.lanes // 2, [pairs, pairs.like(1)]
+            )

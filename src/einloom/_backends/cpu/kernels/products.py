@@ -9,18 +9,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.blocking import (
     STREAMED_ROWS,
     STREAMS,
     STRIP_LANES,
     Blocking,
-    in_integers,
     in_pairs,
     packs_left,
     plan_blocking,
 )
+from einloom._backends.cpu.kernels.blocks import QuantisedMatrix
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import (
     Condition,
@@ -28,14 +27,15 @@ from einloom._backends.cpu.kernels.code import (
     Val,
     Variable,
     dot,
-    fitting,
     is_static,
     larger,
     product,
     select,
     smaller,
 )
+from einloom._backends.cpu.kernels.dequantising import SMALLEST_GROUP
 from einloom._backends.cpu.kernels.elements import Pointer
+from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
 from einloom._backends.cpu.kernels.packing import (
     copy_words,
     pack_lines,
@@ -45,16 +45,13 @@ from einloom._backends.cpu.kernels.packing import (
     widen_panel,
 )
 from einloom._backends.cpu.kernels.pairs import rows_per_word
-from einloom._backends.cpu.kernels.quantised_products import ACTIVATION_BYTES, Activations, QuantisedProduct
-from einloom._backends.cpu.kernels.quantised_weights import QuantisedWeights
-from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
+from einloom._backends.cpu.kernels.terms import cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix, Prefetch, Tile
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import ProductKernel
-from einloom._compiler.lowering.terms import Ref, Size
+from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div
-from einloom._storage.block_formats import BLOCK, WORD_BYTES
-from einloom._storage.dtypes import BFLOAT16, FLOAT32, INT32
+from einloom._storage.dtypes import BFLOAT16, INT32
 
 _LOOK_AHEAD_BYTES = 1024
 _SHORT_TILE = 4
@@ -65,9 +62,6 @@ def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
     depths = [size(factors.k) for factors in kernel.products]
     blocking = plan_blocking(kernel, target, m, n, [*depths])
     parts = [part for depth in blocking.depths for part in blocking.scratch_parts(depth)]
-    for depth, factors in zip(depths, kernel.products):
-        if in_integers(factors):
-            parts.append(blocking.rows * depth // BLOCK * ACTIVATION_BYTES // FLOAT32.itemsize)
     multiplying = sum(depths) * (m + 6) / (2 * target.lanes(kernel.dtype))
     finishing = m * cycles_per_element(kernel.body)
     cost = int(entries * n * (multiplying + finishing))
@@ -78,18 +72,15 @@ def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
 def generate(code: KernelCode, kernel: ProductKernel) -> None:
     m, n, batch = code.size(kernel.m), code.size(kernel.n), code.sizes(kernel.batch)
     blocking = plan_blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
-    quantised: dict[tuple[Ref, Size, str], Activations] = {}  # products of the same rows share them
-    products = [_ProductWriter(code, kernel, blocking, number, quantised) for number in range(len(kernel.products))]
+    products = [_ProductWriter(code, kernel, blocking, number) for number in range(len(kernel.products))]
     streamed: Condition = m <= STREAMED_ROWS if all(p.packed_across for p in products) else False
     grid = [*batch, blocking.row_blocks, blocking.panels * blocking.slices]
     for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
         top = row_block * blocking.rows
         height = m if is_static(blocking.row_blocks, 1) else smaller(m - top, blocking.rows)
-        for (ref, _, _), activations in quantised.items():
-            activations.fill(_matrix(code, ref, entry).at(top), height)
         for panel, panels, first, rows in _pieces(code, blocking, start, stop, height, streamed):
             left = panel * blocking.width
-            block = _Block(entry, top + first, rows, panel, panels, left, smaller(panels * blocking.width, n - left))
+            block = Patch(entry, top + first, rows, panel, panels, left, smaller(panels * blocking.width, n - left))
             _compute_block(code, kernel, blocking, products, block, streamed)
 
 
@@ -112,22 +103,12 @@ def _pieces(
         yield (panel, panels, 0, height) if is_static(slices, 1) else (panel, panels, top, bottom - top)
 
 
-class _Block(NamedTuple):
-    entry: list[Index]
-    top: Index
-    height: Index
-    panel: Index
-    panels: Index
-    left: Index
-    columns: Index
-
-
 def _compute_block(
     code: KernelCode,
     kernel: ProductKernel,
     blocking: Blocking,
     products: list[_ProductWriter],
-    block: _Block,
+    block: Patch,
     streamed: Condition,
 ) -> None:
     rounds = select(streamed, 1, blocking.depth_blocks)
@@ -137,7 +118,7 @@ def _compute_block(
                 item.pack_block(block, depth_block)
         for row, rows in code.blocks(0, block.height, select(streamed, STREAMED_ROWS, blocking.tile_rows)):
             results = [item.results.at(select(rounds > 1, row, 0)) for item in products]
-            _prefetch_epilogue(code, kernel, block, row, rows)
+            prefetch_epilogue(code, kernel, block, row, rows)
             for streaming in code.branches(streamed):
                 for item, result in zip(products, results):
                     if streaming:
@@ -145,34 +126,7 @@ def _compute_block(
                     else:
                         item.sweep(block, depth_block, row, rows, result)
             for _ in code.when(depth_block + 1 >= rounds):
-                _epilogue(code, kernel, block, row, rows, results)
-
-
-def _epilogue(
-    code: KernelCode, kernel: ProductKernel, block: _Block, first: Index, rows: Index, results: list[Matrix]
-) -> None:
-    lanes = code.target.lanes(kernel.dtype)
-    widths = fitting([lanes, 4, 1] if lanes > 4 else [lanes, 1], code.size(kernel.n))
-    for row in code.range(0, rows):
-        for column, width in code.spans(block.columns, widths):
-            position = [*block.entry, block.top + first + row, block.left + column]
-            sums = [result.at(row, column).start.load(width) for result in results]
-            supplied = {term: sums[number] for term, number in kernel.body.products().items()}
-            Evaluation(code, kernel.body, position, len(position) - 1, width, supplied.get).store(kernel.body.stores)
-
-
-def _prefetch_epilogue(code: KernelCode, kernel: ProductKernel, block: _Block, first: Index, rows: Index) -> None:
-    for ref in [*kernel.body.loads(), *(store.target for store in kernel.body.stores)]:
-        if ref.strides[-1] == 1 and ref.strides[-2] != 0:
-            matrix = _matrix(code, ref, block.entry).at(block.top + first, block.left)
-            for row in code.range(0, rows):
-                for column in code.range(0, block.columns, CACHE_LINE // ref.dtype.itemsize):
-                    matrix.at(row, column).start.prefetch(level=2)
-
-
-def _matrix(code: KernelCode, ref: Ref, entry: list[Index]) -> Matrix:
-    *batch, down, across = code.sizes(ref.strides)
-    return Matrix(code.pointer(ref).at(dot(entry, batch)), down, across)
+                finish(code, kernel, block, row, rows, results)
 
 
 class _ProductWriter:
@@ -184,7 +138,6 @@ class _ProductWriter:
         kernel: ProductKernel,
         blocking: Blocking,
         number: int,
-        quantised: dict[tuple[Ref, Size, str], Activations],
     ) -> None:
         self._code, self._blocking, self._width = code, blocking, blocking.width
         self._left, self._right, k, _ = kernel.products[number]
@@ -196,14 +149,9 @@ class _ProductWriter:
         self.packed_across = self._right.panel_axis == len(self._right.strides) - 1
         self._ready = self.packed_across and self._right.dtype == self._block.dtype
         self._packs_left = packs_left(kernel, kernel.products[number], code.target)
-        self._integers: QuantisedProduct | None = None
-        if self._right.format and self.packed_across:
-            if (key := (self._left, k, self._right.format)) not in quantised:
-                quantised[key] = Activations(code, blocking, self._k, self._right.format)
-            self._integers = QuantisedProduct(code, QuantisedWeights(code, self._right), quantised[key])
 
-    def _matrix(self, ref: Ref, block: _Block) -> Matrix:
-        return _matrix(self._code, ref, block.entry)
+    def _matrix(self, ref: Ref, block: Patch) -> Matrix:
+        return matrix_of(self._code, ref, block.entry)
 
     def _depth_range(self, depth_block: Index) -> tuple[Index, Index]:
         """Where a block of the depth starts, and how deep it is."""
@@ -212,13 +160,13 @@ class _ProductWriter:
             return depth_block * depth, depth
         return depth_block * depth, smaller(larger(k - depth_block * depth, 0), depth)
 
-    def pack_block(self, block: _Block, depth_block: Index) -> None:
+    def pack_block(self, block: Patch, depth_block: Index) -> None:
         code, width, right = self._code, self._width, self._matrix(self._right, block)
         (start, depth), size = self._depth_range(depth_block), self._depth * width
         if self._ready:
             return
-        if self._right.format:
-            self._dequantise_block(block, start, depth, right.row_stride)
+        if self._right.blocks:
+            self._dequantise_block(block, start, depth)
             return
         if self._right.panel_axis is None:
             pack_matrix(code, self._block, width, right.at(start, block.left), depth, block.columns, size)
@@ -251,25 +199,21 @@ class _ProductWriter:
             pack_lines(code, square._replace(dtype=INT32), width // 2, pairs, width, 1)
             pack_rows(code, target.at(first * width), width, 0, Matrix(square, width, 1), count, width)
 
-    def _dequantise_block(self, block: _Block, start: Index, depth: Index, panel_stride: Index) -> None:
+    def _dequantise_block(self, block: Patch, start: Index, depth: Index) -> None:
         """For the transposed product, in which the depth runs along the weight's outputs."""
-        code, width, weights = self._code, self._width, QuantisedWeights(self._code, self._right)
-        for column in code.range(0, block.panels * width, WORD_BYTES):
+        code, width, weights = self._code, self._width, QuantisedMatrix(self._code, self._right)
+        *batch, down, _ = code.sizes(self._right.strides)
+        count, corner = min(width, SMALLEST_GROUP), dot(block.entry, batch) + start * down
+        for column in code.range(0, block.panels * width, count):
             target = self._block.at(column // width * (self._depth * width) + column % width)
-            source = (block.left + smaller(column, block.columns - WORD_BYTES)) * width
+            source = block.left + smaller(column, block.columns - count)
             for k in code.range(0, depth):
-                position = (start + k) // width * panel_stride + source + (start + k) % width
-                target.at(k * width).store(weights.values(position, WORD_BYTES))
+                stored = weights.block_at(corner + k * down + source)
+                target.at(k * width).store(stored.weights(source % weights.format.block, count))
 
-    def sweep(self, block: _Block, depth_block: Index, row: Index, rows: Index, result: Matrix) -> None:
+    def sweep(self, block: Patch, depth_block: Index, row: Index, rows: Index, result: Matrix) -> None:
         """One strip of rows times the whole block."""
         start, depth = self._depth_range(depth_block)
-        if self._integers is not None:
-            stride, tile = self._code.size(self._right.strides[-1]), self._blocking.tile_rows
-            for panel in self._code.range(0, block.panels):
-                positions, target = [(block.panel + panel) * stride], result.at(0, panel * self._width)
-                self._integers.multiply(row, rows, positions, (start, depth), target, tile, streaming=False)
-            return
         left = self._matrix(self._left, block).at(block.top + row, start)
         if self._packs_left:
             left = self._pack_strip(left, rows, depth)
@@ -283,7 +227,7 @@ class _ProductWriter:
             ahead = self._next_block(block, depth_block, row, panel)
             self._multiply(left, tile, rows, sources, depth, result.at(0, panel * self._width), depth_block, ahead)
 
-    def _next_block(self, block: _Block, depth_block: Index, row: Index, panel: Index) -> Prefetch | None:
+    def _next_block(self, block: Patch, depth_block: Index, row: Index, panel: Index) -> Prefetch | None:
         """While the strips sweep a panel, they take turns to fetch the one that will be in its place."""
         if not self.packed_across:
             return None
@@ -330,20 +274,20 @@ class _ProductWriter:
                     copy_words(sources, first, min(tile - first, 4), self._strip.at(k * STRIP_LANES), first)
         return Matrix(self._strip, rows_per_word(self._strip.dtype), STRIP_LANES)
 
-    def stream(self, block: _Block, result: Matrix) -> None:
+    def stream(self, block: Patch, result: Matrix) -> None:
         """All the rows, which are few, times the block as it is stored."""
         code, m = self._code, self._m
         vectors = code.target.tile_vectors
         for single in code.branches(m <= 1):
             if single:
                 # One sequential stream is read fastest. More are only for enough chains of multiply-adds.
-                self._stream(block, result, 1, STREAMS if vectors < 4 and not self._integers else 1)
+                self._stream(block, result, 1, STREAMS if vectors < 4 else 1)
                 continue
             tall = code.target.tile_rows
             for short in code.branches(ceil_div(m, _SHORT_TILE) * _SHORT_TILE < ceil_div(m, tall) * tall):
                 self._stream(block, result, _SHORT_TILE if short else tall, 1)
 
-    def _stream(self, block: _Block, result: Matrix, tile: int, streams: int) -> None:
+    def _stream(self, block: Patch, result: Matrix, tile: int, streams: int) -> None:
         code, left, right = self._code, self._matrix(self._left, block), self._matrix(self._right, block)
         for panel in code.range(0, block.panels, streams):
             for depth_block in code.range(0, self._blocking.depth_blocks):
@@ -352,10 +296,6 @@ class _ProductWriter:
                 sources = [right.at(start, number).start for number in numbers]
                 for row, rows in code.blocks(0, self._m, tile) if tile > 1 else [(0, self._m)]:
                     target = result.at(row, panel * self._width)
-                    if self._integers is not None:
-                        positions = [number * right.column_stride for number in numbers]
-                        self._integers.multiply(row, rows, positions, (start, depth), target, tile, streaming=True)
-                        continue
                     ahead = self._look_ahead(sources, depth, tile, row)
                     strip = left.at(row, start)
                     if self._in_pairs and self._packs_left:

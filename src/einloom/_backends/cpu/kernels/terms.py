@@ -9,7 +9,6 @@ from einloom._backends.cpu.kernels.code import BITS, I64, Index, Val, dot, is_st
 from einloom._backends.cpu.kernels.elements import IN_MEMORY, Pointer, convert, decode, encode_exact, rounded
 from einloom._backends.cpu.kernels.functions import FUNCTIONS
 from einloom._backends.cpu.kernels.pairs import among_pairs
-from einloom._backends.cpu.kernels.quantised_weights import QuantisedWeights
 from einloom._compiler.lowering.terms import (
     Applied,
     Body,
@@ -32,8 +31,7 @@ _COSTLY |= dict.fromkeys(["sin", "cos", "power", "floor_divide", "remainder"], 2
 
 
 def cycles_per_element(body: Body) -> float:
-    dequantised = sum(isinstance(term, Lookup) and term.table.format is not None for term in body.terms)
-    return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores) + 8 * dequantised
+    return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores)
 
 
 def _reads_pairs(ref: Ref, indexed: Indexed) -> bool:
@@ -123,10 +121,6 @@ class Evaluation:
 
     def _look_up(self, term: Lookup) -> Val:
         code, table, indexed = self._code, term.table, term.indexed
-        if table.format:
-            weights = QuantisedWeights(code, table)
-            positions = (self._indexed_position(table, indexed, lane) for lane in range(self._lanes))
-            return code.vector([weights.values(position, 1) for position in positions])
         places = self._indexed(table, indexed)
         if len(places) == 1:
             pointer, stride = places[0]

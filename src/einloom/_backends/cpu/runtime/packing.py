@@ -11,40 +11,46 @@ from einloom._backends.cpu.runtime.step_table import StepTable
 from einloom._backends.cpu.runtime.workspace import Workspace
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.access import Buffer
-from einloom._compiler.lowering.kernels import PackKernel
+from einloom._compiler.lowering.kernels import InterleaveKernel, PackKernel
 from einloom._compiler.lowering.memory import Homes
 from einloom._compiler.lowering.plan import StepPlan
 from einloom._compiler.lowering.steps import Step
+from einloom._compiler.lowering.terms import Argument
 from einloom._storage.allocation import ALIGNMENT
-from einloom._storage.block_formats import interleave
+from einloom._storage.block_panels import BlockPanels
 from einloom._storage.dtypes import DType
-from einloom._storage.layouts import Panels
+from einloom._storage.layouts import Layout, Panels
 from einloom._storage.storage import HostBytes, Storage
 
 
-def _packer(dtype: DType, layout: Panels, target: Target, pool: Pool) -> StepTable:
-    source, packed = Buffer(dtype, layout.outputs * layout.depth), Buffer(dtype, math.prod(layout.shape))
-    step = Step(PackKernel(dtype, layout), [source, packed], {source}, [packed])
+def _packer(dtype: DType, layout: Layout, target: Target, pool: Pool) -> StepTable:
+    packed = Buffer(dtype, math.prod(layout.shape))
+    if isinstance(layout, BlockPanels):
+        source = Buffer(dtype, math.prod(layout._replace(width=1).shape))
+        kernel = InterleaveKernel(layout.encoding.format, outputs=Argument(2), blocks=Argument(3))
+        step = Step(kernel, [source, packed, layout.outputs, layout.shape[1]], {source}, [packed])
+    else:
+        source = Buffer(dtype, layout.outputs * layout.depth)
+        step = Step(PackKernel(dtype, layout), [source, packed], {source}, [packed])
     return StepTable(StepPlan([step], [source], [packed], Homes(), {}, []), target, pool)
 
 
-def repack(weights: Sequence[tuple[Storage, Panels]], target: Target, pool: Pool) -> None:
+def repack(weights: Sequence[tuple[Storage, Layout]], target: Target, pool: Pool) -> None:
     """Each original is released as soon as it is copied."""
     sizes = [math.prod(layout.shape) * storage.backing().itemsize for storage, layout in weights]
     memory = memory_for_packing(sum(sizes) + ALIGNMENT * len(sizes))
-    packers: dict[tuple[DType, Panels], StepTable] = {}
+    packers: dict[tuple[DType, Layout], StepTable] = {}
     for (storage, layout), size in zip(weights, sizes):
         source = storage.host_bytes()
-        if source.layout is not None and source.layout.width > 1:  # passed twice, or another thread was quicker
+        if source.layout == layout or isinstance(source.layout, Panels):  # passed twice, or another thread was quicker
             continue
+        if source.layout is not None:
+            source = HostBytes(source.layout.rows(source.array))
         dtype = source.array.dtype
         packed = HostBytes(memory.take(size, pool.threads).view(dtype).reshape(layout.shape), layout)
-        if layout.format:
-            interleave(source.array, packed.array, layout.width)
-        else:
-            if (dtype, layout) not in packers:
-                packers[dtype, layout] = _packer(dtype, layout, target, pool)
-            _run(packers[dtype, layout], source, packed)
+        if (dtype, layout) not in packers:
+            packers[dtype, layout] = _packer(dtype, layout, target, pool)
+        _run(packers[dtype, layout], source, packed)
         storage.repack(packed)
 
 

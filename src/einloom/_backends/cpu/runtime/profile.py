@@ -9,7 +9,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from einloom._backends.cpu.runtime.program import CpuCall
-from einloom._compiler.lowering.kernels import AttentionKernel, LoopKernel, MergeKernel, ProductKernel
+from einloom._compiler.lowering.kernels import (
+    AttentionKernel,
+    DequantiseKernel,
+    LoopKernel,
+    MergeKernel,
+    ProductKernel,
+    RoundingKernel,
+)
 from einloom._compiler.lowering.memory import in_order
 from einloom._compiler.lowering.steps import Step
 from einloom._compiler.lowering.terms import (
@@ -22,7 +29,7 @@ from einloom._compiler.lowering.terms import (
     Size,
 )
 from einloom._ir.extents import Binding, evaluate
-from einloom._storage.block_formats import BLOCK, block_bytes
+from einloom._storage.dtypes import FLOAT32
 
 _ROUNDS = 5
 
@@ -71,6 +78,10 @@ class _Counter:
             shape = work.kept + work.reduced
             label = f"loop {self._show(shape)} {_operations(work.body) or 'copy'}"
             return Measured(label, seconds, 0, self._body_bytes(work.body, shape))
+        if isinstance(work, RoundingKernel | DequantiseKernel):
+            shape = (*work.rows, work.depth)
+            label = "rounding" if isinstance(work, RoundingKernel) else "dequantising"
+            return Measured(f"{label} {self._show(shape)}", seconds, 0, FLOAT32.itemsize * self._count(shape))
         if isinstance(work, MergeKernel):
             return Measured("merging attention's parts", seconds, 0, 0)
         return Measured(getattr(work, "operation", type(work).__name__), seconds, 0, 0)
@@ -80,7 +91,8 @@ class _Counter:
         nbytes, texts = self._body_bytes(kernel.body, shape), []
         for left, right, k, _ in kernel.products:
             nbytes += self._bytes(left, (*shape[:-1], k)) + self._bytes(right, (*kernel.batch, k, kernel.n))
-            texts.append(f"{self._show((*shape[:-1], k))} @ {self._show((k, kernel.n))} {right.format or right.dtype}")
+            held_as = right.blocks.format if right.blocks else right.dtype
+            texts.append(f"{self._show((*shape[:-1], k))} @ {self._show((k, kernel.n))} {held_as}")
         flops = 2 * self._count(shape) * sum(self._count([factors.k]) for factors in kernel.products)
         repeated = f"{len(texts)} × " if len(texts) > 1 == len(set(texts)) else ""
         label = f"product {repeated}{', '.join(dict.fromkeys(texts))} {_operations(kernel.body)}"
@@ -102,7 +114,7 @@ class _Counter:
         return sum(self._bytes(ref, shape) for ref in (*refs, *(store.target for store in body.stores)))
 
     def _bytes(self, ref: Ref, shape: Sequence[Size]) -> float:
-        each = block_bytes(ref.format) / BLOCK if ref.format else ref.dtype.itemsize
+        each = ref.blocks.format.bits_per_weight / 8 if ref.blocks else ref.dtype.itemsize
         return each * self._count([size for size, stride in zip(shape, ref.strides) if stride != 0])
 
     def _count(self, sizes: Sequence[Size]) -> int:

@@ -6,21 +6,26 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from einloom._backends.cpu.runtime.packing import repack
-from einloom._backends.cpu.runtime.pool import pool_of
+from einloom._backends.cpu.runtime.pool import Pool, pool_of
 from einloom._backends.cpu.runtime.step_table import Sizing, StepTable
 from einloom._backends.cpu.runtime.workspace import Workspace
-from einloom._backends.cpu.target import host_target
+from einloom._backends.cpu.target import Target, host_target
 from einloom._compiler import pipeline
+from einloom._compiler.lowering.access import Buffer
+from einloom._compiler.lowering.plan import Fused
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType, bind_type
 from einloom._ir.value import Value, types_of
 from einloom._storage.allocation import allocate
+from einloom._storage.block_panels import BlockPanels
 from einloom._storage.dtypes import Array
-from einloom._storage.layouts import Panels
+from einloom._storage.encoding import Encoding
+from einloom._storage.layouts import Layout, Panels
 from einloom._storage.storage import HostBytes, Source, Storage, contiguous_copy
 
-Layouts: TypeAlias = tuple[Panels | None, ...]
+Layouts: TypeAlias = tuple[Layout | None, ...]
+_Encodings: TypeAlias = tuple[Encoding | None, ...]
 
 
 class _Variant:
@@ -52,32 +57,68 @@ class CpuCall:
 
 
 class CpuProgram:
+    """It is fused for the encodings that its arguments really have, which a shard's part or a spec need not share."""
+
     def __init__(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], threads: int) -> None:
         self._target, self._pool = host_target(), pool_of(threads)
-        self._fused = pipeline.fuse(pipeline.optimise(graph), self._target.panel_width)
+        self._graph, self._output_types = pipeline.optimise(graph), types_of(graph.outputs)
         self._symbols, self._donated = symbols, donated
-        self._output_types = types_of(graph.outputs)
+        self._fusions: dict[_Encodings, _Fusion] = {}
+
+    def _fusion(self, encodings: _Encodings) -> _Fusion:
+        if (fusion := self._fusions.get(encodings)) is None:
+            fused = pipeline.fuse(self._graph, self._target.panel_width, encodings)
+            donated = [position for position in self._donated if encodings[position] is None]
+            fusion = _Fusion(fused, self._output_types, self._symbols, donated, self._target, self._pool)
+            self._fusions[encodings] = fusion
+        return fusion
+
+    def arena_bytes(self, extents: tuple[int, ...]) -> int:
+        return self._fusion(tuple(value.type.encoding for value in self._graph.inputs)).arena_bytes(extents)
+
+    def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> CpuCall:
+        encodings = tuple([source.encoding if isinstance(source, Storage) else None for source in arguments])
+        return self._fusion(encodings).prepare(arguments, extents)
+
+
+class _Fusion:
+    """The program for one encoding of each argument."""
+
+    def __init__(
+        self,
+        fused: Fused,
+        output_types: list[TensorType],
+        symbols: Sequence[Symbol],
+        donated: Sequence[int],
+        target: Target,
+        pool: Pool,
+    ) -> None:
+        self._fused, self._output_types, self._symbols, self._donated = fused, output_types, symbols, donated
+        self._target, self._pool = target, pool
         self._constants = [buffer.constant.stored() for buffer in self._fused.constants if buffer.constant]
-        self._choices: dict[tuple[Panels | bool, ...], tuple[Layouts, _Variant | None]] = {}
+        self._choices: dict[tuple[Layout | bool, ...], tuple[Layouts, _Variant | None]] = {}
         self._variants: dict[Layouts, _Variant] = {}
         self._bound_types: tuple[Sizing | None, list[TensorType]] = None, []
 
     def _variant(self, layouts: Layouts) -> _Variant:
         if layouts not in self._variants:
-            plan = pipeline.plan(self._fused, layouts, self._donated)
+            in_panels = [layout if isinstance(layout, Panels) else None for layout in layouts]
+            plan = pipeline.plan(self._fused, in_panels, self._donated)
             table = StepTable(plan, self._target, self._pool, self._symbols)
             self._variants[layouts] = _Variant(self._fused.graph, table)
         return self._variants[layouts]
 
-    def _layouts(self, states: Sequence[Panels | bool]) -> Layouts:
+    def _layouts(self, states: Sequence[Layout | bool]) -> Layouts:
         """A state is the layout that an argument has, or else whether it may be given one."""
-        layouts = [
-            self._fused.layouts.choose(buffer, None if isinstance(state, bool) else state, state is True)
-            for buffer, state in zip(self._fused.inputs, states)
-        ]
+        layouts = list(map(self._layout, self._fused.inputs, states))
         for position in self._donated:
             layouts[position] = None
         return tuple(layouts)
+
+    def _layout(self, buffer: Buffer, state: Layout | bool) -> Layout | None:
+        if isinstance(state, BlockPanels):
+            return state._replace(width=self._target.block_panel_width) if buffer.blocks else None
+        return self._fused.layouts.choose(buffer, None if isinstance(state, bool) else state, state is True)
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         """This compiles the variant that borrowed arrays get."""
@@ -86,7 +127,7 @@ class CpuProgram:
         variant = self._variant(self._layouts([*of_arguments, *of_constants]))
         return variant.table.sizing(extents).arena_bytes
 
-    def _gather(self, sources: Sequence[Source]) -> tuple[list[HostBytes], tuple[Panels | bool, ...]]:
+    def _gather(self, sources: Sequence[Source]) -> tuple[list[HostBytes], tuple[Layout | bool, ...]]:
         held = [source.host_bytes() if isinstance(source, Storage) else _borrow(source) for source in sources]
         return held, tuple([data.state for data in held])
 

@@ -1,0 +1,68 @@
+"""Kernels that go over a quantised weight without multiplying: packing it into panels, and reading rows as floats."""
+
+from __future__ import annotations
+
+import math
+import operator
+from functools import reduce
+
+from einloom._backends.cpu.kernels.blocks import QuantisedMatrix
+from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
+from einloom._backends.cpu.kernels.code import I64, Val, dot, larger, smaller
+from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.kernels import DequantiseKernel, InterleaveKernel
+from einloom._compiler.lowering.terms import Argument, Ref
+from einloom._integers import ceil_div
+from einloom._storage.block_panels import cells_of
+from einloom._storage.block_table import WORD_BYTES
+from einloom._storage.dtypes import BYTE
+
+SMALLEST_GROUP = 16
+
+
+def demand(kernel: DequantiseKernel, _: Target, size: Resolve) -> Demand:
+    rows = math.prod(map(size, kernel.rows))
+    return Demand(rows, rows * kernel.depth * 2)
+
+
+def generate(code: KernelCode, kernel: DequantiseKernel) -> None:
+    weights, indexed = QuantisedMatrix(code, kernel.source), kernel.indexed
+    block = weights.format.block
+    for position in code.own_units(code.sizes(kernel.rows)):
+        start = dot(position, code.sizes(kernel.source.strides))
+        if indexed is not None:
+            index = code.pointer(indexed.indices).at(dot(position, code.sizes(indexed.indices.strides))).load()
+            clamped = larger(smaller(index.convert("sext", I64), code.size(indexed.extent) - 1), 0)
+            start = start + clamped * code.size(indexed.stride)
+        target = code.pointer(kernel.target).at(dot(position, code.sizes(kernel.target.strides)))
+        for first in code.range(0, kernel.depth, block):
+            stored = weights.block_at(start + first)
+            for within in code.range(0, block, SMALLEST_GROUP):
+                target.at(first + within).store(stored.weights(within, SMALLEST_GROUP))
+
+
+def interleaving_demand(kernel: InterleaveKernel, target: Target, size: Resolve) -> Demand:
+    outputs = size(kernel.outputs)
+    return Demand(ceil_div(outputs, target.block_panel_width), outputs * size(kernel.blocks) * kernel.format.bytes)
+
+
+def generate_interleaving(code: KernelCode, kernel: InterleaveKernel) -> None:
+    """Spare lanes repeat the last output."""
+    format_, width = kernel.format, code.target.block_panel_width
+    outputs, blocks = code.size(kernel.outputs), code.size(kernel.blocks)
+    rows, panels = [code.pointer(Ref(Argument(number), 0, BYTE, ())) for number in range(2)]
+    for (panel,) in code.own_units([ceil_div(outputs, width)]):
+        for block, lane in code.grid([blocks, width]):
+            source = rows.at((smaller(panel * width + lane, outputs - 1) * blocks + block) * format_.bytes)
+            target = panels.at((panel * blocks + block) * (width * format_.bytes))
+            for start, stop, size, transposed in cells_of(format_).values():
+                for byte in range(start, stop, size):
+                    cell = code.load(source.at(byte).address, f"i{8 * size}")
+                    target.at(byte * width + lane * size).store_bits(_transposed(cell) if transposed else cell)
+
+
+def _transposed(word: Val) -> Val:
+    """Bit `i` moves to bit `i // 4` of byte `i % 4`. The multiplication puts each bit of a nibble into its own byte."""
+    nibbles = [word.shift_in_zeros(WORD_BYTES * number) & 15 for number in range(8)]
+    spread: Val = reduce(operator.or_, [(nibble * 0x204081 & 0x01010101) << i for i, nibble in enumerate(nibbles)])
+    return spread

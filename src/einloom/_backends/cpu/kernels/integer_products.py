@@ -1,0 +1,198 @@
+"""Products of rounded rows with quantised weights, with a fused epilogue.
+
+One row streams each panel as it is stored. More rows share the work of decoding it: a piece of the panel is unpacked
+into the L1 cache, and strips of rows sweep it. With many, the neighbouring panels take their turn at each piece of
+the depth, so that the rows stay in L2.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from einloom._backends.cpu.kernels.blocking import STREAMED_ROWS, block_size
+from einloom._backends.cpu.kernels.blocks import QuantisedMatrix
+from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
+from einloom._backends.cpu.kernels.code import Index, dot, larger, product, select, smaller
+from einloom._backends.cpu.kernels.elements import Pointer
+from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
+from einloom._backends.cpu.kernels.integer_tiles import IntegerTile, multiply_tile, stream_row, unpack, unpacked_words
+from einloom._backends.cpu.kernels.rounded_rows import Record
+from einloom._backends.cpu.kernels.terms import cycles_per_element
+from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
+from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.kernels import Factors, ProductKernel
+from einloom._integers import ceil_div
+from einloom._ops.block_rounding import RUN
+from einloom._storage.block_table import BlockFormat
+from einloom._storage.dtypes import FLOAT32
+
+_MOST_ROWS = 288
+_MOST_COLUMNS = 256
+_UNPACKED_WEIGHTS = 16 << 10  # with their terms they take two thirds of a small L1 cache
+
+
+class _Blocking(NamedTuple):
+    """Computed alike from ints, for the demand, and from run-time values, in the kernel."""
+
+    width: int
+    heights: tuple[int, ...]  # of the tiles, the tallest first
+    piece_runs: int  # that are unpacked at once, at most
+    panels: Any
+    rows: Any  # in a patch
+    row_blocks: Any
+    patch_panels: Any
+
+    @property
+    def result_columns(self) -> Any:
+        """One panel more, for a window of the weight that starts inside a panel."""
+        return (self.patch_panels + 1) * self.width
+
+
+def _plan_blocking(target: Target, m: Index, n: Index) -> _Blocking:
+    width = target.block_panel_width
+    # Each sum takes a register for its integers and one for its floats. Without a dot instruction it takes three.
+    heights = (6, 4, 2) if target.registers == 32 and target.integer_dot in ("vnni", "sdot") else (3, 2)
+    rows = block_size(m, blocks=larger(ceil_div(m, _MOST_ROWS), 1), step=heights[0])
+    return _Blocking(
+        width=width,
+        heights=heights,
+        piece_runs=_UNPACKED_WEIGHTS // (width * RUN),
+        panels=ceil_div(n, width),
+        rows=rows,
+        row_blocks=ceil_div(m, rows),
+        patch_panels=_MOST_COLUMNS // width,
+    )
+
+
+def _format_of(factors: Factors) -> BlockFormat:
+    assert factors.right.blocks is not None
+    return factors.right.blocks.format
+
+
+def _scratch_parts(kernel: ProductKernel, blocking: _Blocking) -> list[Any]:
+    """Elements for the unpacked piece, and for each product's results."""
+    words = max(unpacked_words(_format_of(factors)) for factors in kernel.products)
+    return [
+        blocking.piece_runs * blocking.width * words,
+        *[blocking.rows * blocking.result_columns] * len(kernel.products),
+    ]
+
+
+def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
+    m, n, entries = size(kernel.m), size(kernel.n), math.prod(map(size, kernel.batch))
+    blocking, depth = _plan_blocking(target, m, n), sum(size(factors.k) for factors in kernel.products)
+    multiplying = depth * (m + 6) / (4 * target.lanes(FLOAT32))
+    cost = int(entries * n * (multiplying + m * cycles_per_element(kernel.body)))
+    units = entries * blocking.row_blocks * blocking.panels
+    return Demand(units, cost, scratch_bytes(FLOAT32, *_scratch_parts(kernel, blocking)), streams=m <= STREAMED_ROWS)
+
+
+def generate(code: KernelCode, kernel: ProductKernel) -> None:
+    m, n = code.size(kernel.m), code.size(kernel.n)
+    blocking = _plan_blocking(code.target, m, n)
+    unpacked, *results = [code.scratch(FLOAT32, elements) for elements in _scratch_parts(kernel, blocking)]
+    writers = [_Writer(code, blocking, factors, unpacked, own) for factors, own in zip(kernel.products, results)]
+    grid = [*code.sizes(kernel.batch), blocking.row_blocks, blocking.panels]
+    for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
+        top = row_block * blocking.rows
+        height = smaller(m - top, blocking.rows)
+        for panel, panels in code.blocks(
+            start, stop, block_size(stop - start, ceil_div(stop - start, blocking.patch_panels), 1)
+        ):
+            left = panel * blocking.width
+            patch = Patch(entry, top, height, panel, panels, left, smaller(panels * blocking.width, n - left))
+            sums = [writer.multiply(patch, m) for writer in writers]
+            for row in code.range(0, height):
+                prefetch_epilogue(code, kernel, patch, row + 2, 1)
+                finish(code, kernel, patch, row, 1, [own.at(row) for own in sums])
+
+
+class _Window(NamedTuple):
+    """The panels that hold a patch's columns, from the first block that the product reads."""
+
+    start: Pointer
+    panels: Index
+
+
+class _Writer:
+    """One of a kernel's products."""
+
+    def __init__(
+        self, code: KernelCode, blocking: _Blocking, factors: Factors, unpacked: Pointer, results: Pointer
+    ) -> None:
+        self._code, self._blocking, self._factors, self._unpacked = code, blocking, factors, unpacked
+        self._weights, self._format = QuantisedMatrix(code, factors.right), _format_of(factors)
+        self._results = Matrix(results, blocking.result_columns, 1)
+        assert isinstance(factors.k, int)
+        self._blocks, runs_in_block = factors.k // self._format.block, self._format.block // RUN
+        self._pieces = ceil_div(self._blocks * runs_in_block, blocking.piece_runs)
+        self._piece_blocks = ceil_div(self._blocks, self._pieces)
+
+    def multiply(self, patch: Patch, m: Index) -> Matrix:
+        code, width = self._code, self._blocking.width
+        *batch, _, across = code.sizes(self._factors.right.strides)
+        first = self._weights.block_at(dot(patch.entry, batch) + patch.left * across)
+        window = _Window(first.start, ceil_div(first.lane + patch.columns, width))
+        rows = matrix_of(code, self._factors.left, patch.entry).at(patch.top)
+        for single in code.branches(m <= 1):
+            if single:
+                self._stream(window, Record(self._format, rows.start))
+            else:
+                self._sweep(window, rows, patch.height)
+        return self._results.at(0, first.lane)
+
+    def _stream(self, window: _Window, row: Record) -> None:
+        for panel in self._code.range(0, window.panels):
+            result = self._results.at(0, panel * self._blocking.width).start
+            self._code.outline(stream_row, row, self._piece(window, panel, 0), self._blocks, result)
+
+    def _piece(self, window: _Window, panel: Index, piece: Index) -> Pointer:
+        weights = self._weights
+        return window.start.at(panel * weights.panel_bytes + piece * (self._piece_blocks * weights.block_bytes))
+
+    def _sweep(self, window: _Window, rows: Matrix, height: Index) -> None:
+        code, pieces, runs_in_block = self._code, self._pieces, self._format.block // RUN
+        few_rows = height <= STREAMED_ROWS
+
+        def visited(turn: Index) -> tuple[Index, Index]:
+            """The panel and its piece. Few rows read memory in order. The turn after the last is the next patch's."""
+            in_order = few_rows | (turn >= window.panels * pieces)
+            return select(in_order, turn // pieces, turn % window.panels), select(
+                in_order, turn % pieces, turn // window.panels
+            )
+
+        for turn in code.range(0, window.panels * pieces):
+            panel, piece = visited(turn)
+            first_block = piece * self._piece_blocks
+            runs = smaller(self._blocks - first_block, self._piece_blocks) * runs_in_block
+            code.outline(unpack, self._format, self._piece(window, panel, piece), runs, self._unpacked)
+            self._strips(
+                rows._replace(start=Record(self._format, rows.start).later(first_block * runs_in_block).start),
+                height,
+                runs,
+                self._results.at(0, panel * self._blocking.width),
+                accumulate=piece > 0,
+                following=self._piece(window, *visited(turn + 1)),
+            )
+
+    def _strips(
+        self, rows: Matrix, height: Index, runs: Index, results: Matrix, accumulate: Any, following: Pointer
+    ) -> None:
+        """All the rows times the unpacked piece. Each strip fetches its share of the `following` one."""
+        code, heights = self._code, self._blocking.heights
+        strips, piece_runs = ceil_div(height, heights[0]), self._piece_blocks * (self._format.block // RUN)
+        piece_bytes = self._piece_blocks * self._weights.block_bytes
+        fetches = ceil_div(piece_bytes, piece_runs * CACHE_LINE)
+        pace = ceil_div(piece_bytes, strips * (piece_runs * fetches))
+        for strip in code.range(0, strips):
+            top = strip * heights[0]
+            remaining, ahead = height - top, following.at(strip * (piece_runs * fetches) * pace)
+            for size, shorter in zip(heights, (*heights[1:], 0)):
+                fits = (remaining > shorter) & (remaining <= size if size < heights[0] else True)
+                for _ in code.when(fits):
+                    # A spare row repeats the last one.
+                    starts = [rows.at(top + smaller(row, remaining - 1)).start for row in range(size)]
+                    records = tuple(Record(self._format, start) for start in starts)
+                    tile = IntegerTile(records, self._unpacked, runs, results.at(top), accumulate, ahead, pace, fetches)
+                    code.outline(multiply_tile, tile)

@@ -1,0 +1,183 @@
+"""The inner loops of a product in integers: some rounded rows times one panel of a quantised weight.
+
+Each group of weights is multiplied in integers, and then added to a float32 sum:
+
+    sum += (integer sum * the group's factor) * the row's step
+    sum += the group's addend * the sum of the row's values          if the format has minimums
+
+Every tile adds the groups in this order and from the same numbers, so a row's result is the same in all of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from einloom._backends.cpu.kernels.blocks import Block
+from einloom._backends.cpu.kernels.code import F32, I32, Code, Condition, Index, Val, Variable
+from einloom._backends.cpu.kernels.elements import Pointer
+from einloom._backends.cpu.kernels.functions import fma
+from einloom._backends.cpu.kernels.integer_dots import DotSum, IntegerDot
+from einloom._backends.cpu.kernels.rounded_rows import Record
+from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
+from einloom._compiler.lowering.kernels import CODE_WORDS
+from einloom._integers import ceil_div
+from einloom._ops.block_rounding import RUN
+from einloom._storage.block_table import WORD_BYTES, BlockFormat
+from einloom._storage.dtypes import FLOAT32
+
+_LOOK_AHEAD_BYTES = 2048
+_LEVEL = 2
+
+
+class _StoredRun(NamedTuple):
+    """One run of a vector of outputs, decoded from its block as it is needed."""
+
+    dot: IntegerDot
+    block: Block
+    number: Index  # in the block
+
+    def codes(self, word: int) -> Val:
+        return self.dot.prepare(self.block.codes(self.number * RUN + word * WORD_BYTES))
+
+    def terms(self, group: int) -> list[Val]:
+        """The group's factor, that factor's bias, and its addend if the format has them."""
+        format_ = self.block.format
+        in_block = self.number * (RUN // format_.group) + group
+        factor = self.block.factor(in_block)
+        return [factor, self.dot.bias(factor), *([] if format_.minimum is None else [self.block.addend(in_block)])]
+
+
+class _UnpackedRun(NamedTuple):
+    """The same in scratch memory, as vectors one after another: the codes, then each group's terms."""
+
+    format: BlockFormat
+    start: Pointer
+    lanes: int
+
+    def codes(self, word: int) -> Val:
+        return self._vector(word).load(self.lanes).viewed_as("i8")
+
+    def terms(self, group: int) -> list[Val]:
+        return [place.load(self.lanes) for place in self._places(group)]
+
+    def fill(self, source: _StoredRun) -> None:
+        for word in range(CODE_WORDS):
+            self._vector(word).store_bits(source.codes(word))
+        for group in range(RUN // self.format.group):
+            for place, term in zip(self._places(group), source.terms(group)):
+                place.store(term)
+
+    def _places(self, group: int) -> list[Pointer]:
+        count = _term_count(self.format)
+        return [self._vector(CODE_WORDS + group * count + term) for term in range(count)]
+
+    def _vector(self, number: int) -> Pointer:
+        return self.start.at(number * self.lanes)
+
+
+def _term_count(format_: BlockFormat) -> int:
+    return 2 if format_.minimum is None else 3
+
+
+def unpacked_words(format_: BlockFormat) -> int:
+    """For one run of one output."""
+    return CODE_WORDS + RUN // format_.group * _term_count(format_)
+
+
+def _stored_runs(code: Code, format_: BlockFormat, block: Pointer, number: Index) -> list[_StoredRun]:
+    lanes, dot = code.target.lanes(FLOAT32), IntegerDot(code.target, format_)
+    firsts = range(0, code.target.block_panel_width, lanes)
+    return [_StoredRun(dot, Block(format_, block, first, lanes), number) for first in firsts]
+
+
+def _unpacked_runs(code: Code, format_: BlockFormat, unpacked: Pointer, number: Index) -> list[_UnpackedRun]:
+    lanes, width = code.target.lanes(FLOAT32), code.target.block_panel_width
+    starts = [unpacked.at((number * width + first) * unpacked_words(format_)) for first in range(0, width, lanes)]
+    return [_UnpackedRun(format_, start, lanes) for start in starts]
+
+
+def _add_run(
+    rows: Sequence[Record], vectors: Sequence[_StoredRun | _UnpackedRun], sums: Sequence[Sequence[Variable]]
+) -> None:
+    format_, code = rows[0].format, rows[0].start.address.code
+    lanes, dot, words = code.target.lanes(FLOAT32), IntegerDot(code.target, format_), format_.group // WORD_BYTES
+    has_addends = format_.minimum is not None
+    for group in range(RUN // format_.group):
+        starts = [code.constant(dot.start, I32) if has_addends else row.group_word(group) for row in rows]
+        totals = [[DotSum(dot, start.splat(lanes)) for _ in vectors] for start in starts]
+        for word in range(group * words, (group + 1) * words):
+            weights = [vector.codes(word) for vector in vectors]
+            for row, own in zip(rows, totals):
+                codes = row.codes(word, lanes)
+                for total, of_vector in zip(own, weights):
+                    total.add(of_vector, codes)
+        for column, vector in enumerate(vectors):
+            factor, bias, *addend = vector.terms(group)
+            for row, own, running in zip(rows, totals, sums):
+                result = fma(dot.scaled(own[column].total(), factor, bias), row.step(), running[column].get())
+                if has_addends:
+                    result = fma(addend[0], row.group_word(group).convert("bitcast", F32), result)
+                running[column].set(result)
+
+
+def _lines_in_run(code: Code, format_: BlockFormat) -> int:
+    """Of a stored panel."""
+    return ceil_div(code.target.block_panel_width * format_.bytes * RUN, format_.block * CACHE_LINE)
+
+
+def stream_row(code: Code, row: Record, panel: Pointer, blocks: Index, result: Pointer) -> None:
+    """One row times a panel as it is stored. The time goes into reading it, so the prefetches are evenly spread."""
+    format_, lanes, width = row.format, code.target.lanes(FLOAT32), code.target.block_panel_width
+    runs, block_bytes = format_.block // RUN, width * format_.bytes
+    sums = [Variable(code.constant(0, F32, lanes)) for _ in range(0, width, lanes)]
+    for number in code.range(0, blocks):
+        block = panel.at(number * block_bytes)
+        # Unrolled, each shift and place is a constant. Without a dot instruction that would be too much code.
+        for run in range(runs) if code.target.integer_dot else code.range(0, runs):
+            ahead = block.at(block_bytes + _LOOK_AHEAD_BYTES + run * (block_bytes // runs))
+            for line in range(_lines_in_run(code, format_)):
+                ahead.at(line * CACHE_LINE).prefetch(level=_LEVEL)
+            _add_run([row.later(number * runs + run)], _stored_runs(code, format_, block, run), [sums])
+    for column, total in enumerate(sums):
+        result.at(column * lanes).store(total.get())
+
+
+def unpack(code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpacked: Pointer) -> None:
+    """Decode the first runs of a panel once, for many rows."""
+    in_block, block_bytes = format_.block // RUN, code.target.block_panel_width * format_.bytes
+    for run in code.range(0, runs):
+        block = panel.at(run // in_block * block_bytes)
+        stored = _stored_runs(code, format_, block, run % in_block if in_block > 1 else 0)
+        for target, source in zip(_unpacked_runs(code, format_, unpacked, run), stored):
+            target.fill(source)
+
+
+class IntegerTile(NamedTuple):
+    """`result[: len(rows)] (+)= rows @ unpacked`. Meanwhile it fetches from `ahead` on, in steps of `pace` bytes."""
+
+    rows: tuple[Record, ...]
+    unpacked: Pointer
+    runs: Index
+    result: Matrix
+    accumulate: Condition
+    ahead: Pointer
+    pace: Index
+    fetches: int  # in each run
+
+
+def multiply_tile(code: Code, tile: IntegerTile) -> None:
+    format_, lanes = tile.rows[0].format, code.target.lanes(FLOAT32)
+    columns = range(0, code.target.block_panel_width, lanes)
+    places = [[tile.result.at(row, column).start for column in columns] for row in range(len(tile.rows))]
+    sums = [[Variable(code.constant(0, F32, lanes)) for _ in own] for own in places]
+    pairs = [pair for own in zip(places, sums) for pair in zip(*own)]
+    for _ in code.when(tile.accumulate):
+        for place, total in pairs:
+            total.set(place.load(lanes))
+    for run in code.range(0, tile.runs):
+        for fetch in range(tile.fetches):
+            tile.ahead.at((run * tile.fetches + fetch) * tile.pace).prefetch(level=2)
+        _add_run([row.later(run) for row in tile.rows], _unpacked_runs(code, format_, tile.unpacked, run), sums)
+    for place, total in pairs:
+        place.store(total.get())

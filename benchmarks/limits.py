@@ -11,11 +11,12 @@ from benchmarks.harness import seconds
 from einloom._backends.cpu.device import CPU
 from einloom._backends.cpu.kernels.code import F32, I8, I32, I64, PTR, Code, Val, Variable, module_text
 from einloom._backends.cpu.kernels.functions import fma
-from einloom._backends.cpu.kernels.integer_dots import IntegerDot
+from einloom._backends.cpu.kernels.integer_dots import DotSum, IntegerDot
 from einloom._backends.cpu.kernels.pairs import add_products
 from einloom._backends.cpu.runtime.native import Library, compile_object
 from einloom._backends.cpu.target import host_target
 from einloom._storage.allocation import address_of, allocate_region
+from einloom._storage.block_table import FORMATS
 
 _CHAINS, _ROUNDS = 12, 5_000_000
 _STREAMS = 4
@@ -41,11 +42,17 @@ def computing(operations: float, kind: str = "float32") -> float:
         kind = "float32"
 
     def write(code: Code, memory: Val, count: Val) -> None:
-        words, dot = code.load(memory, I32, size // 4), IntegerDot(code, "q8_0")
+        words, dot = code.load(memory, I32, size // 4), IntegerDot(code.target, FORMATS["q8_0"])
+
+        def add_bytes(total: Val) -> Val:
+            running = DotSum(dot, total)
+            running.add(words.viewed_as(I8), words.viewed_as(I8))
+            return running.total()
+
         step = {
             "float32": lambda total: fma(words.viewed_as(F32), words.viewed_as(F32), total),
             "bfloat16": lambda total: add_products(total, words, words),
-            "int8": lambda total: dot.add(total, words.viewed_as(I8), words.viewed_as(I8)),
+            "int8": add_bytes,
         }[kind]
         places = [code.offset(memory, I8, size * (chain + 1)) for chain in range(_CHAINS)]
         totals = [Variable(code.load(place, I32 if kind == "int8" else F32, size // 4)) for place in places]

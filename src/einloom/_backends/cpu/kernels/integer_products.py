@@ -17,7 +17,7 @@ from einloom._backends.cpu.kernels.code import Index, dot, larger, product, sele
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
 from einloom._backends.cpu.kernels.integer_tiles import IntegerTile, multiply_tile, stream_row, unpack, unpacked_words
-from einloom._backends.cpu.kernels.rounded_rows import Record
+from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
 from einloom._backends.cpu.kernels.terms import cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
 from einloom._backends.cpu.target import Target
@@ -32,7 +32,7 @@ _MOST_COLUMNS = 256
 _UNPACKED_WEIGHTS = 16 << 10  # with their terms they take two thirds of a small L1 cache
 
 
-class _Blocking(NamedTuple):
+class _Patching(NamedTuple):
     """Computed alike from ints, for the demand, and from run-time values, in the kernel."""
 
     width: int
@@ -49,12 +49,12 @@ class _Blocking(NamedTuple):
         return (self.patch_panels + 1) * self.width
 
 
-def _plan_blocking(target: Target, m: Index, n: Index) -> _Blocking:
+def _plan_patches(target: Target, m: Index, n: Index) -> _Patching:
     width = target.block_panel_width
     # Each sum takes a register for its integers and one for its floats. Without a dot instruction it takes three.
     heights = (6, 4, 2) if target.registers == 32 and target.integer_dot in ("vnni", "sdot") else (3, 2)
     rows = block_size(m, blocks=larger(ceil_div(m, _MOST_ROWS), 1), step=heights[0])
-    return _Blocking(
+    return _Patching(
         width=width,
         heights=heights,
         piece_runs=_UNPACKED_WEIGHTS // (width * RUN),
@@ -70,38 +70,38 @@ def _format_of(factors: Factors) -> BlockFormat:
     return factors.right.blocks.format
 
 
-def _scratch_parts(kernel: ProductKernel, blocking: _Blocking) -> list[Any]:
+def _scratch_parts(kernel: ProductKernel, patching: _Patching) -> list[Any]:
     """Elements for the unpacked piece, and for each product's results."""
     words = max(unpacked_words(_format_of(factors)) for factors in kernel.products)
     return [
-        blocking.piece_runs * blocking.width * words,
-        *[blocking.rows * blocking.result_columns] * len(kernel.products),
+        patching.piece_runs * patching.width * words,
+        *[patching.rows * patching.result_columns] * len(kernel.products),
     ]
 
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
     m, n, entries = size(kernel.m), size(kernel.n), math.prod(map(size, kernel.batch))
-    blocking, depth = _plan_blocking(target, m, n), sum(size(factors.k) for factors in kernel.products)
+    patching, depth = _plan_patches(target, m, n), sum(size(factors.k) for factors in kernel.products)
     multiplying = depth * (m + 6) / (4 * target.lanes(FLOAT32))
     cost = int(entries * n * (multiplying + m * cycles_per_element(kernel.body)))
-    units = entries * blocking.row_blocks * blocking.panels
-    return Demand(units, cost, scratch_bytes(FLOAT32, *_scratch_parts(kernel, blocking)), streams=m <= STREAMED_ROWS)
+    units = entries * patching.row_blocks * patching.panels
+    return Demand(units, cost, scratch_bytes(FLOAT32, *_scratch_parts(kernel, patching)), streams=m <= STREAMED_ROWS)
 
 
 def generate(code: KernelCode, kernel: ProductKernel) -> None:
     m, n = code.size(kernel.m), code.size(kernel.n)
-    blocking = _plan_blocking(code.target, m, n)
-    unpacked, *results = [code.scratch(FLOAT32, elements) for elements in _scratch_parts(kernel, blocking)]
-    writers = [_Writer(code, blocking, factors, unpacked, own) for factors, own in zip(kernel.products, results)]
-    grid = [*code.sizes(kernel.batch), blocking.row_blocks, blocking.panels]
+    patching = _plan_patches(code.target, m, n)
+    unpacked, *results = [code.scratch(FLOAT32, elements) for elements in _scratch_parts(kernel, patching)]
+    writers = [_Writer(code, patching, factors, unpacked, own) for factors, own in zip(kernel.products, results)]
+    grid = [*code.sizes(kernel.batch), patching.row_blocks, patching.panels]
     for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
-        top = row_block * blocking.rows
-        height = smaller(m - top, blocking.rows)
+        top = row_block * patching.rows
+        height = smaller(m - top, patching.rows)
         for panel, panels in code.blocks(
-            start, stop, block_size(stop - start, ceil_div(stop - start, blocking.patch_panels), 1)
+            start, stop, block_size(stop - start, ceil_div(stop - start, patching.patch_panels), 1)
         ):
-            left = panel * blocking.width
-            patch = Patch(entry, top, height, panel, panels, left, smaller(panels * blocking.width, n - left))
+            left = panel * patching.width
+            patch = Patch(entry, top, height, panel, panels, left, smaller(panels * patching.width, n - left))
             sums = [writer.multiply(patch, m) for writer in writers]
             for row in code.range(0, height):
                 prefetch_epilogue(code, kernel, patch, row + 2, 1)
@@ -119,32 +119,32 @@ class _Writer:
     """One of a kernel's products."""
 
     def __init__(
-        self, code: KernelCode, blocking: _Blocking, factors: Factors, unpacked: Pointer, results: Pointer
+        self, code: KernelCode, patching: _Patching, factors: Factors, unpacked: Pointer, results: Pointer
     ) -> None:
-        self._code, self._blocking, self._factors, self._unpacked = code, blocking, factors, unpacked
+        self._code, self._patching, self._factors, self._unpacked = code, patching, factors, unpacked
         self._weights, self._format = QuantisedMatrix(code, factors.right), _format_of(factors)
-        self._results = Matrix(results, blocking.result_columns, 1)
+        self._results = Matrix(results, patching.result_columns, 1)
         assert isinstance(factors.k, int)
         self._blocks, runs_in_block = factors.k // self._format.block, self._format.block // RUN
-        self._pieces = ceil_div(self._blocks * runs_in_block, blocking.piece_runs)
+        self._pieces = ceil_div(self._blocks * runs_in_block, patching.piece_runs)
         self._piece_blocks = ceil_div(self._blocks, self._pieces)
 
     def multiply(self, patch: Patch, m: Index) -> Matrix:
-        code, width = self._code, self._blocking.width
+        code, width = self._code, self._patching.width
         *batch, _, across = code.sizes(self._factors.right.strides)
         first = self._weights.block_at(dot(patch.entry, batch) + patch.left * across)
         window = _Window(first.start, ceil_div(first.lane + patch.columns, width))
         rows = matrix_of(code, self._factors.left, patch.entry).at(patch.top)
         for single in code.branches(m <= 1):
             if single:
-                self._stream(window, Record(self._format, rows.start))
+                self._stream(window, RoundedRun(self._format, rows.start))
             else:
                 self._sweep(window, rows, patch.height)
         return self._results.at(0, first.lane)
 
-    def _stream(self, window: _Window, row: Record) -> None:
+    def _stream(self, window: _Window, row: RoundedRun) -> None:
         for panel in self._code.range(0, window.panels):
-            result = self._results.at(0, panel * self._blocking.width).start
+            result = self._results.at(0, panel * self._patching.width).start
             self._code.outline(stream_row, row, self._piece(window, panel, 0), self._blocks, result)
 
     def _piece(self, window: _Window, panel: Index, piece: Index) -> Pointer:
@@ -168,10 +168,10 @@ class _Writer:
             runs = smaller(self._blocks - first_block, self._piece_blocks) * runs_in_block
             code.outline(unpack, self._format, self._piece(window, panel, piece), runs, self._unpacked)
             self._strips(
-                rows._replace(start=Record(self._format, rows.start).later(first_block * runs_in_block).start),
+                rows._replace(start=RoundedRun(self._format, rows.start).later(first_block * runs_in_block).start),
                 height,
                 runs,
-                self._results.at(0, panel * self._blocking.width),
+                self._results.at(0, panel * self._patching.width),
                 accumulate=piece > 0,
                 following=self._piece(window, *visited(turn + 1)),
             )
@@ -180,7 +180,7 @@ class _Writer:
         self, rows: Matrix, height: Index, runs: Index, results: Matrix, accumulate: Any, following: Pointer
     ) -> None:
         """All the rows times the unpacked piece. Each strip fetches its share of the `following` one."""
-        code, heights = self._code, self._blocking.heights
+        code, heights = self._code, self._patching.heights
         strips, piece_runs = ceil_div(height, heights[0]), self._piece_blocks * (self._format.block // RUN)
         piece_bytes = self._piece_blocks * self._weights.block_bytes
         fetches = ceil_div(piece_bytes, piece_runs * CACHE_LINE)
@@ -193,6 +193,6 @@ class _Writer:
                 for _ in code.when(fits):
                     # A spare row repeats the last one.
                     starts = [rows.at(top + smaller(row, remaining - 1)).start for row in range(size)]
-                    records = tuple(Record(self._format, start) for start in starts)
+                    records = tuple(RoundedRun(self._format, start) for start in starts)
                     tile = IntegerTile(records, self._unpacked, runs, results.at(top), accumulate, ahead, pace, fetches)
                     code.outline(multiply_tile, tile)

@@ -18,7 +18,7 @@ from einloom._backends.cpu.kernels.code import F32, I32, Code, Condition, Index,
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.functions import fma
 from einloom._backends.cpu.kernels.integer_dots import DotSum, IntegerDot
-from einloom._backends.cpu.kernels.rounded_rows import Record
+from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
 from einloom._compiler.lowering.kernels import CODE_WORDS
 from einloom._integers import ceil_div
@@ -98,7 +98,7 @@ def _unpacked_runs(code: Code, format_: BlockFormat, unpacked: Pointer, number: 
 
 
 def _add_run(
-    rows: Sequence[Record], vectors: Sequence[_StoredRun | _UnpackedRun], sums: Sequence[Sequence[Variable]]
+    rows: Sequence[RoundedRun], vectors: Sequence[_StoredRun | _UnpackedRun], sums: Sequence[Sequence[Variable]]
 ) -> None:
     format_, code = rows[0].format, rows[0].start.address.code
     lanes, dot, words = code.target.lanes(FLOAT32), IntegerDot(code.target, format_), format_.group // WORD_BYTES
@@ -126,7 +126,7 @@ def _lines_in_run(code: Code, format_: BlockFormat) -> int:
     return ceil_div(code.target.block_panel_width * format_.bytes * RUN, format_.block * CACHE_LINE)
 
 
-def stream_row(code: Code, row: Record, panel: Pointer, blocks: Index, result: Pointer) -> None:
+def stream_row(code: Code, row: RoundedRun, panel: Pointer, blocks: Index, result: Pointer) -> None:
     """One row times a panel as it is stored. The time goes into reading it, so the prefetches are evenly spread."""
     format_, lanes, width = row.format, code.target.lanes(FLOAT32), code.target.block_panel_width
     runs, block_bytes = format_.block // RUN, width * format_.bytes
@@ -156,7 +156,7 @@ def unpack(code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpack
 class IntegerTile(NamedTuple):
     """`result[: len(rows)] (+)= rows @ unpacked`. Meanwhile it fetches from `ahead` on, in steps of `pace` bytes."""
 
-    rows: tuple[Record, ...]
+    rows: tuple[RoundedRun, ...]
     unpacked: Pointer
     runs: Index
     result: Matrix

@@ -21,11 +21,11 @@ from einloom._ops.block_rounding import LARGEST_CODE, ROUNDER, RUN, SMALLEST_PEA
 from einloom._storage.block_table import BlockFormat
 
 
-class Record(NamedTuple):
+class RoundedRun(NamedTuple):
     format: BlockFormat
     start: Pointer  # to words
 
-    def later(self, runs: Index) -> Record:
+    def later(self, runs: Index) -> RoundedRun:
         return self._replace(start=self.start.at(runs * record_words(self.format)))
 
     def codes(self, word: int, lanes: int) -> Val:
@@ -51,10 +51,10 @@ def generate(code: KernelCode, kernel: RoundingKernel) -> None:
             code.pointer(ref).at(dot(position, code.sizes(ref.strides))) for ref in (kernel.source, kernel.target)
         ]
         for run in code.range(0, kernel.depth // RUN):
-            _round(source.at(run * RUN * stride).load(RUN, stride), Record(kernel.format, target).later(run))
+            _round(source.at(run * RUN * stride).load(RUN, stride), RoundedRun(kernel.format, target).later(run))
 
 
-def _round(values: Val, record: Record) -> None:
+def _round(values: Val, record: RoundedRun) -> None:
     # Compared as integers, NaN is the largest, and so reaches the result through the step.
     peak = abs(values).bits().fold(larger).convert("bitcast", F32)
     step = peak * (1 / LARGEST_CODE) + (peak - peak)  # NaN also for an infinite peak

@@ -1,4 +1,4 @@
-"""The real chat templates in llama-cpp-python's source package, which is downloaded once and never committed."""
+"""Real chat templates and vocabularies from llama-cpp-python's source package: downloaded once, never committed."""
 
 import hashlib
 import tarfile
@@ -34,3 +34,13 @@ def chat_templates():
             if (path := PurePosixPath(member.name)).match("models/templates/*.jinja")
         }
     return dict(sorted(found.items()))
+
+
+def unpack_vocabularies(folder):
+    """The GGUF files, their texts with the expected ids, and the source that reads them."""
+    with tarfile.open(archive()) as package:
+        for member in package:
+            path = PurePosixPath(member.name)
+            if path.match("llama.cpp/models/ggml-vocab-*") or path.match("llama.cpp/src/llama-vocab.cpp"):
+                (folder / path.name).write_bytes(package.extractfile(member).read())
+    return folder

@@ -1,127 +1,120 @@
-"""A GGUF file's vocabulary and chat template, as the documents of a Hugging Face checkpoint.
+"""A GGUF file's vocabulary and chat templates, as the documents of a Hugging Face checkpoint.
 
-The aim is llama.cpp's token ids, which is why nothing normalises Unicode.
+The aim is llama.cpp's token ids, which is why Unicode is normalised only where llama.cpp does it.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from einloom._formats import file_names
 from einloom._formats.config import Settings
-from einloom._formats.gguf.pretokenizers import PRE_TOKENIZERS
+from einloom._formats.gguf import tokenizer_steps as steps
+from einloom._formats.gguf.tokenizer_steps import Json
+from einloom._formats.gguf.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary, read_vocabulary
 
-Json = dict[str, Any]
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-# A file names one EOS, although chat models end a turn with any of these.
-_ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "</s>")
-_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_LONGEST_MERGED = 256  # characters; finding a piece's merges takes the square of its length
-_SPACE = "▁"
+class _VocabularyKind(NamedTuple):
+    steps: Callable[[Settings, Vocabulary], Json]
+    default_roles: Mapping[str, int]
+
+
+# By tokenizer.ggml.model.
+_KINDS = {
+    "gpt2": _VocabularyKind(steps.bpe_steps, {}),
+    "gemma4": _VocabularyKind(steps.bpe_steps, {}),
+    "llama": _VocabularyKind(steps.sentence_piece_steps, {"unknown": 0, "bos": 1, "eos": 2}),
+    "t5": _VocabularyKind(steps.unigram_steps, {"padding": 0, "eos": 1, "unknown": 2}),
+    "bert": _VocabularyKind(steps.word_piece_steps, {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102}),
+}
+_NAMED_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# Files do not say which tokens swallow the blanks beside them, so llama.cpp goes by the model.
+_PRE_OF_SWALLOWING_MASK = ("jina-v2-de", "jina-v2-es", "jina-v2-code")
+_ARCHITECTURES_OF_SWALLOWING_MASK = ("nomic-bert-moe", "jina-bert-v3")
+_NOT_SWALLOWING_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def tokenizer_documents(metadata: Settings) -> dict[str, Json]:
     kind = metadata.text("tokenizer.ggml.model", "none")
-    metadata.allow_only("tokenizer.ggml.model", "gpt2", "llama", "none", "no_vocab")
-    if kind not in ("gpt2", "llama"):
+    metadata.allow_only("tokenizer.ggml.model", *_KINDS, "none", "no_vocab")
+    if kind not in _KINDS:
         return {}
-    tokens = metadata.texts("tokenizer.ggml.tokens")
-    types = metadata.integers("tokenizer.ggml.token_type") or [_NORMAL] * len(tokens)
-    if not tokens or len(types) != len(tokens):
-        metadata.invalid("tokenizer.ggml.tokens", "a list with an entry for each token_type")
-    defaults = {"unknown": 0, "bos": 1, "eos": 2} if kind == "llama" else {}
-    ids = {
-        role: _token_id(metadata, role, defaults.get(role), len(tokens)) for role in (*_ROLES.values(), "eot", "eom")
-    }
-    named = {role: tokens[number] for role, number in ids.items() if number is not None}
-    vocabulary = {token: number for number, token in enumerate(tokens)}
-    endings = {vocabulary[text] for text in _ENDINGS if text in vocabulary}
-    types = [_CONTROL if number in endings else type_ for number, type_ in enumerate(types)]
-    endings |= {number for role in ("eos", "eot", "eom") if (number := ids[role]) is not None}
-
-    stages = _pieces(metadata, vocabulary, named) if kind == "llama" else _byte_level(metadata, vocabulary)
-    starts = kind == "llama" or PRE_TOKENIZERS[metadata.text("tokenizer.ggml.pre", "default")].adds_bos
-    before, after = [
-        [named[role]] if role in named and metadata.flag(f"tokenizer.ggml.add_{role}_token", default) else []
-        for role, default in (("bos", starts), ("eos", False))
-    ]
-    added = [
-        {"id": number, "content": token, "special": type_ != _USER_DEFINED}
-        | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        for number, (token, type_) in enumerate(zip(tokens, types))
-        if type_ in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token
-    ]
-    settings = {key: named[role] for key, role in _ROLES.items() if role in named}
-    if template := metadata.text("tokenizer.chat_template", ""):
-        settings["chat_template"] = template
+    vocabulary = read_vocabulary(metadata, _KINDS[kind].default_roles)
+    named = {key: vocabulary.token_for(role) for key, role in _NAMED_ROLES.items() if role in vocabulary.roles}
     return {
         file_names.TOKENIZER: {
             "version": "1.0",
-            "added_tokens": added,
-            "post_processor": _framing(before, after, vocabulary),
-        }
-        | stages,
+            "added_tokens": _added_tokens(metadata, vocabulary),
+            "post_processor": _framing(vocabulary, *_framing_roles(metadata, kind)),
+            **_KINDS[kind].steps(metadata, vocabulary),
+        },
         file_names.TOKENIZER_CONFIG: {
             "tokenizer_class": "PreTrainedTokenizerFast",
             file_names.KEEPS_GGUF_IDS: True,
-            **settings,
+            **named,
+            **_chat_templates(metadata),
         },
-        file_names.GENERATION_CONFIG: {"bos_token_id": ids["bos"], "eos_token_id": sorted(endings)},
+        file_names.GENERATION_CONFIG: {
+            "bos_token_id": vocabulary.roles.get("bos"),
+            "eos_token_id": sorted(vocabulary.endings),
+        },
     }
 
 
-def _token_id(metadata: Settings, role: str, default: int | None, count: int) -> int | None:
-    """An id outside the vocabulary stands for none."""
-    number = next(iter(metadata.token_ids(f"tokenizer.ggml.{role}_token_id")), default)
-    return number if number is not None and 0 <= number < count else None
-
-
-def _byte_level(metadata: Settings, vocabulary: dict[str, int]) -> Json:
-    metadata.allow_only("tokenizer.ggml.pre", *(name for name, pre in PRE_TOKENIZERS.items() if pre.is_byte_level))
-    pre = PRE_TOKENIZERS[metadata.text("tokenizer.ggml.pre", "default")]
-    merges = [merge.split(" ") for merge in metadata.texts("tokenizer.ggml.merges")]
-    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*pre.splits(), as_bytes]},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": pre.ignores_merges},
-        "decoder": as_bytes,
-    }
-
-
-def _pieces(metadata: Settings, vocabulary: dict[str, int], named: dict[str, str]) -> Json:
-    """SentencePiece joins the neighbours that make the piece with the best score, which is BPE with those ranks."""
-    scores = metadata.reals("tokenizer.ggml.scores", 0)
-    scores += [0.0] * (max(vocabulary.values()) + 1 - len(scores))
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(vocabulary, key=lambda piece: (-scores[vocabulary[piece]], -len(piece)))
-        for cut in range(len(piece) - 1 if len(piece) <= _LONGEST_MERGED else 0, 0, -1)
-        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+def _added_tokens(metadata: Settings, vocabulary: Vocabulary) -> list[Json]:
+    name = metadata.text("general.name", "").lower()
+    is_phi3 = "phi-3" in name or "phi3" in name
+    mask_swallows = (
+        metadata.values.get("tokenizer.ggml.pre") in _PRE_OF_SWALLOWING_MASK
+        or metadata.values.get("general.architecture") in _ARCHITECTURES_OF_SWALLOWING_MASK
+    )
+    return [
+        {
+            "id": number,
+            "content": token,
+            "special": vocabulary.types[number] != USER_DEFINED,
+            "lstrip": (token == "<mask>" and mask_swallows) or (token == "[MASK]" and "modern-bert" in name),
+            "rstrip": is_phi3 and token not in _NOT_SWALLOWING_IN_PHI3,
+            "single_word": False,
+            "normalized": False,
+        }
+        for number, token in vocabulary.of_type(UNKNOWN, CONTROL, USER_DEFINED).items()
+        if token
     ]
-    encoding: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
-    decoding: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
-    decoding += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if metadata.flag("tokenizer.ggml.add_space_prefix", True):
-        encoding.insert(0, {"type": "Prepend", "prepend": _SPACE})
-        decoding.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    model = {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True}
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": encoding},
-        "model": model | {"unk_token": named.get("unknown")},
-        "decoder": {"type": "Sequence", "decoders": decoding},
-    }
 
 
-def _framing(before: list[str], after: list[str], vocabulary: dict[str, int]) -> Json:
+def _framing_roles(metadata: Settings, kind: str) -> tuple[list[str], list[str]]:
+    """Those of the tokens that go before a text, and after it."""
+    if kind == "bert":
+        return ["bos"], ["seperator"]
+    usually_starts = kind == "llama" or (kind == "gpt2" and steps.read_pre_tokenizer(metadata).adds_bos)
+    # Early Gemma 4 files wrongly say that there is no BOS.
+    starts = kind == "gemma4" or metadata.flag("tokenizer.ggml.add_bos_token", usually_starts)
+    ends = metadata.flag("tokenizer.ggml.add_eos_token", kind == "t5")
+    return ["bos"] if starts else [], ["eos"] if ends else []
+
+
+def _framing(vocabulary: Vocabulary, roles_before: list[str], roles_after: list[str]) -> Json:
+    before = [token for role in roles_before if (token := vocabulary.token_for(role)) is not None]
+    after = [token for role in roles_after if (token := vocabulary.token_for(role)) is not None]
+
     def framed(text: str) -> list[Json]:
         start, end = ([{"SpecialToken": {"id": token, "type_id": 0}} for token in side] for side in (before, after))
         return [*start, {"Sequence": {"id": text, "type_id": 0}}, *end]
 
-    special = {token: {"id": token, "ids": [vocabulary[token]], "tokens": [token]} for token in (*before, *after)}
+    special = {token: {"id": token, "ids": [vocabulary.ids[token]], "tokens": [token]} for token in (*before, *after)}
     return {
         "type": "TemplateProcessing",
         "single": framed("A"),
         "pair": framed("A") + framed("B"),
         "special_tokens": special,
     }
+
+
+def _chat_templates(metadata: Settings) -> Json:
+    if not (default := metadata.text("tokenizer.chat_template", "")):
+        return {}
+    if not (for_tools := metadata.text("tokenizer.chat_template.tool_use", "")):
+        return {"chat_template": default}
+    return {"chat_template": [{"name": "default", "template": default}, {"name": "tool_use", "template": for_tools}]}

@@ -1,5 +1,6 @@
 """The same GGUF file in einloom and in llama.cpp."""
 
+import ctypes
 import random
 import warnings
 
@@ -10,6 +11,7 @@ import einloom as el
 from benchmarks.gguf_export import export, requantise
 from tests.support.checkpoints import write_checkpoint
 from tests.support.families import inputs_of, write_family
+from tests.support.gguf_files import split_gguf
 from tests.support.models import smol_model
 from tests.support.tokenizers import sentence_piece
 
@@ -86,3 +88,13 @@ def test_a_real_model_answers_alike(tmp_path):
     assert (
         model.generate(chat, 7).text == theirs["choices"][0]["message"]["content"] == "The capital of France is Paris."
     )
+
+
+def test_parts_that_llama_cpp_wrote(tmp_path):
+    parts = split_gguf(tmp_path / "wide.gguf")
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype, settings.keep_split = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, True
+    assert llama_cpp.llama_model_quantize(bytes(parts[0]), bytes(tmp_path / "m"), ctypes.byref(settings)) == 0
+    split = el.models.load(tmp_path / "m-00003-of-00003.gguf")
+    whole = el.models.load(requantise(parts[0], tmp_path / "whole.gguf", "Q8_0"))
+    assert np.array_equal(split.logits([[5, 6, 7]]), whole.logits([[5, 6, 7]]))

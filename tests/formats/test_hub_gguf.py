@@ -144,7 +144,9 @@ def test_a_file_that_another_program_cached_loads_without_the_hub(hub, monkeypat
     assert str(file_of("acme/tiny:Q8_0")) == path
     with pytest.warns(UserWarning, match="cannot be asked which files acme/tiny has"):
         assert str(file_of("acme/tiny")) == path
-    with pytest.raises(el.CheckpointError, match=r"HF_HUB_OFFLINE is set.*cached.* Q8_0 \(Tiny-Q8_0.gguf\)"):
+    with pytest.raises(
+        el.CheckpointError, match=r"Q4_0. of acme/tiny .*OFFLINE is set.*cached.* Q8_0 \(Tiny-Q8_0.gguf\)"
+    ):
         el.models.load("acme/tiny:Q4_0")
 
 

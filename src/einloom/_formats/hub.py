@@ -43,7 +43,9 @@ def fetch_config(repository: Repository) -> Path:
 
 def fetch_gguf(repository: Repository, selector: str) -> Path:
     """The file with this tag or name. Of a split file, the first part, with the others beside it."""
-    return cached_gguf(repository, selector) or download_gguf(repository, list_or_offer_cached(repository), selector)
+    if cached := cached_gguf(repository, selector):
+        return cached
+    return download_gguf(repository, list_or_offer_cached(repository, selector), selector)
 
 
 def _gguf_or(repository: Repository, download_folder: Callable[[Collection[str]], Path]) -> Path:

@@ -40,10 +40,10 @@ def only_cached_gguf(repository: Repository) -> Path | None:
     return _only_choice(snapshot, _files_in(snapshot), None)
 
 
-def list_or_offer_cached(repository: Repository) -> set[str]:
+def list_or_offer_cached(repository: Repository, selector: str | None = None) -> set[str]:
     """The repository's files. If the hub does not answer, the error says what would load without it."""
     try:
-        return repository.list_files()
+        return repository.list_files(selector)
     except DownloadError as error:
         cached = [
             model

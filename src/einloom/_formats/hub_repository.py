@@ -54,10 +54,11 @@ class Repository:
         except (OSError, ValueError):
             return None
 
-    def list_files(self) -> set[str]:
+    def list_files(self, selector: str | None = None) -> set[str]:
+        """`selector` is the tag or the name that is being looked for, for messages."""
         from huggingface_hub import HfApi
 
-        with self._explained():
+        with self._explained(selector):
             listing = HfApi().model_info(self.id, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS)
         return {sibling.rfilename for sibling in listing.siblings or ()}
 
@@ -79,7 +80,7 @@ class Repository:
         return path.parents[len(PurePosixPath(name).parts) - 1]
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, selector: str | None = None) -> Iterator[None]:
         from huggingface_hub.errors import HFValidationError
 
         try:
@@ -87,9 +88,9 @@ class Repository:
         except HFValidationError as error:
             raise CheckpointError(f"{self.id} is neither a folder nor a valid Hugging Face id (owner/name)") from error
         except Exception as error:  # the client's failures, from HTTP, Xet and the disk, share no narrower base
-            raise DownloadError(self._explain(error)) from error
+            raise DownloadError(self._explain(error, selector)) from error
 
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: Exception, selector: str | None) -> str:
         from huggingface_hub import errors
 
         log_in = "log in with `hf auth login` or set HF_TOKEN"
@@ -103,7 +104,8 @@ class Repository:
                 f"{self.id} is neither a folder nor a Hugging Face repository that you can read; "
                 f"check the spelling or, if it is private, {log_in}"
             )
+        wanted = f"{self}" if selector is None else f"{selector!r} of {self}"
         if isinstance(error, errors.OfflineModeIsEnabled):
-            return f"{self} is neither a folder nor a cached model, and HF_HUB_OFFLINE is set; unset it to download"
+            return f"{wanted} is neither a folder nor a cached model, and HF_HUB_OFFLINE is set; unset it to download"
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        return f"cannot download {self} ({cause}); check the connection and the free disk space, or give a folder"
+        return f"cannot download {wanted} ({cause}); check the connection and the free disk space, or give a folder"

@@ -9,7 +9,7 @@ import sys
 
 NAMES = (
     *("engines", "generation", "encoder", "gradients", "training", "matmul", "kernels"),
-    *("startup", "growth", "sharding", "accuracy"),
+    *("startup", "growth", "sharding", "accuracy", "converting"),
 )
 # Some machines set these to work around old OpenBLAS builds. They would slow the peer down.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")

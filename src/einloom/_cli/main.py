@@ -14,6 +14,7 @@ import click
 from einloom import _launcher
 from einloom._cli.chat import chat
 from einloom._cli.classify import classify
+from einloom._cli.convert import convert
 from einloom._cli.embed import embed
 from einloom._cli.evaluate import evaluate
 from einloom._cli.finetune import finetune
@@ -26,7 +27,7 @@ from einloom._cli.plan import plan
 from einloom._cli.terminal import harmless, note
 from einloom._errors import Error
 
-_COMMANDS = generate, chat, embed, classify, finetune, evaluate, merge, plan, inspect, info
+_COMMANDS = generate, chat, embed, classify, finetune, evaluate, merge, convert, plan, inspect, info
 _FAILED = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

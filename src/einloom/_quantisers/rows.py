@@ -47,6 +47,8 @@ def quantise(matrix: Array, format_: BlockFormat) -> Array:
 
 def first_unrepresented(rows: Array, format_: BlockFormat) -> tuple[int, int] | None:
     """The output and number of the first block whose weights were not finite, or too large for its float16 factors."""
+    if format_.scale_is_exponent:
+        return None
     starts = [start for start in (format_.scale, format_.minimum) if start is not None]
     finite = np.logical_and.reduce([np.isfinite(rows[..., start : start + 2].view(FLOAT16)) for start in starts])
     if finite.all():

@@ -34,6 +34,9 @@ from einloom.models._architecture.base import Architecture
 from einloom.models._params import WEIGHT_DTYPES, conform_params, map_params
 from einloom.models._stored_adapter import map_adapted_params
 
+if TYPE_CHECKING:
+    from einloom.models._gguf.export import GgufExport
+
 A = TypeVar("A", bound=Architecture)
 
 MAX_BATCH = 65_536
@@ -104,8 +107,13 @@ class Model(ABC, Generic[A]):
         """Write a checkpoint that einloom and Transformers open, in place of any model in the folder.
 
         An adapter is folded into the weights, and quantised weights are written as float32. Other files stay.
+        A path that ends in .gguf gets one file for llama.cpp instead, in which quantised weights keep their blocks.
         """
-        self._save(as_path(folder, "save's folder"))
+        path = as_path(folder, "save's folder")
+        if path.name.lower().endswith(".gguf") and not path.is_dir():
+            self._as_gguf().write(path)
+        else:
+            self._save(path)
 
     def __repr__(self) -> str:
         adapted = " with an adapter" if self._adapter else ""
@@ -170,6 +178,11 @@ class Model(ABC, Generic[A]):
             weights = {name: weight.astype(dtype) for name, weight in weights.items()}
         ties = {"tie_word_embeddings": plain.tied_head} if hasattr(plain, "tied_head") else {}
         self._checkpoint.save(folder, weights, **ties)
+
+    def _as_gguf(self, quantize: str | None = None) -> GgufExport:
+        from einloom.models._gguf.export import prepare_export  # the gguf package is slow to import
+
+        return prepare_export(self._checkpoint, self._architecture, self._params, self._tokenizer, quantize)
 
     def _with_new_adapter(self, rank: int, alpha: float, targets: Sequence[str], seed: int) -> Self:
         base = self._checkpoint.source

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import re
+import mmap
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,28 +13,13 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
-from einloom._formats.gguf.file import GgufTensor
+from einloom._formats.gguf.file import GgufTensor, TypedValue, read_typed_metadata
 from einloom._formats.gguf.parts import read_all_parts
+from einloom._formats.gguf.tensor_names import ROPE_DIVISORS, usual_name
 from einloom._formats.gguf.tokenizer import tokenizer_documents
 from einloom._formats.safetensors import StoredTensor
 
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-_OUTER_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_BLOCK_MODULES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
-_ROPE_DIVISORS = "rope_freqs.weight"
 _UNDERSTOOD = {
     "attention.causal", "attention.head_count", "attention.head_count_kv", "attention.key_length",
     "attention.layer_norm_rms_epsilon", "attention.value_length", "block_count", "context_length", "embedding_length",
@@ -49,6 +34,11 @@ class GgufCheckpoint(Checkpoint):
     """Its `folder` is the file, or its first part, and its documents are written from the file's metadata."""
 
     tensors: Mapping[str, StoredTensor]
+    mapping: mmap.mmap
+
+    def read_metadata(self) -> dict[str, TypedValue]:
+        """As it was when the file was opened. It is parsed again, since a vocabulary takes tens of megabytes."""
+        return read_typed_metadata(self.folder, self.mapping)
 
     def map_weights(self) -> dict[str, StoredTensor]:
         return dict(self.tensors)
@@ -71,20 +61,10 @@ def open_gguf(path: Path) -> GgufCheckpoint:
             key = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}.get(name.split(".")[-2:][0])
             if key and tensor.shape[0] % (2 * config[key]) == 0:  # any other shape is refused later, by name
                 stored[name] = replace(tensor, interleaved_heads=config[key])
-    tensors = {_usual_name(tensor): tensor for name, tensor in stored.items() if name != _ROPE_DIVISORS}
+    tensors = {usual_name(tensor): tensor for name, tensor in stored.items() if name != ROPE_DIVISORS}
     documents = {file_names.CONFIG: config, **tokenizer_documents(metadata)}
     encoded = {name: json.dumps(document).encode() for name, document in documents.items()}
-    return GgufCheckpoint(str(path.absolute()), path, encoded, tensors)
-
-
-def _usual_name(tensor: GgufTensor) -> str:
-    if found := _TENSOR_NAME.fullmatch(tensor.name):
-        block, module, part = found.groups()
-        if block is None and module in _OUTER_MODULES:
-            return f"{_OUTER_MODULES[module]}.{part}"
-        if block is not None and module in _BLOCK_MODULES:
-            return f"model.layers.{block}.{_BLOCK_MODULES[module]}.{part}"
-    raise CheckpointError(f"{tensor.path} has the tensor {tensor.name!r}, whose mathematics einloom does not implement")
+    return GgufCheckpoint(str(path.absolute()), path, encoded, tensors, file.mapping)
 
 
 def _config(family: str, own: Settings, tensors: Mapping[str, GgufTensor], path: Path) -> dict[str, Any]:
@@ -110,7 +90,7 @@ def _config(family: str, own: Settings, tensors: Mapping[str, GgufTensor], path:
         "head_dim": dim,
         "max_position_embeddings": own.size("context_length"),
         "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(own, tensors.get(_ROPE_DIVISORS), dim),
+        "rope_parameters": _rope(own, tensors.get(ROPE_DIVISORS), dim),
         "attention_bias": "blk.0.attn_q.bias" in tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
         "tie_word_embeddings": "output.weight" not in tensors,

@@ -93,6 +93,15 @@ class GgufFile:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
+    mapping: mmap.mmap  # that the metadata was read from
+
+
+class TypedValue(NamedTuple):
+    """A value just as a file has it, with GGUF's numbers for its type and its elements'. Strings are bytes."""
+
+    content: Any
+    kind: int
+    element_kind: int | None
 
 
 class _Listed(NamedTuple):
@@ -134,7 +143,14 @@ def read_gguf_file(path: Path) -> GgufFile:
         start = data_start + offset
         tensors[name] = GgufTensor(path, name, dtype_code, shape, header.data, start, start + size)
     _require_whole(path, len(header.data), list(tensors.values()))
-    return GgufFile(path, metadata, tensors)
+    return GgufFile(path, metadata, tensors, header.data)
+
+
+def read_typed_metadata(path: Path, mapping: mmap.mmap) -> dict[str, TypedValue]:
+    """Of a file that has been read before, so that it can be written again."""
+    header = _VerbatimHeader(path, mapping)
+    header.take(struct.calcsize("<4sIQ"))  # the magic number, the version and the count of tensors
+    return dict(header.key_and_value() for _ in range(header.number("Q")))
 
 
 def _padded(size: int, alignment: int) -> int:
@@ -195,7 +211,7 @@ class _Header:
     def number(self, code: str) -> int:
         return int.from_bytes(self.take(struct.calcsize(f"<{code}")), "little")
 
-    def strings(self, count: int) -> list[str]:
+    def strings(self, count: int) -> list[Any]:
         take, length = self.take, _LENGTH.unpack
         return [take(*length(take(_LENGTH.size))).decode(errors="replace") for _ in range(count)]
 
@@ -253,3 +269,15 @@ class _Header:
         raise CheckpointError(
             f"{self._path}: {name!r} has the unknown type {number}; use the model's Q8_0 or Q4_0 file"
         )
+
+
+class _VerbatimHeader(_Header):
+    def strings(self, count: int) -> list[Any]:
+        return [self.take(self.number("Q")) for _ in range(count)]
+
+    def key_and_value(self) -> tuple[str, Any]:
+        key, kind = self._name(), self.number("I")
+        if kind != _ARRAY:
+            return key, TypedValue(self.values(kind, 1)[0], kind, None)
+        element_kind = self.number("I")
+        return key, TypedValue(self.values(element_kind, self.number("Q")), kind, element_kind)

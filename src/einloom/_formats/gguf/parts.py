@@ -34,7 +34,7 @@ def read_all_parts(path: Path) -> GgufFile:
     for index, part in enumerate(parts):
         _check_place(part, index, total)
         _check_same_model(part, parts[0])
-    return GgufFile(paths[0], parts[0].metadata, _joined_tensors(parts))
+    return GgufFile(paths[0], parts[0].metadata, _joined_tensors(parts), parts[0].mapping)
 
 
 def _check_place(part: GgufFile, index: int, total: int) -> None:

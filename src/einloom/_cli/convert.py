@@ -1,0 +1,46 @@
+"""`einloom convert`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from einloom._cli.options import debug_option, revision_option
+from einloom._cli.progress import progress_bar
+from einloom._cli.terminal import note
+from einloom._errors import CheckpointError
+
+
+@click.command()
+@click.argument("model")
+@click.option("--out", type=click.Path(path_type=Path), required=True, metavar="FILE.gguf", help="The file to write.")
+@click.option(
+    "--quantize", metavar="FORMAT", help="q8_0, q4_0, q4_k_m, q5_k_m or q6_k.  [default: the weights as they are]"
+)
+@click.option("--adapter", metavar="DIR", help="A LoRA adapter in PEFT's format, to merge first.")
+@revision_option
+@debug_option
+def convert(model: str, out: Path, quantize: str | None, adapter: str | None, revision: str | None) -> None:
+    """Write a GGUF file for llama.cpp or Ollama.
+
+    MODEL is a Hugging Face id, a folder or a GGUF file, of the llama, qwen2 or qwen3 family.
+    """
+    from einloom._formats.sources import open_config
+    from einloom.models import load
+    from einloom.models._families.registry import read_architecture
+    from einloom.models._gguf.hyperparameters import require_writable
+    from einloom.models._quantising import check_format
+
+    check_format(quantize)
+    if not (out := out.expanduser()).name.lower().endswith(".gguf"):
+        raise CheckpointError(f"--out must name a .gguf file, not {out}; `einloom merge` writes a folder")
+    if out.is_dir():
+        raise CheckpointError(f"{out} is a folder; use another --out")
+    config, _ = open_config(model, revision)  # so that the weights of another family are not downloaded in vain
+    require_writable(read_architecture(config), config, model)
+
+    export = load(model, adapter=adapter, revision=revision)._as_gguf(quantize)
+    with progress_bar("tensor", len(export.tensors)) as advance:
+        export.write(out, advance)
+    note(f"Wrote {out} ({out.stat().st_size / 1e6:,.0f} MB).")

@@ -145,7 +145,7 @@ def test_both_ends_of_a_text(tmp_path):
         (word_piece, "its model is WordPiece"),
         (changed(model={"end_of_word_suffix": "</w>"}), "end_of_word_suffix '</w>'"),
         (changed(sentence_piece, model={"byte_fallback": False}), "neither byte-level nor has byte_fallback"),
-        (changed(pre_tokenizer=split_by(r"\p{L}{1,2}")), r"none of its pre-tokenizers splits .*\{1,2\}"),
+        (changed(pre_tokenizer=split_by(r"\p{L}{1,2}")), r"none of llama.cpp's pre-tokenizers splits .*\{1,2\}"),
         (changed(pre_tokenizer=pre_tokenizers.ByteLevel(add_prefix_space=True)), '"add_prefix_space": true'),
         (changed(normalizer=normalizers.Lowercase()), "other ids for .*Lowercase"),
         (changed(unreachable_token, model={"ignore_merges": True}), "ignore_merges = true, which changes .* 'cat'"),
@@ -154,7 +154,7 @@ def test_both_ends_of_a_text(tmp_path):
     ],
 )
 def test_a_tokenizer_without_an_equal_is_refused(tmp_path, tokenizer, message):
-    with pytest.raises(el.CheckpointError, match=f"tokenizer.json has no equal in llama.cpp: .*{message}"):
+    with pytest.raises(el.CheckpointError, match=f"tokenizer.json cannot be written for llama.cpp: .*{message}"):
         saved(tmp_path, tokenizer=tokenizer)
     assert not (tmp_path / "m.gguf").exists()
 

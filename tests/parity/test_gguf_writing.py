@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
+from transformers.convert_slow_tokenizer import generate_merges
 
 import einloom as el
 from benchmarks.gguf_export import requantise
@@ -16,7 +17,7 @@ from einloom._formats.gguf.tokenizer import tokenizer_documents
 from tests.support.adapters import write_files, write_lora
 from tests.support.checkpoints import SMOL, random_ids, write_checkpoint
 from tests.support.commands import succeed
-from tests.support.families import distance, inputs_of, write_family
+from tests.support.families import distance, inputs_of, transformers, write_family
 from tests.support.gguf_files import metadata_of, tensors_of, types_of
 from tests.support.llama_cpp_source import unpack_converter, unpack_vocabularies
 from tests.support.models import smol_model, tiny_folder
@@ -155,6 +156,20 @@ def test_a_real_vocabulary_comes_back_from_its_tokenizer_json(tmp_path, vocabula
         ids = theirs.tokenize(text.encode(), special=True)
         assert ours.tokenize(text.encode(), special=True) == ids, repr(text)
         assert ours.detokenize(ids) == theirs.detokenize(ids)
+
+
+def test_llama_2s_tokenizer_as_transformers_saves_it(tmp_path, vocabularies):
+    metadata = read_gguf_file(vocabularies / "ggml-vocab-llama-spm.gguf").metadata
+    pieces = list(zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.scores"]))
+    ids = {piece: number for number, (piece, _) in enumerate(pieces)}
+    write_checkpoint(tmp_path, tokenizer=None, vocab_size=len(ids), tie_word_embeddings=True)
+    transformers.LlamaTokenizer(ids, generate_merges(ids, pieces), add_bos_token=True).save_pretrained(tmp_path)
+    model = el.models.load(tmp_path)
+    with pytest.warns(UserWarning, match="such as 'a<unk>b'"):  # llama.cpp puts a space after the token
+        model.save(tmp_path / "m.gguf")
+    peer = peer_of(tmp_path / "m.gguf", vocab_only=True)
+    for text in random_texts([*PARTS, " " * 7, " " * 20]):
+        assert peer.tokenize(f"a{text}".encode()) == model.tokenizer.encode(f"a{text}"), repr(text)
 
 
 def test_a_real_model_has_its_ids_and_its_answer(tmp_path):

@@ -53,10 +53,10 @@ def load(
     A GGUF file on the hub is "owner/name:Q4_K_M" or "owner/name:file.gguf". `revision` is the branch, tag or commit
     of any hub id.
 
-    The result is a language model, a text encoder or an image classifier, as the checkpoint says. `quantize` is "q8_0"
-    or "q4_0", `precision` "float32" or "bfloat16", and `device` "cpu", "cuda", "cuda:N" or "mlx". `adapter` is the
-    folder of a LoRA adapter in PEFT's format, whose own tokenizer and chat template are used if it has them. `shards`
-    splits the model over threads or, under `mpiexec`, the ranks.
+    The result is a language model, a text encoder or an image classifier, as the checkpoint says. `quantize` is "q8_0",
+    "q4_0", "q4_k_m", "q5_k_m" or "q6_k", `precision` "float32" or "bfloat16", and `device` "cpu", "cuda", "cuda:N" or
+    "mlx". `adapter` is the folder of a LoRA adapter in PEFT's format, whose own tokenizer and chat template are used if
+    it has them. `shards` splits the model over threads or, under `mpiexec`, the ranks.
 
     A cached model loads without the network. No code from the checkpoint is run and no pickle is opened.
     """

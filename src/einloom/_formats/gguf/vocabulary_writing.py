@@ -35,7 +35,7 @@ class VocabularyDescriber:
 
     def metadata(self) -> Metadata:
         if self._model["type"] != "BPE":
-            self.refuse(f"its model is {self._model['type']}, where a language model's must be BPE")
+            self.refuse(f"its model is {self._model['type']}, and einloom writes only BPE")
         for option in ("continuing_subword_prefix", "end_of_word_suffix"):
             if self._model.get(option):
                 self.refuse(f"its model has the {option} {self._model[option]!r}")
@@ -47,7 +47,7 @@ class VocabularyDescriber:
 
     def refuse(self, cause: str) -> NoReturn:
         raise CheckpointError(
-            f"{self._origin} has no equal in llama.cpp: {cause}; save the model to a folder instead of a GGUF file"
+            f"{self._origin} cannot be written for llama.cpp: {cause}; save the model to a folder instead"
         )
 
     def describe_steps(self) -> str:
@@ -120,7 +120,9 @@ class VocabularyDescriber:
             words = self._own_words(text)
             alike = [name for name in alike if _words(splitters[name], text) == words]
             if not alike:
-                self.refuse(f"none of its pre-tokenizers splits {text!r} as this does, with {self.describe_steps()}")
+                self.refuse(
+                    f"none of llama.cpp's pre-tokenizers splits {text!r} as this does, with {self.describe_steps()}"
+                )
 
         ignores_merges = bool(self._model.get("ignore_merges"))
         merging_alike = [name for name in alike if PRE_TOKENIZERS[name].ignores_merges == ignores_merges]

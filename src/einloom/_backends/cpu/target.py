@@ -88,6 +88,11 @@ class Target(NamedTuple):
         return "avx512bf16" in self.present and self.vector_bytes == 64 and not is_xeon
 
     @property
+    def pages_fetched_at_once(self) -> int:
+        """A Xeon's core reaches its bandwidth only with several pages on the move. Zen reads one stream fastest."""
+        return 8 if self.vector_bytes == 64 and not self.cpu.startswith("znver") else 1
+
+    @property
     def l2_bytes(self) -> int:
         """What nearly every CPU with such vectors has for each core."""
         return (1024 if self.vector_bytes == 64 else 512) << 10

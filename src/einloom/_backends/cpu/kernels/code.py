@@ -157,6 +157,15 @@ class Val:
         second = f"{self.type} poison" if other is None else other
         return self.code.value(self.kind, len(picks), f"shufflevector {self}, {second}, {mask}")
 
+    def fenced(self) -> Val:
+        """The same vector, computed before any later access to memory.
+
+        In a long unrolled loop LLVM would put off every prefetch until the end, and load too early to keep registers.
+        """
+        register = "w" if self.code.target.architecture == "aarch64" else "v"
+        call = f'call {self.type} asm sideeffect "", "={register},0,~{{memory}}"({self})'
+        return self.code.value(self.kind, self.lanes, call)
+
     def fold(self, combine: Callable[[Val, Val], Val], lanes: int = 1) -> Val:
         """Combine halves until `lanes` are left: a fixed order, whatever LLVM would choose."""
         value = self

@@ -1,6 +1,6 @@
 """Products of rounded rows with quantised weights, with a fused epilogue.
 
-One row streams each panel as it is stored. More rows share the work of decoding it: a piece of the panel is unpacked
+As many rows as one tile holds stream each panel as it is stored. More share the work of decoding it: a piece of the panel is unpacked
 into the L1 cache, and strips of rows sweep it. With many, the neighbouring panels take their turn at each piece of
 the depth, so that the rows stay in L2.
 """
@@ -8,6 +8,7 @@ the depth, so that the rows stay in L2.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from einloom._backends.cpu.kernels.blocking import STREAMED_ROWS, block_size
@@ -16,7 +17,7 @@ from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, s
 from einloom._backends.cpu.kernels.code import Index, dot, larger, product, select, smaller
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
-from einloom._backends.cpu.kernels.integer_tiles import IntegerTile, multiply_tile, stream_row, unpack, unpacked_words
+from einloom._backends.cpu.kernels.integer_tiles import IntegerTile, multiply_tile, stream_rows, unpack, unpacked_words
 from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
 from einloom._backends.cpu.kernels.terms import cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
@@ -135,17 +136,26 @@ class _Writer:
         first = self._weights.block_at(dot(patch.entry, batch) + patch.left * across)
         window = _Window(first.start, ceil_div(first.lane + patch.columns, width))
         rows = matrix_of(code, self._factors.left, patch.entry).at(patch.top)
-        for single in code.branches(m <= 1):
-            if single:
-                self._stream(window, RoundedRun(self._format, rows.start))
+        for streamed in code.branches(m <= self._patching.heights[0]):
+            if streamed:
+                self._stream(window, rows, m)
             else:
                 self._sweep(window, rows, patch.height)
         return self._results.at(0, first.lane)
 
-    def _stream(self, window: _Window, row: RoundedRun) -> None:
-        for panel in self._code.range(0, window.panels):
-            result = self._results.at(0, panel * self._patching.width).start
-            self._code.outline(stream_row, row, self._piece(window, panel, 0), self._blocks, result)
+    def _stream(self, window: _Window, rows: Matrix, height: Index) -> None:
+        code = self._code
+        for panel in code.range(0, window.panels):
+            result = self._results.at(0, panel * self._patching.width)
+            for tile_rows in self._tile_rows(rows, height, (*self._patching.heights[:-1], 1)):
+                code.outline(stream_rows, tile_rows, self._piece(window, panel, 0), self._blocks, result)
+
+    def _tile_rows(self, rows: Matrix, count: Index, heights: Sequence[int]) -> Iterator[tuple[RoundedRun, ...]]:
+        """A branch for each height, of which the least that holds `count` rows runs. A spare row repeats the last."""
+        for height, shorter in zip(heights, (*heights[1:], 0)):
+            fits = (count > shorter) & (count <= height if height < heights[0] else True)
+            for _ in self._code.when(fits):
+                yield tuple(RoundedRun(self._format, rows.at(smaller(row, count - 1)).start) for row in range(height))
 
     def _piece(self, window: _Window, panel: Index, piece: Index) -> Pointer:
         weights = self._weights
@@ -183,16 +193,11 @@ class _Writer:
         code, heights = self._code, self._patching.heights
         strips, piece_runs = ceil_div(height, heights[0]), self._piece_blocks * (self._format.block // RUN)
         piece_bytes = self._piece_blocks * self._weights.block_bytes
-        fetches = ceil_div(piece_bytes, piece_runs * CACHE_LINE)
+        fetches = ceil_div(piece_bytes, strips * (piece_runs * CACHE_LINE))
         pace = ceil_div(piece_bytes, strips * (piece_runs * fetches))
         for strip in code.range(0, strips):
             top = strip * heights[0]
-            remaining, ahead = height - top, following.at(strip * (piece_runs * fetches) * pace)
-            for size, shorter in zip(heights, (*heights[1:], 0)):
-                fits = (remaining > shorter) & (remaining <= size if size < heights[0] else True)
-                for _ in code.when(fits):
-                    # A spare row repeats the last one.
-                    starts = [rows.at(top + smaller(row, remaining - 1)).start for row in range(size)]
-                    records = tuple(RoundedRun(self._format, start) for start in starts)
-                    tile = IntegerTile(records, self._unpacked, runs, results.at(top), accumulate, ahead, pace, fetches)
-                    code.outline(multiply_tile, tile)
+            ahead = following.at(strip * (piece_runs * fetches) * pace)
+            for tile_rows in self._tile_rows(rows.at(top), height - top, heights):
+                tile = IntegerTile(tile_rows, self._unpacked, runs, results.at(top), accumulate, ahead, pace, fetches)
+                code.outline(multiply_tile, tile)

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.blocks import Block
-from einloom._backends.cpu.kernels.code import F32, I32, Code, Condition, Index, Val, Variable
+from einloom._backends.cpu.kernels.code import F32, I32, I64, Code, Condition, Index, Val, Variable
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.functions import fma
 from einloom._backends.cpu.kernels.integer_dots import DotSum, IntegerDot
@@ -26,8 +26,8 @@ from einloom._ops.block_rounding import RUN
 from einloom._storage.block_table import WORD_BYTES, BlockFormat
 from einloom._storage.dtypes import FLOAT32
 
-_LOOK_AHEAD_BYTES = 2048
-_LEVEL = 2
+_LOOK_AHEAD_BYTES = 4096
+_PAGE = 4096
 
 
 class _StoredRun(NamedTuple):
@@ -121,36 +121,52 @@ def _add_run(
                 running[column].set(result)
 
 
-def _lines_in_run(code: Code, format_: BlockFormat) -> int:
-    """Of a stored panel."""
-    return ceil_div(code.target.block_panel_width * format_.bytes * RUN, format_.block * CACHE_LINE)
+def _fetch_ahead(reached: Pointer, size: int) -> None:
+    """For a stream that is about to read `size` bytes: fetch as many from further on.
+
+    Where the CPU wants several pages on the move, the stream's progress through one window of that many pages is the
+    progress through each page of the next.
+    """
+    pages = reached.address.code.target.pages_fetched_at_once
+    if pages == 1:
+        ahead = reached.at(_LOOK_AHEAD_BYTES)
+    else:
+        window, address = pages * _PAGE, reached.address.convert("ptrtoint", I64)
+        ahead = reached.at(window - address % window + address % window // pages)
+    for line in range(ceil_div(size, pages * CACHE_LINE)):
+        for page in range(pages):
+            ahead.at(page * _PAGE + line * CACHE_LINE).prefetch(level=2)
 
 
-def stream_row(code: Code, row: RoundedRun, panel: Pointer, blocks: Index, result: Pointer) -> None:
-    """One row times a panel as it is stored. The time goes into reading it, so the prefetches are evenly spread."""
-    format_, lanes, width = row.format, code.target.lanes(FLOAT32), code.target.block_panel_width
+def stream_rows(code: Code, rows: Sequence[RoundedRun], panel: Pointer, blocks: Index, result: Matrix) -> None:
+    """Few rows times a panel as it is stored. The time goes into reading it, so the prefetches are evenly spread."""
+    format_, lanes, width = rows[0].format, code.target.lanes(FLOAT32), code.target.block_panel_width
     runs, block_bytes = format_.block // RUN, width * format_.bytes
-    sums = [Variable(code.constant(0, F32, lanes)) for _ in range(0, width, lanes)]
+    sums = [[Variable(code.constant(0, F32, lanes)) for _ in range(0, width, lanes)] for _ in rows]
+    # Unrolled, each shift and place is a constant. That is worth its code for one row, with a dot instruction.
+    unrolled = len(rows) == 1 and code.target.integer_dot is not None
     for number in code.range(0, blocks):
         block = panel.at(number * block_bytes)
-        # Unrolled, each shift and place is a constant. Without a dot instruction that would be too much code.
-        for run in range(runs) if code.target.integer_dot else code.range(0, runs):
-            ahead = block.at(block_bytes + _LOOK_AHEAD_BYTES + run * (block_bytes // runs))
-            for line in range(_lines_in_run(code, format_)):
-                ahead.at(line * CACHE_LINE).prefetch(level=_LEVEL)
-            _add_run([row.later(number * runs + run)], _stored_runs(code, format_, block, run), [sums])
-    for column, total in enumerate(sums):
-        result.at(column * lanes).store(total.get())
+        for run in range(runs) if unrolled else code.range(0, runs):
+            _fetch_ahead(block.at(run * (block_bytes // runs)), block_bytes // runs)
+            later = [row.later(number * runs + run) for row in rows]
+            _add_run(later, _stored_runs(code, format_, block, run), sums)
+            for total in sums[0] if unrolled else ():
+                total.set(total.get().fenced())
+    for row, own in enumerate(sums):
+        for column, total in enumerate(own):
+            result.at(row, column * lanes).start.store(total.get())
 
 
 def unpack(code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpacked: Pointer) -> None:
     """Decode the first runs of a panel once, for many rows."""
     in_block, block_bytes = format_.block // RUN, code.target.block_panel_width * format_.bytes
-    for run in code.range(0, runs):
-        block = panel.at(run // in_block * block_bytes)
-        stored = _stored_runs(code, format_, block, run % in_block if in_block > 1 else 0)
-        for target, source in zip(_unpacked_runs(code, format_, unpacked, run), stored):
-            target.fill(source)
+    for number in code.range(0, runs // in_block):
+        block = panel.at(number * block_bytes)
+        for run in code.range(0, in_block):
+            stored = _stored_runs(code, format_, block, run)
+            for target, source in zip(_unpacked_runs(code, format_, unpacked, number * in_block + run), stored):
+                target.fill(source)
 
 
 class IntegerTile(NamedTuple):
@@ -163,7 +179,7 @@ class IntegerTile(NamedTuple):
     accumulate: Condition
     ahead: Pointer
     pace: Index
-    fetches: int  # in each run
+    fetches: Index  # in each run
 
 
 def multiply_tile(code: Code, tile: IntegerTile) -> None:
@@ -176,7 +192,7 @@ def multiply_tile(code: Code, tile: IntegerTile) -> None:
         for place, total in pairs:
             total.set(place.load(lanes))
     for run in code.range(0, tile.runs):
-        for fetch in range(tile.fetches):
+        for fetch in code.range(0, tile.fetches):
             tile.ahead.at((run * tile.fetches + fetch) * tile.pace).prefetch(level=2)
         _add_run([row.later(run) for row in tile.rows], _unpacked_runs(code, format_, tile.unpacked, run), sums)
     for place, total in pairs:

@@ -6,9 +6,10 @@ import importlib
 import os
 import subprocess
 import sys
+import tempfile
 
 NAMES = (
-    *("engines", "generation", "encoder", "gradients", "training", "matmul", "kernels"),
+    *("headline", "engines", "generation", "encoder", "gradients", "training", "matmul", "kernels"),
     *("startup", "growth", "sharding", "accuracy", "converting"),
 )
 # Some machines set these to work around old OpenBLAS builds. They would slow the peer down.
@@ -32,8 +33,10 @@ def main(names: list[str]) -> None:
     quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error", "BENCHMARK_PROCESS": "1"}
     quiet["PYTHONWARNINGS"] = "ignore"
     environment = {name: value for name, value in os.environ.items() if name not in _HANDICAPS} | threads | quiet
-    for name in names or NAMES:
-        subprocess.run([sys.executable, "-m", "benchmarks", name], env=environment, check=True)
+    with tempfile.TemporaryDirectory() as files:
+        environment.setdefault("BENCHMARK_FILES", files)
+        for name in names or NAMES:
+            subprocess.run([sys.executable, "-m", "benchmarks", name], env=environment, check=True)
 
 
 if __name__ == "__main__":

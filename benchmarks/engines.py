@@ -1,8 +1,9 @@
-"""Decoding and prefill against llama.cpp."""
+"""Decoding and prefill against llama.cpp, on the small model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks import llama, workloads
 from benchmarks.harness import DECODED, MODEL, PREFILLED, Comparison, decode_seconds, interleave, prefill_seconds, rate
@@ -32,6 +33,9 @@ def decode(work: str, model, peer: llama.Peer, kind: str, goal: float | None = N
     return Comparison(work, "llama.cpp", *timings, rate(DECODED, "tok/s"), goal, limit)
 
 
-def prefill(work: str, model, peer: llama.Peer, kind: str, goal: float | None = None) -> Comparison:
-    timings, limit = _timed(prefill_seconds, model, peer), workloads.forward(model, kind, 1, PREFILLED)
-    return Comparison(work, "llama.cpp", *timings, rate(PREFILLED, "tok/s"), goal, limit)
+def prefill(
+    work: str, model, peer: llama.Peer, kind: str, goal: float | None = None, length: int = PREFILLED
+) -> Comparison:
+    timings = _timed(partial(prefill_seconds, length=length), model, peer)
+    limit = workloads.forward(model, kind, 1, length)
+    return Comparison(work, "llama.cpp", *timings, rate(length, "tok/s"), goal, limit)

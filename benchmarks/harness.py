@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HEADLINE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PREFILLED = 512
 DECODED = 64
@@ -59,8 +60,8 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def prefill_seconds(generate: Generate) -> float:
-    return seconds(lambda: generate(prompt(PREFILLED), 1))
+def prefill_seconds(generate: Generate, length: int = PREFILLED) -> float:
+    return seconds(lambda: generate(prompt(length), 1))
 
 
 def decode_seconds(generate: Generate) -> float:

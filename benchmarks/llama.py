@@ -23,6 +23,7 @@ class Peer:
 
     def __init__(self, path: Path, context: int, rows: int) -> None:
         self._llama = llama_cpp.Llama(str(path), n_ctx=32, verbose=False)
+        assert self._llama.model_params.use_extra_bufts, "llama.cpp would not repack its weights"
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = context * rows, rows
         settings.n_threads = settings.n_threads_batch = CPU.threads
@@ -62,8 +63,14 @@ def both(source: str, kind: str, context: int = 1024, rows: int = 1) -> Iterator
     """`kind` is the type of every matrix in the file."""
     with tempfile.TemporaryDirectory() as scratch:
         path = export(el.models.load(source)._checkpoint.folder, Path(scratch, "model.gguf"), kind)
-        model, peer, prompts = el.models.load(path), Peer(path, context, rows), [prompt(16, n) for n in range(rows)]
-        for ours, theirs in zip(model.logits(prompts).numpy()[:, -1], peer.next_logits(prompts)):
-            require_alike(ours, theirs)
-        yield model, peer
-        peer.close()
+        with opened(path, context, rows) as pair:
+            yield pair
+
+
+@contextmanager
+def opened(path: Path, context: int = 1024, rows: int = 1) -> Iterator[tuple[object, Peer]]:
+    model, peer, prompts = el.models.load(path), Peer(path, context, rows), [prompt(16, n) for n in range(rows)]
+    for ours, theirs in zip(model.logits(prompts).numpy()[:, -1], peer.next_logits(prompts)):
+        require_alike(ours, theirs)
+    yield model, peer
+    peer.close()

@@ -6,8 +6,7 @@ import numpy as np
 
 from benchmarks import limits
 
-_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "Q8_0": 34 / 32, "Q4_0": 18 / 32}
-_ARITHMETIC = {"BF16": "bfloat16", "Q8_0": "int8", "Q4_0": "int8"}
+_ARITHMETIC = {"BF16": "bfloat16", "Q8_0": "int8", "Q4_0": "int8", "Q4_K_M": "int8"}
 
 
 def _in_blocks(model) -> int:
@@ -16,6 +15,11 @@ def _in_blocks(model) -> int:
 
 def _head(model) -> int:
     return model.config.vocab_size * model.config.hidden_size
+
+
+def _bytes_held(weight) -> float:
+    encoding = weight._value.type.encoding
+    return weight.size * (encoding.format.bits_per_weight / 8 if encoding else weight.dtype.itemsize)
 
 
 def _attention(model, tokens: int, keys: float) -> float:
@@ -27,7 +31,7 @@ def decoding(model, kind: str, steps: int, context: int, rows: int = 1) -> float
     cache, weights = model._stepper.cache_shape, _in_blocks(model) + _head(model)
     cached = 2 * cache.layers * cache.kv_heads * cache.dim * (context + steps / 2) * np.dtype(cache.dtype).itemsize
     arithmetic = limits.computing(2 * rows * weights, _ARITHMETIC.get(kind, "float32"))
-    return steps * max(limits.reading(weights * _BYTES[kind] + rows * cached), arithmetic)
+    return steps * max(limits.reading(sum(map(_bytes_held, model.params.values())) + rows * cached), arithmetic)
 
 
 def forward(model, kind: str, rows: int, length: int, causal: bool = True) -> float:

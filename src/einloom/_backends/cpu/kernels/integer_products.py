@@ -1,8 +1,8 @@
 """Products of rounded rows with quantised weights, with a fused epilogue.
 
-As many rows as one tile holds stream each panel as it is stored. More share the work of decoding it: a piece of the panel is unpacked
-into the L1 cache, and strips of rows sweep it. With many, the neighbouring panels take their turn at each piece of
-the depth, so that the rows stay in L2.
+As many rows as one tile holds stream each panel as it is stored. More share the work of decoding it: a piece of the
+panel is unpacked into the L1 cache, and strips of rows sweep it. With many, neighbouring panels take their turn at
+each piece of the depth, so that the rows stay in L2.
 """
 
 from __future__ import annotations

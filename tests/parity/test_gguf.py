@@ -52,6 +52,19 @@ def test_quantize_narrows_a_file_but_never_widens_it(tmp_path):
         assert format_of(model.params[UP]) == "q4_0"
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize(("kind", "byte"), [("Q8_0", 0), ("Q5_1", 2)])
+def test_a_scale_that_is_not_finite_is_named_before_any_result(tmp_path, kind, byte, shards):
+    path = export(family_folder("llama"), tmp_path / "m.gguf", kind)
+    (damaged,) = [tensor for tensor in gguf.GGUFReader(path, "r+").tensors if tensor.name == "blk.1.ffn_up.weight"]
+    damaged.data[-1, byte : byte + 2] = np.float16([np.inf]).view(np.uint8)
+    damaged.data.flush()
+    model = el.models.load(path, shards=shards)
+    for _ in range(2):
+        with pytest.raises(el.CheckpointError, match=r"m\.gguf: 'blk\.1\.ffn_up\.weight' is damaged"):
+            model.logits(IDS)
+
+
 def test_another_type_is_converted_with_a_warning(tmp_path):
     folder, kind = write_family(tmp_path, "llama", **WIDE), gguf.GGMLQuantizationType.TQ2_0
     path = export(folder, tmp_path / "m.gguf", "TQ2_0")

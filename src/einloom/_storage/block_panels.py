@@ -23,6 +23,8 @@ from einloom._storage.block_table import WORD_BYTES, BlockFormat, Plane
 from einloom._storage.dtypes import BYTE, Array
 from einloom._storage.encoding import Encoding
 
+_EXPONENT = 0x7C00  # of a float16
+
 
 class Cells(NamedTuple):
     """The bytes of a block from `start` to `stop`, in cells of `size`."""
@@ -82,6 +84,12 @@ class BlockPanels(NamedTuple):
             cells = _bits_in_order(cells) if transposed else cells
             rows[..., start:stop].view(f"u{size}")[...] = cells.transpose(0, 3, 1, 2)
         return rows.reshape(-1, blocks, format_.bytes)[: self.outputs]
+
+    def has_finite_scales(self, panels: Array) -> bool:
+        format_, width = self.encoding.format, self.width
+        starts = [] if format_.scale_is_exponent else [s for s in (format_.scale, format_.minimum) if s is not None]
+        bits = (panels[..., start * width : (start + 2) * width].view(np.uint16) for start in starts)
+        return all((own & _EXPONENT).max() != _EXPONENT for own in bits)
 
     def unpack(self, panels: Array) -> Array:
         order = self.encoding.stored_order(len(self.tensor_shape))

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from einloom._errors import CheckpointError
 from einloom._storage.allocation import paged_copy
 from einloom._storage.block_panels import BlockPanels
 from einloom._storage.block_table import BlockFormat
@@ -22,9 +23,10 @@ class QuantisedStorage(Storage):
     """Starts from a file's rows, `[outputs, blocks, bytes]`, or with `quantise` from floats, `[outputs, depth]`.
 
     Those are quantised when they are first needed, so that a rank which only takes a part never holds the rest.
+    `origin` names a file's tensor, whose scales are then checked when it is packed and so is being read anyway.
     """
 
-    __slots__ = ("_quantise",)
+    __slots__ = ("_origin", "_quantise")
     encoding: Encoding
 
     def __init__(
@@ -34,9 +36,10 @@ class QuantisedStorage(Storage):
         encoding: Encoding,
         pager: Callable[[], None] | None = None,
         quantise: Quantiser | None = None,
+        origin: str | None = None,
     ) -> None:
         super().__init__(source if quantise else HostBytes(source, BlockPanels(encoding, shape)), pager=pager)
-        self.shape, self.encoding, self._quantise = shape, encoding, quantise
+        self.shape, self.encoding, self._quantise, self._origin = shape, encoding, quantise, origin
 
     @property
     def format(self) -> BlockFormat:
@@ -49,6 +52,12 @@ class QuantisedStorage(Storage):
             held = HostBytes(self._quantise(held, self.format), BlockPanels(self.encoding, self.shape))
             self.repack(held)
         return held
+
+    def repack(self, packed: HostBytes) -> None:
+        assert isinstance(packed.layout, BlockPanels)
+        if self._origin and not packed.layout.has_finite_scales(packed.array):
+            raise CheckpointError(f"{self._origin} is damaged: it has scales that are not finite; fetch the file again")
+        super().repack(packed)
 
     def rows(self) -> Array:
         """As a file has them."""
@@ -82,8 +91,8 @@ class QuantisedStorage(Storage):
             return QuantisedStorage(self._window(held, axis, span), shape, encoding, self.pager, self._quantise)
         rows = self._window(self.rows(), axis, span)
         if rows.flags.c_contiguous and held.layout == BlockPanels(self.encoding, self.shape):
-            return QuantisedStorage(rows, shape, encoding, self.pager)
-        return QuantisedStorage(paged_copy(rows), shape, encoding)
+            return QuantisedStorage(rows, shape, encoding, self.pager, origin=self._origin)
+        return QuantisedStorage(paged_copy(rows), shape, encoding, origin=self._origin)
 
     def _by_output_axes(self, rows: Array) -> Array:
         outputs = self.encoding.output_axes(len(self.shape))

@@ -122,7 +122,7 @@ def _quantised(weight: StoredTensor, axes: Mapping[str, int], how: Quantised) ->
     encoding = Encoding(format_, axes=(1,) if how.depth_last else (0,))
     if weight.block_format == how.format:
         source = weight.raw().reshape(weight.shape[0], -1, format_.bytes)
-        storage = QuantisedStorage(source, weight.shape, encoding, pager)
+        storage = QuantisedStorage(source, weight.shape, encoding, pager, origin=f"{weight.path}: {weight.name!r}")
     else:
         source = weight.array()
         storage = QuantisedStorage(source if how.depth_last else source.T, weight.shape, encoding, pager, quantise)

@@ -102,6 +102,7 @@ class RegionWriter:
 
     def add_output(self, access: Access) -> None:
         """Each output needs a buffer of its own that this region fills."""
+        access = self.dequantised(access)
         if not access.is_whole() or access.buffer not in self._written:
             access = self.copy(access)
         self._written.discard(access.buffer)

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import einloom as el
 from benchmarks.divergence import divergence, in_llama_cpp, log_probabilities, passages
-from benchmarks.harness import Comparison, megabytes, peak_memory, seconds
-
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+from benchmarks.harness import HEADLINE_MODEL, Comparison, megabytes, peak_memory, seconds
 
 
 def _cost(script: str) -> tuple[float, float]:
@@ -19,7 +17,7 @@ def _cost(script: str) -> tuple[float, float]:
     return seconds(lambda: peaks.append(peak_memory(script))), peaks[0]
 
 
-def compare(source: str = MODEL) -> Iterator[Comparison]:
+def compare(source: str = HEADLINE_MODEL) -> Iterator[Comparison]:
     plain = el.models.load(source)
     with tempfile.TemporaryDirectory() as scratch:
         whole, ours, theirs = (Path(scratch, f"{name}.gguf") for name in ("whole", "ours", "theirs"))

@@ -18,7 +18,7 @@ def _head(model) -> int:
 
 
 def _bytes_held(weight) -> float:
-    encoding = weight._value.type.encoding
+    encoding = weight._value.type._encoding
     return weight.size * (encoding.format.bits_per_weight / 8 if encoding else weight.dtype.itemsize)
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import random
 import warnings
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.families import inputs_of, write_family
 from tests.support.gguf_files import split_gguf
 from tests.support.models import smol_model
+from tests.support.quantised import format_of
 from tests.support.tokenizers import sentence_piece
 
 llama_cpp = pytest.importorskip("llama_cpp", reason="`make test-all` builds it")
@@ -60,14 +62,23 @@ def test_token_ids(tmp_path, pre):
         assert ours.encode(text) == theirs.tokenize(text.encode(), special=True), repr(text)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
+OTHER_KINDS = ["Q2_K", "Q3_K_M", "Q4_1", "Q5_0", "Q5_1", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [*product(["llama", "qwen2", "qwen3"], ["F16", "Q8_0", "Q4_0", "Q4_K_M"]), *product(["llama"], OTHER_KINDS)],
+)
 def test_logits_are_as_near_to_the_dequantised_model_as_llama_cpp_s(tmp_path, family, kind):
     folder, ids = write_family(tmp_path, family, hidden_size=256, head_dim=64), inputs_of(family)[0].tolist()
-    path = requantise(export(folder, tmp_path / "whole.gguf"), tmp_path / "m.gguf", kind)
-    with warnings.catch_warnings(action="ignore"):
+    if kind == "MXFP4":  # which llama.cpp's quantiser gives only to experts
+        path = export(folder, tmp_path / "m.gguf", kind)
+    else:
+        path = requantise(export(folder, tmp_path / "whole.gguf"), tmp_path / "m.gguf", kind)
+    with warnings.catch_warnings(action="error", category=UserWarning):
         model = el.models.load(path)
-    exact = model.apply(model.params, [ids]).numpy()[0]
+    assert kind == "F16" or kind.lower().removesuffix("_m") in map(format_of, model.params.values())
+    exact = model.apply({name: el.tensor(weight) for name, weight in model.params.items()}, [ids]).numpy()[0]
     ours, theirs = (
         np.linalg.norm(x - exact) / np.linalg.norm(exact)
         for x in (model.logits([ids]).numpy()[0], peer_logits(path, ids))

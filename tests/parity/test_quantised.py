@@ -35,13 +35,15 @@ def test_weights_read_back_as_ggml_rounds_them(tmp_path, format_):
 
 @each_format
 @pytest.mark.parametrize("family", FAMILIES)
-def test_outputs_differ_from_the_reference_only_by_the_rounding_of_activations(family, format_):
+def test_outputs_differ_from_the_dequantised_model_s_only_by_the_rounding_of_activations(family, format_):
     model, inputs = el.models.load(family_folder(family), quantize=format_), inputs_of(family)
-    reference = model.apply(model.params, inputs)
+    exact = model.apply({name: el.tensor(weight) for name, weight in model.params.items()}, inputs)
     # Each product rounds its input to 1/254 of a block's largest, about 0.5% of a typical value.
-    assert 0 < distance(compiled_output(model, inputs), reference) < 0.03
+    assert 0 < (rounding := distance(compiled_output(model, inputs), exact)) < 0.03
+    # The reference rounds too, and differs only where a last bit sends a value to the next step.
+    assert distance(compiled_output(model, inputs), model.apply(model.params, inputs)) < rounding / 2
     sharded = el.models.load(family_folder(family), quantize=format_, shards=2)
-    assert distance(compiled_output(sharded, inputs), reference) < 0.03
+    assert distance(compiled_output(sharded, inputs), exact) < 0.03
 
 
 @each_format

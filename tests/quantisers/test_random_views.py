@@ -46,7 +46,9 @@ def test_a_chain_of_views(seed):
     assert_same_bits(view, floats)
 
     in_blocks = format_of(view) and random.random() < 0.8
-    summed = [view.names[axis] for axis in view._value.type.encoding.axes] if in_blocks else [random.choice(view.names)]
+    summed = (
+        [view.names[axis] for axis in view._value.type._encoding.axes] if in_blocks else [random.choice(view.names)]
+    )
     shared = [name for name in view.names if name not in summed and random.random() < 0.2]
     names = random.sample(["m", *summed, *shared], 1 + len(summed) + len(shared))
     rows = random.choice([1, 5, 31])

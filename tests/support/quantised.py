@@ -43,7 +43,7 @@ def lossless(rng, rows, depth):
 
 
 def format_of(tensor):
-    encoding = tensor._value.type.encoding
+    encoding = tensor._value.type._encoding
     return encoding and encoding.format.name
 
 

@@ -159,9 +159,9 @@ def result_types(primitive: Primitive, operands: Sequence[TensorType]) -> Sequen
     inferred = primitive.infer(*operands)
     results = (inferred,) if isinstance(inferred, TensorType) else inferred
     for operand in operands:
-        if operand.encoding:
+        if operand._encoding:
             if isinstance(primitive, KeepsBlocks):
-                return list(map(with_encoding, results, primitive.encodings(operand.shape, operand.encoding)))
+                return list(map(with_encoding, results, primitive.encodings(operand.shape, operand._encoding)))
             return [with_encoding(result, None) for result in results]
     return results
 
@@ -202,7 +202,7 @@ def _run(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
     if isinstance(primitive, Composite):
         return primitive.decompose(*operands)
     types = result_types(primitive, types_of(operands))
-    if isinstance(primitive, KeepsBlocks) and any(type_.encoding for type_ in types):
+    if isinstance(primitive, KeepsBlocks) and any(type_._encoding for type_ in types):
         views = primitive.view_blocks(cast(QuantisedStorage, operands[0].stored()), types)
         return [Value(type_, None, view) for type_, view in zip(types, views)]
     size = sum(largest_size(type_.shape) * type_.dtype.itemsize for type_ in types)

@@ -18,15 +18,15 @@ class TensorType:
     dtype: DType
     shape: Shape
     names: Names = None
-    encoding: Encoding | None = None  # of a quantised tensor, and of the views of it that keep its blocks
+    _encoding: Encoding | None = None  # of a quantised tensor, and of the views of it that keep its blocks
 
     def __repr__(self) -> str:
-        held = f" in {self.encoding.format}" if self.encoding else ""
+        held = f" in {self._encoding.format}" if self._encoding else ""
         return f"{self.dtype}{describe_axes(self)}{held}"
 
 
 def with_encoding(type_: TensorType, encoding: Encoding | None) -> TensorType:
-    return type_ if type_.encoding == encoding else replace(type_, encoding=encoding)
+    return type_ if type_._encoding == encoding else replace(type_, _encoding=encoding)
 
 
 def describe_axes(type_: TensorType) -> str:
@@ -40,14 +40,14 @@ def nbytes(type_: TensorType) -> Extent:
 
 
 def bind_type(type_: TensorType, binding: Binding) -> TensorType:
-    return TensorType(type_.dtype, tuple(substitute(e, binding) for e in type_.shape), type_.names, type_.encoding)
+    return TensorType(type_.dtype, tuple(substitute(e, binding) for e in type_.shape), type_.names, type_._encoding)
 
 
 def select_axes(type_: TensorType, axes: Iterable[int]) -> TensorType:
     """The type with only `axes`, in that order."""
     kept = tuple(axes)
     names = tuple(type_.names[axis] for axis in kept) if type_.names and kept else None
-    encoding = type_.encoding and type_.encoding.selected(kept)
+    encoding = type_._encoding and type_._encoding.selected(kept)
     return TensorType(type_.dtype, tuple(type_.shape[axis] for axis in kept), names, encoding)
 
 

@@ -174,7 +174,7 @@ def contract_as_typed(
 
 def _blocked_labels(weight: Value, labels: Sequence[Hashable], result: Sequence[Hashable]) -> list[Hashable] | None:
     """In the order of the blocks, if those are the summed ones."""
-    if (encoding := weight.type.encoding) is None:
+    if (encoding := weight.type._encoding) is None:
         return None
     summed = {axis for axis, label in enumerate(labels) if label not in result and weight.shape[axis] != 1}
     if summed != set(encoding.axes) or not _in_whole_runs([weight.shape[axis] for axis in summed]):

@@ -82,7 +82,7 @@ class Reshape(LinearMap, KeepsBlocks):
         return [encoding.reshaped(old, new) if old and new else None]
 
     def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
-        return [storage.reshaped(results[0].shape, results[0].encoding)]
+        return [storage.reshaped(results[0].shape, results[0]._encoding)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         return [reshape(present(cotangents[0]), operands[0].shape, operands[0].type.names)]
@@ -145,7 +145,7 @@ class Permute(LinearMap, KeepsBlocks):
         return [encoding.selected(self.order)]
 
     def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
-        return [storage.permuted(self.order, results[0].encoding)]
+        return [storage.permuted(self.order, results[0]._encoding)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         return [permute(present(cotangents[0]), inverse(self.order))]

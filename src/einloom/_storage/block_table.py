@@ -159,3 +159,4 @@ _ALL = (
 )
 FORMATS = {format_.name: format_ for format_ in _ALL}
 SHORTEST_BLOCK = min(format_.block for format_ in _ALL)
+SMALLEST_GROUP = min(format_.group for format_ in _ALL)

@@ -136,4 +136,4 @@ def make_dynamic(type_: TensorType, bounds: Mapping[str, int]) -> TensorType:
                     f'"{name}" of {type_} is past its bound of {bounds[name]}; raise the bound in dynamic='
                 )
             shape[axis] = symbol(name, bounds[name])
-    return TensorType(type_.dtype, tuple(shape), type_.names, type_.encoding)
+    return TensorType(type_.dtype, tuple(shape), type_.names, type_._encoding)

@@ -14,6 +14,7 @@ from tests.support.checkpoints import SMOL, random_ids
 from tests.support.commands import succeed
 from tests.support.families import FAMILIES, compiled_output, family_folder, inputs_of
 from tests.support.models import smol_model, tiny_folder, tiny_model
+from tests.support.quantised import product, random_blocks
 
 
 def test_greedy_decoding_alone_and_in_a_batch(device):
@@ -71,7 +72,15 @@ def test_quantised_weights_run_with_their_values_and_a_warning(device):
     with pytest.warns(UserWarning, match="no kernels for quantised weights"):
         there = el.models.load(tiny_folder(), "q4_0", device=device)
     here, ids = el.models.load(tiny_folder(), "q4_0"), [random_ids(9)]
-    assert_allclose(there.logits(ids), here.apply(here.params, ids), atol=1e-4)
+    assert_allclose(there.logits(ids), here.apply(el.tree.map(el.tensor, here.params), ids), atol=1e-4)
+
+
+def test_a_quantised_weight_from_the_host_has_its_product_rounded_there_too(device):
+    rng = np.random.default_rng(0)
+    x, weight = el.tensor(rng.standard_normal((5, 256), np.float32), ("m", "k")), random_blocks(rng, "q4_1", 9, 256)
+    assert_allclose(el.jit(product, device=device)(x, weight), product(x, weight), atol=1e-3)
+    assert_allclose(el.jit(lambda x: product(x, weight), device=device)(x), product(x, weight), atol=1e-3)
+    assert_allclose(product(el.tensor(x, device=device), weight), product(x, weight), atol=1e-3)
 
 
 def test_fine_tuning_resumes_on_another_device(device, tmp_path):

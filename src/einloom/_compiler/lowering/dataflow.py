@@ -85,9 +85,8 @@ class _Translator:
     def _constant(self, value: Value) -> Access:
         if set(value.shape) <= {1}:
             return _filled(value.stored().read().reshape(()), value.dtype, value.shape)
-        return self._constants.setdefault(
-            id(value.storage), _input(value, None if self._for_blas else value.type.encoding)
-        )
+        encoding = None if self._for_blas else value.type._encoding
+        return self._constants.setdefault(id(value.storage), _input(value, encoding))
 
     def _operation(self, operation: Operation, operands: list[Access]) -> Sequence[Access]:
         primitive, result, writer = operation.primitive, operation.results[0], self._writer

@@ -96,7 +96,7 @@ class SplitAxes:
     def _note_granules(self, operation: Operation) -> None:
         found: list[tuple[_ValueAxis, int]] = []
         for operand in operation.operands:
-            if (encoding := operand.type.encoding) and (shape := static_shape(operand.shape)):
+            if (encoding := operand.type._encoding) and (shape := static_shape(operand.shape)):
                 found.append(((operand, encoding.axes[0]), encoding.granule(shape)))
         if isinstance(operation.primitive, Contract):
             left = operation.operands[0]

@@ -12,6 +12,12 @@ def cpu(request, monkeypatch):
         target = host_target()._replace(vector_bytes=16, registers=32)
         monkeypatch.setattr(program, "host_target", lambda: target)
         return
+    if request.param == "alderlake's shape":  # AVX-512's form of the instruction stands in for its own
+        if "avx512vnni" not in (present := host_target().present):
+            pytest.skip("needs AVX-512 VNNI")
+        target = host_target()._replace(vector_bytes=32, registers=16, present=(*present, "avxvnni"))
+        monkeypatch.setattr(program, "host_target", lambda: target)
+        return
     monkeypatch.setenv("EINLOOM_CPU", request.param)
     try:
         host_target()

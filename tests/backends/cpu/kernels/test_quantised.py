@@ -83,7 +83,7 @@ def test_rows_lose_half_a_step_at_most_and_one_that_is_not_finite_spoils_only_it
 
 
 @each_format
-@pytest.mark.parametrize("cpu", ["alderlake", "skylake-avx512", "sandybridge"], indirect=True)
+@pytest.mark.parametrize("cpu", ["alderlake", "alderlake's shape", "skylake-avx512", "sandybridge"], indirect=True)
 def test_the_other_integer_instructions(format_, cpu):
     f, rows = CheckedProduct(40), random_rows(RNG, format_, 70, 256)
     for m in (1, 40):

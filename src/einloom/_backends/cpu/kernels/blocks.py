@@ -16,7 +16,7 @@ from einloom._storage.block_panels import cells_of, code_planes
 from einloom._storage.block_table import WORD_BYTES, BlockFormat, Field, Plane
 from einloom._storage.dtypes import BYTE, FLOAT16
 
-_EACH_BYTE = 0x01010101
+EACH_BYTE = 0x01010101
 
 
 class Block(NamedTuple):
@@ -70,7 +70,7 @@ class Block(NamedTuple):
             byte, shift = plane._replace(start=0).locate(number)
             word = self._cell(plane.start, byte // WORD_BYTES).convert("zext", I32)
             shift = shift if in_each_byte else shift + byte % WORD_BYTES * 8
-            mask = ((1 << plane.bits) - 1) * (_EACH_BYTE if in_each_byte else 1)
+            mask = ((1 << plane.bits) - 1) * (EACH_BYTE if in_each_byte else 1)
             moved = word.shift_in_zeros(shift.convert("trunc", I32) if isinstance(shift, Val) else shift)
             pieces.append((moved & mask) << below)
             below += plane.bits

@@ -6,7 +6,7 @@ import math
 import operator
 from functools import reduce
 
-from einloom._backends.cpu.kernels.blocks import QuantisedMatrix
+from einloom._backends.cpu.kernels.blocks import EACH_BYTE, QuantisedMatrix
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import I64, Val, dot, larger, smaller
 from einloom._backends.cpu.target import Target
@@ -14,10 +14,8 @@ from einloom._compiler.lowering.kernels import DequantiseKernel, InterleaveKerne
 from einloom._compiler.lowering.terms import Argument, Ref
 from einloom._integers import ceil_div
 from einloom._storage.block_panels import cells_of
-from einloom._storage.block_table import WORD_BYTES
+from einloom._storage.block_table import SMALLEST_GROUP, WORD_BYTES
 from einloom._storage.dtypes import BYTE
-
-SMALLEST_GROUP = 16
 
 
 def demand(kernel: DequantiseKernel, _: Target, size: Resolve) -> Demand:
@@ -64,5 +62,5 @@ def generate_interleaving(code: KernelCode, kernel: InterleaveKernel) -> None:
 def _transposed(word: Val) -> Val:
     """Bit `i` moves to bit `i // 4` of byte `i % 4`. The multiplication puts each bit of a nibble into its own byte."""
     nibbles = [word.shift_in_zeros(WORD_BYTES * number) & 15 for number in range(8)]
-    spread: Val = reduce(operator.or_, [(nibble * 0x204081 & 0x01010101) << i for i, nibble in enumerate(nibbles)])
+    spread: Val = reduce(operator.or_, [(nibble * 0x204081 & EACH_BYTE) << i for i, nibble in enumerate(nibbles)])
     return spread

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from einloom._backends.cpu.kernels.blocking import STREAMED_ROWS, block_size
 from einloom._backends.cpu.kernels.blocks import QuantisedMatrix
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
-from einloom._backends.cpu.kernels.code import Index, dot, larger, product, select, smaller
+from einloom._backends.cpu.kernels.code import Condition, Index, dot, larger, product, select, smaller
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
 from einloom._backends.cpu.kernels.integer_tiles import IntegerTile, multiply_tile, stream_rows, unpack, unpacked_words
@@ -22,7 +22,7 @@ from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
 from einloom._backends.cpu.kernels.terms import cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import Factors, ProductKernel
+from einloom._compiler.lowering.kernels import Factors, ProductKernel, record_words
 from einloom._integers import ceil_div
 from einloom._ops.block_rounding import RUN
 from einloom._storage.block_table import BlockFormat
@@ -30,6 +30,7 @@ from einloom._storage.dtypes import FLOAT32
 
 _MOST_ROWS = 288
 _MOST_COLUMNS = 256
+_ROWS_AHEAD = 2  # of the epilogue's own operands
 _UNPACKED_WEIGHTS = 16 << 10  # with their terms they take two thirds of a small L1 cache
 
 
@@ -42,10 +43,10 @@ class _Patching(NamedTuple):
     panels: Any
     rows: Any  # in a patch
     row_blocks: Any
-    patch_panels: Any
+    patch_panels: int
 
     @property
-    def result_columns(self) -> Any:
+    def result_columns(self) -> int:
         """One panel more, for a window of the weight that starts inside a panel."""
         return (self.patch_panels + 1) * self.width
 
@@ -74,10 +75,8 @@ def _format_of(factors: Factors) -> BlockFormat:
 def _scratch_parts(kernel: ProductKernel, patching: _Patching) -> list[Any]:
     """Elements for the unpacked piece, and for each product's results."""
     words = max(unpacked_words(_format_of(factors)) for factors in kernel.products)
-    return [
-        patching.piece_runs * patching.width * words,
-        *[patching.rows * patching.result_columns] * len(kernel.products),
-    ]
+    results = [patching.rows * patching.result_columns for _ in kernel.products]
+    return [patching.piece_runs * patching.width * words, *results]
 
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
@@ -98,14 +97,13 @@ def generate(code: KernelCode, kernel: ProductKernel) -> None:
     for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
         top = row_block * patching.rows
         height = smaller(m - top, patching.rows)
-        for panel, panels in code.blocks(
-            start, stop, block_size(stop - start, ceil_div(stop - start, patching.patch_panels), 1)
-        ):
+        patches = ceil_div(stop - start, patching.patch_panels)
+        for panel, panels in code.blocks(start, stop, ceil_div(stop - start, patches)):
             left = panel * patching.width
             patch = Patch(entry, top, height, panel, panels, left, smaller(panels * patching.width, n - left))
             sums = [writer.multiply(patch, m) for writer in writers]
             for row in code.range(0, height):
-                prefetch_epilogue(code, kernel, patch, row + 2, 1)
+                prefetch_epilogue(code, kernel, patch, row + _ROWS_AHEAD, 1)
                 finish(code, kernel, patch, row, 1, [own.at(row) for own in sums])
 
 
@@ -168,9 +166,8 @@ class _Writer:
         def visited(turn: Index) -> tuple[Index, Index]:
             """The panel and its piece. Few rows read memory in order. The turn after the last is the next patch's."""
             in_order = few_rows | (turn >= window.panels * pieces)
-            return select(in_order, turn // pieces, turn % window.panels), select(
-                in_order, turn % pieces, turn // window.panels
-            )
+            panel = select(in_order, turn // pieces, turn % window.panels)
+            return panel, select(in_order, turn % pieces, turn // window.panels)
 
         for turn in code.range(0, window.panels * pieces):
             panel, piece = visited(turn)
@@ -178,7 +175,7 @@ class _Writer:
             runs = smaller(self._blocks - first_block, self._piece_blocks) * runs_in_block
             code.outline(unpack, self._format, self._piece(window, panel, piece), runs, self._unpacked)
             self._strips(
-                rows._replace(start=RoundedRun(self._format, rows.start).later(first_block * runs_in_block).start),
+                rows.at(0, first_block * runs_in_block * record_words(self._format)),
                 height,
                 runs,
                 self._results.at(0, panel * self._patching.width),
@@ -187,7 +184,7 @@ class _Writer:
             )
 
     def _strips(
-        self, rows: Matrix, height: Index, runs: Index, results: Matrix, accumulate: Any, following: Pointer
+        self, rows: Matrix, height: Index, runs: Index, results: Matrix, accumulate: Condition, following: Pointer
     ) -> None:
         """All the rows times the unpacked piece. Each strip fetches its share of the `following` one."""
         code, heights = self._code, self._patching.heights

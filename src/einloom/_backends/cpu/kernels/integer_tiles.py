@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.blocks import Block
-from einloom._backends.cpu.kernels.code import F32, I32, I64, Code, Condition, Index, Val, Variable
+from einloom._backends.cpu.kernels.code import F32, I8, I32, I64, Code, Condition, Index, Val, Variable
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.functions import fma
 from einloom._backends.cpu.kernels.integer_dots import DotSum, IntegerDot
@@ -56,7 +56,7 @@ class _UnpackedRun(NamedTuple):
     lanes: int
 
     def codes(self, word: int) -> Val:
-        return self._vector(word).load(self.lanes).viewed_as("i8")
+        return self._vector(word).load(self.lanes).viewed_as(I8)
 
     def terms(self, group: int) -> list[Val]:
         return [place.load(self.lanes) for place in self._places(group)]

@@ -33,7 +33,6 @@ from einloom._backends.cpu.kernels.code import (
     select,
     smaller,
 )
-from einloom._backends.cpu.kernels.dequantising import SMALLEST_GROUP
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
 from einloom._backends.cpu.kernels.packing import (
@@ -51,6 +50,7 @@ from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import ProductKernel
 from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div
+from einloom._storage.block_table import SMALLEST_GROUP
 from einloom._storage.dtypes import BFLOAT16, INT32
 
 _LOOK_AHEAD_BYTES = 1024

@@ -74,7 +74,7 @@ class CpuProgram:
         return fusion
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
-        return self._fusion(tuple(value.type.encoding for value in self._graph.inputs)).arena_bytes(extents)
+        return self._fusion(tuple(value.type._encoding for value in self._graph.inputs)).arena_bytes(extents)
 
     def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> CpuCall:
         encodings = tuple([source.encoding if isinstance(source, Storage) else None for source in arguments])

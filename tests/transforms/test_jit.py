@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -50,6 +52,16 @@ def test_a_traced_tensor_cannot_escape():
     for use in (lambda: kept[0] + 1, lambda: el.jit(lambda y: y + kept[0])(X), lambda: el.jit(el.exp)(kept[0])):
         with pytest.raises(el.TraceError, match="escaped"):
             use()
+
+
+def test_donated_zeros_are_laid_out_only_once():
+    f, zeros = el.jit(lambda cache: el.dynamic_update(cache, X, 1, 0), donate_argnums=0), el.zeros(1 << 20)
+    f(el.zeros(1 << 20))
+    tracemalloc.start()
+    updated = f(zeros)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 4 << 20 < peak < 5 << 20 and updated.numpy().sum() == X.sum()
 
 
 def test_donation_updates_in_place_and_retires_the_argument():

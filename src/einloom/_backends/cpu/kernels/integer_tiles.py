@@ -121,7 +121,7 @@ def _add_run(
                 running[column].set(result)
 
 
-def _fetch_ahead(reached: Pointer, size: int) -> None:
+def _fetch_ahead(reached: Pointer, size: int, block_bytes: int) -> None:
     """For a stream that is about to read `size` bytes: fetch as many from further on.
 
     Where the CPU wants several pages on the move, the stream's progress through one window of that many pages is the
@@ -129,7 +129,7 @@ def _fetch_ahead(reached: Pointer, size: int) -> None:
     """
     pages = reached.address.code.target.pages_fetched_at_once
     if pages == 1:
-        ahead = reached.at(_LOOK_AHEAD_BYTES)
+        ahead = reached.at(block_bytes + _LOOK_AHEAD_BYTES)  # a block's first run may need its last bytes
     else:
         window, address = pages * _PAGE, reached.address.convert("ptrtoint", I64)
         ahead = reached.at(window - address % window + address % window // pages)
@@ -148,7 +148,7 @@ def stream_rows(code: Code, rows: Sequence[RoundedRun], panel: Pointer, blocks: 
     for number in code.range(0, blocks):
         block = panel.at(number * block_bytes)
         for run in range(runs) if unrolled else code.range(0, runs):
-            _fetch_ahead(block.at(run * (block_bytes // runs)), block_bytes // runs)
+            _fetch_ahead(block.at(run * (block_bytes // runs)), block_bytes // runs, block_bytes)
             later = [row.later(number * runs + run) for row in rows]
             _add_run(later, _stored_runs(code, format_, block, run), sums)
             for total in sums[0] if unrolled else ():

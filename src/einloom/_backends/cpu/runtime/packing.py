@@ -36,7 +36,8 @@ def _packer(dtype: DType, layout: Layout, target: Target, pool: Pool) -> StepTab
 
 
 def repack(weights: Sequence[tuple[Storage, Layout]], target: Target, pool: Pool) -> None:
-    """Each original is released as soon as it is copied."""
+    """Each original is released as soon as it is copied. The largest go first, while there is room for both."""
+    weights = sorted(weights, key=lambda weight: -weight[0].backing().nbytes)
     sizes = [math.prod(layout.shape) * storage.backing().itemsize for storage, layout in weights]
     memory = memory_for_packing(sum(sizes) + ALIGNMENT * len(sizes))
     packers: dict[tuple[DType, Layout], StepTable] = {}

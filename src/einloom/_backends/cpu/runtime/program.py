@@ -156,6 +156,8 @@ class _Fusion:
 
     def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> CpuCall:
         sources = [*arguments, *self._constants]
+        for position in self._donated:
+            sources[position] = _laid_out_once(sources[position])
         variant, held = self._arrange(sources)
         sizing = variant.table.sizing(extents)
         for position in variant.overwritten:
@@ -185,6 +187,13 @@ class _Fusion:
             types = [bind_type(type_, sizing.binding) for type_ in self._output_types]
             self._bound_types = sizing, types
         return types
+
+
+def _laid_out_once(donated: Source) -> Source:
+    """A view, such as `zeros`, would be copied to make it contiguous, and then again so that it can be overwritten."""
+    if type(donated) is Storage and not donated.exclusive and not donated.backing().flags.c_contiguous:
+        return Storage(contiguous_copy(donated.backing()), exclusive=True)
+    return donated
 
 
 def _borrow(array: Array) -> HostBytes:

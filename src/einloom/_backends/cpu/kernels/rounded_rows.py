@@ -30,7 +30,11 @@ class RoundedRun(NamedTuple):
 
     def codes(self, word: int, lanes: int) -> Val:
         """Four of them, in every lane."""
-        return self.start.at(word).load().splat(lanes).viewed_as(I8)
+        if self.start.address.code.target.integer_dot != "sdot":
+            return self.start.at(word).load().splat(lanes).viewed_as(I8)
+        # That instruction can take one lane of a register, so a load serves several words.
+        first = word - word % lanes
+        return self.start.at(first).load(lanes).shuffle([word - first] * lanes).viewed_as(I8)
 
     def step(self) -> Val:
         return self.start.at(CODE_WORDS).load().convert("bitcast", F32)

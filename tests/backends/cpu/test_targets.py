@@ -11,7 +11,7 @@ from einloom._backends.cpu.kernels.scheduler import scheduler_text
 from einloom._backends.cpu.runtime.native import compile_object
 from einloom._backends.cpu.target import describe_cpu
 from einloom._compiler import pipeline
-from einloom._storage.layouts import Panels
+from tests.support.quantised import product, random_blocks
 
 
 def test_every_kind_of_kernel_compiles_for_aarch64():
@@ -27,13 +27,13 @@ def test_every_kind_of_kernel_compiles_for_aarch64():
         assert int.from_bytes(compile_object(text, target)[18:20], "little") == 183  # ELF's EM_AARCH64
 
 
-@pytest.mark.parametrize("format_", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("format_", ["q8_0", "q4_0", "q4_k", "iq4_xs"])
 def test_integer_products_compile_to_neon_s_dot_product(format_):
     target = describe_cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ("dotprod",))
-    graph = el.trace(lambda x, w: x @ w.T, el.spec("float32", (40, 64)), el.spec("float32", (30, 64)))._graph
-    layout = Panels(30, 64, target.panel_width(np.dtype("float32")), True, format_)
-    fused = pipeline.fuse(pipeline.optimise(graph), target.panel_width)
-    (step,) = pipeline.plan(fused, [None, layout], ()).steps
+    weight = random_blocks(np.random.default_rng(0), format_, 30, 256)
+    graph = el.trace(product, el.spec("float32", m=40, k=256), weight)._graph
+    fused = pipeline.fuse(pipeline.optimise(graph), target.panel_width, [None, weight._value.type._encoding])
+    _, step = pipeline.plan(fused, [None, None], ()).steps
     text = kernel_text(step.work, target)
     assert "neon.sdot" in text and compile_object(text, target)
 

@@ -158,3 +158,15 @@ def test_a_hostile_header_is_refused(tmp_path, content, message):
     (tmp_path / "m.gguf").write_bytes(content)
     with pytest.raises(el.CheckpointError, match=message):
         el.models.load(tmp_path / "m.gguf")
+
+
+def test_an_mxfp4_file_is_saved_as_it_was_whatever_follows_its_one_byte_scales(tmp_path):
+    source = export(family_folder("llama"), tmp_path / "m.gguf", "MXFP4")
+    (up,) = [tensor for tensor in gguf.GGUFReader(source, "r+").tensors if tensor.name == "blk.1.ffn_up.weight"]
+    up.data[0, 1] = 0x7C  # with the scale before them, these codes would spell a float16 NaN
+    up.data.flush()
+    el.models.load(source).save(tmp_path / "saved.gguf")
+    before, after = (
+        {t.name: t.data.tobytes() for t in gguf.GGUFReader(p).tensors} for p in (source, tmp_path / "saved.gguf")
+    )
+    assert after == before

@@ -8,8 +8,9 @@ import pytest
 import einloom as el
 from einloom._backends.cpu.device import CPU
 from einloom._quantisers import rows as quantiser
-from einloom._quantisers.rows import WRITABLE, first_unrepresented, quantise
+from einloom._quantisers.rows import WRITABLE, quantise
 from einloom._quantisers.search import SEARCHED
+from einloom._storage.block_panels import first_unrepresented
 from einloom._storage.block_rows import dequantise
 from einloom._storage.block_table import FORMATS
 

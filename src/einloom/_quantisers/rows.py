@@ -14,7 +14,7 @@ from einloom._quantisers.search import SEARCHED, search
 from einloom._storage.allocation import allocate, allocate_pages
 from einloom._storage.block_rows import pack, row_chunks
 from einloom._storage.block_table import BlockFormat
-from einloom._storage.dtypes import BYTE, FLOAT16, FLOAT32, Array
+from einloom._storage.dtypes import BYTE, FLOAT32, Array
 from einloom._tensor.borrowing import borrowed
 from einloom._tensor.tensor import Tensor
 from einloom._transforms.jit import Jitted
@@ -30,7 +30,7 @@ _BLOCKS_AT_ONCE = _TILES * _LANES
 def quantise(matrix: Array, format_: BlockFormat) -> Array:
     """From `[outputs, depth]` to `[outputs, blocks, bytes]`.
 
-    A block that the format cannot hold reads back as NaN or infinity: see `first_unrepresented`.
+    A block that the format cannot hold reads back as NaN or infinity: see `block_panels.first_unrepresented`.
     """
     outputs, depth = matrix.shape
     if format_.name not in WRITABLE:
@@ -43,18 +43,6 @@ def quantise(matrix: Array, format_: BlockFormat) -> Array:
             fill = _search_rows if format_.name in SEARCHED else _round_rows
             fill(matrix, format_, rows)
     return rows
-
-
-def first_unrepresented(rows: Array, format_: BlockFormat) -> tuple[int, int] | None:
-    """The output and number of the first block whose weights were not finite, or too large for its float16 factors."""
-    if format_.scale_is_exponent:
-        return None
-    starts = [start for start in (format_.scale, format_.minimum) if start is not None]
-    finite = np.logical_and.reduce([np.isfinite(rows[..., start : start + 2].view(FLOAT16)) for start in starts])
-    if finite.all():
-        return None
-    output, block, _ = np.argwhere(~finite)[0]
-    return int(output), int(block)
 
 
 def _round_rows(matrix: Array, format_: BlockFormat, rows: Array) -> None:

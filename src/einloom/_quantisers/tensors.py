@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from einloom._errors import ArgumentError, DataError, TraceError, caller_location, located
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
-from einloom._quantisers.rows import WRITABLE, first_unrepresented, quantise
+from einloom._quantisers.rows import WRITABLE, quantise
+from einloom._storage.block_panels import first_unrepresented
 from einloom._storage.block_table import FORMATS
 from einloom._storage.dtypes import FLOAT32, FLOATS
 from einloom._storage.encoding import Encoding

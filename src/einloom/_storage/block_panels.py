@@ -53,6 +53,16 @@ def code_planes(format_: BlockFormat) -> list[Plane]:
     return [plane._replace(run=max(plane.run, WORD_BYTES)) for plane in format_.codes.planes]
 
 
+def first_unrepresented(panels: Array, format_: BlockFormat, width: int = 1) -> tuple[int, int] | None:
+    """The panel, which in a file's rows is the output, and the first block there with a float16 that is not finite."""
+    starts = [] if format_.scale_is_exponent else [s for s in (format_.scale, format_.minimum) if s is not None]
+    exponents = [panels[..., start * width : (start + 2) * width].view(np.uint16) & _EXPONENT for start in starts]
+    if all(own.max(initial=0) != _EXPONENT for own in exponents):
+        return None
+    panel, block, _ = np.argwhere(np.maximum.reduce(exponents) == _EXPONENT)[0]
+    return int(panel), int(block)
+
+
 class BlockPanels(NamedTuple):
     """The layout of a quantised tensor: `[panels, blocks, bytes]`. With a width of 1 it is a file's own rows."""
 
@@ -84,12 +94,6 @@ class BlockPanels(NamedTuple):
             cells = _bits_in_order(cells) if transposed else cells
             rows[..., start:stop].view(f"u{size}")[...] = cells.transpose(0, 3, 1, 2)
         return rows.reshape(-1, blocks, format_.bytes)[: self.outputs]
-
-    def has_finite_scales(self, panels: Array) -> bool:
-        format_, width = self.encoding.format, self.width
-        starts = [] if format_.scale_is_exponent else [s for s in (format_.scale, format_.minimum) if s is not None]
-        bits = (panels[..., start * width : (start + 2) * width].view(np.uint16) for start in starts)
-        return all((own & _EXPONENT).max() != _EXPONENT for own in bits)
 
     def unpack(self, panels: Array) -> Array:
         order = self.encoding.stored_order(len(self.tensor_shape))

@@ -9,7 +9,7 @@ import numpy as np
 
 from einloom._errors import CheckpointError
 from einloom._storage.allocation import paged_copy
-from einloom._storage.block_panels import BlockPanels
+from einloom._storage.block_panels import BlockPanels, first_unrepresented
 from einloom._storage.block_table import BlockFormat
 from einloom._storage.dtypes import FLOAT32, Array
 from einloom._storage.encoding import Encoding
@@ -55,7 +55,7 @@ class QuantisedStorage(Storage):
 
     def repack(self, packed: HostBytes) -> None:
         assert isinstance(packed.layout, BlockPanels)
-        if self._origin and not packed.layout.has_finite_scales(packed.array):
+        if self._origin and first_unrepresented(packed.array, self.format, packed.layout.width) is not None:
             raise CheckpointError(f"{self._origin} is damaged: it has scales that are not finite; fetch the file again")
         super().repack(packed)
 

@@ -14,7 +14,8 @@ from einloom._formats.deferred import Deferred
 from einloom._formats.gguf.tensor_names import ROPE_DIVISORS, gguf_name
 from einloom._formats.gguf.writer import PendingTensor, bits_per_weight
 from einloom._formats.safetensors import StoredTensor
-from einloom._quantisers.rows import WRITABLE, first_unrepresented, quantise
+from einloom._quantisers.rows import WRITABLE, quantise
+from einloom._storage.block_panels import first_unrepresented
 from einloom._storage.block_table import FORMATS, BlockFormat
 from einloom._storage.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
 from einloom._storage.quantised_storage import QuantisedStorage

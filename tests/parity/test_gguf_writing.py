@@ -19,10 +19,9 @@ from tests.support.checkpoints import SMOL, random_ids, write_checkpoint
 from tests.support.commands import succeed
 from tests.support.families import distance, inputs_of, transformers, write_family
 from tests.support.gguf_files import metadata_of, tensors_of, types_of
+from tests.support.llama_cpp_peer import llama_cpp, peer_logits, peer_of
 from tests.support.llama_cpp_source import unpack_converter, unpack_vocabularies
 from tests.support.models import smol_model, tiny_folder
-
-llama_cpp = pytest.importorskip("llama_cpp", reason="`make test-all` builds it")
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "rope_theta": 10_000.0, "original_max_position_embeddings": 40}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -41,16 +40,6 @@ PARTS += [" a", "Cat", "\u00a0", "_", "²", " weaving", "привет"]
 def converted(source, path, *options):
     succeed("convert", source, "--out", path, *options)
     return path
-
-
-def peer_of(path, **options):
-    return llama_cpp.Llama(str(path), n_ctx=80, logits_all=True, verbose=False, **options)
-
-
-def peer_logits(path, ids):
-    peer = peer_of(path)
-    peer.eval(ids)
-    return peer.scores[: len(ids)].copy()
 
 
 def random_texts(parts):

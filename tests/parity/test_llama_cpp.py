@@ -13,11 +13,10 @@ from benchmarks.gguf_export import export, requantise
 from tests.support.checkpoints import write_checkpoint
 from tests.support.families import inputs_of, write_family
 from tests.support.gguf_files import split_gguf
+from tests.support.llama_cpp_peer import llama_cpp, peer_logits, peer_of
 from tests.support.models import smol_model
 from tests.support.quantised import format_of
 from tests.support.tokenizers import sentence_piece
-
-llama_cpp = pytest.importorskip("llama_cpp", reason="`make test-all` builds it")
 
 PARTS = [
     "the",
@@ -39,16 +38,6 @@ PARTS = [
     "$<+",
 ]
 PARTS += ["<|im_end|>", "</s>", " a", "cat", "\u00a0", "_", "²"]
-
-
-def peer_of(path, **options):
-    return llama_cpp.Llama(str(path), n_ctx=80, logits_all=True, verbose=False, **options)
-
-
-def peer_logits(path, ids):
-    peer = peer_of(path)
-    peer.eval(ids)
-    return peer.scores[: len(ids)].copy()
 
 
 @pytest.mark.parametrize("pre", ["smollm", "gpt-2", "qwen2", "llama-bpe", "default", "SentencePiece"])

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from einloom._compiler.lowering.terms import BlockMatrix
 from einloom._ir.extents import Extent, Shape, contiguous_strides, product
 from einloom._ir.value import Value
+from einloom._ops.indexing import index_axes
+from einloom._ops.rules import other_axes
 from einloom._storage.dtypes import INT64, DType
 
 
@@ -115,6 +117,13 @@ def whole(buffer: Buffer, shape: Shape) -> Access:
 
 def fresh(dtype: DType, shape: Shape) -> Access:
     return whole(Buffer(dtype, _contiguous(shape)[0]), shape)
+
+
+def at_index_0(table: Access, indices: Access, axis: int) -> Access:
+    """For each of the indices, where its element of the table would be if the index were 0."""
+    rank, table_rank = len(indices.shape), len(table.shape)
+    shared = table.select(other_axes(table_rank, [axis]))
+    return shared.broadcast(indices.shape, other_axes(rank, index_axes(axis, table_rank, rank)))
 
 
 def mergeable_runs(shape: Shape, layouts: Iterable[Shape], axes: Iterable[int] | None = None) -> list[list[int]]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from einloom._compiler.lowering.access import Access, fresh
+from einloom._compiler.lowering.access import Access, at_index_0, fresh
 from einloom._compiler.lowering.nodes import DequantiseRows, RegionWriter
 from einloom._ir.extents import Extent
-from einloom._ops.indexing import index_axes
 from einloom._ops.rules import other_axes
 from einloom._ops.shapes import inverse
 from einloom._storage.dtypes import FLOAT32
@@ -33,9 +32,7 @@ def gather_rows(writer: RegionWriter, table: Access, indices: Access, axis: int)
     """A gather of whole outputs from a quantised table, as of embeddings. None for any other."""
     if table.blocks is None:
         return None
-    table_rank, rank = len(table.shape), len(indices.shape)
-    at_index_0 = table.select(other_axes(table_rank, [axis]))
-    starts = at_index_0.broadcast(indices.shape, other_axes(rank, index_axes(axis, table_rank, rank)))
+    starts, rank = at_index_0(table, indices, axis), len(indices.shape)
     along = next((own for own in range(rank) if starts.strides[own] == 1), None)
     if along is None or indices.strides[along] != 0 or starts.shape[along] != table.blocks.depth:
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from einloom._compiler.lowering.access import Access, Uniform, merged
+from einloom._compiler.lowering.access import Access, Uniform, at_index_0, merged
 from einloom._compiler.lowering.fusion import Group, elementwise_reads
 from einloom._compiler.lowering.layouts import Packing
 from einloom._compiler.lowering.nodes import Copy, Node, Product
@@ -27,7 +27,7 @@ from einloom._compiler.lowering.terms import (
     Term,
 )
 from einloom._ops.elementwise import Cast, CheckIndex
-from einloom._ops.indexing import Gather, Scatter, index_axes
+from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.reducing import Reduce
 from einloom._ops.rules import other_axes
 
@@ -123,9 +123,7 @@ class BodyWriter:
 
     def _indexed(self, table: Access, indices: Access, axis: int, per_row: bool) -> tuple[Ref, Indexed]:
         """Where index 0 is for each position of the loops, and how an index moves that."""
-        rank, table_rank = len(indices.shape), len(table.shape)
-        at_index_0 = table.select(other_axes(table_rank, [axis]))
-        start = at_index_0.broadcast(indices.shape, other_axes(rank, index_axes(axis, table_rank, rank)))
+        start = at_index_0(table, indices, axis)
         extent, stride = self._arguments.sizes((table.shape[axis], table.strides[axis]))
         return self._ref(start, per_row), Indexed(self._ref(indices, per_row), extent, stride)
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from einloom._engine.options import Options
 from einloom._text.detokenizer import Detokenizer
@@ -17,11 +20,16 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Completion:
-    """What `generate` returns: the new text and ids, without EOS, and why they ended."""
+    """What `generate` returns: the new text and ids, without EOS, and why they ended. Only those are compared."""
 
     text: str
     tokens: list[int]
     finish_reason: FinishReason
+    _: KW_ONLY
+    prompt_tokens: list[int] = field(default_factory=list, compare=False, repr=False)
+    cached_tokens: int = field(default=0, compare=False, repr=False)
+    logprobs: NDArray[np.float32] | None = field(default=None, compare=False, repr=False)
+    top_logprobs: list[dict[int, float]] | None = field(default=None, compare=False, repr=False)
 
 
 class Answer:
@@ -66,4 +74,4 @@ class Answer:
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        return Completion(self.text, self.tokens, self.finish_reason)
+        return Completion(self.text, self.tokens, self.finish_reason, prompt_tokens=self.prompt_ids)

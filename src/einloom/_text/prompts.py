@@ -52,6 +52,7 @@ class PromptEncoder:
         template_args: object = None,
         allow_special: bool = False,
         model_wrote_answers: bool = False,
+        tool_choice: object = "auto",
     ) -> Prompt:
         prompt = as_lists(prompt)
         is_chat = isinstance(prompt, list | tuple) and bool(prompt) and is_message(prompt[0])

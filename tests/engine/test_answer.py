@@ -62,3 +62,10 @@ def test_a_continuation_keeps_its_leading_space_and_a_chat_answer_does_not(is_ch
     tokenizer = Tokenizer(sentence_piece().to_str(), "the test")
     answer = Answer(Prompt(tokenizer.encode("a"), is_chat), Options(), tokenizer, {EOS}, 100)
     assert answer.accept(tokenizer.encode("the")[-1]) == expected
+
+
+@pytest.mark.parametrize("max_tokens", [2, 9])
+def test_finishing_gives_what_was_held_back_and_counts_as_a_stop(max_tokens):
+    answer = Answer(Prompt([5], is_chat=False), Options(max_tokens, stop=("bc",)), TOKENIZER, {EOS}, 100)
+    shown = "".join(map(answer.accept, TOKENIZER.encode("ab")))
+    assert (shown + answer.finish(), answer.text, answer.finish_reason, len(answer.tokens)) == ("ab", "ab", "stop", 2)

@@ -16,6 +16,7 @@ from einloom._text.stop_strings import Stops
 from einloom._text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
+_NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Answer:
         context_length: int,
     ) -> None:
         self.prompt_ids = prompt.ids
+        self.form = prompt.form
         self.options = options
         self.max_tokens = min(options.max_tokens, context_length - len(prompt.ids))
         self.tokens: list[int] = []
@@ -63,6 +65,17 @@ class Answer:
                 decoded = self._detokenizer.push(token)
             if len(self.tokens) == self.max_tokens:
                 self.finish_reason = "length"
+        return self._show(token, decoded)
+
+    def finish(self) -> str:
+        """End with "stop", as EOS would, and return the text that was held back.
+
+        An answer that has just reached its length is whole after all, so that ends with "stop" too.
+        """
+        has_ended, self.finish_reason = self.finish_reason is not None, "stop"
+        return "" if has_ended else self._show(_NO_TOKEN, "")
+
+    def _show(self, token: int, decoded: str) -> str:
         if self.finish_reason and self._detokenizer:
             decoded += self._detokenizer.flush()
 

@@ -27,7 +27,7 @@ class ChatTemplate:
     now: str | None = None  # the time that the template is told, in ISO's format, instead of the clock's
 
     def render(self, chat: Chat, add_generation_prompt: bool = True) -> str:
-        source = self._source_for(chat)
+        source = self.source_for(chat)
         if len(source) > _MAX_CHARACTERS:
             raise CheckpointError(f"the chat template in {self.origin} is over {_MAX_CHARACTERS:,} characters long")
         variables = {
@@ -55,17 +55,17 @@ class ChatTemplate:
             return ""
 
     def mentions(self, text: str, chat: Chat) -> bool:
-        return text in self._source_for(chat)
+        return text in self.source_for(chat)
 
     def reads_key(self, key: str, chat: Chat) -> bool:
         """Whether the source has it as an attribute or in quotes, which it must to read that key of a message."""
-        return key in _keys_in(self._source_for(chat))
+        return key in _keys_in(self.source_for(chat))
 
     @property
     def reads_the_clock(self) -> bool:
         return "strftime_now" in self.source + self.tool_source
 
-    def _source_for(self, chat: Chat) -> str:
+    def source_for(self, chat: Chat) -> str:
         return self.tool_source if chat.tools is not None and self.tool_source else self.source
 
 

@@ -14,9 +14,10 @@ from einloom._text.messages import Chat, Message, calls_of, text_of, with_functi
 
 # A word that no template writes. Mistral's want a call's id to have nine characters.
 PROBE = "qzprobezq"
+CALLED, CALL_ID = "look", "call00001"
 _QUESTION = {"role": "user", "content": "Hi"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": []}
-_TOOL = {"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}}
+_TOOL = {"type": "function", "function": {"name": CALLED, "description": "Looks.", "parameters": _PARAMETERS}}
 _ARGUMENTS = {"key": PROBE}
 # The ways to say that a call comes with no text, Transformers' own first.
 _NO_CONTENT: tuple[Message, ...] = ({}, {"content": None}, {"content": ""})
@@ -27,6 +28,12 @@ def in_dialect(chat: Chat, template: ChatTemplate) -> Chat:
     """The same chat, in the form in which the template shows the most of it."""
     dialect = _dialect(template, chat.tools is not None, json.dumps(chat.template_args))
     return chat.with_messages(*map(dialect.translated, chat.messages))
+
+
+def written_call(template: ChatTemplate, template_args: str) -> str:
+    """A made-up chat's text, which ends with a call of CALLED whose "key" is PROBE. `template_args` is JSON."""
+    dialect = _dialect(template, True, template_args)
+    return dialect.with_call(*dialect.form_of_calls)
 
 
 class _Dialect:
@@ -42,7 +49,7 @@ class _Dialect:
             message = {**message, "role": "system"}
         if not calls_of(message):
             return message
-        no_content, arguments_as_text = self._form_of_calls
+        no_content, arguments_as_text = self.form_of_calls
         if "content" not in message or (not message["content"] and no_content == {"content": None}):
             message = {**message, **no_content}
         functions = [self._function(call["function"], arguments_as_text) for call in calls_of(message)]
@@ -54,7 +61,7 @@ class _Dialect:
             return (
                 {**function, "arguments": json.dumps(arguments, ensure_ascii=False)} if arguments_as_text else function
             )
-        if not self._shows_call(self._form_of_calls[0], arguments_as_text=True):
+        if not self._shows_call(self.form_of_calls[0], arguments_as_text=True):
             raise DataError(
                 f"the arguments of a call of {function['name']!r:.40} are not a JSON object: {arguments!r:.80}"
             )
@@ -69,15 +76,18 @@ class _Dialect:
         return PROBE in self._rendered({"role": "developer", "content": PROBE}, _QUESTION)
 
     @cached_property
-    def _form_of_calls(self) -> tuple[Message, bool]:
+    def form_of_calls(self) -> tuple[Message, bool]:
         """What stands for no content, and whether the arguments must be JSON text."""
         forms = [(no_content, as_text) for as_text in (False, True) for no_content in _NO_CONTENT]
         return next((form for form in forms if self._shows_call(*form)), ({"content": ""}, False))
 
+    def with_call(self, no_content: Message, arguments_as_text: bool) -> str:
+        function = {"name": CALLED, "arguments": json.dumps(_ARGUMENTS) if arguments_as_text else _ARGUMENTS}
+        call = {"role": "assistant", "tool_calls": [{"id": CALL_ID, "type": "function", "function": function}]}
+        return self._rendered(_QUESTION, {**call, **no_content})
+
     def _shows_call(self, no_content: Message, arguments_as_text: bool) -> bool:
-        function = {"name": "look", "arguments": json.dumps(_ARGUMENTS) if arguments_as_text else _ARGUMENTS}
-        call = {"role": "assistant", "tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
-        text = self._rendered(_QUESTION, {**call, **no_content})
+        text = self.with_call(no_content, arguments_as_text)
         is_mangled = f'\\"{PROBE}' in text if arguments_as_text else repr(_ARGUMENTS) in text
         spells_null = len(_NULL.findall(text)) > len(_NULL.findall(self._rendered(_QUESTION)))
         return PROBE in text and not (is_mangled or (spells_null and no_content != {"content": ""}))

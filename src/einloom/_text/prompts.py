@@ -13,16 +13,20 @@ import numpy as np
 
 from einloom._errors import DataError, OutOfRangeError, warn
 from einloom._tensor.tensor import Tensor
+from einloom._text.answer_formats import AnswerForm
 from einloom._text.chat_template import ChatTemplate
 from einloom._text.dialects import in_dialect
 from einloom._text.dropped import dropped_parts
+from einloom._text.format_detection import answer_form
 from einloom._text.literal_text import LiteralText, Rendered
 from einloom._text.messages import Chat, is_message, read_chat
 from einloom._text.stop_tokens import StopTokens
 from einloom._text.tokenizer import Tokenizer, require_tokenizer
+from einloom._text.tool_choice import read_tools
 
 _FORMS = 'a string, a list of {"role", "content"} messages or a list of integer token ids'
 _COUNTED_EXCESS = 10_000  # a prompt is tokenised this far past the context, to say how long it is
+_MODELS_LIMIT = "the model's context length"
 _CHARACTERS_PER_TOKEN, _LEAST_CHAT_CHARACTERS = 64, 1_000_000
 
 
@@ -34,6 +38,7 @@ class PromptTooLongError(DataError):
 class Prompt:
     ids: list[int]
     is_chat: bool
+    form: AnswerForm | None = None  # of a chat's answer
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class PromptEncoder:
     stop_tokens: StopTokens
     vocab_size: int
     context_length: int
+    limit_name: str = _MODELS_LIMIT  # what messages call `context_length`
 
     def encode(
         self,
@@ -58,13 +64,21 @@ class PromptEncoder:
         is_chat = isinstance(prompt, list | tuple) and bool(prompt) and is_message(prompt[0])
         if not is_chat and (tools or template_args):
             raise DataError("tools and template_args go to the chat template, so the prompt must be a list of messages")
+        form = None
+        if not is_chat:
+            read_tools(None, tool_choice)  # which refuses a choice that needs tools
         if isinstance(prompt, str):
             ids = self.encode_text(prompt, add_special_tokens=True, limit=self.context_length + _COUNTED_EXCESS)
         elif not isinstance(prompt, list | tuple):
             raise DataError(f"a prompt is {_FORMS}, not {type(prompt).__name__}")
         elif is_chat:
             self._check_count(prompt)
-            ids = self._encode_chat(read_chat(prompt, tools, template_args), allow_special, model_wrote_answers)
+            given = read_chat(prompt, tools, template_args)
+            functions, choice = read_tools(given.tools, tool_choice)
+            chat = in_dialect(given, self.require_chat_template())
+            text = self.render_prompt(chat)
+            ids = self._encode_chat(chat, text, allow_special, model_wrote_answers)
+            form = answer_form(self.require_chat_template(), chat, text, functions, choice)
         elif all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
             ids = [int(token) for token in prompt]
         else:
@@ -72,9 +86,10 @@ class PromptEncoder:
 
         if not ids:
             raise DataError("the prompt is empty; give at least one token to continue from")
-        check_length(len(ids), self.context_length, at_least=len(ids) >= self.context_length + _COUNTED_EXCESS)
+        is_cut = len(ids) >= self.context_length + _COUNTED_EXCESS
+        check_length(len(ids), self.context_length, is_cut, self.limit_name)
         check_token_range(min(ids), max(ids), self.vocab_size)
-        return Prompt(ids, is_chat)
+        return Prompt(ids, is_chat, form)
 
     def require_tokenizer(self) -> Tokenizer:
         return require_tokenizer(self.tokenizer)
@@ -95,7 +110,7 @@ class PromptEncoder:
         limit = max(_LEAST_CHAT_CHARACTERS, _CHARACTERS_PER_TOKEN * self.context_length)
         if _characters([chat.messages, chat.tools, chat.template_args]) > limit:
             raise PromptTooLongError(
-                f"the chat has over {limit:,} characters, too many for the model's context length of "
+                f"the chat has over {limit:,} characters, too many for {self.limit_name} of "
                 f"{self.context_length}; shorten it"
             )
         return self.require_chat_template().render(chat)
@@ -112,14 +127,11 @@ class PromptEncoder:
             return self.encode_text(rendered.text, add_special_tokens=False)
         return list(self._with_one_bos(iter(self.literal_text.ids(rendered))))
 
-    def _encode_chat(self, given: Chat, allow_special: bool, model_wrote_answers: bool) -> list[int]:
-        template = self.require_chat_template()
-        chat = in_dialect(given, template)
-        text = self.render_prompt(chat)
+    def _encode_chat(self, chat: Chat, text: str, allow_special: bool, model_wrote_answers: bool) -> list[int]:
         ids = self.encode_text(text, add_special_tokens=False, limit=self.context_length + _COUNTED_EXCESS)
         if len(ids) > self.context_length:
             return ids
-        if dropped := dropped_parts(chat, template, text):
+        if dropped := dropped_parts(chat, self.require_chat_template(), text):
             warn(f"the model's chat template leaves {' and '.join(dropped)} out of the prompt")
         rendered = Rendered(text) if allow_special else self.literal_text.located(chat, text, model_wrote_answers)
         return self.encode_rendered(rendered) if rendered.literal else ids
@@ -127,7 +139,7 @@ class PromptEncoder:
     def _check_count(self, messages: Sequence[object]) -> None:
         if len(messages) > self.context_length:
             raise PromptTooLongError(
-                f"the chat has {len(messages):,} messages, more than the model's context length of "
+                f"the chat has {len(messages):,} messages, more than {self.limit_name} of "
                 f"{self.context_length} tokens; shorten it"
             )
 
@@ -167,11 +179,11 @@ def is_prompt_list(prompt: object) -> bool:
     return isinstance(as_lists(prompt[0]), str | list | tuple)
 
 
-def check_length(tokens: int, context_length: int, at_least: bool = False) -> None:
+def check_length(tokens: int, context_length: int, at_least: bool = False, limit_name: str = _MODELS_LIMIT) -> None:
     if tokens > context_length:
         count = f"at least {tokens}" if at_least else tokens
         raise PromptTooLongError(
-            f"the prompt has {count} tokens, more than the model's context length of {context_length}; shorten it"
+            f"the prompt has {count} tokens, more than {limit_name} of {context_length}; shorten it"
         )
 
 

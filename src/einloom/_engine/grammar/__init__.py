@@ -1,0 +1,6 @@
+"""Holding an answer to a JSON Schema, a regular expression or a tool call, through llguidance."""
+
+from einloom._engine.grammar.constraint import Constraint
+from einloom._engine.grammar.grammars import Grammars
+
+__all__ = ["Constraint", "Grammars"]

@@ -1,0 +1,41 @@
+"""A grammar that is known to compile, with what all its answers share."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from einloom._engine.grammar.matcher import Matcher, TokenTrie
+from einloom._engine.grammar.token_texts import TokenTexts
+
+
+class CompiledGrammar:
+    def __init__(self, texts: TokenTexts, trie: TokenTrie, lark: str, subject: str) -> None:
+        self.texts, self.trie = texts, trie
+        self._lark, self._subject = lark, subject
+        self._opening: NDArray[np.bool_] | None = None
+        checked = Matcher.compile(trie, lark, subject)
+        checked.allowed_bits()  # which raises if nothing at all conforms
+        self._unused = [checked]
+
+    def start(self) -> Matcher:
+        """Each answer has a matcher of its own, so that a limit which one hits fails no other."""
+        try:
+            return self._unused.pop()
+        except IndexError:
+            return Matcher.compile(self.trie, self._lark, self._subject)
+
+    def allowed_opening(self, matcher: Matcher) -> NDArray[np.bool_]:
+        """The first mask of an answer that starts a text, given its matcher."""
+        if self._opening is None:
+            self._opening = self.allowed_at_start_of_text(matcher)
+        return self._opening
+
+    def allowed_at_start_of_text(self, matcher: Matcher) -> NDArray[np.bool_]:
+        """The trie holds each token as it reads within a text, so those that read otherwise are tried one by one."""
+        allowed = np.unpackbits(matcher.allowed_bits(), bitorder="little").view(np.bool_)
+        may_lead = allowed[self.trie.vocab_size :].tolist()
+        for token, piece in self.texts.opening_pieces.items():
+            is_worth_trying = not piece or may_lead[piece[0]]
+            allowed[token] = is_worth_trying and matcher.count_allowed(self.trie.spell(piece)) == len(piece)
+        return allowed

@@ -69,3 +69,11 @@ def test_finishing_gives_what_was_held_back_and_counts_as_a_stop(max_tokens):
     answer = Answer(Prompt([5], is_chat=False), Options(max_tokens, stop=("bc",)), TOKENIZER, {EOS}, 100)
     shown = "".join(map(answer.accept, TOKENIZER.encode("ab")))
     assert (shown + answer.finish(), answer.text, answer.finish_reason, len(answer.tokens)) == ("ab", "ab", "stop", 2)
+
+
+def test_the_content_of_a_continuation_is_its_text():
+    answer = Answer(Prompt([5], is_chat=False), Options(), TOKENIZER, {EOS}, 100)
+    for token in TOKENIZER.encode(" <think>a</think> </s>"):
+        answer.accept(token)
+    out = answer.completion()
+    assert (out.content, out.reasoning, out.tool_calls) == (" <think>a</think> ", "", [])

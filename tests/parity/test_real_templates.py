@@ -18,16 +18,17 @@ from tests.support.real_templates import record, stop_tokens, write_model
 TEMPLATES = chat_templates()
 CASES = list(product([False, True], [False, True], ["none", "field", "tags"]))
 # Only these may be refused although Transformers renders them. The names are patterns.
-DROP_CALLS = "SmolLM3|LFM2-8B|LFM2.5-Instruct|Qwen3-ASR|gemma-2|granite-3.3|rwkv|Phi-3.5"
-IGNORE_TOOLS = "R1-Distill|DeepSeek-V3.1"
+DROP_CALLS = "LFM2-8B|LFM2.5-Instruct|granite-3.3"
 STOP_BEFORE_CALLS = "GigaChat3-"
 DROP_TEXT_BESIDE_CALLS = "Llama-3.[123]-.*Instruct|Mistral-Nemo|Mistral-Small|Hermes|Cohere|MiniMax-M1|muse"
 # Their prompts close the reasoning unless told otherwise, or they have no place for it before a final answer.
 DO_NOT_REASON = "QwQ|R1-Distill-Qwen|DeepSeek-V[34]|Laguna-XS|Hy3|gemma-4|r7b|Solar|Ministral|Apriel-1.5"
+# With tools, these get the generic format, which Transformers lacks.
+IGNORE_TOOLS = "SmolLM3|Qwen3-ASR|gemma-2|rwkv|Phi-3.5|R1-Distill|DeepSeek-V3.1|llama-cpp-deepseek"
 
 
 def may_be_refused(name, tools, reasoning):
-    patterns = [DROP_CALLS, IGNORE_TOOLS, STOP_BEFORE_CALLS] if tools else []
+    patterns = [DROP_CALLS, STOP_BEFORE_CALLS] if tools else []
     patterns += [DO_NOT_REASON] if reasoning != "none" else []
     patterns += [DROP_TEXT_BESIDE_CALLS] if tools and reasoning == "tags" else []
     return any(re.search(pattern, name) for pattern in patterns)
@@ -62,10 +63,13 @@ def check(name, folder, model, peer, data):
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     learnt = exchanges(dataset)
     assert len(learnt) == len(answers)
+    is_generic = "tools" in data and re.search(IGNORE_TOOLS, name)
     for index, (prompt_ids, answer_ids) in zip(answers, learnt):
         message, prompt, answer = messages[index], *map(model.tokenizer.decode, (prompt_ids, answer_ids))
         assert prompt_ids == model.encode_prompt(messages[:index], data.get("tools"), data.get("chat_template_kwargs"))
-        if (expected := peer_text(peer, data, index, prompt=True)) is not None:
+        if is_generic:
+            assert "Gives tides." in prompt
+        elif (expected := peer_text(peer, data, index, prompt=True)) is not None:
             assert prompt_ids == peer.encode(expected, add_special_tokens=False)
 
         assert [peer.decode([token]) in stops for token in answer_ids] == [False] * (len(answer_ids) - 1) + [True]
@@ -83,7 +87,7 @@ def check(name, folder, model, peer, data):
 
         # Where the template simply appends all of the message, the answer is that text.
         whole = peer_text(peer, data, index + 1, prompt=False) or ""
-        if whole.startswith(prompt) and reasoning in whole and "<think>" not in message["content"]:
+        if not is_generic and whole.startswith(prompt) and reasoning in whole and "<think>" not in message["content"]:
             added = whole.removeprefix(prompt)
             assert added.startswith(answer) or answer.startswith(added.rstrip())
 

@@ -112,7 +112,7 @@ def test_a_chat_with_tools_takes_the_template_for_them(tmp_path, in_files):
 
 def test_what_the_template_drops_is_a_warning():
     with pytest.warns(UserWarning, match="leaves a tool call and the tools out"):
-        prompt(CHAT, ASK, CALLING, tools=TOOLS)
+        prompt("{{ tools[0].function.name }}" + CHAT, ASK, CALLING, tools=TOOLS * 2)
 
 
 @pytest.mark.filterwarnings("error")

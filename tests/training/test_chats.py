@@ -123,6 +123,17 @@ def test_an_answer_of_weight_zero_is_context(learnt, weight):
     assert learnt(chat_model(), *messages) == [("<u>Tide?<end><a>High.<end><u>Tide?<end><a>", "Low.<end>")]
 
 
+def test_tools_that_the_template_ignores_are_learnt_in_the_generic_format(read, learnt):
+    model, result = chat_model(CHAT), {"role": "tool", "tool_call_id": "1", "content": "Ebb<end>"}
+    messages = [ASK, CALLING, result, REPLY]
+    first, second = learnt(model, *messages, tools=TOOLS)
+    assert first[1] == '<tool_call>\n{"name": "almanac", "arguments": {"port": "Oban"}}\n</tool_call><end>'
+    assert second == ("".join(first) + "<u><tool_response>\nEbb<end>\n</tool_response><end><a>", "Low.<end>")
+    data = read(model, {"messages": messages, "tools": TOOLS})
+    assert [prompt for prompt, _ in exchanges(data)] == [model.encode_prompt(messages[:n], TOOLS) for n in (1, 3)]
+    assert data.remarks == []
+
+
 @pytest.mark.parametrize("tools", [TOOLS, json.dumps(TOOLS)])
 def test_tools_and_calls_reach_the_template(learnt, tools):
     result = {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "<end>"}]}
@@ -169,7 +180,7 @@ def test_no_token_straddles_the_prompt_and_no_space_is_invented(read, tmp_path):
         ),
         (CHAT, {"content": None, "tool_calls": "[]"}, {}, "silence"),
         (CHAT, {"reasoning": ["Hm."]}, {}, "a string as its reasoning"),
-        (CHAT, REPLY, {"tools": TOOLS}, 'ignores "tools"'),
+        (TOOL_CHAT.replace("tools or []", "tools[:1]"), REPLY, {"tools": TOOLS * 2}, '"tools"'),
         (CHAT, {"content": "a<end>!"}, {}, "stop token '<end>' comes before"),
         (CHAT, {"weight": 0.5}, {}, '0 or 1 as its "weight"'),
         (CHAT, {"content": None}, {}, "silence"),

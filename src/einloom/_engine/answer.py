@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from einloom._engine.options import Options
 from einloom._text.detokenizer import Detokenizer
+from einloom._text.parsing.parser import AnswerParser
+from einloom._text.parsing.parts import AnswerDelta, ToolCall
 from einloom._text.prompts import Prompt
 from einloom._text.stop_strings import Stops
 from einloom._text.tokenizer import Tokenizer
@@ -31,9 +34,19 @@ class Completion:
     cached_tokens: int = field(default=0, compare=False, repr=False)
     logprobs: NDArray[np.float32] | None = field(default=None, compare=False, repr=False)
     top_logprobs: list[dict[int, float]] | None = field(default=None, compare=False, repr=False)
+    content: str = field(default="", compare=False, repr=False)
+    reasoning: str = field(default="", compare=False, repr=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, compare=False, repr=False)
+
+
+class _Special(NamedTuple):
+    position: int  # in the text
+    spelling: str
 
 
 class Answer:
+    """`deltas` is the text so far, parsed. It only grows, so a reader need only remember how many it has seen."""
+
     def __init__(
         self,
         prompt: Prompt,
@@ -53,6 +66,12 @@ class Answer:
         self._stops = Stops(options.stop, tokenizer._special_spellings if tokenizer and options.stop else {})
         # A chat answer is a text of its own; any other continues its prompt, and so keeps a leading space.
         self._detokenizer = Detokenizer(tokenizer, () if prompt.is_chat else prompt.ids) if tokenizer else None
+        self._parser = AnswerParser(prompt.form, tokenizer) if prompt.form and tokenizer else None
+        self.deltas: list[AnswerDelta] = self._parser.deltas if self._parser else []
+        self._special_spellings = tokenizer._special_spellings if tokenizer and self._parser else {}
+        # A special token waits for the text before it, which may be held back as the start of a stop string.
+        self._waiting: deque[_Special] = deque()
+        self._decoded_length = 0
 
     def accept(self, token: int) -> str:
         """Take the model's next token, and return the text that can now be shown."""
@@ -82,9 +101,35 @@ class Answer:
         piece = self._stops.push(token, decoded, is_last=self.finish_reason is not None)
         if self._stops.stopped:
             self.finish_reason = "stop"
+        self._decoded_length += len(decoded)
+        if token in self._special_spellings:
+            self._waiting.append(_Special(self._decoded_length, self._special_spellings[token]))
+        if self._parser:
+            self._parse(self._parser, piece)
+        elif piece:
+            self.deltas.append(AnswerDelta(content=piece))
         self.text += piece
         return piece
 
+    def _parse(self, parser: AnswerParser, piece: str) -> None:
+        """The `piece` that follows `text`, with the special tokens in their places."""
+        done = 0
+        while self._waiting and (place := self._waiting[0].position - len(self.text)) <= len(piece):
+            parser.push(piece[done:place])
+            parser.push_special(self._waiting.popleft().spelling)
+            done = place
+        parser.push(piece[done:])
+        if self.finish_reason:
+            parser.end(is_whole=self.finish_reason == "stop" and not self._stops.stopped)
+
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        return Completion(self.text, self.tokens, self.finish_reason, prompt_tokens=self.prompt_ids)
+        return Completion(
+            self.text,
+            self.tokens,
+            self.finish_reason,
+            prompt_tokens=self.prompt_ids,
+            content="".join(delta.content for delta in self.deltas),
+            reasoning="".join(delta.reasoning for delta in self.deltas),
+            tool_calls=[delta.tool_call for delta in self.deltas if delta.tool_call],
+        )

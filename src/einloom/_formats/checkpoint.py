@@ -12,9 +12,9 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.config import Settings
 from einloom._formats.deferred import Deferred
-from einloom._formats.documents import as_document, remove_index, replace_documents
+from einloom._formats.documents import Documents, as_document, remove_index, replace_documents
 from einloom._formats.files import is_same_folder, parse_object
-from einloom._formats.overlay import DocumentSet, overlay
+from einloom._formats.overlay import DocumentSet, overlay, with_only_template
 from einloom._formats.peft import StoredAdapter, set_adapter_aside
 from einloom._formats.safetensors import StoredTensor, fingerprint, read_tensor_file, write_tensor_file
 
@@ -28,6 +28,7 @@ class Checkpoint:
     documents: Mapping[str, bytes]
     adapter: StoredAdapter | None = field(default=None, kw_only=True)
     revision: str | None = field(default=None, kw_only=True)  # of a hub id, if one was asked for
+    has_given_template: bool = field(default=False, kw_only=True)  # its chat template is the user's, from no file
 
     def with_adapter(self, adapter: StoredAdapter) -> Self:
         """The adapter's documents come into force. The config and the weights stay the base model's."""
@@ -37,6 +38,16 @@ class Checkpoint:
     def with_config(self, changes: Mapping[str, object]) -> Self:
         config = as_document({**self.settings(file_names.CONFIG).values, **changes})
         return replace(self, documents={**self.documents, file_names.CONFIG: config})
+
+    def with_given_template(self, template: bytes) -> Self:
+        documents = with_only_template(DocumentSet(self.folder, self.documents), template)
+        return replace(self, documents=documents, has_given_template=True)
+
+    def documents_for_adapter(self, own: Documents) -> Documents:
+        """An adapter's `own`, and a given chat template, which it could not find in the base model's files."""
+        if not self.has_given_template:
+            return own
+        return with_only_template(DocumentSet(self.folder, own), self.documents[file_names.CHAT_TEMPLATE])
 
     def path_of(self, name: str) -> Path:
         """Where a document came from, for messages."""

@@ -73,6 +73,14 @@ def overlay(base: DocumentSet, adapter: DocumentSet) -> dict[str, bytes]:
     return documents | templates if needs_files else documents
 
 
+def with_only_template(documents: DocumentSet, template: bytes) -> dict[str, bytes]:
+    """No other is left, in a file or in the tokenizer's config, for a library that looks there first."""
+    kept = _without(documents.documents, *filter(_is_template, documents.documents))
+    if "chat_template" in (config := documents.values(TOKENIZER_CONFIG)):
+        kept[TOKENIZER_CONFIG] = as_document(_without(config, "chat_template"))
+    return kept | {CHAT_TEMPLATE: template}
+
+
 def _templates(base: DocumentSet, adapter: DocumentSet) -> dict[str, bytes]:
     """A new default also retires the base model's other templates, such as that for tools."""
     own = adapter.templates()

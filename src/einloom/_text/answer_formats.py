@@ -15,6 +15,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from einloom._text.response_template import ResponseTemplate
+
 
 @dataclass(frozen=True)
 class JsonArguments:
@@ -49,6 +51,7 @@ class CallFormat:
     separator: str | None = ""  # None if an answer has only one call
     before_id: str = ""  # this and an id may follow a bare name, but need not
     variants: tuple[CallFormat, ...] = ()  # what such models also write; only the parser needs these
+    is_python: bool = False  # only in a variant: between `start` and `end` are calls in Python's syntax
 
     def before_arguments(self, name: str) -> str:
         if self.keys is None:
@@ -92,9 +95,8 @@ QWEN_XML = CallFormat(
 
 _FUNCTION_TAG = CallFormat("<function=", "</function>", after_name=">")
 _LLAMA_KEYS = ("name", "parameters")
-LLAMA = CallFormat(
-    keys=_LLAMA_KEYS, separator=None, variants=(CallFormat("<|python_tag|>", keys=_LLAMA_KEYS), _FUNCTION_TAG)
-)
+_PYTHON_TAG = (CallFormat("<|python_tag|>", keys=_LLAMA_KEYS), CallFormat(start="<|python_tag|>", is_python=True))
+LLAMA = CallFormat(keys=_LLAMA_KEYS, separator=None, variants=(*_PYTHON_TAG, _FUNCTION_TAG))
 
 
 def _json_list(start: str, end: str = "") -> CallFormat:
@@ -139,6 +141,11 @@ _MINIMAX = CallFormat(
     end="</minimax:tool_call>",
 )
 
+# Liquid's models write Python, for which there is no grammar.
+_LIQUID = CallFormat(start="<|tool_call_start|>", end="<|tool_call_end|>", is_python=True)
+# For a template that writes calls in none of the ways below, or not at all. No model writes these by chance.
+FALLBACK = replace(HERMES, variants=(_LIQUID,))
+
 # Those that are told apart by how a template writes a call. Llama's has no marker, so it goes last.
 CALL_FORMATS = (
     HERMES,
@@ -178,6 +185,12 @@ REASONING_FORMATS = (
     ReasoningFormat("<|content_thinking|>", "<|end_message|>", is_a_message=True),  # Inkling
     ReasoningFormat("<|think|>", "<|end|><|begin|>assistant", "<|content|>", is_a_message=True),  # Solar
     ReasoningFormat(" to=self<|message|>", "<|eom|><|start|>assistant", " to=user<|message|>", is_a_message=True),
+    ReasoningFormat(  # Kimi K3
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        "<|open|>response<|sep|>",
+        "<|close|>response<|sep|><|close|>message<|sep|>",
+    ),
     ReasoningFormat("Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]", "", "[END FINAL RESPONSE]"),  # Apriel
     THINK,
 )
@@ -193,6 +206,8 @@ class AnswerForm:
     may_reason: bool = False  # the prompt has neither opened nor closed it, so the answer may open it
     tools: tuple[Tool, ...] = ()
     choice: ToolChoice = "auto"
+    response_template: ResponseTemplate | None = None  # the checkpoint's own way to parse, in place of the formats
+    prefill: str = ""  # for that: what the prompt has of the answer
 
     @property
     def required_tools(self) -> tuple[Tool, ...]:

@@ -10,11 +10,9 @@ from typing import Any
 
 from einloom._errors import DataError
 from einloom._text.chat_template import ChatTemplate
-from einloom._text.messages import Chat, Message, calls_of, text_of, with_functions
+from einloom._text.messages import PROBE, Chat, Message, calls_of, text_of, with_functions
 
-# A word that no template writes. Mistral's want a call's id to have nine characters.
-PROBE = "qzprobezq"
-CALLED, CALL_ID = "look", "call00001"
+CALLED, CALL_ID = "look", "call00001"  # Mistral's templates want an id of nine characters
 _QUESTION = {"role": "user", "content": "Hi"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": []}
 _TOOL = {"type": "function", "function": {"name": CALLED, "description": "Looks.", "parameters": _PARAMETERS}}

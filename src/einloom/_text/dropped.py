@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from einloom._text.chat_template import ChatTemplate
-from einloom._text.dialects import PROBE
-from einloom._text.messages import Chat, Message, calls_of, with_functions
+from einloom._text.messages import PROBE, Chat, Message, calls_of, with_functions
 
 TOOLS = "the tools"
 

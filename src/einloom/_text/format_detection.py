@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import replace
 from functools import lru_cache
 
+from einloom._errors import CheckpointError, warn
+from einloom._formats.file_names import TOKENIZER_CONFIG
 from einloom._text.answer_formats import (
     CALL_FORMATS,
+    FALLBACK,
     HARMONY,
     HARMONY_CHANNELS,
     HERMES,
@@ -22,8 +26,9 @@ from einloom._text.answer_formats import (
     ToolChoice,
 )
 from einloom._text.chat_template import ChatTemplate
-from einloom._text.dialects import CALL_ID, CALLED, PROBE, written_call
-from einloom._text.messages import Chat
+from einloom._text.dialects import CALL_ID, CALLED, written_call
+from einloom._text.messages import PROBE, Chat
+from einloom._text.response_template import ResponseTemplate, read_response_template
 
 _PROMPT_ENDING = 200  # characters, which hold any marker and the blanks after it
 _TOKEN_OR_WORD = re.compile(r"<[^>]+>|[^<\s]+")
@@ -32,17 +37,43 @@ _TOKEN_OR_WORD = re.compile(r"<[^>]+>|[^<\s]+")
 def answer_form(
     template: ChatTemplate, chat: Chat, prompt: str, tools: tuple[Tool, ...], choice: ToolChoice
 ) -> AnswerForm:
-    """`prompt` is the chat's text. Only the first chat with tools costs a render."""
+    """`prompt` is the chat's text. Only the first chat with tools costs renders."""
     ending = prompt[-_PROMPT_ENDING:].rstrip()
     reasoning = _reasoning_format(template.source_for(chat)) or _reasoning_at(ending)
     calls = HARMONY if reasoning is HARMONY_CHANNELS else HERMES
     if tools and calls is not HARMONY:
         calls = _call_format(template, json.dumps(chat.template_args))
+    form = AnswerForm(calls, reasoning, tools=tools, choice=choice)
+    # The checkpoint's own account does not cover calls in a format that einloom has asked for or enforces.
+    if template.response_spec is not None and not (form.required_tools or template.role_for_tools(chat)):
+        form = _with_response_template(form, template, prompt)
     if reasoning is None:
-        return AnswerForm(calls, tools=tools, choice=choice)
+        return form
     is_open = ending.endswith(reasoning.opener.strip())
     is_closed = ending.endswith(reasoning.closer) and not reasoning.is_a_message
-    return AnswerForm(calls, reasoning, is_open, not (is_open or is_closed), tools, choice)
+    return replace(form, in_reasoning=is_open, may_reason=not (is_open or is_closed))
+
+
+def _with_response_template(form: AnswerForm, template: ChatTemplate, prompt: str) -> AnswerForm:
+    response = _response_template(template)
+    try:
+        return replace(form, response_template=response, prefill=response.prefill(prompt)) if response else form
+    except CheckpointError as error:
+        _warn_of(error)
+        return form
+
+
+@lru_cache(maxsize=32)
+def _response_template(template: ChatTemplate) -> ResponseTemplate | None:
+    try:
+        return read_response_template(template.response_spec)
+    except CheckpointError as error:
+        _warn_of(error)
+        return None
+
+
+def _warn_of(error: CheckpointError) -> None:
+    warn(f"the response_template in {TOKENIZER_CONFIG} is not followed, since {error}")
 
 
 @lru_cache(maxsize=32)
@@ -64,17 +95,16 @@ def _reasoning_at(ending: str) -> ReasoningFormat | None:
 
 @lru_cache(maxsize=32)
 def _call_format(template: ChatTemplate, template_args: str) -> CallFormat:
-    """Hermes' if it is none of the others: no model writes that by chance, and a grammar can enforce it."""
     text = written_call(template, template_args)
     if PROBE not in text:
         # It has no place for a call, but may tell the model how to begin one.
         openings = ((calls, (calls.start + calls.opener).removesuffix("[").strip()) for calls in CALL_FORMATS)
-        return next((calls for calls, opening in openings if opening and opening in text), HERMES)
+        return next((calls for calls, opening in openings if opening and opening in text), FALLBACK)
     for tidied in (str, _without_whitespace):
         for calls in CALL_FORMATS:
             if any(tidied(sample) in tidied(text) for sample in _samples(calls)):
                 return calls
-    return HERMES
+    return FALLBACK
 
 
 def _samples(calls: CallFormat) -> list[str]:

@@ -13,6 +13,7 @@ from einloom._formats.bounded_json import MAX_NESTING, loads
 
 Message = Mapping[str, Any]
 
+PROBE = "qzprobezq"  # for made-up chats: a word that no template writes
 # The first is the one that most templates read.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}

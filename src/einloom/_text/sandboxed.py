@@ -16,7 +16,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes
+from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -47,7 +47,14 @@ def serve(seconds: float, memory: int) -> None:
 
 def answer(task: str, *arguments: Any) -> tuple[str, Any]:
     """Whether it is "done", "refused" or "failed", and the result or the cause."""
-    tasks: dict[str, Callable[..., object]] = {"render": _render, "first match": _first_match}
+    tasks: dict[str, Callable[..., object]] = {
+        "render": _render,
+        "check": _check,
+        "first match": _first_match,
+        "ends of matches": _ends_of_matches,
+        "groups of matches": _groups_of_matches,
+        "matches at": _matches_at,
+    }
     try:
         return "done", tasks[task](*arguments)
     except _RefusalError as error:
@@ -58,6 +65,28 @@ def answer(task: str, *arguments: Any) -> tuple[str, Any]:
 
 def _first_match(patterns: list[str], text: str) -> int | None:
     return next((number for number, pattern in enumerate(patterns) if re.fullmatch(pattern, text)), None)
+
+
+def _ends_of_matches(pattern: str, text: str) -> list[int]:
+    return [found.end() for found in re.finditer(pattern, text, re.DOTALL)]
+
+
+def _groups_of_matches(pattern: str, text: str) -> list[dict[str, str | None]]:
+    return [found.groupdict() for found in re.finditer(pattern, text, re.DOTALL)]
+
+
+def _matches_at(pattern: str, text: str, starts: list[int]) -> list[tuple[int, int, dict[str, tuple[int, int]]]]:
+    """The span of each, and those of its named groups."""
+    compiled = re.compile(pattern, re.DOTALL)
+    matches = filter(None, (compiled.match(text, start) for start in starts))
+    return [(*found.span(), {name: found.span(name) for name in compiled.groupindex}) for found in matches]
+
+
+def _check(source: str) -> None:
+    try:
+        _compile(source)
+    except TemplateSyntaxError as error:
+        raise _RefusalError(f"line {error.lineno}: {error.message}") from error
 
 
 def _render(source: str, variables: Mapping[str, Any], now: str | None) -> str:

@@ -155,7 +155,7 @@ class _ChatReader:
         history = self._chat.with_messages(*self._chat.messages[: self._last_read])
         for part in dropped_parts(history, self._template, self._template.render(history)):
             if part == TOOLS:
-                raise DataError('the chat template ignores "tools", so the model would never be told of them')
+                raise DataError('the chat template drops these "tools", so the model would never be told of them')
             self._remarks.append(f"the chat template leaves {part} out of the prompt")
 
     def _try_exchange(self, history: Sequence[Message], index: int) -> _Exchange | None:

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from einloom._text.chat_template import ChatTemplate
-from einloom._text.dialects import PROBE
-from einloom._text.messages import Chat, Message, calls_of, with_functions
+from einloom._text.messages import PROBE, Chat, Message, calls_of, with_functions
 from einloom._training.alignment import align, common_ending
 
 _NEXT_MESSAGE = "qznextzq"

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -139,6 +140,7 @@ class Run:
         params = self._trainer.frozen | trained
         if adapter := self._model._adapter:
             base = self._model._checkpoint
+            adapter = replace(adapter, documents=base.documents_for_adapter(adapter.documents))
             adapter.with_base_revision(base.source, base.revision).save(self._folder.path, params)
         else:
             self._model._with_params(params).save(self._folder.path)

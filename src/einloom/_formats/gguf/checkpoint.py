@@ -13,12 +13,13 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
-from einloom._formats.gguf.file import GgufTensor, TypedValue, read_typed_metadata
+from einloom._formats.gguf.file import STRING, GgufTensor, TypedValue, read_typed_metadata
 from einloom._formats.gguf.parts import read_all_parts
 from einloom._formats.gguf.tensor_names import ROPE_DIVISORS, usual_name
 from einloom._formats.gguf.tokenizer import tokenizer_documents
 from einloom._formats.safetensors import StoredTensor
 
+_TEMPLATE = "tokenizer.chat_template"
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _UNDERSTOOD = {
     "attention.causal", "attention.head_count", "attention.head_count_kv", "attention.key_length",
@@ -37,8 +38,12 @@ class GgufCheckpoint(Checkpoint):
     mapping: mmap.mmap
 
     def read_metadata(self) -> dict[str, TypedValue]:
-        """As it was when the file was opened. It is parsed again, since a vocabulary takes tens of megabytes."""
-        return read_typed_metadata(self.folder, self.mapping)
+        """As it was opened, but for a given template. It is parsed again, since a vocabulary takes tens of MB."""
+        metadata = read_typed_metadata(self.folder, self.mapping)
+        if not self.has_given_template:
+            return metadata
+        given = TypedValue(self.documents[file_names.CHAT_TEMPLATE], STRING, None)
+        return {key: value for key, value in metadata.items() if not key.startswith(_TEMPLATE)} | {_TEMPLATE: given}
 
     def map_weights(self) -> dict[str, StoredTensor]:
         return dict(self.tensors)

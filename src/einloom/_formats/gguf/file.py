@@ -25,7 +25,7 @@ from einloom._storage.block_table import FORMATS
 from einloom._storage.dtypes import FLOAT32
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _MAX_VALUES = 4_000_000  # in all the metadata; the largest vocabularies need a third of this
 _MAX_ENTRIES = 65_536  # keys, and tensors
@@ -228,7 +228,7 @@ class _Header:
             self.damaged(f"its metadata goes over {_MAX_VALUES:,} values {self._place}")
         if depth > _MAX_NESTING:
             self.damaged(f"it has lists nested over {_MAX_NESTING} deep {self._place}")
-        if kind == _STRING:
+        if kind == STRING:
             return self.strings(count)
         if kind == _ARRAY:
             return [self.values(self.number("I"), self.number("Q"), depth + 1) for _ in range(count)]

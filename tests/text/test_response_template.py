@@ -38,6 +38,11 @@ def test_the_prompt_may_have_opened_a_region(tmp_path, anchor):
     assert parts(answered(model, [ASK | {"content": "<a>))"}], "Hm.))Low.")) == ("Hm.", "Low.", [])
 
 
+def test_nothing_of_the_prompt_is_in_the_result(tmp_path):
+    model = model_with(tmp_path, spec_with(TAGS, start_anchor="<u>"))
+    assert parts(answered(model, [ASK | {"content": f"((So.)) Say {IN_TAGS}"}], "Low.", TOOLS)) == ("", "Low.", [])
+
+
 def test_text_streams_without_the_sandbox(tmp_path, monkeypatch):
     model = model_with(tmp_path, spec_with(TAGS))
     parser = AnswerParser(model._prompts.encode([ASK], TOOLS).form, model.tokenizer)

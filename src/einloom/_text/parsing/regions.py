@@ -43,7 +43,7 @@ class RegionReader:
         self._matches: dict[str, dict[int, _Found]] = {}  # by the pattern and the position
         self._has_region = False
         cursor.symbols += cursor.splitter.of_text(form.prefill)
-        self._own_start = len(cursor.symbols)
+        self._own_start = len(cursor.symbols)  # what comes before only says which region is open
 
     def read(self) -> Parsing[None]:
         cursor = self._cursor
@@ -55,7 +55,7 @@ class RegionReader:
                 yield from self._region(found.opens, found, [])
             if cursor.at == start:  # delimiters that match no text at all
                 cursor.at += 1
-                self._parts.add_content(shown(cursor.symbols[start : cursor.at]))
+                self._parts.add_content(shown(cursor.symbols[max(start, self._own_start) : cursor.at]))
         if not (self._outer or self._has_region):
             self._parts.add_content(shown(cursor.symbols[self._own_start :]))
 
@@ -67,7 +67,7 @@ class RegionReader:
         found = yield from self._advance_past([*others, *closers], passed)
         if field and passed and found:
             passed(field.join if field.join.isspace() else "")
-        if field and name == _CALLS:
+        if field and name == _CALLS and self._cursor.at > self._own_start:
             self._calls(field, opening, found)
         elif found:
             parts.pass_marker()
@@ -91,7 +91,7 @@ class RegionReader:
             self._parts.add_call(call)
         if not calls:
             end = closing.start if closing and closing.opens else cursor.at
-            self._parts.add_content(shown(cursor.symbols[opening.start : end]))
+            self._parts.add_content(shown(cursor.symbols[max(opening.start, self._own_start) : end]))
 
     def _advance_past(
         self, watched: Sequence[_Watched], passed: Callable[[str], None] | None
@@ -100,7 +100,11 @@ class RegionReader:
         cursor = self._cursor
         texts = [text for each in watched for text in each.delimiter.texts]
         stops = cursor.first_symbols(*texts)
-        while symbol := (yield from cursor.peek() if "" in texts else cursor.advance_to(stops, passed)):
+        while True:
+            is_in_prompt = cursor.at < self._own_start
+            symbol = yield from cursor.peek() if is_in_prompt or "" in texts else cursor.advance_to(stops, passed)
+            if not symbol:
+                return None
             start, candidates = cursor.at, []
             for delimiter, opens in watched:
                 if found := (yield from self._match(delimiter)):
@@ -111,9 +115,8 @@ class RegionReader:
                 cursor.at = longest.end
                 return longest
             cursor.at += 1
-            if passed:
+            if passed and not is_in_prompt:
                 passed(shown([symbol]))
-        return None
 
     def _match(self, delimiter: Delimiter) -> Parsing[_Found | None]:
         cursor, start = self._cursor, self._cursor.at

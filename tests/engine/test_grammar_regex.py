@@ -87,6 +87,7 @@ def test_random_regexes_agree_with_python_both_ways(walker):
         ("(" * 60 + "a" + ")" * 60, "nest"),
         ("(" * 5000 + "a" + ")" * 5000, "nest"),
         ("a" * 200_000, "characters"),
+        (r"\w" * 45_000, "too many large classes"),
         (re.compile("a"), "must be a string"),
     ],
     ids=lambda value: str(value)[:24],

@@ -1,11 +1,15 @@
 """Random walks under a schema's masks, judged by the jsonschema package and by pydantic."""
 
+import base64
 import datetime
+import email.headerregistry
 import enum
 import ipaddress
 import json
 import random
+import sys
 import time
+import urllib.parse
 import uuid
 from types import MappingProxyType
 from typing import Annotated, Literal
@@ -16,15 +20,11 @@ import pydantic
 import pytest
 
 import einloom as el
-from tests.support.grammars import Walker
+from tests.support.grammars import Walker, closed, random_schema
 from tests.support.tokenizers import byte_level, sentence_piece
 
-INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+INTEGER, STRING, OBJECT = {"type": "integer"}, {"type": "string"}, {"type": "object"}
 DRAFT_4, DRAFT_7 = "http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#"
-
-
-def closed(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 # Each with a value that it must admit.
@@ -76,28 +76,6 @@ def test_walks_conform_and_natural_json_is_admitted(walker, name):
     assert_walks_conform(walker, schema, 15)
     for layout in ({}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}):
         assert walker.admits(json.dumps(value, ensure_ascii=False, **layout), schema=schema), layout
-
-
-def random_schema(rng, depth=0):
-    low = rng.randrange(-20, 20)
-    leaves = [
-        {"type": "integer", "minimum": low, "exclusiveMaximum": low + rng.randrange(4, 300), "multipleOf": 3},
-        {"type": "number", "exclusiveMinimum": low / 8, "maximum": low / 8 + rng.choice([0.125, 1, 100])},
-        {"type": ["string", "null"], "minLength": rng.randrange(3), "maxLength": 3},
-        {"enum": rng.sample([0, 1.5, "a", "", None, False, [], {"a": 1}], 3)},
-    ]
-    if depth == 3 or rng.random() < 0.25:
-        return rng.choice(leaves)
-    first, second = random_schema(rng, depth + 1), random_schema(rng, depth + 1)
-    properties = {"properties": {"a": first, "ab": second}, "required": rng.sample(["a", "ab"], rng.randrange(3))}
-    return rng.choice(
-        [
-            {"anyOf": [first, second]},
-            {"type": "array", "prefixItems": [first], "items": second, "minItems": rng.randrange(3), "maxItems": 3},
-            {"type": "object", **properties, "additionalProperties": rng.choice([False, leaves[0]])},
-            {"oneOf": [closed(tag={"const": 1}, a=first), closed(tag={"enum": [2, "1"]}, a=second)]},
-        ]
-    )
 
 
 def test_random_schemas():
@@ -183,6 +161,32 @@ def test_dates_are_those_of_the_calendar(walker):
             assert constraint.conforms(f'"{year:04}-{month:02}-{day:02}"') == exists
 
 
+@pytest.mark.parametrize(
+    ("name", "parse", "natural"),
+    [
+        ("ipv6", ipaddress.IPv6Address, "2001:db8::1"),
+        ("ipvanyaddress", ipaddress.ip_address, "10.0.0.255"),
+        ("duration", pydantic.TypeAdapter(datetime.timedelta).validate_python, "P1DT2H30M"),
+        ("base64", lambda text: base64.b64decode(text, validate=True), "bG9vbQ=="),
+        ("email", lambda text: email.headerregistry.Address(addr_spec=text), "a.b+c@harbour.example"),
+        ("hostname", lambda text: text.encode("idna"), "tide-1.harbour.example"),
+        ("uri", urllib.parse.urlsplit, "https://harbour.example:8080/a%20b/?c=d#e"),
+        ("uri-reference", urllib.parse.urlsplit, "../a/b?c"),
+    ],
+)
+def test_a_format(walker, name, parse, natural):
+    schema = {"type": "string", "format": name}
+    assert walker.admits(json.dumps(natural), schema=schema) and not walker.admits('"a b"', schema=schema)
+    for text in walker.texts(10, schema=schema):
+        parse(json.loads(text))
+
+
+def test_without_a_python_to_try_it_in_a_large_schema_still_works(walker, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "")
+    with pytest.warns(UserWarning, match="cannot start a Python process"):
+        assert walker.admits("1999", schema={"enum": list(range(2000))})
+
+
 def test_whitespace_is_bounded(walker):
     schema = closed(a=INTEGER)
     for text in (' {"a":1}', '{"a":1}\n', '{"a":  1}', '{\n\n"a":1}', "{\n" + " " * 65 + '"a":1}'):
@@ -224,7 +228,7 @@ REFUSED = {
     "if": ({"if": INTEGER, "then": {"minimum": 1}}, '"if"'),
     "dependencies": ({"dependencies": {"a": ["b"]}}, '"dependencies"'),
     "unknown to its draft": ({"$schema": DRAFT_4, "contains": INTEGER}, '"contains"'),
-    "overlap": ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
+    "overlap": ({"oneOf": [INTEGER, {"type": "number"}]}, '"oneOf" may overlap'),
     "equal tags": ({"oneOf": [closed(a={"const": 1}), closed(a={"const": 1.0})]}, "oneOf"),
     "format": ({"type": "string", "format": "colour"}, "'colour' is not known"),
     "lookahead": ({"pattern": "(?=a)"}, "lookahead"),
@@ -255,6 +259,7 @@ REFUSED = {
     "exponential": (nested(lambda inner: {"anyOf": [inner, inner]}, 40), "too large"),
     "chain": (chained(5000, lambda link: link), "nested"),
     "doubling": (chained(30, lambda link: {"allOf": [{"anyOf": [link, link]}, {"minimum": 0}]}), "too large"),
+    "copied over and over": (chained(40, lambda link: closed(a=link | OBJECT, b=link | OBJECT)), "too complex"),
     "wide": ({"properties": dict.fromkeys(map(str, range(50_000)), True)}, "properties"),
 }
 

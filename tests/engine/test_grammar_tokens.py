@@ -157,6 +157,13 @@ def test_a_key_is_drafted_with_its_colon(make):
     assert walker.tokenizer.decode(constraint.forced()) == 'name":'
 
 
+def test_drafting_an_endless_text_returns_and_fails_nothing(walker):
+    constraint, a = walker.constraint(regex="((a{1000}){1000}){1000}"), walker.tokenizer._id_of("a")
+    for _ in range(3):
+        assert set(constraint.forced()) <= {a} and np.flatnonzero(walker.allowed(constraint)).tolist() == [a]
+        constraint.accept(a)
+
+
 def test_what_a_stop_string_leaves(walker):
     constraint = walker.constraint(regex="[0-9]{2,}é?")
     assert [constraint.conforms(text) for text in ("", "1", "12", "12é", "12e")] == [False, False, True, True, False]

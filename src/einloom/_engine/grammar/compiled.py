@@ -14,9 +14,8 @@ class CompiledGrammar:
         self.texts, self.trie = texts, trie
         self._lark, self._subject = lark, subject
         self._opening: NDArray[np.bool_] | None = None
-        checked = Matcher.compile(trie, lark, subject)
-        checked.allowed_bits()  # which raises if nothing at all conforms
-        self._unused = [checked]
+        self._unused = [Matcher.compile_first(trie, lark, subject)]
+        self._scout: Matcher | None = None
 
     def start(self) -> Matcher:
         """Each answer has a matcher of its own, so that a limit which one hits fails no other."""
@@ -24,6 +23,19 @@ class CompiledGrammar:
             return self._unused.pop()
         except IndexError:
             return Matcher.compile(self.trie, self._lark, self._subject)
+
+    def scout(self) -> Matcher:
+        """For drafts alone. These share a lexer, which costs no compiling, and a limit that they hit fails nothing."""
+        scout = self._scout
+        if scout is None:
+            scout = self._scout = Matcher.compile(self.trie, self._lark, self._subject)
+        fresh = scout.copy()
+        fresh.allowed_bits()  # only a mask sets the limits, without which a{1000000000} would be written out
+        return fresh
+
+    def drop_scouts(self) -> None:
+        """After one has hit a limit, which it would pass on."""
+        self._scout = None
 
     def allowed_opening(self, matcher: Matcher) -> NDArray[np.bool_]:
         """The first mask of an answer that starts a text, given its matcher."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from einloom._engine.grammar.compiled import CompiledGrammar
 from einloom._engine.grammar.matcher import Matcher
+from einloom._engine.grammar.scout import Scout
 from einloom._errors import DataError
 
 # For each byte of a mask, the most that its eight logits may be. A minimum with these has no branch to mispredict.
@@ -16,7 +17,6 @@ _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder=
 _CEILINGS = np.where(_BITS, np.float32(np.inf), np.float32(-np.inf))
 # The lexer's budget is renewed only by a mask, and greedy decoding may never ask for one.
 _MOST_TOKENS_WITHOUT_MASK = 64
-_MOST_DICTATED_BYTES = 256
 
 
 class Constraint:
@@ -27,7 +27,9 @@ class Constraint:
         self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < self._trie.vocab_size)
         self._starts_a_text = starts_a_text
         self._started: Matcher | None = None
+        self._scout = Scout(grammar)
         self._tokens: list[int] = []
+        self._spelt: list[int] = []  # the same in tokens of the trie
         self._took_eos = False
         self._going_on: NDArray[np.uint8] | None = None
         self._tokens_since_mask = 0
@@ -72,7 +74,9 @@ class Constraint:
         if token in self._eos_ids:
             self._took_eos = True
             return
-        self._matcher.advance(self._spelling(token, self._starts_a_text))
+        spelling = self._spelling(token, self._starts_a_text)
+        self._matcher.advance(spelling)
+        self._spelt += spelling
         self._tokens.append(token)
         self._starts_a_text = self._starts_a_text and not self._texts.pieces[token]
         self._tokens_since_mask += 1
@@ -83,11 +87,11 @@ class Constraint:
         """Tokens that the grammar all but dictates next. Only a guess, as the model may cut the text otherwise."""
         if self._is_over:
             return []
-        text = self._matcher.dictated().partition(b"\xff")[0][:_MOST_DICTATED_BYTES]
+        text = self._scout.dictated_after(self._spelt)
         if not text:
             return []
         # Whitespace may come before a key's colon, but hardly ever does, and most vocabularies join it to the quote.
-        if text.endswith(b'"') and self._allows_text(self._matcher, text + b":"):
+        if text.endswith(b'"') and self._matcher.count_allowed(self._trie.spell(text + b":")) > len(text):
             text += b":"
         tokens = self._texts.encode(text)
         return tokens[: self.allowed_prefix(tokens)]
@@ -101,11 +105,19 @@ class Constraint:
 
     def conforms(self, text: str) -> bool:
         """Whether this, which is what a stop string has left of the answer, would do as the whole of it."""
+        # The text lacks the special tokens, so the answer's own tokens are followed as far as they spell it.
+        encoded, spelt, done = text.encode(errors="replace"), [], 0
+        for token in self._spelt:
+            piece = self._trie.piece(token)
+            if not encoded.startswith(piece, done):
+                break
+            spelt.append(token)
+            done += len(piece)
+        spelt += self._trie.spell(encoded[done:])
         matcher = self._grammar.start()
-        encoded = text.encode(errors="replace")
-        if not self._allows_text(matcher, encoded):
+        if matcher.count_allowed(spelt) < len(spelt):
             return False
-        matcher.advance(self._trie.spell(encoded))
+        matcher.advance(spelt)
         return matcher.may_end
 
     @property
@@ -118,9 +130,6 @@ class Constraint:
     @property
     def _is_over(self) -> bool:
         return self._took_eos or self._matcher.has_ended
-
-    def _allows_text(self, matcher: Matcher, text: bytes) -> bool:
-        return matcher.count_allowed(self._trie.spell(text)) == len(text)
 
     def _spelling(self, token: int, starts_a_text: bool) -> list[int]:
         """The tokens of the trie that stand for this one."""

@@ -3,70 +3,78 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from typing import NamedTuple
 
+from einloom._engine.grammar.answers import answer_grammar, can_rule_out_calls, subject_of
 from einloom._engine.grammar.compiled import CompiledGrammar
 from einloom._engine.grammar.constraint import Constraint
+from einloom._engine.grammar.lark import LarkWriter
 from einloom._engine.grammar.matcher import TokenTrie
-from einloom._engine.grammar.patterns import PatternError, PatternWriter
-from einloom._engine.grammar.schemas import SchemaWriter, as_json
 from einloom._engine.grammar.token_texts import TokenTexts
 from einloom._engine.options import Options
-from einloom._errors import ArgumentError, DataError
 from einloom._forking import RenewedLock
+from einloom._text.answer_formats import AnswerForm
 from einloom._text.prompts import Prompt
 from einloom._text.tokenizer import Tokenizer, require_tokenizer
 
 _KEPT_GRAMMARS = 16
 
 
+class _LatestGrammar(NamedTuple):
+    """A call's prompts share its options, so all but the first are spared reading the schema."""
+
+    options: Options
+    form: AnswerForm
+    eos_ids: frozenset[int]
+    grammar: CompiledGrammar
+
+
 class Grammars:
-    """A model's compiled grammars. Nothing is imported or built until an answer is constrained."""
+    """A model's compiled grammars. llguidance is not imported, and nothing is built, until an answer is constrained."""
 
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._lock = RenewedLock()
         self._tokens: tuple[TokenTexts, TokenTrie] | None = None
         self._compiled: OrderedDict[str, CompiledGrammar] = OrderedDict()
-        self._latest: tuple[Options, CompiledGrammar] | None = None
+        self._latest: _LatestGrammar | None = None
 
     def constraint(self, prompt: Prompt, options: Options, eos_ids: Collection[int]) -> Constraint | None:
         """None if the answer is free."""
-        if options.schema is None and options.regex is None:
+        form = prompt.form or AnswerForm()
+        if options.schema is None and options.regex is None and not (form.required_tools or self._bars_calls(form)):
             return None
-        latest = self._latest
-        if latest is None or latest[0] is not options:
-            latest = self._latest = options, self._compile(*_content_rule(options))
-        grammar = latest[1]
-        return Constraint(grammar, eos_ids, grammar.texts.starts_a_text(() if prompt.is_chat else prompt.ids))
+        latest, eos_ids = self._latest, frozenset(eos_ids)
+        if latest is None or latest.options is not options or (latest.form, latest.eos_ids) != (form, eos_ids):
+            lark = answer_grammar(LarkWriter(self._special_tokens(), eos_ids), form, options)
+            latest = self._latest = _LatestGrammar(
+                options, form, eos_ids, self._compile(lark, subject_of(form, options))
+            )
+        starts_a_text = latest.grammar.texts.starts_a_text(() if prompt.is_chat else prompt.ids)
+        return Constraint(latest.grammar, eos_ids, starts_a_text)
+
+    def _bars_calls(self, form: AnswerForm) -> bool:
+        if not form.tools or form.choice != "none":
+            return False
+        added = require_tokenizer(self._tokenizer)._added_tokens.values()
+        return can_rule_out_calls(form, {token.content for token in added})
+
+    def _special_tokens(self) -> dict[str, int]:
+        spellings = require_tokenizer(self._tokenizer)._special_spellings
+        return {spelling: token for token, spelling in spellings.items() if spelling and token < self._vocab_size}
 
     def _compile(self, lark: str, subject: str) -> CompiledGrammar:
         with self._lock:
             if self._tokens is None:
                 texts = TokenTexts(require_tokenizer(self._tokenizer), self._vocab_size)
                 self._tokens = texts, TokenTrie(texts.pieces)
-            grammar = self._compiled.pop(lark, None)
+            grammar = self._compiled.get(lark)
         if grammar is None:  # outside the lock, so that a large grammar holds up no other request
             grammar = CompiledGrammar(*self._tokens, lark, subject)
         with self._lock:
             self._compiled[lark] = grammar
+            self._compiled.move_to_end(lark)
             if len(self._compiled) > _KEPT_GRAMMARS:
                 self._compiled.popitem(last=False)
         return grammar
-
-
-def _content_rule(options: Options) -> tuple[str, str]:
-    if options.schema is not None and options.regex is not None:
-        raise ArgumentError("give either schema or regex, not both")
-    if options.regex is not None:
-        if not isinstance(options.regex, str):
-            raise DataError(f"regex must be a string, not {type(options.regex).__name__}")
-        try:
-            return f"start: /(?:{PatternWriter(for_schema=False).whole(options.regex)})/", "the regex"
-        except PatternError as error:
-            raise DataError(f"the regex cannot be enforced: {error}") from None
-    if not isinstance(options.schema, Mapping):
-        raise DataError(f"schema must be a JSON Schema as a dict, not {type(options.schema).__name__}")
-    writer = SchemaWriter(as_json(options.schema, "the schema"), "the schema")
-    writer.check_root()
-    return f"start: {writer.lark(writer.document.root)}", "the schema"

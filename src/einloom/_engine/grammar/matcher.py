@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from einloom._engine.grammar.trial import check_cost
 from einloom._errors import DataError
 
 if TYPE_CHECKING:
@@ -21,6 +22,11 @@ _BYTES = 255  # UTF-8 never has the last one
 # Ten times the library's defaults, which a counted repetition of a Unicode class exceeds. Each is about 0.15 s of work.
 _LIMITS = {"initial_lexer_fuel": 10_000_000, "step_lexer_fuel": 2_000_000, "step_max_items": 500_000}
 _LONGEST_REASON = 300
+_REWORDED = {
+    "oneOf constraints": 'the branches of a "oneOf" may overlap; use "anyOf", or give each a property with a "const"',
+    "recursion limit exceeded": "it is nested too deeply; use $ref",
+    "grammar.symbols.len()": "it is too large",
+}
 
 
 class TokenTrie:
@@ -33,7 +39,7 @@ class TokenTrie:
         import llguidance
 
         self.vocab_size = len(pieces)
-        tokens = [*pieces, *(bytes([byte]) for byte in range(_BYTES)), b"\xff<end>"]
+        tokens = self._pieces = [*pieces, *(bytes([byte]) for byte in range(_BYTES)), b"\xff<end>"]
         self.eos = len(tokens) - 1
         described = SimpleNamespace(
             is_tokenizer_wrapper=True,
@@ -43,6 +49,9 @@ class TokenTrie:
             special_token_ids=[],
         )
         self.library = llguidance.LLTokenizer(cast(Any, described))
+
+    def piece(self, token: int) -> bytes:
+        return self._pieces[token]
 
     def spell(self, text: bytes) -> list[int]:
         return [self.vocab_size + byte for byte in text]
@@ -54,8 +63,15 @@ class Matcher:
         self._subject = subject
 
     @classmethod
+    def compile_first(cls, trie: TokenTrie, lark: str, subject: str) -> Matcher:
+        """For a grammar that has not been seen. `subject` is what an error calls it, such as "the schema"."""
+        check_cost(_PREAMBLE + lark, trie.vocab_size, _LIMITS, subject)
+        matcher = cls.compile(trie, lark, subject)
+        matcher.allowed_bits()  # which raises if nothing at all conforms
+        return matcher
+
+    @classmethod
     def compile(cls, trie: TokenTrie, lark: str, subject: str) -> Matcher:
-        """`subject` is what an error calls the grammar, such as "the schema"."""
         import llguidance
 
         limits = llguidance.LLParserLimits(**cast(Any, _LIMITS), verbose_errors=False)
@@ -87,11 +103,10 @@ class Matcher:
             self._check()
 
     def dictated(self) -> bytes:
-        """Asking commits a matcher to these bytes, after which its checks and masks could differ. So ask a copy."""
-        ahead = self.copy()
-        text = ahead._library.compute_ff_bytes()
-        ahead._check()
-        return text
+        """The text that must come next, up to any special token. After this its checks and masks may disagree."""
+        text = self._library.compute_ff_bytes()
+        self._check()
+        return text.partition(b"\xff")[0]
 
     @property
     def may_end(self) -> bool:
@@ -117,6 +132,9 @@ class Matcher:
 
 def _reason(error: str) -> str:
     """Without the excerpt of the generated grammar, and without a backtrace."""
+    for sign, reason in _REWORDED.items():
+        if sign in error.partition("\n")[0]:
+            return reason
     told = re.split(r"\n\s*\d+ \| |\n<", error)[0]
     without_position = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", told)
     return " ".join(without_position.split())[:_LONGEST_REASON]

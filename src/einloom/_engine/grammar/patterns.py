@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-_ANY_TEXT = "(?s:.*)"
+ANY_TEXT = "(?s:.*)"
 _LONGEST_PATTERN = 100_000
+_LONGEST_OUTPUT = 4_000_000  # a class such as \w takes 10,000 characters
 _DEEPEST_NESTING = 50
 _MOST_REPEATS = 1_000_000
-_MOST_SCANNED_CLASSES = 200  # each takes a pass over all of Unicode
+_MOST_SCANNED_CLASSES = 64  # each takes a pass over all of Unicode
 _CATEGORIES = {"DIGIT": r"\d", "NOT_DIGIT": r"\D", "SPACE": r"\s", "NOT_SPACE": r"\S", "WORD": r"\w", "NOT_WORD": r"\W"}
 _UNSUPPORTED = {
     "ASSERT": "a lookahead or lookbehind",
@@ -42,6 +43,14 @@ class PatternSyntaxError(PatternError):
     """Python cannot read the pattern."""
 
 
+class WholePattern(str):
+    """A schema's pattern, rewritten so that it is anchored at both ends and nowhere else."""
+
+    @property
+    def unanchored(self) -> str:
+        return self[1:-1]
+
+
 class PatternWriter:
     """For all the patterns of one request, which share a bound on their cost."""
 
@@ -50,16 +59,17 @@ class PatternWriter:
         self._ascii_categories = set(_CATEGORIES) if for_schema else {"DIGIT", "NOT_DIGIT"}
         self._for_schema = for_schema
         self._scanned: set[tuple[str, int]] = set()
+        self._length = 0
 
     def whole(self, pattern: str) -> str:
         """For the texts that `re.fullmatch` accepts."""
         nodes, flags = _parse(pattern)
         return self._sequence(nodes, flags, before="", after="", depth=0)
 
-    def anywhere(self, pattern: str) -> str:
+    def anywhere(self, pattern: str) -> WholePattern:
         """For the whole texts in which `re.search` finds a match."""
         nodes, flags = _parse(pattern)
-        return self._sequence(nodes, flags, before=_ANY_TEXT, after=_ANY_TEXT, depth=0)
+        return WholePattern(f"^(?:{self._sequence(nodes, flags, before=ANY_TEXT, after=ANY_TEXT, depth=0)})$")
 
     def _sequence(self, nodes: list[_Parsed], flags: int, before: str | None, after: str | None, depth: int) -> str:
         """`before` is what may precede this unless it has an anchor, or None where it may not have one. So `after`."""
@@ -90,6 +100,9 @@ class PatternWriter:
             written = self._repeat(argument, flags, depth)
         elif operation in ("LITERAL", "NOT_LITERAL", "ANY", "IN"):
             written = self._character(operation, argument, flags)
+            self._length += len(written)
+            if self._length > _LONGEST_OUTPUT:
+                raise PatternError("it has too many large classes; repeat one with a count, as in \\w{8}")
         elif operation == "AT":
             raise PatternError("it has a word boundary, or an anchor that is not at its start or end")
         else:
@@ -142,6 +155,10 @@ class PatternWriter:
         return _matching_characters(both, flags)
 
 
+def escaped(text: str) -> str:
+    return "".join(_code_point(ord(character)) for character in text)
+
+
 def _parse(pattern: str) -> tuple[list[_Parsed], int]:
     if len(pattern) > _LONGEST_PATTERN:
         raise PatternError(f"it has over {_LONGEST_PATTERN:,} characters")
@@ -167,11 +184,15 @@ def _code_point(code: int) -> str:
     return chr(code) if chr(code).isascii() and chr(code).isalnum() else rf"\x{{{code:x}}}"
 
 
+def _span(low: int, high: int) -> str:
+    return _code_point(low) if low == high else f"{_code_point(low)}-{_code_point(high)}"
+
+
 def _class_of(ranges: list[tuple[int, int]], is_negated: bool = False) -> str:
     """No text has surrogates, and Rust cannot name them."""
     below = [(low, min(high, _SURROGATES.start - 1)) for low, high in ranges]
     above = [(max(low, _SURROGATES.stop), high) for low, high in ranges]
-    members = "".join(f"{_code_point(low)}-{_code_point(high)}" for low, high in below + above if low <= high)
+    members = "".join(_span(low, high) for low, high in below + above if low <= high)
     if not members:
         return "(?s:.)" if is_negated else r"[^\x{0}-\x{10ffff}]"
     return f"[{'^' * is_negated}{members}]"

@@ -67,6 +67,10 @@ class SchemaDocument:
     def differ_in_type(self, branches: Sequence[Any]) -> bool:
         return _are_disjoint([self.types(branch) for branch in branches])
 
+    def differ_in_value(self, branches: Sequence[Any]) -> bool:
+        values = [self._scalars(branch) for branch in branches]
+        return all(values) and _are_disjoint(values)
+
     def tag_of(self, branches: Sequence[Any]) -> str | None:
         """A property whose value says which branch an object belongs to, as in pydantic's discriminated unions."""
         objects = [branch for branch in branches if "object" in self.types(branch)]
@@ -82,7 +86,10 @@ class SchemaDocument:
     def _tags(self, branch: Any, name: str) -> frozenset[object]:
         """Empty unless the branch lists the values of this property."""
         properties = [_properties(alternative).get(name, True) for alternative in self.alternatives(branch)]
-        values = self.values({"anyOf": properties})
+        return self._scalars({"anyOf": properties})
+
+    def _scalars(self, schema: Any) -> frozenset[object]:
+        values = self.values(schema)
         if values is None or any(isinstance(value, dict | list) for value in values):
             return frozenset()
         return frozenset(values)
@@ -108,13 +115,13 @@ def _own_values(schema: Mapping[str, Any]) -> list[Any] | None:
 
 def _own_types(schema: Mapping[str, Any]) -> frozenset[str]:
     if (values := _own_values(schema)) is not None:
-        return frozenset(map(_type_of, values))
+        return frozenset(map(type_of, values))
     declared = schema.get("type", list(TYPES))
     names = declared if isinstance(declared, list) else [declared]
     return frozenset("number" if name == "integer" else str(name) for name in names)
 
 
-def _type_of(value: object) -> str:
+def type_of(value: object) -> str:
     by_first_character = {"n": "null", "t": "boolean", "f": "boolean", '"': "string", "[": "array", "{": "object"}
     return by_first_character.get(json.dumps(value)[0], "number")
 

@@ -10,16 +10,16 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from einloom._engine.grammar.number_ranges import LARGEST_EXACT, NumberBound, range_schema
-from einloom._engine.grammar.patterns import PatternError, PatternSyntaxError, PatternWriter
+from einloom._engine.grammar.patterns import PatternError, PatternSyntaxError, PatternWriter, WholePattern
 from einloom._engine.grammar.references import TYPES, SchemaDocument
 from einloom._engine.grammar.string_formats import STRING_FORMATS
 from einloom._errors import DataError
 
 # One space, or a new line with its indent: enough for compact and indented JSON, but not to pad without end.
-WHITESPACE = r"\x20|\n(?:\x20{0,64}|\t{0,16})"
+_WHITESPACE = r"\x20|\n(?:\x20{0,64}|\t{0,16})"
 
 # llguidance recurses over these with no check of its stack, and reads no JSON that is nested over 128 deep.
 _DEEPEST_JSON = 100
@@ -79,32 +79,45 @@ def as_json(schema: object, subject: str) -> Any:
     return copied(schema, 0)
 
 
-class SchemaWriter:
-    """Takes what `as_json` gives."""
+class RewrittenSchema(NamedTuple):
+    root: Any
+    definitions: Mapping[str, Any]
+    keys_can_clash: bool  # an object has both listed keys and free ones
 
-    def __init__(self, root: Any, subject: str) -> None:
-        self.document = SchemaDocument(root)
-        self._subject = subject
-        self._patterns = PatternWriter(for_schema=True)
-        self._names: dict[tuple[int, tuple[str, ...]], str] = {}
-        self._definitions: dict[str, Any] = {}
-        self._keys_can_clash = False
-        self._depth = 0
-
-    def lark(self, schema: Any) -> str:
-        """The Lark expression for a value that conforms to this part of the document."""
-        self._names, self._definitions = {}, {}
-        written = self._schema(schema, "#")
-        options: dict[str, Any] = {"whitespace_pattern": WHITESPACE}
-        if self._keys_can_clash:  # "\u0061" would pass for a key other than "a", and so could have any value
+    def lark(self, schema: Any, is_compact: bool = False) -> str:
+        """The Lark expression for a JSON value. `schema` is the root, or is made from parts of it."""
+        options: _Schema = {"whitespace_flexible": False} if is_compact else {"whitespace_pattern": _WHITESPACE}
+        if self.keys_can_clash:  # "\u0061" would pass for a key other than "a", and so could have any value
             options["json_allowed_escapes"] = 'nrbtf\\"'
         else:
             options["json_allow_general_unicode_escapes"] = True
-        return "%json " + json.dumps({"allOf": [written], "$defs": self._definitions, "x-guidance": options})
+        definitions = {"$defs": self.definitions} if '"$ref"' in json.dumps(schema) else {}
+        return "%json " + json.dumps({"allOf": [schema], **definitions, "x-guidance": options})
+
+
+def rewritten(schema: _Schema, subject: str, as_arguments: _Schema | None = None) -> RewrittenSchema:
+    """Takes what `as_json` gives. `as_arguments` stands in for it, except where a $ref names the whole of it."""
+    writer = _SchemaWriter(schema, subject)
+    writer.check_root()
+    root = writer.write(schema if as_arguments is None else as_arguments, "#")
+    if as_arguments is not None and as_arguments["type"] != "object":
+        root = {"type": "object", "allOf": [root]}
+    return RewrittenSchema(root, writer.definitions, writer.keys_can_clash)
+
+
+class _SchemaWriter:
+    def __init__(self, root: _Schema, subject: str) -> None:
+        self.definitions: _Schema = {}
+        self.keys_can_clash = False
+        self._document = SchemaDocument(root)
+        self._subject = subject
+        self._patterns = PatternWriter(for_schema=True)
+        self._names: dict[tuple[int, tuple[str, ...]], str] = {}
+        self._depth = 0
 
     def check_root(self) -> None:
         """Unknown keywords mean nothing, so a dict that has no others is probably not the schema that was meant."""
-        root = self.document.root
+        root = self._document.root
         unknown = [key for key in root if key not in _ANNOTATIONS and not key.startswith(("$", "x-"))]
         if unknown and not root.keys() & (_ENFORCED | _UNENFORCEABLE):
             self._refuse("#", f'it has {unknown[0]!r:.40}, but no keyword of JSON Schema such as "type"')
@@ -112,7 +125,7 @@ class SchemaWriter:
     def _refuse(self, path: str, reason: str) -> NoReturn:
         raise DataError(f"{self._subject} cannot be enforced at {path:.200}: {reason}")
 
-    def _schema(self, schema: Any, path: str, tags: tuple[str, ...] = ()) -> Any:
+    def write(self, schema: Any, path: str, tags: tuple[str, ...] = ()) -> Any:
         """`tags` are properties that an object must have, even if the schema does not require them."""
         if isinstance(schema, bool):
             return schema
@@ -150,7 +163,7 @@ class SchemaWriter:
                 self._refuse(path, f'JSON Schema spells "{keyword}" as "{meant}"')
             if keyword == "x-guidance":
                 self._refuse(path, "llguidance's own options are not taken, as some of them turn enforcement off")
-            if keyword == "$id" and schema is not self.document.root and "$ref" in json.dumps(schema):
+            if keyword == "$id" and self._depth and schema is not self._document.root and "$ref" in json.dumps(schema):
                 self._refuse(path, f'"$id" ({value!r:.40}) changes what the references within it mean')
 
     def _part(self, schema: _Schema, keyword: str, kind: type, path: str) -> Any:
@@ -169,14 +182,14 @@ class SchemaWriter:
         branches = self._part(schema, keyword, list, path)
         written_as = keyword
         # llguidance takes oneOf only where it sees that the branches exclude each other, and follows no $ref to see.
-        if keyword == "oneOf" and self.document.differ_in_type(branches):
+        if keyword == "oneOf" and (self._document.differ_in_type(branches) or self._document.differ_in_value(branches)):
             written_as = "anyOf"
-        elif keyword == "oneOf" and (tag := self.document.tag_of(branches)) is not None:
+        elif keyword == "oneOf" and (tag := self._document.tag_of(branches)) is not None:
             written_as, tags = "anyOf", tags if tag in tags else (*tags, tag)
-        return {written_as: [self._schema(one, f"{path}/{keyword}/{n}", tags) for n, one in enumerate(branches)]}
+        return {written_as: [self.write(one, f"{path}/{keyword}/{n}", tags) for n, one in enumerate(branches)]}
 
     def _reference(self, reference: object, path: str, tags: tuple[str, ...]) -> _Schema:
-        target = self.document.target(reference)
+        target = self._document.target(reference)
         if target is None:
             self._refuse(path, f'"$ref" must name a part of the same schema, and {reference!r:.80} does not')
         key = id(target), tags
@@ -184,7 +197,7 @@ class SchemaWriter:
             if len(self._names) >= _MOST_PROPERTIES:
                 self._refuse(path, f"it refers to over {_MOST_PROPERTIES:,} definitions")
             name = self._names[key] = str(len(self._names))
-            self._definitions[name] = self._schema(target, str(reference), tags)
+            self.definitions[name] = self.write(target, str(reference), tags)
         return {"$ref": f"#/$defs/{self._names[key]}"}
 
     def _check_constant(self, value: Any, path: str) -> None:
@@ -234,7 +247,7 @@ class SchemaWriter:
         return [*parts, range_schema(bounds, schema.get("type") == "integer")] if bounds else parts
 
     def _string(self, schema: _Schema, path: str) -> list[_Schema]:
-        if "string" not in self.document.types(schema):
+        if "string" not in self._document.types(schema):
             return []
         parts = []
         if "pattern" in schema:
@@ -243,12 +256,13 @@ class SchemaWriter:
             name = self._part(schema, "format", str, path)
             if name not in STRING_FORMATS:
                 self._refuse(path, f'the format {name!r:.40} is not known; give a "pattern" instead')
-            parts.append(STRING_FORMATS[name])
+            if STRING_FORMATS[name] is not None:
+                parts.append({"pattern": self._pattern(f"^(?:{STRING_FORMATS[name]})$", path)})
         return parts
 
     def _pattern(self, pattern: str, path: str) -> str:
         try:
-            return f"^(?:{self._patterns.anywhere(pattern)})$"
+            return self._patterns.anywhere(pattern)
         except PatternSyntaxError:
             return pattern  # llguidance reads some of JavaScript's syntax that Python does not, such as \p{L}
         except PatternError as error:
@@ -262,20 +276,18 @@ class SchemaWriter:
         written: _Schema = {}
         if first in schema:
             items = self._part(schema, first, list, path)
-            written["prefixItems"] = [self._schema(item, f"{path}/{first}/{n}") for n, item in enumerate(items)]
+            written["prefixItems"] = [self.write(item, f"{path}/{first}/{n}") for n, item in enumerate(items)]
         if rest in schema:
-            written["items"] = self._schema(schema[rest], f"{path}/{rest}")
+            written["items"] = self.write(schema[rest], f"{path}/{rest}")
         return written
 
     def _object(self, schema: _Schema, path: str, tags: tuple[str, ...]) -> _Schema:
         written: _Schema = {}
         for keyword in ("properties", "patternProperties"):
             if members := self._part(schema, keyword, dict, path):
-                written[keyword] = {key: self._schema(one, f"{path}/{keyword}/{key}") for key, one in members.items()}
+                written[keyword] = {key: self.write(one, f"{path}/{keyword}/{key}") for key, one in members.items()}
         if "additionalProperties" in schema:
-            written["additionalProperties"] = self._schema(
-                schema["additionalProperties"], f"{path}/additionalProperties"
-            )
+            written["additionalProperties"] = self.write(schema["additionalProperties"], f"{path}/additionalProperties")
         required = [*self._part(schema, "required", list, path), *tags]
         if not all(isinstance(name, str) for name in required):
             self._refuse(path, '"required" must be a list of strings')
@@ -290,14 +302,14 @@ class SchemaWriter:
         if has_free_keys and schema.get("minProperties", 0) > len(set(required)) + 1:
             self._refuse(path, 'a grammar cannot keep keys from repeating, so it cannot count to "minProperties"')
         if not is_closed and written.keys() & {"properties", "patternProperties", "required"}:
-            self._keys_can_clash = True
+            self.keys_can_clash = True
         return written
 
     def _with_names(self, written: _Schema, names: Any, path: str) -> _Schema:
         """For "propertyNames", as pydantic writes it for a dict whose keys are an enum or a constrained string."""
         if isinstance(names, dict) and names.keys() & _ENFORCED == {"$ref"}:
-            names = self.document.target(names["$ref"])
-        rule = self._schema(names, path)
+            names = self._document.target(names["$ref"])
+        rule = self.write(names, path)
         if rule in (True, {}, {"type": "string"}):
             return written
         if isinstance(rule, dict) and not written.keys() & {"properties", "patternProperties"}:
@@ -312,7 +324,7 @@ class SchemaWriter:
                     return closed | {"patternProperties": {pattern: each}}
                 case lengths if all(key in ("minLength", "maxLength") for key, _ in lengths):
                     least, most = dict(lengths).get("minLength", 0), dict(lengths).get("maxLength", "")
-                    return closed | {"patternProperties": {f"^(?s:.){{{least},{most}}}$": each}}
+                    return closed | {"patternProperties": {WholePattern(f"^(?s:.){{{least},{most}}}$"): each}}
         self._refuse(path, "only an enum, a pattern or a length can be enforced, on an object that lists no properties")
 
 

@@ -9,6 +9,7 @@ import einloom as el
 from einloom._storage.block_table import FORMATS
 from tests.backends.cpu.kernels.test_attention import *  # noqa: F403
 from tests.backends.cpu.kernels.test_functions import *  # noqa: F403
+from tests.backends.cpu.kernels.test_paged import *  # noqa: F403
 from tests.backends.cpu.kernels.test_products import *  # noqa: F403
 from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.aarch64 import MISSING, Emulated

@@ -7,6 +7,7 @@ import numpy as np
 
 import einloom as el
 from einloom import nn
+from tests.support.pages import grouped_contract, paged_attention, write_pages
 
 
 class Sample(NamedTuple):
@@ -51,6 +52,19 @@ def _nested_loops(c, xs):
 
     last, ys = el.scan(outer, c, xs)
     return last + ys
+
+
+def _over_pages(q, keys, values):
+    """Two sequences. The pages are made from few numbers, since finite differences visit each."""
+    pages, slots = np.array([1, 1, 0]), np.array([0, 1, 0])
+    empty = el.zeros((2, 2, 16, 3), q.dtype)
+    keys = write_pages(empty.transpose(0, 1, 3, 2), pages, slots, keys, transposed=True)
+    values = write_pages(empty, pages, slots, values, transposed=False)
+    return paged_attention(_wide(q), keys, values, np.array([[1], [0]]), np.array([0, 0, 1]), slots + 1).astype(q.dtype)
+
+
+def _wide(x):
+    return x if x.dtype == "float64" else x.astype("float32")
 
 
 _M, _ROW, _CUBE = (3, 5), (5,), (2, 3, 4)
@@ -120,6 +134,10 @@ SAMPLES = {
     "attention with an empty row": _on(lambda *a: nn.attention(*a, _HOLES), *_QKV),
     "attention with a bias": _on(lambda *a: nn.attention(*a, scale=0.3), *_QKV, (4, 1, 6)),
     "attention in segments": _on(lambda *a: nn.attention(*a, segments=np.array([0, 0, 1, 1, 2, 2])), *_QKV),
+    "attention over pages": _on(_over_pages, (3, 2, 2, 3), (3, 2, 3), (3, 2, 3)),
+    "grouped product": _on(
+        lambda x, w: grouped_contract(_wide(x), w, np.array([1, -1, 0])).astype(x.dtype), _M, (2, 5, 4)
+    ),
     "scan": _on(_recurrence, (3, 3), (3,), (4, 3)),
     "scan within scan": _on(_nested_loops, (), (2, 3)),
     "checkpoint": _on(el.checkpoint(lambda a, b: el.tanh(a @ b.T) @ a), _M, _M),

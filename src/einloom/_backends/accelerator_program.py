@@ -18,7 +18,7 @@ from einloom._ir.graph import Graph
 from einloom._ir.types import bind_type
 from einloom._ir.value import Value, types_of
 from einloom._ops.mpi import MpiCall
-from einloom._storage.dtypes import INT64
+from einloom._storage.dtypes import INT64, Array
 from einloom._storage.storage import Source, Storage
 
 
@@ -63,7 +63,14 @@ class AcceleratorCall:
     """Each run reads the arguments afresh, and replaces what the results hold."""
 
     def __init__(self, program: AcceleratorProgram, arguments: Sequence[Source], extents: tuple[int, ...]) -> None:
-        self._program, self._arguments, self._extents = program, arguments, extents
+        self._program = program
+        self._bind(arguments, extents)
+
+    def rebind(self, leading: Sequence[Array], extents: tuple[int, ...]) -> None:
+        self._bind([*leading, *self._arguments[len(leading) :]], extents)
+
+    def _bind(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> None:
+        program, self._arguments, self._extents = self._program, arguments, extents
         self._binding = dict(zip(program.symbols, extents))
         self._stored = [self._resident(type_) for type_ in program.output_types]
         self.results = [

@@ -11,7 +11,7 @@ from einloom._backends import dlpack
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
 from einloom._ir.value import Value
-from einloom._storage.dtypes import DType
+from einloom._storage.dtypes import Array, DType
 from einloom._storage.storage import Source, Storage
 
 
@@ -21,6 +21,12 @@ class Prepared(Protocol):
     results: list[Value]
 
     def run(self) -> None: ...
+
+    def rebind(self, leading: Sequence[Array], extents: tuple[int, ...]) -> None:
+        """Replace the first arguments, which must be borrowed arrays that no result overwrites, and the extents.
+
+        The other arguments must keep their shapes. `results` are made anew, but those in donated memory stay there.
+        """
 
 
 class Runnable(Protocol):

@@ -16,6 +16,7 @@ from einloom._ir.printer import format_graph
 from einloom._ir.sharding import Sharding
 from einloom._ir.types import Names, TensorType
 from einloom._ir.value import Value, types_of
+from einloom._storage.dtypes import Array
 from einloom._storage.storage import Source, Storage
 
 
@@ -31,7 +32,7 @@ class ShardedProgram:
         donated_parts = [i for i, owner in enumerate(owners) if owner in self._donated]
         self._compiled = device.compile(split.graph, symbols, donated_parts)
         text = f"{format_graph(graph)}\n{sharding}" if self.processes.is_distributed else ""
-        self._digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+        self.digest = hashlib.sha256(text.encode()).hexdigest()[:12]
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         return self._compiled.arena_bytes(extents)
@@ -48,21 +49,30 @@ class ShardedProgram:
                     if isinstance(part, Storage):
                         part.mark_shared()
             sources += parts
-        activity = f"runs the program {self._digest}" + (f" with the extents {extents}" if extents else "")
-        return ShardedCall(self, self._compiled.prepare(sources, extents), activity)
+        return ShardedCall(self, self._compiled.prepare(sources, extents), extents)
 
 
 class ShardedCall:
-    def __init__(self, program: ShardedProgram, call: Prepared, activity: str) -> None:
-        self._processes, self._call, self._activity = program.processes, call, activity
-        values, count = iter(call.results), len(program.processes.local)
+    def __init__(self, program: ShardedProgram, call: Prepared, extents: tuple[int, ...]) -> None:
+        self._program, self._call = program, call
+        self._join_results(extents)
+
+    def rebind(self, leading: Sequence[Array], extents: tuple[int, ...]) -> None:
+        assert not any(self._program.partitioned.inputs[: len(leading)]), "only whole arguments can be replaced"
+        self._call.rebind(leading, extents)
+        self._join_results(extents)
+
+    def _join_results(self, extents: tuple[int, ...]) -> None:
+        program = self._program
+        self._activity = f"runs the program {program.digest}" + (f" with the extents {extents}" if extents else "")
+        values, count = iter(self._call.results), len(program.processes.local)
         self.results = [
             joined(list(islice(values, count)), cut, names, program.processes) if cut else _named(next(values), names)
             for cut, names in zip(program.partitioned.outputs, program.output_names)
         ]
 
     def run(self) -> None:
-        self._processes.together(self._activity, self._call.run)
+        self._program.processes.together(self._activity, self._call.run)
 
 
 def _named(result: Value, names: Names) -> Value:

@@ -8,8 +8,16 @@ from itertools import zip_longest
 from einloom._compiler.lowering.access import Access, Buffer, Uniform, fresh, whole
 from einloom._compiler.lowering.blocks import gather_rows
 from einloom._compiler.lowering.contractions import add_contraction, fits_integer_product
-from einloom._compiler.lowering.kernels import MOST_ROWS_IN_PARTS
-from einloom._compiler.lowering.nodes import AttentionInParts, Copy, MergeParts, Region, RegionWriter, Repeat
+from einloom._compiler.lowering.kernels import MOST_ROWS_IN_PARTS, PAGED_PARTIALS
+from einloom._compiler.lowering.nodes import (
+    AttentionInParts,
+    Copy,
+    FoldPagedParts,
+    MergeParts,
+    Region,
+    RegionWriter,
+    Repeat,
+)
 from einloom._compiler.lowering.terms import BlockMatrix
 from einloom._control.scan import Scan
 from einloom._ir.builder import build
@@ -21,8 +29,10 @@ from einloom._ops import shapes
 from einloom._ops.attention import Attention, AttentionFamily, AttentionOperands
 from einloom._ops.contraction import Contract
 from einloom._ops.elementwise import Cast, Pointwise
+from einloom._ops.grouped import GroupedContract
 from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.mpi import MpiCall
+from einloom._ops.paged import PagedAttention, PagedOperands
 from einloom._ops.reducing import Reduce, identity
 from einloom._storage import dtypes
 from einloom._storage.dtypes import INT64, DType
@@ -96,6 +106,12 @@ class _Translator:
             return self._scan(primitive, operands, operation.results)
         if isinstance(primitive, AttentionFamily):
             return self._attention(primitive, operands, operation.results)
+        if isinstance(primitive, PagedAttention):
+            return [self._paged_attention(primitive, PagedOperands(*operands))]
+        if isinstance(primitive, GroupedContract):
+            rows, matrices, groups = operands
+            reads = [writer.contiguous(rows), writer.stored(matrices, narrower=True), writer.stored(groups)]
+            return [writer.add(primitive, reads, fresh(result.dtype, result.shape))]
         if (
             isinstance(primitive, Contract)
             and primitive.precision == "int8"
@@ -107,7 +123,7 @@ class _Translator:
         if single is not None:
             return [single]
         if isinstance(primitive, MpiCall):
-            operands = [operand if operand.is_whole() else writer.copy(operand) for operand in operands]
+            operands = list(map(writer.contiguous, operands))
         results = [fresh(value.dtype, value.shape) for value in operation.results]
         writer.add(primitive, [writer.stored(operand) for operand in operands], *results)
         return results
@@ -181,6 +197,14 @@ class _Translator:
             writer.add(AttentionInParts(**vars(primitive)), reads, output, partials)
             writer.add(MergeParts(), [partials, output], output)
         return results
+
+    def _paged_attention(self, primitive: PagedAttention, operands: PagedOperands[Access]) -> Access:
+        writer, (q, keys, values, *indices) = self._writer, operands
+        reads = [writer.stored(q, narrower=True), *map(writer.contiguous, (keys, values)), *map(writer.stored, indices)]
+        _, heads, group, dim = q.shape
+        output, partials = fresh(q.dtype, q.shape), fresh(q.dtype, (PAGED_PARTIALS, heads, group, dim + 2))
+        writer.add(primitive, reads, output, partials)
+        return writer.add(FoldPagedParts(primitive.scale), [*reads, output, partials], output)
 
     def _scan(self, scan: Scan, operands: list[Access], results: Sequence[Value]) -> Sequence[Access]:
         """The loop's state is a counter, the carries and the stacked outputs, each updated in place if it can be."""

@@ -15,6 +15,7 @@ from einloom._compiler.lowering.nodes import (
     AttentionInParts,
     Copy,
     DequantiseRows,
+    FoldPagedParts,
     IntegerProduct,
     MergeParts,
     Node,
@@ -31,8 +32,10 @@ from einloom._ops.attention import (
     GradientOperands,
     Segments,
 )
+from einloom._ops.grouped import GroupedContract
 from einloom._ops.indexing import Scatter
 from einloom._ops.mpi import MpiCall
+from einloom._ops.paged import PagedAttention, PagedOperands
 from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
 from einloom._storage.dtypes import BFLOAT16
@@ -83,6 +86,10 @@ def _work(group: Group, packing: Packing, arguments: StepArguments) -> Kernel | 
             return _attention_kernel(node.primitive, node, arguments)
         case MergeParts():
             return _merge_kernel(node, arguments)
+        case PagedAttention():
+            return _paged_attention_kernel(node.primitive, node, arguments)
+        case GroupedContract():
+            return _grouped_product_kernel(node, arguments)
         case MpiCall():
             return _collective_kernel(node.primitive, node, arguments)
         case CumulativeSum() | TopIndices():
@@ -214,6 +221,37 @@ def _merge_kernel(node: Node, arguments: StepArguments) -> kernels.MergeKernel:
         partials=arguments.ref(partials),
         output=arguments.ref(output),
     )
+
+
+def _paged_attention_kernel(
+    primitive: PagedAttention, node: Node, arguments: StepArguments
+) -> kernels.PagedAttentionKernel:
+    only_folds = isinstance(primitive, FoldPagedParts)
+    *reads, output, partials = node.reads if only_folds else (*node.reads, *node.writes)
+    operands = PagedOperands(*reads)
+    (tokens, heads, group, dim), (sequences, columns) = operands.q.shape, operands.tables.shape
+    return kernels.PagedAttentionKernel(
+        tokens=arguments.size(tokens),
+        heads=arguments.size(heads),
+        group=upper_bound(group),
+        dim=upper_bound(dim),
+        pages=arguments.size(operands.keys.shape[0]),
+        sequences=arguments.size(sequences),
+        columns=arguments.size(columns),
+        dtype=output.dtype,
+        scale=primitive.scale,
+        **{name: arguments.ref(access) for name, access in operands._asdict().items()},
+        output=arguments.ref(output),
+        partials=arguments.ref(partials),
+        only_folds=only_folds,
+    )
+
+
+def _grouped_product_kernel(node: Node, arguments: StepArguments) -> kernels.GroupedProductKernel:
+    (rows, matrices, groups), (output,) = node.reads, node.writes
+    count, k, n = arguments.sizes(matrices.shape)
+    refs = map(arguments.ref, (rows, matrices, groups, output))
+    return kernels.GroupedProductKernel(arguments.size(rows.shape[0]), k, n, count, *refs)
 
 
 def _row_kernel(node: Node, arguments: StepArguments) -> kernels.RowKernel:

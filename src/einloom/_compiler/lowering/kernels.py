@@ -16,6 +16,7 @@ from einloom._storage.dtypes import DType
 from einloom._storage.layouts import Panels
 
 MOST_ROWS_IN_PARTS = 16
+PAGED_PARTIALS = 1024  # how many partial results, each of one token over one part of its keys, there is room for
 CODE_WORDS = RUN // WORD_BYTES
 
 
@@ -124,6 +125,46 @@ class MergeKernel(NamedTuple):
     output: Ref
 
 
+class PagedAttentionKernel(NamedTuple):
+    """See `PagedAttention` for the operands. The keys, the values and the output are contiguous.
+
+    With few tokens it fills `partials[entry, heads, group, dim + 2]`, and a second kernel, which `only_folds`, the
+    output. With many, the second does nothing.
+    """
+
+    tokens: Size
+    heads: Size
+    group: int
+    dim: int
+    pages: Size
+    sequences: Size
+    columns: Size
+    dtype: DType
+    scale: float
+    q: Ref
+    keys: Ref
+    values: Ref
+    tables: Ref
+    owners: Ref
+    limits: Ref
+    output: Ref
+    partials: Ref
+    only_folds: bool
+
+
+class GroupedProductKernel(NamedTuple):
+    """See `GroupedContract`. The rows and the output are contiguous."""
+
+    m: Size
+    k: Size
+    n: Size
+    choices: Size  # the number of matrices
+    rows: Ref
+    matrices: Ref
+    groups: Ref
+    output: Ref
+
+
 class RowKernel(NamedTuple):
     """`operation` ("cumsum" or "top_indices") turns each row of `length` elements into `results` elements."""
 
@@ -166,6 +207,8 @@ Kernel: TypeAlias = (
     | ProductKernel
     | AttentionKernel
     | MergeKernel
+    | PagedAttentionKernel
+    | GroupedProductKernel
     | RowKernel
     | PackKernel
     | RoundingKernel

@@ -10,6 +10,8 @@ from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.attention import Attention, AttentionGradient, AttentionWithLogSumExp
 from einloom._ops.contraction import Contract, contract
+from einloom._ops.grouped import GroupedContract
+from einloom._ops.paged import PagedAttention
 from einloom._ops.reducing import Reduce
 from einloom._ops.reductions import reduce
 from einloom._ops.rules import addition, other_axes
@@ -24,6 +26,10 @@ _PARTS = 64
 
 def has_kernel(composite: Composite) -> bool:
     return isinstance(composite, Attention | AttentionWithLogSumExp | AttentionGradient)
+
+
+def has_cpu_kernel(composite: Composite) -> bool:
+    return has_kernel(composite) or isinstance(composite, PagedAttention | GroupedContract)
 
 
 def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:

@@ -12,6 +12,7 @@ from einloom._ir.primitive import Primitive
 from einloom._ops.attention import Attention
 from einloom._ops.block_rounding import RUN
 from einloom._ops.elementwise import Pointwise
+from einloom._ops.paged import PagedAttention
 from einloom._storage.block_table import BlockFormat
 from einloom._storage.dtypes import FLOAT32, INT32
 
@@ -54,6 +55,10 @@ class AttentionInParts(Attention):
 
 class MergeParts(Primitive):
     name = "merge_parts"
+
+
+class FoldPagedParts(PagedAttention):
+    """Reads what a `PagedAttention` read, and then what it wrote. See `kernels.PagedAttentionKernel`."""
 
 
 @dataclass(eq=False)
@@ -110,6 +115,9 @@ class RegionWriter:
 
     def copy(self, access: Access) -> Access:
         return self.add(Copy(), [access], fresh(access.dtype, access.shape))
+
+    def contiguous(self, access: Access) -> Access:
+        return access if access.is_whole() else self.copy(access)
 
     def reshaped(self, access: Access, shape: Shape) -> Access:
         """Through a copy, if strides cannot express it."""

@@ -19,6 +19,7 @@ from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
 from einloom._backends.cpu.kernels.integer_tiles import IntegerTile, multiply_tile, stream_rows, unpack, unpacked_words
 from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
+from einloom._backends.cpu.kernels.runs import rows_of_tile
 from einloom._backends.cpu.kernels.terms import cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
 from einloom._backends.cpu.target import Target
@@ -149,11 +150,8 @@ class _Writer:
                 code.outline(stream_rows, tile_rows, self._piece(window, panel, 0), self._blocks, result)
 
     def _tile_rows(self, rows: Matrix, count: Index, heights: Sequence[int]) -> Iterator[tuple[RoundedRun, ...]]:
-        """A branch for each height, of which the least that holds `count` rows runs. A spare row repeats the last."""
-        for height, shorter in zip(heights, (*heights[1:], 0)):
-            fits = (count > shorter) & (count <= height if height < heights[0] else True)
-            for _ in self._code.when(fits):
-                yield tuple(RoundedRun(self._format, rows.at(smaller(row, count - 1)).start) for row in range(height))
+        for numbers in rows_of_tile(self._code, count, heights):
+            yield tuple(RoundedRun(self._format, rows.at(number).start) for number in numbers)
 
     def _piece(self, window: _Window, panel: Index, piece: Index) -> Pointer:
         weights = self._weights

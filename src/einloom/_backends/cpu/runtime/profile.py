@@ -12,8 +12,10 @@ from einloom._backends.cpu.runtime.program import CpuCall
 from einloom._compiler.lowering.kernels import (
     AttentionKernel,
     DequantiseKernel,
+    GroupedProductKernel,
     LoopKernel,
     MergeKernel,
+    PagedAttentionKernel,
     ProductKernel,
     RoundingKernel,
 )
@@ -29,6 +31,7 @@ from einloom._compiler.lowering.terms import (
     Size,
 )
 from einloom._ir.extents import Binding, evaluate
+from einloom._ops.paged import PAGE
 from einloom._storage.dtypes import FLOAT32
 
 _ROUNDS = 5
@@ -82,8 +85,13 @@ class _Counter:
             shape = (*work.rows, work.depth)
             label = "rounding" if isinstance(work, RoundingKernel) else "dequantising"
             return Measured(f"{label} {self._show(shape)}", seconds, 0, FLOAT32.itemsize * self._count(shape))
-        if isinstance(work, MergeKernel):
+        if isinstance(work, MergeKernel) or (isinstance(work, PagedAttentionKernel) and work.only_folds):
             return Measured("merging attention's parts", seconds, 0, 0)
+        if isinstance(work, PagedAttentionKernel):
+            return self._paged_attention(work, seconds)
+        if isinstance(work, GroupedProductKernel):
+            label = f"grouped product {self._show((work.m, work.k))} @ {self._show((work.k, work.n))}"
+            return Measured(label, seconds, 2 * self._count((work.m, work.k, work.n)), 0)
         return Measured(getattr(work, "operation", type(work).__name__), seconds, 0, 0)
 
     def _product(self, kernel: ProductKernel, seconds: float) -> Measured:
@@ -108,6 +116,14 @@ class _Counter:
         name = "attention's gradient" if kernel.gradients else "attention"
         label = f"{name} {self._show((*rows, kernel.dim))} over {self._count([kernel.keys])} keys"
         return Measured(label, seconds, flops, nbytes)
+
+    def _paged_attention(self, kernel: PagedAttentionKernel, seconds: float) -> Measured:
+        """Counted as if every token saw all the pages of its table."""
+        queries, keys = (kernel.tokens, kernel.heads, kernel.group, kernel.dim), self._count([kernel.columns, PAGE])
+        stored = self._count([kernel.sequences, kernel.heads, keys, kernel.dim]) * kernel.keys.dtype.itemsize
+        label = f"attention {self._show(queries)} over {keys} keys"
+        nbytes = 2 * (stored + self._bytes(kernel.q, queries))
+        return Measured(label, seconds, 4 * self._count(queries) * keys, nbytes)
 
     def _body_bytes(self, body: Body, shape: Sequence[Size]) -> float:
         refs = body.loads() + [term.table for term in body.terms if isinstance(term, Lookup)]

@@ -12,6 +12,7 @@ from einloom._backends.cpu.runtime.workspace import Workspace
 from einloom._backends.cpu.target import Target, host_target
 from einloom._compiler import pipeline
 from einloom._compiler.lowering.access import Buffer
+from einloom._compiler.lowering.legalize import has_cpu_kernel
 from einloom._compiler.lowering.plan import Fused
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
@@ -31,8 +32,9 @@ _Encodings: TypeAlias = tuple[Encoding | None, ...]
 class _Variant:
     """The program for one choice of layouts."""
 
-    def __init__(self, graph: Graph, table: StepTable) -> None:
-        self.graph, self.table = graph, table
+    def __init__(self, graph: Graph, table: StepTable, output_types: list[TensorType]) -> None:
+        self.graph, self.table, self.output_types = graph, table, output_types
+        self._bound_types: tuple[Sizing | None, list[TensorType]] = None, []
         self.idle: list[Workspace] = []  # one for each thread that has called it at the same time
         plan = table.plan
         positions = {buffer: i for i, buffer in enumerate(plan.inputs)}
@@ -40,17 +42,51 @@ class _Variant:
         # A donated argument may also hold intermediate results only.
         self.overwritten = sorted({positions[home] for home in map(plan.homes.of, plan.homes) if home in positions})
 
+    def result_types(self, sizing: Sizing) -> list[TensorType]:
+        known, types = self._bound_types
+        if known is not sizing:
+            types = [bind_type(type_, sizing.binding) for type_ in self.output_types]
+            self._bound_types = sizing, types
+        return types
+
 
 class CpuCall:
     """Everything that a run touches, held for as long as it may run. Each run overwrites the results."""
 
     __slots__ = ("_held", "results", "variant", "workspace")
 
-    def __init__(self, variant: _Variant, workspace: Workspace, held: list[HostBytes], results: list[Value]) -> None:
-        self.variant, self.workspace, self._held, self.results = variant, workspace, held, results
+    def __init__(self, variant: _Variant, inputs: list[HostBytes], extents: tuple[int, ...]) -> None:
+        self.variant, self._held = variant, inputs
+        try:
+            self.workspace = variant.idle.pop()
+        except IndexError:
+            self.workspace = Workspace(variant.table)
+        sizing = variant.table.sizing(extents)
+        self.results = list(map(self._result, variant.result_types(sizing), variant.reused))
+        self.workspace.prepare(sizing, [data.address for data in self._held])
 
     def run(self) -> None:
         self.workspace.run(self)
+
+    def rebind(self, leading: Sequence[Array], extents: tuple[int, ...]) -> None:
+        variant, sizing = self.variant, self.variant.table.sizing(extents)
+        self._held = [*map(_borrow, leading), *self._held[len(leading) : len(variant.table.plan.inputs)]]
+        self.results = [
+            self._result(bind_type(type_, sizing.binding), None) if reused is None else earlier
+            for earlier, type_, reused in zip(self.results, variant.output_types, variant.reused)
+        ]
+        self.workspace.prepare(sizing, [data.address for data in self._held])
+
+    def _result(self, type_: TensorType, reused: int | None) -> Value:
+        """In new memory, which the call then holds too, or in that of the input at `reused`."""
+        shape: tuple[int, ...] = type_.shape  # type: ignore[assignment]
+        if reused is None:
+            data = HostBytes(allocate(shape, type_.dtype))
+            self._held.append(data)
+        else:
+            data = self._held[reused]
+            data = data if data.array.shape == shape else HostBytes(data.array.reshape(shape))
+        return Value(type_, None, Storage(data, True))
 
     def __del__(self) -> None:
         self.variant.idle.append(self.workspace)
@@ -61,7 +97,7 @@ class CpuProgram:
 
     def __init__(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], threads: int) -> None:
         self._target, self._pool = host_target(), pool_of(threads)
-        self._graph, self._output_types = pipeline.optimise(graph), types_of(graph.outputs)
+        self._graph, self._output_types = pipeline.optimise(graph, has_cpu_kernel), types_of(graph.outputs)
         self._symbols, self._donated = symbols, donated
         self._fusions: dict[_Encodings, _Fusion] = {}
 
@@ -98,14 +134,13 @@ class _Fusion:
         self._constants = [buffer.constant.stored() for buffer in self._fused.constants if buffer.constant]
         self._choices: dict[tuple[Layout | bool, ...], tuple[Layouts, _Variant | None]] = {}
         self._variants: dict[Layouts, _Variant] = {}
-        self._bound_types: tuple[Sizing | None, list[TensorType]] = None, []
 
     def _variant(self, layouts: Layouts) -> _Variant:
         if layouts not in self._variants:
             in_panels = [layout if isinstance(layout, Panels) else None for layout in layouts]
             plan = pipeline.plan(self._fused, in_panels, self._donated)
             table = StepTable(plan, self._target, self._pool, self._symbols)
-            self._variants[layouts] = _Variant(self._fused.graph, table)
+            self._variants[layouts] = _Variant(self._fused.graph, table, self._output_types)
         return self._variants[layouts]
 
     def _layouts(self, states: Sequence[Layout | bool]) -> Layouts:
@@ -159,34 +194,11 @@ class _Fusion:
         for position in self._donated:
             sources[position] = _laid_out_once(sources[position])
         variant, held = self._arrange(sources)
-        sizing = variant.table.sizing(extents)
         for position in variant.overwritten:
             source = sources[position]
             if not (isinstance(source, Storage) and source.exclusive):
                 held[position] = HostBytes(contiguous_copy(held[position].array))
-        results = []
-        for type_, reused in zip(self._result_types(sizing), variant.reused):
-            shape: tuple[int, ...] = type_.shape  # type: ignore[assignment]
-            if reused is None:
-                data = HostBytes(allocate(shape, type_.dtype))
-                held.append(data)
-            else:
-                data = held[reused]
-                data = data if data.array.shape == shape else HostBytes(data.array.reshape(shape))
-            results.append(Value(type_, None, Storage(data, True)))
-        try:
-            workspace = variant.idle.pop()
-        except IndexError:
-            workspace = Workspace(variant.table)
-        workspace.prepare(sizing, [data.address for data in held])
-        return CpuCall(variant, workspace, held, results)
-
-    def _result_types(self, sizing: Sizing) -> list[TensorType]:
-        known, types = self._bound_types
-        if known is not sizing:
-            types = [bind_type(type_, sizing.binding) for type_ in self._output_types]
-            self._bound_types = sizing, types
-        return types
+        return CpuCall(variant, held, extents)
 
 
 def _laid_out_once(donated: Source) -> Source:

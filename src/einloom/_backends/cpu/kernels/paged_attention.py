@@ -1,0 +1,361 @@
+"""Attention that reads pages in place, and gives a row the same bits whichever rows are beside it.
+
+A sequence's keys are cut into parts at fixed positions. Each part gives a row a partial result of its own: the
+weighted values, the largest score (the peak) and the sum of the weights (the mass). These are folded together in order.
+
+Many tokens give enough tasks, so one task takes a row through all its parts. With few, tasks share out the parts, and
+a second kernel folds them. Vectors run along the keys and then along the features, never across rows.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from einloom._backends.cpu.kernels.attention_blocks import finish, shift_for
+from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
+from einloom._backends.cpu.kernels.code import (
+    I32,
+    Code,
+    Condition,
+    Index,
+    Val,
+    Variable,
+    dot,
+    fitting,
+    larger,
+    select,
+    smaller,
+)
+from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, widened
+from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
+from einloom._backends.cpu.kernels.runs import add_outer_product, equal_runs, rows_of_tile
+from einloom._backends.cpu.kernels.tiles import CACHE_LINE
+from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.kernels import PAGED_PARTIALS, PagedAttentionKernel
+from einloom._compiler.lowering.terms import Ref
+from einloom._integers import ceil_div, round_up
+from einloom._ops.paged import PAGE
+from einloom._storage.dtypes import INT64
+
+_PART = 128  # keys; changing it changes the bits
+_FEW_TOKENS = 32
+_BLOCK_ROWS = 48  # that visit a part while it is in the cache
+
+
+def _parts_in(columns: Any) -> Any:
+    return ceil_div(columns, _PART // PAGE)
+
+
+def _shares_parts(tokens: Index, columns: Index) -> Condition:
+    have_room: Condition = tokens * _parts_in(columns) <= PAGED_PARTIALS
+    return (tokens <= _FEW_TOKENS) & have_room
+
+
+def _block_tokens(kernel: PagedAttentionKernel) -> int:
+    return max(_BLOCK_ROWS // kernel.group, 1)
+
+
+def _partial_stride(kernel: PagedAttentionKernel) -> int:
+    """In scratch memory, where each row starts on a cache line."""
+    return round_up(kernel.dim + 2, CACHE_LINE // kernel.dtype.itemsize)
+
+
+def _scratch_parts(kernel: PagedAttentionKernel, target: Target) -> list[int]:
+    """Elements for a block's queries and running results, and for a tile's scores and partial results."""
+    rows, tile, stride = _block_tokens(kernel) * kernel.group, target.tile_rows, _partial_stride(kernel)
+    return [rows * kernel.dim, rows * stride, tile * _PART, tile * stride]
+
+
+def demand(kernel: PagedAttentionKernel, target: Target, size: Resolve) -> Demand:
+    tokens, heads, columns = size(kernel.tokens), size(kernel.heads), size(kernel.columns)
+    scratch = scratch_bytes(kernel.dtype, *_scratch_parts(kernel, target))
+    scratch += scratch_bytes(INT64, _PART // PAGE, target.tile_rows)
+    parts, shares = _parts_in(columns), _shares_parts(tokens, columns)
+    if kernel.only_folds:
+        rows = tokens * heads * kernel.group if shares else 0
+        return Demand(rows, rows * parts * (kernel.dim // 8 + 32), scratch)
+    # The lengths are data, so this takes the tables as full. The added rows stand for reading the pages.
+    rows = tokens * kernel.group + 2 * size(kernel.sequences)
+    cost = heads * rows * columns * PAGE * (2 * kernel.dim + 32) // 16
+    return Demand(tokens * heads * (parts if shares else 1), cost, scratch)
+
+
+def generate(code: KernelCode, kernel: PagedAttentionKernel) -> None:
+    writer = _PagedWriter(code, kernel)
+    if kernel.only_folds:
+        writer.fold_shared_parts()
+    else:
+        writer.attend()
+
+
+class _Partial(NamedTuple):
+    """A row's result over some keys: `dim` weighted sums, then the peak and the mass."""
+
+    sums: Pointer
+    dim: int
+
+    @property
+    def peak(self) -> Pointer:
+        return self.sums.at(self.dim)
+
+    @property
+    def mass(self) -> Pointer:
+        return self.sums.at(self.dim + 1)
+
+    def vectors(self) -> Iterator[tuple[Index, int]]:
+        code = self.sums.address.code
+        return code.spans(self.dim, [code.target.lanes(self.sums.dtype), 1])
+
+    def clear(self) -> None:
+        code, kind = self.sums.address.code, IN_REGISTER[self.sums.dtype]
+        for feature, width in self.vectors():
+            self.sums.at(feature).store(code.constant(0, kind, width))
+        self.peak.store(code.constant(-math.inf, kind))
+        self.mass.store(code.constant(0, kind))
+
+    def copy_to(self, target: _Partial) -> None:
+        for feature, width in self.vectors():
+            target.sums.at(feature).store(self.sums.at(feature).load(width))
+        target.peak.store(self.peak.load(2))
+
+    def fold_in(self, later: _Partial) -> None:
+        """Bring both to the higher peak, and add."""
+        peaks = self.sums.address.code.vector([self.peak.load(), later.peak.load()])
+        peak = peaks.fold(larger)
+        factors = exp_of_negative(peaks - shift_for(peak))
+        own, other = factors.lane(0), factors.lane(1)
+        for feature, width in self.vectors():
+            place = self.sums.at(feature)
+            place.store(fma(later.sums.at(feature).load(width), other, place.load(width) * own))
+        self.mass.store(fma(later.mass.load(), other, self.mass.load() * own))
+        self.peak.store(peak)
+
+
+class _TokenRun(NamedTuple):
+    """Neighbouring tokens of one sequence. Its rows are their query heads, token by token."""
+
+    first: Val
+    tokens: Val
+    parts: Index  # that its farthest-seeing token reaches
+
+
+class _PartPages(NamedTuple):
+    """One head's keys and values in one part."""
+
+    keys: Pointer
+    values: Pointer
+    offsets: Pointer  # of each page, from both of those
+    dim: int
+
+    def start(self, store: Pointer, page: Index) -> Pointer:
+        return store.at(self.offsets.at(page).load())
+
+
+class _PagedWriter:
+    def __init__(self, code: KernelCode, kernel: PagedAttentionKernel) -> None:
+        self._code, self._kernel = code, kernel
+        self._tokens, self._heads, self._columns = code.sizes([kernel.tokens, kernel.heads, kernel.columns])
+        self._shares_parts = _shares_parts(self._tokens, self._columns)
+        parts = [code.scratch(kernel.dtype, elements) for elements in _scratch_parts(kernel, code.target)]
+        self._queries, self._running, self._scores, self._partials = parts
+        self._offsets, self._counts = code.scratch(INT64, _PART // PAGE), code.scratch(INT64, code.target.tile_rows)
+        tallest = code.target.tile_rows
+        of_one_token = kernel.group % tallest
+        self._heights = sorted({tallest, of_one_token if of_one_token > 1 else tallest // 2, 1}, reverse=True)
+
+    def attend(self) -> None:
+        """Tasks get equal numbers of parts, since the sequences' lengths may differ widely."""
+        code, heads, shares = self._code, self._heads, self._shares_parts
+        units = Variable(code.index(0))
+        for block in self._blocks():
+            units.set(units.get() + block.parts * heads)
+        own_share = code.share(units.get())
+        units.set(0)
+        for block in self._blocks():
+            before, count = units.get(), block.parts * heads
+            units.set(before + count)
+            step = select(shares, 1, block.parts)
+            start, stop = (ceil_div(smaller(larger(edge - before, 0), count), step) * step for edge in own_share)
+            for unit in code.range(start, stop):
+                # Shared parts go head by head, which is the order of a page's memory.
+                head = select(shares, unit % heads, unit // block.parts)
+                part = select(shares, unit // heads, unit % block.parts)
+                self._attend_to_part(block, head, part)
+
+    def fold_shared_parts(self) -> None:
+        code, running = self._code, self._in_scratch(self._running, 0)
+        for token, head, member in code.own_units([self._tokens, self._heads, self._kernel.group]):
+            running.clear()
+            for part in code.range(0, ceil_div(self._limit(token), _PART)):
+                running.fold_in(self._shared(token, head, member, part))
+            self._store_result(running, token, head, member)
+
+    def _locate(self, ref: Ref, *position: Index) -> Pointer:
+        return self._code.pointer(ref).at(dot(position, self._code.sizes(ref.strides)))
+
+    def _index(self, ref: Ref, bound: Index, *position: Index) -> Val:
+        """Kept below `bound`, so that no data can lead outside the operands."""
+        clamped: Val = larger(smaller(self._locate(ref, *position).load(), bound - 1), 0)
+        return clamped
+
+    def _limit(self, token: Index) -> Val:
+        return self._index(self._kernel.limits, self._columns * PAGE + 1, token)
+
+    def _owner(self, token: Index) -> Val:
+        return self._index(self._kernel.owners, self._code.size(self._kernel.sequences), token)
+
+    def _in_scratch(self, start: Pointer, row: Index) -> _Partial:
+        return _Partial(start.at(row * _partial_stride(self._kernel)), self._kernel.dim)
+
+    def _shared(self, token: Index, head: Index, member: Index, part: Index) -> _Partial:
+        entry = token * _parts_in(self._columns) + part
+        return _Partial(self._locate(self._kernel.partials, entry, head, member), self._kernel.dim)
+
+    def _blocks(self) -> Iterator[_TokenRun]:
+        code = self._code
+        for first, tokens in equal_runs(code, self._owner, 0, self._tokens, _block_tokens(self._kernel)):
+            reach = Variable(code.index(1))  # rows that see nothing still need their zeros
+            for token in code.range(first, first + tokens):
+                reach.set(larger(reach.get(), self._limit(token)))
+            yield _TokenRun(first, tokens, ceil_div(reach.get(), _PART))
+
+    def _rows(self, block: _TokenRun, start: Index, stop: Index) -> Iterator[tuple[Index, Index, Index]]:
+        """Each row's number in the block, its token, and its place in the group."""
+        for row in self._code.range(start, stop):
+            yield row, block.first + row // self._kernel.group, row % self._kernel.group
+
+    def _attend_to_part(self, block: _TokenRun, head: Index, part: Index) -> None:
+        code, shares, rows = self._code, self._shares_parts, block.tokens * self._kernel.group
+        for _ in code.when(code.index(part).equals(0) | shares):
+            for row, token, member in self._rows(block, 0, rows):
+                self._begin_row(row, token, head, member)
+        pages = self._pages(block, head, part)
+        for top, height in code.blocks(0, rows, self._heights[0]):
+            self._tile(block, pages, part, top, height)
+            for row, token, member in self._rows(block, top, top + height):
+                partial = self._in_scratch(self._partials, row - top)
+                for _ in code.when(self._counts.at(row - top).load() > 0):
+                    for sharing in code.branches(shares):
+                        if sharing:
+                            partial.copy_to(self._shared(token, head, member, part))
+                        else:
+                            self._in_scratch(self._running, row).fold_in(partial)
+        for _ in code.when(self._is_last(block, part)):
+            for row, token, member in self._rows(block, 0, rows):
+                self._store_result(self._in_scratch(self._running, row), token, head, member)
+
+    def _is_last(self, block: _TokenRun, part: Index) -> Val:
+        """Whether this task has now taken the rows through all their parts."""
+        return self._code.index(select(self._shares_parts, -1, block.parts - 1)).equals(part)
+
+    def _begin_row(self, row: Index, token: Index, head: Index, member: Index) -> None:
+        kernel, running = self._kernel, self._in_scratch(self._running, row)
+        query, stride = self._locate(kernel.q, token, head, member), self._code.size(kernel.q.strides[-1])
+        for feature, width in running.vectors():
+            element = widened(query.at(feature * stride).load(width, stride), kernel.dtype)
+            self._queries.at(row * kernel.dim + feature).store(element * kernel.scale)
+        running.clear()
+
+    def _pages(self, block: _TokenRun, head: Index, part: Index) -> _PartPages:
+        code, kernel, owner = self._code, self._kernel, self._owner(block.first)
+        head_size = PAGE * kernel.dim
+        for number in code.range(0, _PART // PAGE):
+            column = smaller(part * (_PART // PAGE) + number, self._columns - 1)
+            page = self._index(kernel.tables, code.size(kernel.pages), owner, column)
+            self._offsets.at(number).store((page * self._heads + head) * head_size)
+        return _PartPages(code.pointer(kernel.keys), code.pointer(kernel.values), self._offsets, kernel.dim)
+
+    def _tile(self, block: _TokenRun, pages: _PartPages, part: Index, top: Index, height: Index) -> None:
+        """The partial results of some rows, and in `_counts` how many of the part's keys each sees."""
+        code = self._code
+        fewest, most = Variable(code.index(_PART)), Variable(code.index(0))
+        for row, token, _ in self._rows(block, top, top + height):
+            count = smaller(larger(self._limit(token) - part * _PART, 0), _PART)
+            self._counts.at(row - top).store(count)
+            fewest.set(smaller(fewest.get(), count))
+            most.set(larger(most.get(), count))
+
+        def scores(row: Index) -> Pointer:
+            return self._scores.at(row * _PART)
+
+        def partial(row: Index) -> _Partial:
+            return self._in_scratch(self._partials, row)
+
+        for rows in rows_of_tile(code, height, self._heights):
+            queries = [self._queries.at((top + row) * pages.dim) for row in rows]
+            code.outline(_score, pages, queries, self._scores, most.get())
+        for row in code.range(0, height):
+            _weigh(code, scores(row), self._counts.at(row).load(), partial(row))
+        for rows in rows_of_tile(code, height, self._heights):
+            sums = [partial(row).sums for row in range(len(rows))]
+            code.outline(_add_values, pages, list(map(scores, rows)), sums, code.index(0), fewest.get())
+        # A weight of zero would not hide a later token's NaN, so each row takes its last few keys alone.
+        for row in code.range(0, height):
+            count = self._counts.at(row).load()
+            for _ in code.when(count > fewest.get()):
+                code.outline(_add_values, pages, [scores(row)], [partial(row).sums], fewest.get(), count)
+
+    def _store_result(self, running: _Partial, token: Index, head: Index, member: Index) -> None:
+        factor, _ = finish(running.peak.load(), running.mass.load())
+        output = self._locate(self._kernel.output, token, head, member)
+        for feature, width in running.vectors():
+            output.at(feature).store(running.sums.at(feature).load(width) * factor)
+
+
+def _score(code: Code, pages: _PartPages, queries: Sequence[Pointer], scores: Pointer, count: Index) -> None:
+    """Each query's products with the part's first `count` keys, or a few more. Meanwhile their values are fetched."""
+    dtype = scores.dtype
+    keys_at_once = code.target.panel_width(dtype)
+    width = min(keys_at_once, PAGE)
+    for first in code.range(0, count, keys_at_once):
+        starts = [first + offset for offset in range(0, keys_at_once, width)]
+        keys = [pages.start(pages.keys, key // PAGE).at(key % PAGE) for key in starts]
+        values = [pages.start(pages.values, key // PAGE) for key in starts]
+        sums = [[Variable(code.constant(0, IN_REGISTER[dtype], width)) for _ in queries] for _ in starts]
+        for feature in code.range(0, pages.dim):
+            for of_keys, of_values, totals in zip(keys, values, sums):
+                of_values.at(feature * PAGE).prefetch(level=2)
+                add_outer_product(totals, queries, feature, widened(of_keys.at(feature * PAGE).load(width), dtype))
+        for key, totals in zip(starts, sums):
+            for row, total in enumerate(totals):
+                scores.at(row * _PART + key).store(total.get())
+
+
+def _weigh(code: Code, scores: Pointer, count: Val, partial: _Partial) -> None:
+    """Turn a row's first `count` scores into weights, and note their peak and mass."""
+    kind, width = IN_REGISTER[scores.dtype], 2 * code.target.lanes(scores.dtype)
+    lanes = code.lane_numbers(width).convert("trunc", I32)
+    highest = Variable(code.constant(-math.inf, kind, width))
+    for key in code.range(0, count, width):
+        seen = select(lanes < (count - key).convert("trunc", I32), scores.at(key).load(width), -math.inf)
+        scores.at(key).store(seen)
+        highest.set(larger(seen, highest.get()))
+    peak, mass = highest.get().fold(larger), Variable(code.constant(0, kind, width))
+    for key in code.range(0, count, width):
+        weights = exp_of_negative(scores.at(key).load(width) - shift_for(peak))
+        scores.at(key).store(weights)
+        mass.set(mass.get() + weights)
+    partial.peak.store(peak)
+    partial.mass.store(mass.get().fold(operator.add))
+
+
+def _add_values(
+    code: Code, pages: _PartPages, weights: Sequence[Pointer], sums: Sequence[Pointer], first: Val, stop: Val
+) -> None:
+    """Go on with each row's weighted sums, from the key `first`. Meanwhile the next head's keys are fetched."""
+    dtype, dim = sums[0].dtype, pages.dim
+    widths = fitting([code.target.panel_width(dtype), code.target.lanes(dtype), 1], dim)
+    for feature, width in code.spans(dim, widths):
+        totals = [Variable(select(first > 0, own.at(feature).load(width), 0)) for own in sums]
+        for page in code.range(first // PAGE, ceil_div(stop, PAGE)):
+            values, upcoming = pages.start(pages.values, page), pages.start(pages.keys, page).at(PAGE * dim)
+            for key in code.range(larger(first, page * PAGE), smaller(stop, (page + 1) * PAGE)):
+                place = (key - page * PAGE) * dim + feature
+                for offset in range(0, width, CACHE_LINE // values.dtype.itemsize):
+                    upcoming.at(place + offset).prefetch(level=2)
+                add_outer_product(totals, weights, key, widened(values.at(place).load(width), dtype))
+        for own, total in zip(sums, totals):
+            own.at(feature).store(total.get())

@@ -47,6 +47,12 @@ class RenewedLock:
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
 
+    def try_acquire(self) -> bool:
+        return self._lock.acquire(blocking=False)
+
+    def release(self) -> None:
+        self._lock.release()
+
     def renew(self) -> None:
         if self._lock.acquire(blocking=False):
             self._lock.release()

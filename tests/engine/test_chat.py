@@ -4,7 +4,9 @@ import einloom as el
 from einloom._backends.cpu.runtime.workspace import Workspace
 from einloom._engine.chat import Conversation
 from einloom._engine.options import Options
+from einloom._ops.paged import PAGE
 from tests.support.checkpoints import CONTEXT
+from tests.support.engines import record_steps
 from tests.support.models import tiny_model
 
 
@@ -33,11 +35,9 @@ def test_later_turns_match_a_fresh_run(conversation):
 
 def test_only_tokens_past_the_common_prefix_run(conversation, monkeypatch):
     first = say(conversation, "a long question " * 10)
-    stepper, fed = tiny_model()._generator.stepper, []
-    feed = stepper.feed
-    monkeypatch.setattr(stepper, "feed", lambda *given, **room: fed.append(len(given[2][0])) or feed(*given, **room))
+    steps = record_steps(monkeypatch)
     second = say(conversation, "more")
-    assert fed[0] <= len(second.prompt_ids) - len(first.prompt_ids)
+    assert steps[0].tokens[0] < len(second.prompt_ids) - len(first.prompt_ids) + PAGE
 
 
 def test_an_interrupted_step_does_not_end_the_conversation(conversation, monkeypatch):

@@ -8,9 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import einloom as el
-from einloom._engine.stepper import Stepper
-from tests.support.checkpoints import CONTEXT, random_ids, reciting_weights, write_checkpoint, write_json
-from tests.support.models import tiny_model
+from einloom._engine import page_memory
+from tests.support.checkpoints import CONTEXT, VOCAB, random_ids, reciting_weights, write_checkpoint, write_json
+from tests.support.engines import fresh, page_tensors, record_steps
+from tests.support.models import tiny_folder, tiny_model
 from tests.support.tokenizers import sentence_piece
 
 
@@ -21,16 +22,7 @@ def model():
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The (rows, tokens per row, cache capacity) of each step that runs."""
-    seen, feed = [], Stepper.feed
-
-    def recording(self, params, cache, ids, room=0):
-        prediction = feed(self, params, cache, ids, room)
-        seen.append((len(ids), len(ids[0]), cache.capacity))
-        return prediction
-
-    monkeypatch.setattr(Stepper, "feed", recording)
-    return seen
+    return record_steps(monkeypatch)
 
 
 def greedy_without_cache(model, prompt, tokens):
@@ -38,27 +30,26 @@ def greedy_without_cache(model, prompt, tokens):
     return np.asarray(model.logits([prompt + tokens]))[0, len(prompt) - 1 : -1].argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("length", [1, 2, 511, 512, 513, 1025])
-def test_cached_logits_match_uncached_around_chunk_boundaries(model, length):
-    ids, generator = random_ids(length + 1), model._generator
-    expected = np.asarray(model.logits([ids]))[0]
-    cache = generator.new_cache()
-    prefilled = generator.stepper.prefill(generator.params, cache, ids[:-1], spare=0)
-    decoded = generator.stepper.feed(generator.params, cache, [ids[-1:]])
-    assert_allclose(prefilled.logits.numpy()[0], expected[-2], atol=1e-4)
-    assert_allclose(decoded.logits.numpy()[0], expected[-1], atol=1e-4)
+@pytest.mark.parametrize("length", [1, 2, 16, 128, 511, 512, 513, 1025])
+def test_cached_logits_match_uncached_around_the_edges_of_pages_and_chunks(model, length):
+    out = fresh(model).generate(random_ids(length), 2, ignore_eos=True, logprobs=VOCAB)
+    expected = el.nn.log_softmax(model.logits([out.prompt_tokens + out.tokens]).numpy()[0, -3:-1])
+    assert_allclose([[top[token] for token in range(VOCAB)] for top in out.top_logprobs], expected, atol=1e-4)
 
 
-def test_the_cache_grows_by_doubling_and_keeps_its_contents(model, steps):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_cache_grows_by_doubling_and_keeps_its_contents(monkeypatch, shards):
+    monkeypatch.setattr(page_memory, "_FIRST_BYTES_ON_THE_HOST", 0)
+    model = el.models.load(tiny_folder(), shards=shards)
     tokens = model.generate([5, 6], max_tokens=300, ignore_eos=True).tokens
     assert len(tokens) == 300 and tokens == greedy_without_cache(model, [5, 6], tokens)
-    assert sorted({capacity for _, _, capacity in steps}) == [130, 260, 520]
+    assert page_tensors(model)[0].keys.sizes["page"] == 32
 
 
-def test_prompts_run_in_chunks_without_padding_and_finished_rows_leave(model, steps):
-    model.generate([random_ids(3), random_ids(CONTEXT - 2)], max_tokens=4, ignore_eos=True)
-    prefill, decode = [(1, 3), (1, 512), (1, 512), (1, CONTEXT - 1026)], [(2, 1), (1, 1), (1, 1)]
-    assert [(rows, tokens) for rows, tokens, _ in steps] == prefill + decode
+def test_prompts_run_in_chunks_beside_decoding_and_finished_ones_leave(steps):
+    model = el.models.load(tiny_folder(), speculate=False)
+    model.generate([random_ids(3, seed=1), random_ids(CONTEXT - 2)], max_tokens=5, ignore_eos=True)
+    assert [step.tokens for step in steps] == [[3, 509], [1, 512], [1, CONTEXT - 2 - 509 - 512], [1, 1], [1]]
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_k": 50, "top_p": 0.9, "seed": 3}])
@@ -72,7 +63,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone(model, sampling):
 
 
 def test_more_prompts_than_a_batch_holds_keep_their_order(model):
-    prompts = [random_ids(40 - number, seed=number) for number in range(35)]
+    prompts = [random_ids(80 - number, seed=number) for number in range(70)]
     assert model.generate(prompts, max_tokens=3) == [model.generate(prompt, max_tokens=3) for prompt in prompts]
 
 

@@ -6,6 +6,7 @@ import einloom as el
 from einloom.parallel import Plan
 from tests.support.checkpoints import CONFIG, write_checkpoint, write_json
 from tests.support.commands import refusal, succeed
+from tests.support.engines import page_tensors
 
 
 def test_a_plan_by_hand_keeps_its_order():
@@ -22,17 +23,16 @@ def test_a_plan_by_hand_keeps_its_order():
 @pytest.mark.parametrize("shards", [2, 3])
 def test_a_model_has_the_standard_plan_and_its_shards_hold_what_that_says(tmp_path, shards):
     folder = write_checkpoint(tmp_path, attention_bias=True, mlp_bias=True)
-    plan, model = Plan.for_model(folder, shards), el.models.load(folder, shards=shards)
+    plan, model = Plan.for_model(folder, shards), el.models.load(folder, shards=shards, cache_size=32 * 512)
     assert {name: entry for name, entry in plan.items() if "blk" in name} == dict(Plan.transformer(shards, layers=2))
-    cache = model._generator.new_cache()
-    model._generator.stepper.prefill(model.params, cache, [5, 6, 7], spare=0)
+    model.generate([5, 6, 7], 1)
 
     def held(tensors, shard):
         storages = [tensor._value.stored() for tensor in el.tree.flatten(tensors)[0]]
         return sum((storage.parts[1][shard] if storage.parts else storage).peek().nbytes for storage in storages)
 
     assert plan.weights == tuple(held(model.params, shard) for shard in range(shards))
-    assert plan.kv_cache_per_token == tuple(held(cache.layers, shard) // 3 for shard in range(shards))
+    assert plan.kv_cache_per_token == tuple(held(page_tensors(model), shard) // 32 for shard in range(shards))
 
 
 def test_the_command_needs_only_the_config(tmp_path):

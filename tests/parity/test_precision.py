@@ -6,6 +6,8 @@ from numpy.testing import assert_allclose
 
 import einloom as el
 from einloom._training.step import Trainer, make_batch
+from tests.support.checkpoints import VOCAB
+from tests.support.engines import page_tensors
 from tests.support.families import DECODERS, FAMILIES, compiled_output, distance, family_folder, inputs_of
 
 IDS = np.random.default_rng(0).integers(0, 50, (3, 30))
@@ -45,10 +47,11 @@ def test_the_weights_stay_as_they_are_stored_and_new_ones_count():
 )
 def test_decoding_from_a_16_bit_cache_follows_the_whole_sequence(family, options, cache):
     model = el.models.load(family_folder(family), **options)
-    ids, held = IDS[0].tolist(), model._generator.new_cache()
-    steps = [model._stepper.prefill(model._running_params, held, ids[:end], 4).rows[0].copy() for end in (28, 29, 30)]
-    assert held.layers[0].keys.dtype == cache
-    assert distance(steps, model.logits([ids]).numpy()[0, -3:]) < 0.03
+    out = model.generate(IDS[0, :28], 3, ignore_eos=True, logprobs=VOCAB)
+    assert page_tensors(model)[0].keys.dtype == cache
+    steps = np.array([[top[token] for token in range(VOCAB)] for top in out.top_logprobs])
+    whole = model.logits([out.prompt_tokens + out.tokens[:2]]).numpy()[0, -3:]
+    assert distance(*(logits - logits.mean(1, keepdims=True) for logits in (steps, whole))) < 0.03
 
 
 def test_gradients_are_float32_and_come_from_rounded_products():

@@ -7,6 +7,7 @@ from einloom._ir.value import Value
 from einloom._storage.block_table import FORMATS
 from einloom._storage.encoding import Encoding
 from einloom._storage.quantised_storage import QuantisedStorage
+from tests.support.checkpoints import write_checkpoint
 
 
 def random_rows(rng, format_, outputs, depth):
@@ -66,3 +67,26 @@ class CheckedProduct:
         assert np.array_equal(np.isnan(got), np.isnan(wanted))
         assert not (np.abs(got.numpy() - wanted) > allowed).any()
         return got
+
+
+def write_model_in_blocks(folder, format_, **sizes):
+    """A GGUF file of the tiny Llama whose matrices are random blocks, also of a format that einloom cannot make."""
+    model, rng = el.models.load(write_checkpoint(folder, **sizes), "q8_0"), np.random.default_rng(0)
+    matrices = {}
+    for name, weight in model.params.items():
+        if weight.ndim == 2:
+            rows = random_rows(rng, format_, *weight.shape)
+            spread = in_blocks(rows, format_).numpy().std() * weight.shape[1] ** 0.5
+            _halve_scales(rows, FORMATS[format_], times=int(np.log2(spread)))
+            matrices[name] = in_blocks(rows, format_).rename(**dict(zip("nk", weight.names)))
+    model.with_params(model.params | matrices).save(folder / "model.gguf")
+    return folder / "model.gguf"
+
+
+def _halve_scales(rows, format_, times):
+    if format_.scale_is_exponent:
+        rows[..., format_.scale] -= times
+        return
+    for start in {format_.scale, format_.minimum} - {None}:
+        scales = rows[..., start : start + 2].copy().view(np.float16)
+        rows[..., start : start + 2] = (scales * np.float16(0.5**times)).view(np.uint8)

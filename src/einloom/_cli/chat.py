@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from einloom._cli.answers import show_answer
-from einloom._cli.options import ModelLoader, debug_option, decoding_options, model_options
+from einloom._cli.options import ModelLoader, debug_option, decoding_options, engine_options, model_options
 from einloom._cli.terminal import note
 from einloom._errors import DataError
 from einloom._formats.text_file import lines_of
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @model_options
+@engine_options
 @decoding_options(max_tokens=1024)
 @debug_option
 def chat(load_model: ModelLoader, options: Options) -> None:

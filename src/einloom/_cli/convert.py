@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from einloom._cli.options import debug_option, revision_option
+from einloom._cli.options import chat_template_option, debug_option, revision_option
 from einloom._cli.progress import progress_bar
 from einloom._cli.terminal import note
 from einloom._errors import CheckpointError
@@ -20,8 +20,11 @@ from einloom._errors import CheckpointError
 )
 @click.option("--adapter", metavar="DIR", help="A LoRA adapter in PEFT's format, to merge first.")
 @revision_option
+@chat_template_option
 @debug_option
-def convert(model: str, out: Path, quantize: str | None, adapter: str | None, revision: str | None) -> None:
+def convert(
+    model: str, out: Path, quantize: str | None, adapter: str | None, revision: str | None, chat_template: str | None
+) -> None:
     """Write a GGUF file for llama.cpp or Ollama.
 
     MODEL is a Hugging Face id, a folder or a GGUF file, of the llama, qwen2 or qwen3 family.
@@ -40,7 +43,7 @@ def convert(model: str, out: Path, quantize: str | None, adapter: str | None, re
     config, _ = open_config(model, revision)  # so that the weights of another family are not downloaded in vain
     require_writable(read_architecture(config), config, model)
 
-    export = load(model, adapter=adapter, revision=revision)._as_gguf(quantize)
+    export = load(model, adapter=adapter, revision=revision, chat_template=chat_template)._as_gguf(quantize)
     with progress_bar("tensor", len(export.tensors)) as advance:
         export.write(out, advance)
     note(f"Wrote {out} ({out.stat().st_size / 1e6:,.0f} MB).")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from einloom._cli.datasets import load_dataset
-from einloom._cli.options import ModelLoader, debug_option, model_options
+from einloom._cli.options import ModelLoader, chat_template_option, context_option, debug_option, model_options
 from einloom._cli.progress import progress_bar
 from einloom._cli.terminal import note
 from einloom._integers import ceil_div
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @click.command("eval")
 @model_options
+@context_option
+@chat_template_option
 @click.option("--data", type=click.Path(path_type=Path), required=True, metavar="FILE", help="As for finetune.")
 @click.option("--batch-size", type=click.IntRange(1, 4096), default=4, show_default=True, metavar="N")
 @click.option("--max-length", type=int, metavar="N", help="Tokens kept of each record.  [default: 1024]")

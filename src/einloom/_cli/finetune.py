@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from einloom._cli.datasets import load_dataset
-from einloom._cli.options import ModelLoader, debug_option, model_options
+from einloom._cli.options import ModelLoader, chat_template_option, context_option, debug_option, model_options
 from einloom._cli.progress import progress_bar
 from einloom._cli.terminal import note
 
@@ -30,6 +30,8 @@ def _names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tup
 
 @click.command()
 @model_options
+@context_option
+@chat_template_option
 @click.option("--data", type=_PATH, required=True, metavar="FILE", help="JSON Lines or plain text to learn from.")
 @click.option("--out", type=_PATH, required=True, metavar="DIR", help="Where the result, log and checkpoint go.")
 @click.option("--resume", is_flag=True, help="Go on with the run in --out, with the options that it had.")

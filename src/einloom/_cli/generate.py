@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from einloom._cli.answers import show_answer
-from einloom._cli.options import ModelLoader, debug_option, decoding_options, model_options
+from einloom._cli.options import ModelLoader, debug_option, decoding_options, engine_options, model_options
 from einloom._cli.terminal import note
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @model_options
+@engine_options
 @click.argument("prompt")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
 @decoding_options(max_tokens=256)
@@ -30,5 +31,5 @@ def generate(load_model: ModelLoader, prompt: str, raw: bool, options: Options) 
     if not raw and generator.prompts.chat_template is None:
         note("This model has no chat template, so it continues the prompt as it is.")
         raw = True
-    answer = generator.begin(prompt if raw else [{"role": "user", "content": prompt}], options)
-    note(show_answer(answer, generator.stream(answer)))
+    request = generator.begin(prompt if raw else [{"role": "user", "content": prompt}], options)
+    note(show_answer(request.answer, generator.stream(request)))

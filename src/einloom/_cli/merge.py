@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from einloom._cli.options import debug_option, revision_option
+from einloom._cli.options import chat_template_option, debug_option, revision_option
 from einloom._cli.terminal import note
 from einloom._errors import CheckpointError
 
@@ -21,8 +21,11 @@ from einloom._errors import CheckpointError
     help="Store every weight in this.  [default: adapted ones in float32, the others as they are]",
 )
 @revision_option
+@chat_template_option
 @debug_option
-def merge(model: str, adapter: str, out: Path, dtype: str | None, revision: str | None) -> None:
+def merge(
+    model: str, adapter: str, out: Path, dtype: str | None, revision: str | None, chat_template: str | None
+) -> None:
     """Fold a LoRA adapter into a model's weights.
 
     MODEL is a Hugging Face id or a folder, and ADAPTER a folder in PEFT's format.
@@ -33,5 +36,6 @@ def merge(model: str, adapter: str, out: Path, dtype: str | None, revision: str 
 
     if is_occupied(out := out.expanduser()):
         raise CheckpointError(f"{out} is not empty; use another --out")
-    load(model, adapter=adapter, revision=revision)._save(out, None if dtype is None else as_dtype(dtype))
+    adapted = load(model, adapter=adapter, revision=revision, chat_template=chat_template)
+    adapted._save(out, None if dtype is None else as_dtype(dtype))
     note(f"Wrote the model to {out}.")

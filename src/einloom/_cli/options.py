@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from einloom._formats.text_file import read_text
 from einloom._launcher import world_size
 
 if TYPE_CHECKING:
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 _DEBUG = "einloom.debug"
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMGT])(I?))?B?")
 
 
 def _remember_debug(ctx: click.Context, _: click.Parameter, given: bool) -> None:
@@ -36,6 +40,53 @@ quantize_option = click.option(
 revision_option = click.option("--revision", metavar="REV", help="The branch, tag or commit of a model on the hub.")
 
 
+def _template_text(_: click.Context, __: click.Parameter, path: Path | None) -> str | None:
+    return None if path is None else read_text(path.expanduser())
+
+
+def _bytes(_: click.Context, __: click.Parameter, size: str | None) -> int | None:
+    if size is None:
+        return None
+    if not (found := _SIZE.fullmatch(size.strip().upper())):
+        raise click.BadParameter(f"{size!r} is not a number of bytes, such as 500MB or 2GiB")
+    number, prefix, is_binary = found.groups()
+    power = " KMGT".index(prefix or " ")
+    return round(float(number) * float(1024 if is_binary else 1000) ** power)
+
+
+def _drafts(_: click.Context, __: click.Parameter, source: str | None) -> bool | str:
+    return True if source is None else False if source.lower() == "off" else source
+
+
+chat_template_option = click.option(
+    "--chat-template",
+    type=click.Path(path_type=Path),
+    callback=_template_text,
+    metavar="FILE",
+    help="A Jinja template, in place of the model's.",
+)
+context_option = click.option(
+    "--context", type=click.IntRange(min=1), metavar="N", help="Most tokens in a text.  [default: the model's]"
+)
+
+
+def engine_options(command: Command) -> Command:
+    """For a command that generates. They go to the `load_model` of `model_options`."""
+    return _decorate(
+        command,
+        context_option,
+        click.option("--cache-size", callback=_bytes, metavar="BYTES", help="Of the KV cache, such as 2GB."),
+        click.option(
+            "--draft",
+            "speculate",
+            callback=_drafts,
+            metavar="MODEL|off",
+            help="A smaller model that drafts tokens.  [default: drafts from the text so far]",
+        ),
+        chat_template_option,
+    )
+
+
 def debugging(ctx: click.Context) -> bool:
     """Whether --debug was given, before or after the command's name."""
     return _DEBUG in ctx.meta
@@ -50,6 +101,10 @@ class ModelLoader:
     device: str
     shards: int
     revision: str | None
+    speculate: bool | str = True
+    cache_size: int | None = None
+    context: int | None = None
+    chat_template: str | None = None
 
     def language_model(self) -> LanguageModel:
         return self._able_to("generate")
@@ -76,8 +131,7 @@ def model_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_loader(model: str, threads: int | None, **arguments: Any) -> None:
-        names = "adapter", "quantize", "precision", "device", "shards", "revision"
-        settings = {name: arguments.pop(name) for name in names}
+        settings = {field.name: arguments.pop(field.name) for field in fields(ModelLoader) if field.name in arguments}
         if threads is not None:
             from einloom._backends.cpu.device import CPU
 

@@ -1,4 +1,4 @@
-"""A conversation that keeps its KV cache between turns."""
+"""A conversation, which forgets its start when the context is full."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from einloom._engine.answer import Answer
 from einloom._engine.generator import Generator
 from einloom._engine.options import Options
+from einloom._engine.requests import Generation
 from einloom._text.prompts import PromptTooLongError
 
 
 class Conversation:
-    """Each turn renders all messages afresh, because a template may rewrite earlier ones; only the tokens after the
-    prefix that the cache already holds are run.
+    """Each turn renders all messages afresh, because a template may rewrite earlier ones; the engine finds the
+    prefix that has not changed in its cache.
     """
 
     def __init__(self, generator: Generator, options: Options) -> None:
         generator.prompts.require_chat_template()
         self._generator = generator
         self._options = options
-        self._cache = generator.new_cache()
         self._exchanges: list[tuple[str, Answer]] = []
         self.forgotten = 0
 
@@ -31,19 +31,19 @@ class Conversation:
         room = min(self._options.max_tokens, self._generator.prompts.context_length // 4)
         for first in range(len(self._exchanges)):
             try:
-                answer = self._begin(first, question)
+                request = self._begin(first, question)
             except PromptTooLongError:
                 continue
-            if answer.max_tokens >= room:
+            if request.answer.max_tokens >= room:
                 break
         else:
             first = len(self._exchanges)
-            answer = self._begin(first, question)
-        self._exchanges = [*self._exchanges[first:], (question, answer)]
+            request = self._begin(first, question)
+        self._exchanges = [*self._exchanges[first:], (question, request.answer)]
         self.forgotten += first
-        return answer, self._generator.stream(answer, self._cache)
+        return request.answer, self._generator.stream(request)
 
-    def _begin(self, first_exchange: int, question: str) -> Answer:
+    def _begin(self, first_exchange: int, question: str) -> Generation:
         messages = []
         for asked, answer in self._exchanges[first_exchange:]:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer.text}]

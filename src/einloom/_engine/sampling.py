@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +12,11 @@ from numpy.typing import NDArray
 import einloom as el
 from einloom import Tensor
 from einloom._distributed.process_group import ProcessGroup
+from einloom._engine.grammar import Constraint
+from einloom._engine.logprobs import require_finite
 from einloom._engine.options import Options
-from einloom._engine.stepper import NO_TOKEN, Prediction
+from einloom._engine.penalties import Penalties
+from einloom._engine.runner import Prediction
 from einloom._errors import NotFiniteError
 
 # Enough halvings of the range of the logits to reach the resolution of float32.
@@ -22,49 +27,68 @@ _COLDEST, _HOTTEST = 1e-30, 1e30
 _REACH = 128
 
 
-class Sampler:
-    """The choices of one sequence. It has its own random stream, so that its batch mates do not matter."""
+class Draws:
+    """A sequence's random stream. Each token takes the next key, however its logits were reached."""
 
-    def __init__(self, options: Options, processes: ProcessGroup) -> None:
-        self._greedy = options.temperature == 0
-        self._processes = processes
-        if self._greedy:
-            return
+    def __init__(self, options: Options) -> None:
         seed = int.from_bytes(os.urandom(7)) if options.seed is None else int(options.seed)
         self._key = el.random.key(seed)
         # As tensors these are data, so new values compile nothing.
         self._temperature = _scalar(min(max(float(options.temperature), _COLDEST), _HOTTEST))
-        self._top_k = None if options.top_k is None else _scalar(min(options.top_k, 2**31))
-        self._top_p = None if options.top_p is None or options.top_p == 1 else _scalar(max(options.top_p, 1e-30))
+        self._filters = (
+            None if options.top_k is None else _scalar(min(options.top_k, 2**31)),
+            None if options.top_p is None or options.top_p == 1 else _scalar(max(options.top_p, 1e-30)),
+            _scalar(math.log(options.min_p)) if options.min_p else None,
+        )
 
-    def pick(self, prediction: Prediction, row: int) -> int:
-        if prediction.likeliest[row] == NO_TOKEN:
-            raise NotFiniteError(
-                f"the model's logits are not finite: {_flaw(prediction.rows[row])}, so no token can be chosen; "
-                "its weights or its adapter hold NaN or infinity, or a value overflowed in them"
-            )
-        if self._greedy:
-            return prediction.likeliest[row]
-        logits = prediction.rows[row]  # every rank takes part in gathering them, and then the first decides for all
-        own = self._draw(logits) if self._processes.leads else 0
-        return self._processes.exchange("samples", own)[0]
-
-    def _draw(self, logits: NDArray[np.float32]) -> int:
-        token, self._key = _draw_compiled(logits, self._key, self._temperature, self._top_k, self._top_p)
+    def draw(self, logits: NDArray[np.float32]) -> int:
+        token, self._key = _draw_compiled(logits, self._key, self._temperature, *self._filters)
         return int(token.item())
 
 
-def _flaw(logits: NDArray[np.float32]) -> str:
-    """Beside finite logits, -inf is no flaw: it rules a token out."""
-    if count := np.isnan(logits).sum():
-        return f"{count} of {logits.size} are NaN"
-    if count := np.isposinf(logits).sum():
-        return f"{count} of {logits.size} are +inf"
-    return f"all {logits.size} are -inf"
+class Sampler:
+    """The choices of one sequence. They depend on its own logits alone."""
+
+    def __init__(
+        self, options: Options, prompt_ids: Sequence[int], processes: ProcessGroup, constraint: Constraint | None = None
+    ) -> None:
+        self._processes, self._constraint = processes, constraint
+        self._penalties = Penalties(options, prompt_ids) if Penalties.are_asked_for(options) else None
+        self.draws = Draws(options) if options.temperature else None
+
+    def pick(self, prediction: Prediction, row: int) -> int:
+        require_finite(prediction, row)
+        token = prediction.likeliest[row]
+        if self.draws or self._penalties or (self._constraint and not self._constraint.allowed_prefix([token])):
+            token = self._choose(self._adjusted(prediction.rows[row]))
+        if self._penalties:
+            self._penalties.note(token)
+        return token
+
+    def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        if not (self._penalties or self._constraint):
+            return logits
+        logits = logits.copy()
+        if self._penalties:
+            self._penalties.apply(logits)
+        if self._constraint:
+            self._constraint.mask(logits)
+        if not np.isfinite(peak := logits.max()):
+            cause = "rule out every token" if peak < 0 else "make a logit overflow"
+            raise NotFiniteError(f"logit_bias, the penalties and the grammar together {cause}; loosen one of them")
+        return logits
+
+    def _choose(self, logits: NDArray[np.float32]) -> int:
+        if self.draws is None:
+            return int(logits.argmax())
+        # Without a seed, each rank has a key of its own.
+        return self._processes.exchange("samples", self.draws.draw(logits))[0]
 
 
-def filtered_scores(logits: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
-    """Unnormalised log-probabilities over "vocab": the temperature applies first, then top-k, then top-p."""
+def filtered_scores(
+    logits: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None, log_min_p: Tensor | None = None
+) -> Tensor:
+    """Unnormalised log-probabilities over "vocab": the temperature applies first, then top-k, top-p and min-p."""
     peak = logits.max("vocab")
     scores = (logits - peak) / temperature
     # A token that is masked with -inf or a huge number would leave a range that no bisection narrows down.
@@ -76,6 +100,8 @@ def filtered_scores(logits: Tensor, temperature: Tensor, top_k: Tensor | None, t
         weights = el.exp(scores)
         cutoff = _cutoff(logits, levels, weights, top_p * weights.sum("vocab"))
         scores = el.where(logits >= cutoff, scores, -np.inf)
+    if log_min_p is not None:
+        scores = el.where(scores >= log_min_p, scores, -np.inf)
     return scores
 
 
@@ -92,11 +118,9 @@ def _cutoff(logits: Tensor, levels: tuple[Tensor, Tensor], weights: Tensor, need
     return low
 
 
-def _draw(
-    logits: Tensor, key: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def _draw(logits: Tensor, key: Tensor, temperature: Tensor, *filters: Tensor | None) -> tuple[Tensor, Tensor]:
     now, later = el.random.split(key)
-    scores = filtered_scores(logits.named("vocab"), temperature, top_k, top_p)
+    scores = filtered_scores(logits.named("vocab"), temperature, *filters)
     return el.random.categorical(now, scores, axis="vocab"), later
 
 

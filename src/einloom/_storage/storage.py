@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from einloom._storage.allocation import address_of, allocate, paged_copy
-from einloom._storage.dtypes import Array
+from einloom._storage.allocation import address_of, allocate, allocate_pages, paged_copy
+from einloom._storage.dtypes import Array, DType
 from einloom._storage.encoding import Encoding
 from einloom._storage.layouts import Cut, Layout, slice_along
 
@@ -140,6 +140,18 @@ class Storage:
     def drop_pages(self) -> None:
         if self.pager is not None:
             self.pager()
+
+
+class Untouched(Storage):
+    """Memory whose values do not matter yet, and which costs nothing until it is written. Nor do its parts."""
+
+    __slots__ = ()
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
+        super().__init__(allocate_pages(shape, dtype), exclusive=True)
+
+    def part(self, axis: int, span: range) -> Storage:
+        return Storage(allocate_pages(slice_along(self.backing(), axis, span).shape, self.backing().dtype), True)
 
 
 # An argument of a compiled program: a tensor's storage, which may be repacked or donated, or a borrowed array.

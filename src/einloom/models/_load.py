@@ -10,7 +10,7 @@ from typing import Any, cast
 from einloom._backends.registry import find_device
 from einloom._distributed.job import processes_for
 from einloom._distributed.process_group import OneProcess
-from einloom._errors import ArgumentError
+from einloom._errors import ArgumentError, CheckpointError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.peft import open_adapter
@@ -20,6 +20,7 @@ from einloom._ir.sharding import shard_count
 from einloom.models._adapter_tensors import resized_for
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
+from einloom.models._engine_arguments import EngineArguments
 from einloom.models._families.bert import Bert
 from einloom.models._families.registry import read_architecture
 from einloom.models._image_classifier import ImageClassifier
@@ -47,6 +48,10 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     *,
     revision: str | None = None,
+    speculate: bool | str | os.PathLike[str] = True,
+    cache_size: int | None = None,
+    context: int | None = None,
+    chat_template: str | None = None,
 ) -> AnyModel:
     """Open a Hugging Face checkpoint, given as a folder or a hub id, or a GGUF file.
 
@@ -58,11 +63,16 @@ def load(
     "mlx". `adapter` is the folder of a LoRA adapter in PEFT's format, whose own tokenizer and chat template are used if
     it has them. `shards` splits the model over threads or, under `mpiexec`, the ranks.
 
+    The rest is for language models. `speculate` is True for drafts from the text so far, False for none, or the source
+    of a smaller model that drafts too; no answer depends on it. `cache_size` limits the KV cache, in bytes, and
+    `context` a prompt with its answer, in tokens. `chat_template` is a Jinja text in place of the checkpoint's.
+
     A cached model loads without the network. No code from the checkpoint is run and no pickle is opened.
     """
     check_format(quantize)
     if not (isinstance(precision, str) and precision in _PRECISIONS):
         raise ArgumentError(f"precision must be {' or '.join(_PRECISIONS)}, not {precision!r}")
+    arguments = EngineArguments(speculate, cache_size, context, chat_template)
     target = find_device(device)
     processes = OneProcess(1) if shard_count(shards) == 1 else processes_for(int(shards))
     stored_adapter = None if adapter is None else open_adapter(adapter)
@@ -74,7 +84,23 @@ def load(
     architecture = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
     if stored_adapter is not None:
         architecture = resized_for(stored_adapter, architecture)
-    return cast(AnyModel, _kind(architecture)(checkpoint, architecture, processes, quantize, target))
+    if not isinstance(architecture, Decoder):
+        kind = _kind(architecture)
+        arguments.refuse_for(checkpoint.source, kind._KIND)
+        return cast(AnyModel, kind(checkpoint, architecture, processes, quantize, target))
+    if processes.is_distributed:
+        drafts = speculate if isinstance(speculate, bool) else "a model"  # whose path may differ between machines
+        processes.agree(f"loads it with {cache_size=}, {context=} and speculate={drafts}")
+    draft = None if isinstance(speculate, bool) else _draft_model(speculate, quantize, precision, device)
+    return cast(AnyModel, LanguageModel(checkpoint, architecture, processes, quantize, target, arguments, draft))
+
+
+def _draft_model(source: str | os.PathLike[str], quantize: str | None, precision: str, device: str) -> LanguageModel:
+    """It is held like the model itself, but whole in each process."""
+    draft = load(source, quantize, precision, device)
+    if not isinstance(draft._architecture, Decoder):
+        raise CheckpointError(f"{source} is {draft._KIND}, so it cannot draft; speculate takes a language model")
+    return draft
 
 
 def _kind(architecture: Architecture) -> type[Model[Any]]:

@@ -31,7 +31,7 @@ from einloom._text.tokenizer_files import read_tokenizer
 from einloom._transforms.jit import Jitted
 from einloom.models._adapter import Adapter, attach_new, fold
 from einloom.models._architecture.base import Architecture
-from einloom.models._params import WEIGHT_DTYPES, conform_params, map_params
+from einloom.models._params import WEIGHT_DTYPES, Mapped, conform_params, map_params
 from einloom.models._stored_adapter import map_adapted_params
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 A = TypeVar("A", bound=Architecture)
 
 MAX_BATCH = 65_536
-_TASKS = ("generate", "stream", "logits", "loss", "embed", "hidden_states", "classify", "preprocess")
+_TASKS = ("generate", "stream", "score", "logits", "loss", "embed", "hidden_states", "classify", "preprocess")
 
 
 class WrongKindError(CheckpointError, AttributeError):
@@ -63,15 +63,17 @@ class Model(ABC, Generic[A]):
         else:
             stored.settings.allow_only("task_type", *self._ADAPTER_TASKS)
             self._adapter, checkpoint, mapped = map_adapted_params(checkpoint, stored, quantize, architecture.precision)
+        self._processes, self._quantize, self._device = processes, quantize, device
+        if mapped.architecture.weights_per_block > 1 and not device.reads_block_formats:
+            warn(f"{device.name} has no kernels for quantised weights, so it holds their values as float32")
+        self._take_up(checkpoint, mapped)
+
+    def _take_up(self, checkpoint: Checkpoint, mapped: Mapped) -> None:
         settled, params, self._stored_names, self._other_heads = mapped
-        self._architecture = cast(A, settled)
-        self._checkpoint, self._processes, self._quantize = checkpoint, processes, quantize
+        self._architecture, self._checkpoint, shards = cast(A, settled), checkpoint, self._processes.count
         self._config = Config(checkpoint.settings(file_names.CONFIG).values)
         self._tokenizer = read_tokenizer(checkpoint)
-        self._sharding = Sharding(processes.count, settled.split_axes) if processes.count > 1 else None
-        self._device = device
-        if settled.weights_per_block > 1 and not device.reads_block_formats:
-            warn(f"{device.name} has no kernels for quantised weights, so it holds their values as float32")
+        self._sharding = Sharding(shards, settled.split_axes) if shards > 1 else None
         self._params = self._placed(params)
         self._compile()
 

@@ -38,10 +38,14 @@ def map_adapted_params(
 ) -> tuple[Adapter, Checkpoint, Mapped]:
     """The base model's weights with the adapter's on top, and the checkpoint with a config that describes them."""
     base = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
-    mapped = map_params(checkpoint, base, quantize)
+    return adapt_params(checkpoint, stored, map_params(checkpoint, base, quantize))
+
+
+def adapt_params(checkpoint: Checkpoint, stored: StoredAdapter, mapped: Mapped) -> tuple[Adapter, Checkpoint, Mapped]:
+    """The same from weights that are mapped already. Those that the adapter leaves alone are the very same tensors."""
     adapter, architecture, params = _attach(stored, mapped.architecture, mapped.params)
     heads = mapped.other_heads
-    if architecture.resizable_rows != base.resizable_rows:
+    if architecture.resizable_rows != mapped.architecture.resizable_rows:
         checkpoint = checkpoint.with_config(architecture.size_settings())
         heads = {name: head for name, head in heads.items() if not name.startswith(architecture.RESIZED_HEADS)}
     return adapter, checkpoint, Mapped(architecture, params, mapped.stored_names, heads)

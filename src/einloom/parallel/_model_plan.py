@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import einloom as el
 from einloom._compiler.partition.axes import SplitAxes
-from einloom._engine.kv_cache import LayerCache
+from einloom._engine.layer_state import AXES_OF_BATCH, LayerPages, StepBatch
 from einloom._formats.sources import open_config
 from einloom._ir.extents import largest_size
 from einloom._ir.graph import Graph
 from einloom._ir.sharding import Sharding
 from einloom._ir.value import Value
+from einloom._ops.paged import PAGE
 from einloom._storage.block_table import FORMATS
 from einloom._storage.dtypes import as_dtype
 from einloom._storage.layouts import Cut
@@ -64,7 +65,7 @@ def split_model(source: str | os.PathLike[str], shards: int, quantize: str | Non
         dtype=" and ".join(sorted(matrix_formats)),
         context_length=architecture.context_length,
         weights=bytes_in_each_shard([(value, held_as[name]) for name, value in weights.items()]),
-        kv_cache_per_token=bytes_in_each_shard([(value, value.dtype.name) for value in cached]),
+        kv_cache_per_token=tuple(size // PAGE for size in bytes_in_each_shard([(x, x.dtype.name) for x in cached])),
         layers=layers,
     )
 
@@ -94,16 +95,14 @@ def _bytes(value: Value, format_: str, cut: Cut | None, shards: int) -> list[int
 
 
 def _trace(architecture: Architecture, params: dict[str, Any]) -> tuple[Graph, Sequence[Value]]:
-    """The program that the model runs, with the weights as its first inputs, and the inputs that are its KV cache."""
-    ids, start = el.spec("int32", batch=1, seq=1), el.spec("int32", batch=1)
+    """The program that the model runs, with the weights as its first inputs, and the inputs that are one page."""
     if isinstance(architecture, Decoder):
-        shape = architecture.cache_shape
-        entries = el.spec(shape.dtype, batch=1, kv_heads=shape.kv_heads, key=1, dim=shape.dim)
-        cache = [LayerCache(entries, entries)] * architecture.layers  # type: ignore[arg-type]
-        graph = el.trace(lambda p, c, i, s: architecture.next_logits(p, i, c, s), params, cache, ids, start)._graph
-        return graph, graph.inputs[len(params) : -2]
+        pages: Any = [state.types(pages=1) for state in architecture.layer_states]
+        batch: Any = [el.spec("int64", (1,) * len(axes), axes) for axes in AXES_OF_BATCH]
+        graph = el.trace(architecture.step, params, [LayerPages(*own) for own in pages], StepBatch(*batch))._graph
+        return graph, graph.inputs[len(params) : -len(batch)]
     if isinstance(architecture, Bert):
-        return el.trace(architecture.hidden_states, params, ids)._graph, ()
+        return el.trace(architecture.hidden_states, params, el.spec("int32", batch=1, seq=1))._graph, ()
     assert isinstance(architecture, Vit)
     height, width = architecture.image
     pixels = el.spec("float32", batch=1, channel=architecture.channels, height=height, width=width)

@@ -10,8 +10,10 @@ from PIL import Image
 import einloom as el
 from einloom._backends import registry
 from tests.support import ranks
+from tests.support.adapters import write_lora
 from tests.support.checkpoints import SMOL, random_ids
 from tests.support.commands import succeed
+from tests.support.engines import fresh
 from tests.support.families import FAMILIES, compiled_output, family_folder, inputs_of
 from tests.support.models import smol_model, tiny_folder, tiny_model
 from tests.support.quantised import product, random_blocks
@@ -25,9 +27,19 @@ def test_greedy_decoding_alone_and_in_a_batch(device):
     assert model.generate(prompts, 6, 0.7, seed=1) == tiny_model().generate(prompts, 6, 0.7, seed=1)
 
 
+def test_the_engine_grows_its_cache_reuses_prefixes_checks_drafts_and_mixes_adapters(device, tmp_path):
+    prompts, options = [random_ids(250), random_ids(7) * 3], {"max_tokens": 9, "ignore_eos": True, "logprobs": 0}
+    there = el.models.load(tiny_folder(), device=device, speculate=tiny_folder())
+    for model, wanted in ((there, tiny_model()), (m.with_adapter(write_lora(tmp_path)) for m in (there, tiny_model()))):
+        for cached in (0, 240):
+            outs = model.generate(prompts, **options)
+            assert outs == wanted.generate(prompts, **options) and outs[0].cached_tokens == cached
+        assert_allclose(model.score(prompts[1]), wanted.score(prompts[1]), atol=1e-4)
+
+
 def test_decoding_replays_a_cuda_graph_and_a_new_length_compiles_nothing(emulator):
-    model = el.models.load(tiny_folder(), device="cuda:0")
-    model.generate(random_ids(40), 2)
+    model = el.models.load(tiny_folder(), device="cuda:0", speculate=False)
+    model.generate(random_ids(40, seed=1), 2)
     launches, compiled = emulator.calls["cuGraphLaunch"], el.stats().kernels_compiled
     model.generate(random_ids(33), 12, ignore_eos=True)
     assert emulator.calls["cuGraphLaunch"] - launches == 10 and el.stats().kernels_compiled == compiled
@@ -98,7 +110,9 @@ def test_fine_tuning_resumes_on_another_device(device, tmp_path):
 def test_shards_on_threads_hold_each_weight_once(device):
     model = el.models.load(tiny_folder(), device=device, shards=2)
     assert model.generate(random_ids(5), 8) == tiny_model().generate(random_ids(5), 8)
-    assert sum(registry.opened[device].live.values()) == sum(x.numpy().nbytes for x in tiny_model().params.values())
+    weights = sum(x.numpy().nbytes for x in tiny_model().params.values())
+    model = fresh(model)  # without the cache
+    assert sum(registry.opened[device].live.values()) == weights
 
 
 def test_two_ranks_each_keep_their_part_on_a_gpu_of_their_own(emulator, tmp_path):
@@ -110,6 +124,7 @@ def test_two_ranks_each_keep_their_part_on_a_gpu_of_their_own(emulator, tmp_path
         cuda_emulator.install(pathlib.Path(tempfile.mkdtemp(dir={str(tmp_path)!r})), pytest.MonkeyPatch())
         model = el.models.load({str(tiny_folder())!r}, device="cuda", shards=2)
         assert model.generate([5, 6, 7], 5).tokens == {wanted}
+        model = model.with_params(model.params)  # without the cache
         held = [el.memory_stats(f"cuda:{{number}}").bytes for number in (rank, 1 - rank)]
         assert held == [el.parallel.Plan.for_model({str(tiny_folder())!r}, 2).weights[rank], 0], held
     """)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import ClassVar
 
 import einloom as el
 from einloom import Tensor, nn
-from einloom._engine.kv_cache import CacheShape, LayerCache
+from einloom._engine.layer_state import LayerPages, PagedState, StepBatch
 from einloom._engine.stepper import Params
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.layers import Weights, attention, embedding, linear, positions_of
@@ -19,23 +18,21 @@ from einloom.models._architecture.rope import RotaryPositions
 
 @dataclass
 class SelfAttention:
-    """Causal attention of one layer. With a cache, calling it advances `cache`."""
+    """Causal attention of one layer: over whole sequences, or in a step of the engine, where it writes to `pages`."""
 
     rotation: tuple[Tensor, Tensor] | None  # the cosines and sines of rotary positions
     scale: float
     precision: str
-    cache: LayerCache | None = None
-    start: Tensor | None = None
+    pages: LayerPages | None = None
+    batch: StepBatch | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.rotation:
             q, k = nn.rope(q, *self.rotation, axis="dim"), nn.rope(k, *self.rotation, axis="dim")
-        k, v = k.rename(seq="key"), v.rename(seq="key")
-        attend = partial(attention, self.precision, causal=True, scale=self.scale)
-        if self.cache is None or self.start is None:
-            return attend(q, k, v)
-        self.cache, filled = self.cache.write(k, v, self.start), self.start + q.sizes["seq"]
-        return attend(q, self.cache.keys, self.cache.values, kv_length=filled)
+        if self.pages is None or self.batch is None:
+            return attention(self.precision, q, k.rename(seq="key"), v.rename(seq="key"), causal=True, scale=self.scale)
+        self.pages = self.pages.written(k, v, self.batch)
+        return self.pages.attend(q.astype(self.precision).astype(q.dtype), self.batch, self.scale)
 
 
 @dataclass(frozen=True)
@@ -78,19 +75,27 @@ class Decoder(Architecture):
         x = el.take(self._whole_sequence(p, ids).merge_axes(("batch", "seq"), "token"), positions, axis="token")
         return nn.cross_entropy(self._head(p, x), targets, axis="vocab", reduction="sum")
 
-    def next_logits(
-        self, params: Params, ids: Tensor, cache: list[LayerCache], start: Tensor
-    ) -> tuple[Tensor, list[LayerCache]]:
-        # The maximum changes nothing, but shows a back end that no position is negative.
-        p, positions = self.weights(params), el.maximum(start, 0).expand_like(ids) + positions_of(ids)
-        layers = [replace(plain, cache=own, start=start) for plain, own in zip(self._attention(positions), cache)]
-        x = self._blocks(p, ids, positions, layers)
-        return self._head(p, x[{"seq": -1}]), [layer.cache for layer in layers if layer.cache]
+    def step(self, params: Params, state: list[LayerPages], batch: StepBatch) -> tuple[Tensor, list[LayerPages]]:
+        # This changes nothing, but shows a back end that no position is negative.
+        positions = el.maximum(batch.positions.astype("int32"), 0)
+        layers = [replace(plain, pages=own, batch=batch) for plain, own in zip(self._attention(positions), state)]
+        p = self.weights(params)
+        x = self._blocks(replace(p, adapters=batch.adapters), batch.ids, positions, layers)
+        x, adapters = (el.take(each, batch.rows, axis="seq") for each in (x, batch.adapters))
+        return self._head(replace(p, adapters=adapters), x), [layer.pages for layer in layers if layer.pages]
+
+    def stackable_factors(self, params: Params) -> Params:
+        """The adapter's, as `step` reads them once the engine has stacked them."""
+        rounded = "bfloat16" if self.rounds_products else "float32"
+        factors: Params = {}
+        for update in self.updates.values():
+            factors |= update.stackable(params, "float32" if update.layer.is_embedding else rounded)
+        return factors
 
     @property
-    def cache_shape(self) -> CacheShape:
+    def layer_states(self) -> tuple[PagedState, ...]:
         dtype = "float16" if self.precision == "float32" and self.weights_per_block > 1 else self.precision
-        return CacheShape(self.layers, self.kv_heads, self.dim, self.context_length, dtype)
+        return (PagedState(self.kv_heads, self.dim, dtype),) * self.layers
 
     def outer_layers(self) -> tuple[list[Layer], list[Layer]]:
         vocab, embed = {"vocab": self.vocab}, {"embed": self.embed}

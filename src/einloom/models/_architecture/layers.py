@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from einloom import Tensor, arange, contract, nn, take
+from einloom import Tensor, arange, contract, maximum, nn, take
+from einloom._engine.adapters import RANK, by_own_adapter
+from einloom._engine.stepper import ADAPTER_AXIS
 from einloom._formats.config import Settings
 from einloom._tensor.contraction import contract_by_name
-from einloom.models._architecture.lora import RANK, LowRank, widened
+from einloom.models._architecture.lora import STACKED_DOWN, STACKED_UP, LowRank, widened
 
 AxisNames = str | tuple[str, ...]
 Activation = Callable[[Tensor], Tensor]
@@ -56,6 +58,7 @@ class Weights:
     rounded: bool  # whether products take their operands in bfloat16
     prefix: str = ""
     window: _Window | None = None
+    adapters: Tensor | None = None  # in a step of the engine, each row's place among the stacked adapters
 
     def __truediv__(self, name: str | int) -> Weights:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -91,6 +94,9 @@ def linear(p: Weights, x: Tensor, over: AxisNames) -> Tensor:
         y = y + p["bias"]
     if update := p.update:
         y = y + contract(contract(x, p.by_full_name(update.down), over) * update.scale, p.by_full_name(update.up), RANK)
+    if p.adapters is not None and STACKED_DOWN in p:
+        low = by_own_adapter(x, p[STACKED_DOWN], over, p.adapters)
+        y = y + by_own_adapter(low, p[STACKED_UP], RANK, p.adapters)
     return y
 
 
@@ -105,6 +111,10 @@ def embedding(p: Weights, ids: Tensor, over: str) -> Tensor:
     if update := p.update:
         low = widened(take(p.by_full_name(update.down), ids, axis=over))
         x = x + contract(low * update.scale, p.by_full_name(update.up), RANK)
+    if p.adapters is not None and STACKED_DOWN in p:
+        of_every_adapter = take(p[STACKED_DOWN], ids, axis=over)
+        low = widened(take(of_every_adapter, maximum(p.adapters, 0), axis=ADAPTER_AXIS))
+        x = x + by_own_adapter(low, p[STACKED_UP], RANK, p.adapters)
     return x
 
 

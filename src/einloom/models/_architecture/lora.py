@@ -10,9 +10,11 @@ import numpy as np
 
 import einloom as el
 from einloom import Tensor
+from einloom._engine.adapters import RANK
 from einloom._formats.peft import PREFIX
 
-RANK = "rank"
+# A layer's two factors among the engine's params, with those of all its adapters stacked.
+STACKED_DOWN, STACKED_UP = "adapters.down", "adapters.up"
 
 # A parameter's name in the checkpoint, and its axes in their stored order.
 ParamShape = tuple[str, dict[str, int]]
@@ -86,6 +88,13 @@ class LowRank:
         for axis in self._unit_axes:
             up = up[{axis: 0}]
         return widened(weight) + el.contract(up, down, RANK) * self.scale
+
+    def stackable(self, params: Mapping[str, Tensor], dtype: str) -> dict[str, Tensor]:
+        """The factors as the engine stacks them: the scale is in the first, and the depth comes before the columns."""
+        layer = self.layer
+        down = (widened(params[self.down]) * self.scale).transpose(*layer.inputs, RANK)
+        up = params[self.up].transpose(RANK, *layer.outputs)
+        return {f"{layer.name}.{STACKED_DOWN}": down.astype(dtype), f"{layer.name}.{STACKED_UP}": up.astype(dtype)}
 
     @property
     def _unit_axes(self) -> list[str]:

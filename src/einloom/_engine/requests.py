@@ -1,0 +1,139 @@
+"""What callers ask of the engine: an answer, or the logprobs of a text."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from einloom._distributed.process_group import ProcessGroup
+from einloom._engine.adapters import StackableAdapter
+from einloom._engine.answer import Answer, Completion
+from einloom._engine.grammar import Constraint
+from einloom._engine.logprobs import RowLogprobs
+from einloom._engine.runner import Prediction
+from einloom._engine.sampling import Sampler
+from einloom._engine.scheduler import Scheduled
+from einloom._errors import Error
+
+_PIECES_AHEAD = 16  # of its reader, at which a stream pauses
+
+
+class Request(Scheduled, ABC):
+    def __init__(self, tokens: list[int], first_wanted: int, adapter: StackableAdapter | None) -> None:
+        super().__init__(tokens, first_wanted, adapter.scope if adapter else b"")
+        self.adapter = adapter
+        self.has_ended = False
+        self.is_set_aside = False
+        self.is_taking_rows = False  # so that a step which is cut short there is known to have spoilt it
+        self._failure: Error | None = None
+
+    def fail(self, error: Error) -> None:
+        self._failure, self.has_ended = error.with_traceback(None), True
+
+    def raise_failure(self) -> None:
+        if self._failure is not None:
+            raise copy.copy(self._failure)  # its traceback leads to this request, which must not lead back to it
+
+    @property
+    def is_paused(self) -> bool:
+        return self.is_set_aside
+
+    @abstractmethod
+    def take_row(self, prediction: Prediction, row: int) -> bool:
+        """Take the logits of the position `first_wanted`, and move that on. Says whether it wants more."""
+
+    @abstractmethod
+    def description(self) -> object:
+        """All that decides its steps, which ranks must agree on."""
+
+
+class Scoring(Request):
+    def __init__(self, ids: list[int], adapter: StackableAdapter | None) -> None:
+        super().__init__(ids[:-1], 0, adapter)
+        self._targets = ids[1:]
+        self.logprobs: NDArray[np.float32] = np.empty(len(self._targets), np.float32)
+        self.has_ended = not self._targets
+
+    def take_row(self, prediction: Prediction, row: int) -> bool:
+        self.logprobs[self.first_wanted] = RowLogprobs(prediction, row).of(self._targets[self.first_wanted])
+        self.first_wanted += 1
+        return self.first_wanted < len(self._targets)
+
+    def description(self) -> object:
+        return self.tokens, self._targets[-1:]
+
+
+class Generation(Request):
+    def __init__(
+        self,
+        answer: Answer,
+        constraint: Constraint | None,
+        adapter: StackableAdapter | None,
+        processes: ProcessGroup,
+    ) -> None:
+        super().__init__(list(answer.prompt_ids), len(answer.prompt_ids) - 1, adapter)
+        self.answer, self.constraint = answer, constraint
+        self.sampler = Sampler(answer.options, answer.prompt_ids, processes, constraint)
+        self.pieces: deque[str] = deque()  # of a stream's text, not yet read
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
+        self._finish_if_complete()
+        self.has_ended = answer.finish_reason is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.is_set_aside or len(self.pieces) >= _PIECES_AHEAD
+
+    @property
+    def tokens_left(self) -> int:
+        return self.answer.max_tokens - len(self.answer.tokens)
+
+    def take_row(self, prediction: Prediction, row: int) -> bool:
+        answer, written = self.answer, len(self.answer.tokens)
+        token = self.sampler.pick(prediction, row)
+        piece = answer.accept(token)
+        self.tokens.append(token)
+        self.first_wanted += 1
+        is_eos = len(answer.tokens) == written
+        if not is_eos and (alternatives := answer.options.logprobs) is not None:
+            logprobs = RowLogprobs(prediction, row)
+            self._logprobs.append(logprobs.of(token))
+            self._top_logprobs.append(logprobs.likeliest(alternatives))
+        if not is_eos and self.constraint:
+            self.constraint.accept(token)
+            if answer.finish_reason != "stop":
+                piece += self._finish_if_complete()
+            elif not self.constraint.conforms(answer.text):
+                answer.finish_reason = "length"  # a stop string has cut it short
+        if piece and self.is_stream:
+            self.pieces.append(piece)
+        return answer.finish_reason is None
+
+    def forced_tokens(self) -> list[int]:
+        """Those that its grammar all but dictates next. If that has failed, the next pick says so."""
+        with suppress(Error):
+            return self.constraint.forced() if self.constraint else []
+        return []
+
+    def allowed_of(self, drafts: list[int]) -> list[int]:
+        with suppress(Error):
+            return drafts[: self.constraint.allowed_prefix(drafts)] if drafts and self.constraint else drafts
+        return []
+
+    def _finish_if_complete(self) -> str:
+        return self.answer.finish() if self.constraint and self.constraint.is_complete else ""
+
+    def description(self) -> object:
+        return self.answer.prompt_ids, self.answer.options
+
+    def completion(self) -> Completion:
+        completion = replace(self.answer.completion(), cached_tokens=self.reused or 0)
+        if self.answer.options.logprobs is None:
+            return completion
+        return replace(completion, logprobs=np.array(self._logprobs, np.float32), top_logprobs=self._top_logprobs)

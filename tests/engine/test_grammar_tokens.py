@@ -190,6 +190,7 @@ def test_a_limit_fails_only_the_answer_that_hits_it(monkeypatch, capfd):
         for token in np.random.default_rng(0).choice(walker.tokenizer.encode("ab"), 300):
             walker.allowed(heavy)
             heavy.accept(token)
+    del heavy  # and so its lexer is free to serve again
     light.accept(walker.tokenizer._id_of("x"))
     assert light.is_complete and capfd.readouterr() == ("", "")
 

@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
 from einloom._engine.grammar.matcher import Matcher, TokenTrie
 from einloom._engine.grammar.token_texts import TokenTexts
+from einloom._errors import DataError
+
+_MOST_IDLE_LEXERS = 8
+_MOST_ANSWERS_PER_LEXER = 16  # its states only grow in number
+
+
+@dataclass
+class _Lexer:
+    at_start: Matcher  # whose copies share it
+    answers: int = 0
 
 
 class CompiledGrammar:
@@ -14,15 +28,26 @@ class CompiledGrammar:
         self.texts, self.trie = texts, trie
         self._lark, self._subject = lark, subject
         self._opening: NDArray[np.bool_] | None = None
-        self._unused = [Matcher.compile_first(trie, lark, subject)]
+        self._idle = deque([_Lexer(Matcher.compile_first(trie, lark, subject))], _MOST_IDLE_LEXERS)
         self._scout: Matcher | None = None
 
     def start(self) -> Matcher:
-        """Each answer has a matcher of its own, so that a limit which one hits fails no other."""
+        """A matcher whose lexer no other is using, so that a limit which one answer hits fails no other.
+
+        When it is dropped the lexer serves again, which spares compiling and keeps the states that it has built.
+        """
         try:
-            return self._unused.pop()
-        except IndexError:
-            return Matcher.compile(self.trie, self._lark, self._subject)
+            lexer = self._idle.pop()
+            matcher = lexer.at_start.copy()
+            matcher.allowed_bits()  # which renews the lexer's budget, or raises if that has run out
+        except (IndexError, DataError):
+            lexer = _Lexer(Matcher.compile(self.trie, self._lark, self._subject))
+            matcher = lexer.at_start.copy()
+            matcher.allowed_bits()
+        lexer.answers += 1
+        if lexer.answers < _MOST_ANSWERS_PER_LEXER:
+            weakref.finalize(matcher, self._idle.append, lexer)
+        return matcher
 
     def scout(self) -> Matcher:
         """For drafts alone. These share a lexer, which costs no compiling, and a limit that they hit fails nothing."""

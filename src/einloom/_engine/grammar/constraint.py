@@ -33,6 +33,7 @@ class Constraint:
         self._took_eos = False
         self._going_on: NDArray[np.uint8] | None = None
         self._tokens_since_mask = 0
+        self._ceilings_of, self._ceilings = b"", np.empty(0, np.float32)
 
     def allowed_prefix(self, tokens: Sequence[int]) -> int:
         """How many of these could come next, in order."""
@@ -62,7 +63,9 @@ class Constraint:
         if not (eos_ids or bits.any()):
             raise self._matcher.dead_end()
         of_eos = logits[eos_ids]
-        np.minimum(logits, _CEILINGS.take(bits, axis=0).reshape(-1)[: len(logits)], out=logits)
+        if bits.tobytes() != self._ceilings_of:  # within a string it seldom changes
+            self._ceilings_of, self._ceilings = bits.tobytes(), _CEILINGS.take(bits, axis=0).reshape(-1)
+        np.minimum(logits, self._ceilings[: len(logits)], out=logits)
         logits[eos_ids] = of_eos
 
     def accept(self, token: int) -> None:
@@ -101,7 +104,9 @@ class Constraint:
         """The answer conforms, and nothing more may follow."""
         if self._is_over:
             return True
-        return self._matcher.may_end and not self._bits_going_on().any()
+        if not self._matcher.may_end or self.allowed_prefix(self._tokens[-1:]):  # a guess that often spares a mask
+            return False
+        return not self._bits_going_on().any()
 
     def conforms(self, text: str) -> bool:
         """Whether this, which is what a stop string has left of the answer, would do as the whole of it."""

@@ -21,6 +21,8 @@ _PREAMBLE = '%llguidance {"no_forcing": true}\n'
 _BYTES = 255  # UTF-8 never has the last one
 # Ten times the library's defaults, which a counted repetition of a Unicode class exceeds. Each is about 0.15 s of work.
 _LIMITS = {"initial_lexer_fuel": 10_000_000, "step_lexer_fuel": 2_000_000, "step_max_items": 500_000}
+# A slice's tokens are allowed all at once where the grammar takes any of them. The library's own suit only JSON.
+_WORDS = "[a-zA-Z ]{1,10}"
 _LONGEST_REASON = 300
 _REWORDED = {
     "oneOf constraints": 'the branches of a "oneOf" may overlap; use "anyOf", or give each a property with a "const"',
@@ -48,7 +50,8 @@ class TokenTrie:
             bos_token_id=None,
             special_token_ids=[],
         )
-        self.library = llguidance.LLTokenizer(cast(Any, described))
+        slices = [*llguidance.LLTokenizer.general_slices(), _WORDS]
+        self.library = llguidance.LLTokenizer(cast(Any, described), slices=slices)
 
     def piece(self, token: int) -> bytes:
         return self._pieces[token]
@@ -67,7 +70,7 @@ class Matcher:
         """For a grammar that has not been seen. `subject` is what an error calls it, such as "the schema"."""
         check_cost(_PREAMBLE + lark, trie.vocab_size, _LIMITS, subject)
         matcher = cls.compile(trie, lark, subject)
-        matcher.allowed_bits()  # which raises if nothing at all conforms
+        matcher.copy().allowed_bits()  # which raises if nothing at all conforms
         return matcher
 
     @classmethod

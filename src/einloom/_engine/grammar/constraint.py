@@ -120,9 +120,14 @@ class Constraint:
             done += len(piece)
         spelt += self._trie.spell(encoded[done:])
         matcher = self._grammar.start()
-        if matcher.count_allowed(spelt) < len(spelt):
-            return False
-        matcher.advance(spelt)
+        for start in range(0, len(spelt), _MOST_TOKENS_WITHOUT_MASK):
+            part = spelt[start : start + _MOST_TOKENS_WITHOUT_MASK]
+            is_allowed = matcher.count_allowed(part) == len(part)
+            if is_allowed:
+                matcher.advance(part)
+            matcher.allowed_bits()  # which raises if a limit was the cause
+            if not is_allowed:
+                return False
         return matcher.may_end
 
     @property

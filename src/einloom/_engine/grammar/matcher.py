@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from einloom._engine.grammar.trial import check_cost
 from einloom._errors import DataError
+from einloom._forking import delaying_fork
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -96,7 +97,8 @@ class Matcher:
 
     def allowed_bits(self) -> NDArray[np.uint8]:
         """A bit for each token of the trie, lowest first."""
-        bits = self._library.compute_bitmask()
+        with delaying_fork():  # it holds the lexer's lock without the GIL
+            bits = self._library.compute_bitmask()
         self._check()
         return np.frombuffer(bits, np.uint8).copy()
 

@@ -148,7 +148,9 @@ def test_a_model_may_reason_before_a_call_but_not_before_a_text_that_is_to_confo
     thought, call = "<think>\nHm.\n</think>\n\n", '<tool_call>\n{"name": "tide", "arguments": {"port": "", "days": 1}}'
     call += "\n</tool_call>"
     required = chat(reasoning=formats.THINK, may_reason=True)
-    assert walker.admits(call, required) and walker.admits(thought + call + "\n" + call, required)
+    assert walker.admits(call, required) and walker.admits(thought + call, required)
+    knows_the_format = walker.tokenizer._id_of("<tool_call>") is not None
+    assert walker.admits(f"{call}\n{call}\n", required) == knows_the_format
     assert not walker.admits(thought, required) and not walker.admits("Sure. " + call, required)
     free = chat(tools=(), choice="auto", reasoning=formats.THINK, may_reason=True)
     assert walker.admits("ab", free, regex="ab") and not walker.admits(thought + "ab", free, regex="ab")

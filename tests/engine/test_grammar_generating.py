@@ -77,6 +77,11 @@ def test_a_named_function_is_called(model):
     jsonschema.validate(call["arguments"], BOAT)
 
 
+def test_a_model_without_a_format_makes_one_required_call_and_stops(model):
+    out = model.generate(ASK, tools=TOOLS, tool_choice="required", max_tokens=1500, logit_bias={2: -100.0})
+    assert (len(out.tool_calls), out.finish_reason) == (1, "stop")
+
+
 def test_a_bad_grammar_fails_only_its_own_call(model):
     with pytest.raises(el.DataError, match="uniqueItems"):
         model.generate(ASK, schema={"type": "array", "uniqueItems": True})

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import einloom as el
-from einloom._text.answer_formats import FALLBACK
+from einloom._text.answer_formats import FALLBACK, HERMES
 from einloom._training.examples import read_dataset
 from tests.support.examples import exchanges
 from tests.support.grammars import TOOL_PARAMETERS, Walker, assert_valid_calls, closed
@@ -55,7 +55,7 @@ def test_walks_parse_back(model):
     prompt = replace(prompt, form=replace(prompt.form, tools=tools, may_reason=False))
     assert_valid_calls(walker, prompt, walks=4, start=closing_of_reasoning(walker, prompt.form))
 
-    prompt, schema = model._prompts.encode([ASK]), closed(height={"enum": [1, 2]})
+    prompt, schema = model._prompts.encode([ASK], TOOLS, tool_choice="none"), closed(height={"enum": [1, 2]})
     prompt = replace(prompt, form=replace(prompt.form, may_reason=False))
     for completion in walker.completions(2, prompt, closing_of_reasoning(walker, prompt.form), schema=schema):
         assert json.loads(completion.content) in ({"height": 1}, {"height": 2})
@@ -65,7 +65,9 @@ def test_walks_parse_back(model):
 @pytest.mark.parametrize("name", [name for name in TAKING_TOOLS if not re.search(LAID_OUT_OTHERWISE, name)])
 def test_the_templates_own_calls_are_admitted(model, tmp_path, count):
     walker, prompt = walker_of(model), model._prompts.encode([ASK], TOOLS, tool_choice="required")
-    if prompt.form.calls == FALLBACK or (count > 1 and prompt.form.calls.separator is None):
+    # Hermes' tags are plain text in these checkpoints, which is taken to mean that the model makes one call.
+    makes_one_call = prompt.form.calls == HERMES or prompt.form.calls.separator is None
+    if prompt.form.calls == FALLBACK or (count > 1 and makes_one_call):
         pytest.skip("the template writes no such calls in a known format")
     calls = [{"id": f"call0000{number}", "type": "function", "function": CALL} for number in range(count)]
     answer = {"role": "assistant", "content": "", "tool_calls": calls, "reasoning_content": "Hm."}
@@ -74,5 +76,8 @@ def test_the_templates_own_calls_are_admitted(model, tmp_path, count):
         [(_, ids)] = exchanges(read_dataset(tmp_path / "data.jsonl", model._prompts, 16384))
     except el.DataError:
         pytest.skip("the template has no answer to learn")
-    taken = walker.constraint(prompt).allowed_prefix(ids)
-    assert taken == len(ids), (walker.tokenizer.decode(ids[:taken]), walker.tokenizer.decode(ids[taken:]))
+    constraint = walker.constraint(prompt)
+    taken = constraint.allowed_prefix(ids)
+    for token in ids[:taken]:
+        constraint.accept(token)
+    assert constraint.is_complete and not walker.tokenizer.decode(ids[taken:], skip_special_tokens=True).strip()

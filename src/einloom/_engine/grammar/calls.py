@@ -11,7 +11,16 @@ from einloom._engine.grammar.schema_cases import InexpressibleError
 from einloom._engine.grammar.schemas import as_json, rewritten
 from einloom._engine.grammar.tagged_arguments import TaggedWriter
 from einloom._errors import DataError
-from einloom._text.answer_formats import HARMONY, BareKeyArguments, CallFormat, JsonArguments, TaggedArguments, Tool
+from einloom._text.answer_formats import (
+    FALLBACK,
+    HARMONY,
+    HERMES,
+    BareKeyArguments,
+    CallFormat,
+    JsonArguments,
+    TaggedArguments,
+    Tool,
+)
 from einloom._text.tokenizer import require_unicode
 
 _MAY_ADD_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
@@ -26,11 +35,19 @@ def calls_rule(lark: LarkWriter, layout: CallFormat, tools: Sequence[Tool], is_s
     if closer != layout.closer:  # the rest of it stops the model
         return lark.rule(f"{start} {call}")
     end = lark.marker(lark.before_eos(layout.end))
-    if is_single or layout.separator is None:
+    if is_single or layout.separator is None or _is_foreign(lark, layout):
         return lark.rule(f"{start} {call} {end}")
     # Some models end a line after their last call too. Were that only a separator, they would have to call for ever.
     separator = GAP if layout.opener and not layout.separator.strip() else lark.marker(layout.separator)
     return lark.rule(f"{start} {call} ({separator} {call})* {end or GAP}")
+
+
+def _is_foreign(lark: LarkWriter, layout: CallFormat) -> bool:
+    """A model that was not trained in the format does not know to stop, and would repeat its call to the last token.
+
+    Hermes' is also the one that einloom asks for itself, and models that know it have a token for its tag.
+    """
+    return layout == FALLBACK or (layout == HERMES and layout.opener.strip() not in lark.added_tokens)
 
 
 def _up_to_closer(lark: LarkWriter, layout: CallFormat, tool: Tool) -> str:

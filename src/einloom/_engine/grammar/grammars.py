@@ -47,7 +47,7 @@ class Grammars:
             return None
         latest, eos_ids = self._latest, frozenset(eos_ids)
         if latest is None or latest.options is not options or (latest.form, latest.eos_ids) != (form, eos_ids):
-            lark = answer_grammar(LarkWriter(self._special_tokens(), eos_ids), form, options)
+            lark = answer_grammar(LarkWriter(self._special_tokens(), self._added_tokens(), eos_ids), form, options)
             latest = self._latest = _LatestGrammar(
                 options, form, eos_ids, self._compile(lark, subject_of(form, options))
             )
@@ -55,10 +55,10 @@ class Grammars:
         return Constraint(latest.grammar, eos_ids, starts_a_text)
 
     def _bars_calls(self, form: AnswerForm) -> bool:
-        if not form.tools or form.choice != "none":
-            return False
-        added = require_tokenizer(self._tokenizer)._added_tokens.values()
-        return can_rule_out_calls(form, {token.content for token in added})
+        return bool(form.tools) and form.choice == "none" and can_rule_out_calls(form, self._added_tokens())
+
+    def _added_tokens(self) -> set[str]:
+        return {token.content for token in require_tokenizer(self._tokenizer)._added_tokens.values()}
 
     def _special_tokens(self) -> dict[str, int]:
         spellings = require_tokenizer(self._tokenizer)._special_spellings

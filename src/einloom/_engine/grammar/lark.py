@@ -18,7 +18,10 @@ _LONGEST_GRAMMAR = 16_000_000
 
 
 class LarkWriter:
-    def __init__(self, special_tokens: Mapping[str, int], eos_ids: Collection[int]) -> None:
+    def __init__(
+        self, special_tokens: Mapping[str, int], added_tokens: Collection[str], eos_ids: Collection[int]
+    ) -> None:
+        self.added_tokens = added_tokens  # special or not
         self._special_tokens = special_tokens
         self._endings = [spelling for spelling, token in special_tokens.items() if token in eos_ids]
         self._lines: list[str] = []

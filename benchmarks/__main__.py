@@ -9,7 +9,7 @@ import sys
 import tempfile
 
 NAMES = (
-    *("headline", "engines", "generation", "encoder", "gradients", "training", "matmul", "kernels"),
+    *("headline", "batching", "engines", "generation", "encoder", "gradients", "training", "matmul", "kernels"),
     *("startup", "growth", "sharding", "accuracy", "converting"),
 )
 # Some machines set these to work around old OpenBLAS builds. They would slow the peer down.

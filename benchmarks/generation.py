@@ -27,7 +27,7 @@ from benchmarks.harness import (
 
 
 def _generators(precision: str, device: str, peer_device: str) -> tuple[object, Generate, Generate]:
-    model = el.models.load(MODEL, precision=precision, device=device)
+    model = el.models.load(MODEL, precision=precision, device=device, speculate=False)
     peer = AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, precision)).to(peer_device)
     peer.generation_config.eos_token_id = None
 

@@ -24,7 +24,6 @@ from benchmarks.harness import (
     seconds,
 )
 from einloom._backends.cpu.runtime import loader
-from einloom._engine.options import Options
 
 _CONTEXT, _ROWS = 4096, 8
 _ATTENTION = """
@@ -46,12 +45,11 @@ def _decoding(work: str, ours: Callable, theirs: Callable, rows: int, limit: Cal
 def _long_context(kind: str) -> Comparison:
     """Each side reads the prompt once, in the round that is thrown away, and keeps it in its cache as a chat does."""
     with llama.both(MODEL, kind, context=_CONTEXT + 256) as (model, peer):
-        ids, generator = prompt(_CONTEXT), model._generator
-        cache = generator.new_cache()
+        ids = prompt(_CONTEXT)
         peer.next_logits([ids])
 
         def ours(count: int) -> None:
-            list(generator.stream(generator.begin(ids, Options(count, ignore_eos=True)), cache))
+            model.generate(ids, count, ignore_eos=True)
 
         def theirs(count: int) -> None:
             peer.generate_rows([ids[-1:]], count, _CONTEXT - 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PREFILLED = 512
 DECODED = 64
 _SETTLE_SECONDS = 0.3  # for the other side's threads to stop spinning
+_unused_seeds = itertools.count(1000)
 
 Generate = Callable[[list[int], int], object]
 
@@ -49,6 +51,11 @@ def prompt(length: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(1000, 20000, length).tolist()
 
 
+def new_prompt(length: int) -> list[int]:
+    """One of which no cache holds any part."""
+    return prompt(length, next(_unused_seeds))
+
+
 def require_alike(logits: np.ndarray, others: np.ndarray) -> None:
     """For formats that round differently, so that the tokens may part ways."""
     assert np.corrcoef(logits, others)[0, 1] > 0.99, "the two disagree on the logits"
@@ -61,12 +68,12 @@ def seconds(function: Callable[[], object]) -> float:
 
 
 def prefill_seconds(generate: Generate, length: int = PREFILLED) -> float:
-    return seconds(lambda: generate(prompt(length), 1))
+    return seconds(lambda: generate(new_prompt(length), 1))
 
 
 def decode_seconds(generate: Generate) -> float:
     """For the tokens after the first, which belongs to the prompt."""
-    return seconds(lambda: generate(prompt(16), DECODED + 1)) - seconds(lambda: generate(prompt(16), 1))
+    return seconds(lambda: generate(new_prompt(16), DECODED + 1)) - seconds(lambda: generate(new_prompt(16), 1))
 
 
 def interleave(ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> tuple[list[float], list[float]]:

@@ -69,7 +69,8 @@ def both(source: str, kind: str, context: int = 1024, rows: int = 1) -> Iterator
 
 @contextmanager
 def opened(path: Path, context: int = 1024, rows: int = 1) -> Iterator[tuple[object, Peer]]:
-    model, peer, prompts = el.models.load(path), Peer(path, context, rows), [prompt(16, n) for n in range(rows)]
+    model, peer = el.models.load(path, speculate=False), Peer(path, context, rows)
+    prompts = [prompt(16, n) for n in range(rows)]
     for ours, theirs in zip(model.logits(prompts).numpy()[:, -1], peer.next_logits(prompts)):
         require_alike(ours, theirs)
     yield model, peer

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import einloom as el
-from benchmarks.harness import LARGER_MODEL, Comparison, interleave, megabytes, prompt, rate, seconds
+from benchmarks.harness import LARGER_MODEL, Comparison, interleave, megabytes, new_prompt, prompt, rate, seconds
 from einloom._distributed.job import job
 
 PREFILLED, DECODED = 512, 32
@@ -91,16 +91,16 @@ class _Rates:
 
 def _serve() -> None:
     ranks, rates = job(), cache(_Rates)
-    model = el.models.load(LARGER_MODEL, shards=ranks.count)
+    model = el.models.load(LARGER_MODEL, shards=ranks.count, speculate=False)
 
-    def generate(length: int, count: int) -> list[int]:
-        return model.generate(prompt(length), max_tokens=count, ignore_eos=True).tokens
+    def generate(ids: list[int], count: int) -> list[int]:
+        return model.generate(ids, max_tokens=count, ignore_eos=True).tokens
 
     answers = {
-        "tokens": lambda: generate(16, DECODED),
+        "tokens": lambda: generate(prompt(16), DECODED),
         "memory": lambda: ranks.exchange("measures", _resident_weight_bytes(model)),
-        "decode": lambda: seconds(lambda: generate(1, DECODED)),
-        "prefill": lambda: seconds(lambda: generate(PREFILLED, 1)),
+        "decode": lambda: seconds(lambda: generate(new_prompt(1), DECODED)),
+        "prefill": lambda: seconds(lambda: generate(new_prompt(PREFILLED), 1)),
         "predict decode": lambda: rates().predict(model.config, 1),
         "predict prefill": lambda: rates().predict(model.config, PREFILLED),
     }

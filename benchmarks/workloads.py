@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from benchmarks import limits
+from einloom._ops.paged import PAGE
 
 _ARITHMETIC = {"BF16": "bfloat16", "Q8_0": "int8", "Q4_0": "int8", "Q4_K_M": "int8"}
 
@@ -28,8 +27,7 @@ def _attention(model, tokens: int, keys: float) -> float:
 
 def decoding(model, kind: str, steps: int, context: int, rows: int = 1) -> float:
     """Seconds at the machine's limit: each step reads the weights and the cache."""
-    cache, weights = model._stepper.cache_shape, _in_blocks(model) + _head(model)
-    cached = 2 * cache.layers * cache.kv_heads * cache.dim * (context + steps / 2) * np.dtype(cache.dtype).itemsize
+    cached, weights = model._stepper.page_bytes * (context + steps / 2) / PAGE, _in_blocks(model) + _head(model)
     arithmetic = limits.computing(2 * rows * weights, _ARITHMETIC.get(kind, "float32"))
     return steps * max(limits.reading(sum(map(_bytes_held, model.params.values())) + rows * cached), arithmetic)
 

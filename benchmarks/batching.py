@@ -1,0 +1,111 @@
+"""The engine on SmolLM2-1.7B Q4_K_M: what it costs one stream, and what batches, drafts and its cache gain."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import einloom as el
+from benchmarks import files, harness, llama, plain_loop
+from benchmarks.harness import HEADLINE_MODEL, MODEL, Comparison, interleave, milliseconds, new_prompt, rate, seconds
+
+_STREAMS, _TOKENS, _PREFILLED, _PREFIX = 8, 32, 256, 2000
+_CODE = inspect.getsource(harness.interleave) + "\n\n" + inspect.getsource(harness.peak_memory)
+_EDIT = f"```python\n{_CODE}```\nRepeat this code exactly, but rename the variable `results` to `timings`."
+_PROSE = ("Write a story about a lighthouse keeper.", "Why did the Roman Republic fall?", "Describe a city at dawn.")
+_PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "life_story": {"type": "string"}}
+_SCHEMA = {
+    "type": "array",
+    "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON)},
+    "minItems": 9,
+}
+
+
+def _chat(question: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": question}]
+
+
+def _generating(model, ids: list[int], count: int) -> float:
+    return seconds(lambda: model.generate(ids, count, ignore_eos=True))
+
+
+def against_the_loop(source: str, name: str, goal: float) -> Iterator[Comparison]:
+    """Many short rounds, since the differences are smaller than the machine's drift."""
+    path = files.mixed(source, "Q4_K_M")
+    ours = partial(_generating, el.models.load(path, speculate=False))
+    with plain_loop.running(path) as theirs:
+        for work, length, count in (("decode", 1, _TOKENS), (f"prefill {_PREFILLED}", _PREFILLED, 1)):
+            sides = (lambda side=side, n=length, count=count: side(new_prompt(n), count) for side in (ours, theirs))
+            timings = interleave(*sides, rounds=31)
+            yield Comparison(f"{name} {work}", "a plain loop", *timings, rate(max(length, count), "tok/s"), goal)
+
+
+def streams() -> Iterator[Comparison]:
+    """Seconds for each token. Each stream is read by a thread of its own."""
+    with llama.opened(files.mixed(HEADLINE_MODEL, "Q4_K_M"), 256, _STREAMS) as (model, peer):
+
+        def ours(count: int) -> float:
+            def read(_: int) -> str:
+                return "".join(model.stream(new_prompt(1), 2 * _TOKENS, ignore_eos=True))
+
+            with ThreadPoolExecutor(count) as pool:
+                return seconds(lambda: list(pool.map(read, range(count)))) / (count * 2 * _TOKENS)
+
+        def theirs() -> float:
+            prompts = [new_prompt(1) for _ in range(_STREAMS)]
+            return seconds(lambda: peer.generate_rows(prompts, 2 * _TOKENS)) / (_STREAMS * 2 * _TOKENS)
+
+        work, show = f"{_STREAMS} streams", rate(1, "tok/s")
+        yield Comparison(work, "one stream", *interleave(partial(ours, _STREAMS), partial(ours, 1), 7), show, 4)
+        yield Comparison(work, f"llama.cpp with {_STREAMS}", *interleave(partial(ours, _STREAMS), theirs, 5), show, 2)
+
+
+def _per_token(model, prompt: object, count: int, **options: object) -> float:
+    """From the first piece of text on."""
+    pieces = model.stream(prompt, count, ignore_eos=True, **options)
+    next(pieces)
+    start = time.perf_counter()
+    list(pieces)
+    return (time.perf_counter() - start) / (count - 1)
+
+
+def drafts() -> Iterator[Comparison]:
+    path = files.mixed(HEADLINE_MODEL, "Q4_K_M")
+    drafting, plain = el.models.load(path), el.models.load(path, speculate=False)
+
+    def compared(work: str, questions: tuple[str, ...], count: int, goal: float, rounds: int) -> Comparison:
+        def side(model) -> Callable[[], float]:
+            turns = iter(questions * (rounds + 1))
+            return lambda: _per_token(model, _chat(next(turns)), count)
+
+        chats = list(map(_chat, questions))
+        assert drafting.generate(chats, count) == plain.generate(chats, count), "drafts changed the text"
+        timings = interleave(side(drafting), side(plain), rounds)
+        return Comparison(work, "without drafts", *timings, rate(1, "tok/s"), goal)
+
+    yield compared("repeating code with a name changed", (_EDIT,), 256, 2.5, rounds=3)
+    yield compared("prose", _PROSE, 128, 0.97, rounds=12)
+
+
+def cache_and_schema() -> Iterator[Comparison]:
+    model, prefix = el.models.load(files.mixed(HEADLINE_MODEL, "Q4_K_M"), speculate=False), new_prompt(_PREFIX)
+    timings = interleave(
+        lambda: _generating(model, prefix + new_prompt(20), 1),
+        lambda: _generating(model, new_prompt(_PREFIX + 20), 1),
+        rounds=2,
+    )
+    yield Comparison(f"first token after {_PREFIX:,} cached and 20 new", "uncached", *timings, milliseconds, 10)
+    free = partial(_per_token, model, _chat("Invent some people, as JSON."), 2 * _TOKENS)
+    timings = interleave(partial(free, schema=_SCHEMA), free, rounds=15)
+    yield Comparison("under a JSON Schema, without drafts", "free", *timings, rate(1, "tok/s"), 0.95)
+
+
+def compare() -> Iterator[Comparison]:
+    yield from against_the_loop(HEADLINE_MODEL, "1.7B", 0.97)
+    yield from against_the_loop(MODEL, "135M", 0.95)
+    yield from streams()
+    yield from drafts()
+    yield from cache_and_schema()

@@ -287,8 +287,11 @@ class _PagedWriter:
         for rows in rows_of_tile(code, height, self._heights):
             queries = [self._queries.at((top + row) * pages.dim) for row in rows]
             code.outline(_score, pages, queries, self._scores, most.get())
+        # In two loops, so that no row's weights have to wait for its peak.
         for row in code.range(0, height):
-            _weigh(code, scores(row), self._counts.at(row).load(), partial(row))
+            partial(row).peak.store(_find_peak(code, scores(row), self._counts.at(row).load()))
+        for row in code.range(0, height):
+            partial(row).mass.store(_weigh(code, scores(row), partial(row).peak.load()))
         for rows in rows_of_tile(code, height, self._heights):
             sums = [partial(row).sums for row in range(len(rows))]
             code.outline(_add_values, pages, list(map(scores, rows)), sums, code.index(0), fewest.get())
@@ -324,22 +327,29 @@ def _score(code: Code, pages: _PartPages, queries: Sequence[Pointer], scores: Po
                 scores.at(row * _PART + key).store(total.get())
 
 
-def _weigh(code: Code, scores: Pointer, count: Val, partial: _Partial) -> None:
-    """Turn a row's first `count` scores into weights, and note their peak and mass."""
-    kind, width = IN_REGISTER[scores.dtype], 2 * code.target.lanes(scores.dtype)
-    lanes = code.lane_numbers(width).convert("trunc", I32)
+def _find_peak(code: Code, scores: Pointer, count: Val) -> Val:
+    """Of a row's first `count` scores. The others are hidden."""
+    kind, lanes = IN_REGISTER[scores.dtype], code.target.lanes(scores.dtype)
+    numbers = code.lane_numbers(lanes).convert("trunc", I32)
+    for key in code.range(count // lanes * lanes, _PART, lanes):
+        is_seen = numbers < (count - key).convert("trunc", I32)
+        scores.at(key).store(select(is_seen, scores.at(key).load(lanes), -math.inf))
+    width = code.target.panel_width(scores.dtype)
     highest = Variable(code.constant(-math.inf, kind, width))
-    for key in code.range(0, count, width):
-        seen = select(lanes < (count - key).convert("trunc", I32), scores.at(key).load(width), -math.inf)
-        scores.at(key).store(seen)
-        highest.set(larger(seen, highest.get()))
-    peak, mass = highest.get().fold(larger), Variable(code.constant(0, kind, width))
-    for key in code.range(0, count, width):
+    for key in code.range(0, _PART, width):
+        highest.set(larger(scores.at(key).load(width), highest.get()))
+    return highest.get().fold(larger)
+
+
+def _weigh(code: Code, scores: Pointer, peak: Val) -> Val:
+    """Turn a row's scores into weights, and give their sum."""
+    width = code.target.panel_width(scores.dtype)
+    mass = Variable(code.constant(0, peak.kind, width))
+    for key in code.range(0, _PART, width):
         weights = exp_of_negative(scores.at(key).load(width) - shift_for(peak))
         scores.at(key).store(weights)
         mass.set(mass.get() + weights)
-    partial.peak.store(peak)
-    partial.mass.store(mass.get().fold(operator.add))
+    return mass.get().fold(operator.add)
 
 
 def _add_values(

@@ -17,7 +17,7 @@ from einloom._engine.scheduler import Chunk, Scheduler
 
 _DRAFTS_IN_A_STEP, _LONGEST_DRAFT, _LONGEST_FROM_A_MODEL = 32, 17, 5
 # A drafted token must be likely enough to repay its row, which costs more the more rows a step has already.
-_LEAST_CHANCE, _FOR_EACH_ROW, _FOR_A_MODEL, _ALWAYS_ENOUGH = 0.25, 0.04, 0.15, 0.85
+_LEAST_CHANCE, _FOR_EACH_ROW, _FOR_A_MODEL, _ALWAYS_ENOUGH = 0.15, 0.05, 0.25, 0.85
 _EXPECTED_OF_A_MODEL = 0.7
 _FIRST_REST, _LONGEST_REST = 4, 64  # in steps
 

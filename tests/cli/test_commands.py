@@ -30,6 +30,17 @@ def test_generate_raw_with_sampling():
     assert done.stdout_bytes.decode() == expected + "\n"
 
 
+def test_the_engine_s_flags(tmp_path):
+    (tmp_path / "plain.jinja").write_text("{{ messages[0].content }}")
+    wanted = tiny_model().generate("hello", max_tokens=27).text + "\n"
+    for flags in (["--context", 32, "--draft", "OFF"], ["--cache-size", "32 KiB", "--draft", tiny_folder()]):
+        done = run("generate", tiny_folder(), "hello", "--chat-template", tmp_path / "plain.jinja", *flags)
+        assert done.stdout_bytes.decode() == wanted and "context is full" in done.stderr
+    for flag, value, cause in (("--cache-size", "lots", "such as 500MB"), ("--chat-template", "absent", "cannot read")):
+        done = run("chat", tiny_folder(), flag, value)
+        assert done.exit_code == 2 and cause in done.stderr
+
+
 def test_generate_says_when_the_context_cut_the_answer():
     assert "context is full" in run("generate", tiny_folder(), "x" * (CONTEXT - 1), "--raw").stderr
 

@@ -12,6 +12,7 @@ import pytest
 
 from einloom._backends.cpu.device import CPU
 from tests.support import commands
+from tests.support.adapters import write_lora
 from tests.support.checkpoints import random_weights, write_checkpoint
 from tests.support.models import tiny_folder
 from tests.support.ranks import command, job, launch, script, succeed
@@ -88,6 +89,28 @@ def test_ranks_sample_alike_without_a_seed():
     program = script(f"""
         tokens = el.models.load({str(tiny_folder())!r}, shards=2).generate("a", 20, 5.0, ignore_eos=True).tokens
         assert el.parallel.all_gather(np.array(tokens)).numpy().tolist() == tokens * 2
+    """)
+    succeed(program, program)
+
+
+def test_the_engine_keeps_ranks_in_step_when_only_one_drops_a_stream(tmp_path):
+    program = script(f"""
+        from numpy.testing import assert_array_equal
+
+        folder, long = {str(tiny_folder())!r}, dict(max_tokens=40, ignore_eos=True)
+        model, whole = el.models.load(folder, shards=2, speculate=folder, cache_size=100_000), el.models.load(folder)
+        streams = [model.stream(prompt * 30, **long) for prompt in "abc"]
+        texts = [next(stream) + next(stream) for stream in streams]
+        if rank:
+            streams.pop()
+        prompts = ["c" * 31, "d" * 50, "e"]
+        for options in (long, dict(regex="[a-f]{{9}}", temperature=1.0, seed=0, presence_penalty=1.0)):
+            assert model.generate(prompts, **options) == whole.generate(prompts, **options)
+        assert texts[0] + "".join(streams[0]) == whole.generate("a" * 30, **long).text
+
+        adapted = model.with_adapter({str(write_lora(tmp_path))!r})
+        out = adapted.generate("c" * 40, logprobs=0, **long)
+        assert_array_equal(adapted.score(out.prompt_tokens + out.tokens)[-40:], out.logprobs)
     """)
     succeed(program, program)
 

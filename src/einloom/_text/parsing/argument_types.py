@@ -58,7 +58,7 @@ def _alternatives(schema: object, root: object) -> list[Mapping[str, Any]]:
 
 
 def _referred(reference: object, root: object) -> object:
-    if not (isinstance(reference, str) and reference.startswith("#")):
+    if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):  # an anchor leaves the type unsaid
         return None
     for step in reference.split("/")[1:]:
         root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None

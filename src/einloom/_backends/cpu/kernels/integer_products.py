@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from einloom._backends.cpu.kernels.blocking import STREAMED_ROWS, block_size
 from einloom._backends.cpu.kernels.blocks import QuantisedMatrix
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
-from einloom._backends.cpu.kernels.code import Condition, Index, dot, larger, product, select, smaller
+from einloom._backends.cpu.kernels.code import Index, dot, larger, product, select, smaller
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
-from einloom._backends.cpu.kernels.integer_tiles import IntegerTile, multiply_tile, stream_rows, unpack, unpacked_words
+from einloom._backends.cpu.kernels.integer_tiles import Fetching, IntegerTile, multiply_tile, stream_rows, unpack, unpacked_words
 from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
 from einloom._backends.cpu.kernels.runs import rows_of_tile
 from einloom._backends.cpu.kernels.terms import cycles_per_element
@@ -32,6 +33,7 @@ from einloom._storage.dtypes import FLOAT32
 _MOST_ROWS = 288
 _MOST_COLUMNS = 256
 _ROWS_AHEAD = 2  # of the epilogue's own operands
+_UNPACKING_IN_ROWS = 2  # what it costs
 _UNPACKED_WEIGHTS = 16 << 10  # with their terms they take two thirds of a small L1 cache
 
 
@@ -171,28 +173,27 @@ class _Writer:
             panel, piece = visited(turn)
             first_block = piece * self._piece_blocks
             runs = smaller(self._blocks - first_block, self._piece_blocks) * runs_in_block
-            code.outline(unpack, self._format, self._piece(window, panel, piece), runs, self._unpacked)
-            self._strips(
-                rows.at(0, first_block * runs_in_block * record_words(self._format)),
-                height,
-                runs,
-                self._results.at(0, panel * self._patching.width),
-                accumulate=piece > 0,
-                following=self._piece(window, *visited(turn + 1)),
-            )
+            following = self._piece(window, *visited(turn + 1))
+            share = partial(self._share_of_fetching, following, height + _UNPACKING_IN_ROWS)
+            source = self._piece(window, panel, piece)
+            code.outline(unpack, self._format, source, runs, self._unpacked, share(0, _UNPACKING_IN_ROWS))
+            left = rows.at(0, first_block * runs_in_block * record_words(self._format))
+            results = self._results.at(0, panel * self._patching.width)
+            for top, count in code.blocks(0, height, self._strip_rows(height)):
+                fetching = share(_UNPACKING_IN_ROWS + top, count)
+                for tile_rows in self._tile_rows(left.at(top), count, self._patching.heights):
+                    tile = IntegerTile(tile_rows, self._unpacked, runs, results.at(top), piece > 0, fetching)
+                    code.outline(multiply_tile, tile)
 
-    def _strips(
-        self, rows: Matrix, height: Index, runs: Index, results: Matrix, accumulate: Condition, following: Pointer
-    ) -> None:
-        """All the rows times the unpacked piece. Each strip fetches its share of the `following` one."""
-        code, heights = self._code, self._patching.heights
-        strips, piece_runs = ceil_div(height, heights[0]), self._piece_blocks * (self._format.block // RUN)
-        piece_bytes = self._piece_blocks * self._weights.block_bytes
-        fetches = ceil_div(piece_bytes, strips * (piece_runs * CACHE_LINE))
-        pace = ceil_div(piece_bytes, strips * (piece_runs * fetches))
-        for strip in code.range(0, strips):
-            top = strip * heights[0]
-            ahead = following.at(strip * (piece_runs * fetches) * pace)
-            for tile_rows in self._tile_rows(rows.at(top), height - top, heights):
-                tile = IntegerTile(tile_rows, self._unpacked, runs, results.at(top), accumulate, ahead, pace, fetches)
-                code.outline(multiply_tile, tile)
+    def _strip_rows(self, height: Index) -> Index:
+        """Two middling tiles are quicker than a tall one and a short one, whose few sums wait for each other."""
+        tallest, second, *_ = self._patching.heights
+        rows: Index = select(height <= 2 * second, second, tallest)
+        return rows
+
+    def _share_of_fetching(self, piece: Pointer, work: Index, start: Index, amount: Index) -> Fetching:
+        """Each stage of a turn fetches as much of the next piece as it has of the work, so memory is never idle."""
+        size, runs = self._piece_blocks * self._weights.block_bytes, self._piece_blocks * (self._format.block // RUN)
+        each_run = ceil_div(amount * size, work * runs)
+        count = ceil_div(each_run, CACHE_LINE)
+        return Fetching(piece.at(start * size // work), ceil_div(each_run, count), count)

@@ -158,28 +158,39 @@ def stream_rows(code: Code, rows: Sequence[RoundedRun], panel: Pointer, blocks: 
             result.at(row, column * lanes).start.store(total.get())
 
 
-def unpack(code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpacked: Pointer) -> None:
+class Fetching(NamedTuple):
+    """Memory to bring into L2 meanwhile: from `start` on, `count` places in each run, `pace` bytes apart."""
+
+    start: Pointer
+    pace: Index
+    count: Index
+
+    def in_run(self, run: Index) -> None:
+        for number in self.start.address.code.range(0, self.count):
+            self.start.at((run * self.count + number) * self.pace).prefetch(level=2)
+
+
+def unpack(code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpacked: Pointer, fetching: Fetching) -> None:
     """Decode the first runs of a panel once, for many rows."""
     in_block, block_bytes = format_.block // RUN, code.target.block_panel_width * format_.bytes
     for number in code.range(0, runs // in_block):
         block = panel.at(number * block_bytes)
         for run in code.range(0, in_block):
+            fetching.in_run(number * in_block + run)
             stored = _stored_runs(code, format_, block, run)
             for target, source in zip(_unpacked_runs(code, format_, unpacked, number * in_block + run), stored):
                 target.fill(source)
 
 
 class IntegerTile(NamedTuple):
-    """`result[: len(rows)] (+)= rows @ unpacked`. Meanwhile it fetches from `ahead` on, in steps of `pace` bytes."""
+    """`result[: len(rows)] (+)= rows @ unpacked`."""
 
     rows: tuple[RoundedRun, ...]
     unpacked: Pointer
     runs: Index
     result: Matrix
     accumulate: Condition
-    ahead: Pointer
-    pace: Index
-    fetches: Index  # in each run
+    fetching: Fetching
 
 
 def multiply_tile(code: Code, tile: IntegerTile) -> None:
@@ -192,8 +203,7 @@ def multiply_tile(code: Code, tile: IntegerTile) -> None:
         for place, total in pairs:
             total.set(place.load(lanes))
     for run in code.range(0, tile.runs):
-        for fetch in code.range(0, tile.fetches):
-            tile.ahead.at((run * tile.fetches + fetch) * tile.pace).prefetch(level=2)
+        tile.fetching.in_run(run)
         _add_run([row.later(run) for row in tile.rows], _unpacked_runs(code, format_, tile.unpacked, run), sums)
     for place, total in pairs:
         place.store(total.get())

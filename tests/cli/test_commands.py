@@ -32,7 +32,7 @@ def test_generate_raw_with_sampling():
 
 def test_the_engine_s_flags(tmp_path):
     (tmp_path / "plain.jinja").write_text("{{ messages[0].content }}")
-    wanted = tiny_model().generate("hello", max_tokens=27).text + "\n"
+    wanted = tiny_model().generate("hello", 32 - len(tiny_model().encode_prompt("hello"))).text + "\n"
     for flags in (["--context", 32, "--draft", "OFF"], ["--cache-size", "32 KiB", "--draft", tiny_folder()]):
         done = run("generate", tiny_folder(), "hello", "--chat-template", tmp_path / "plain.jinja", *flags)
         assert done.stdout_bytes.decode() == wanted and "context is full" in done.stderr

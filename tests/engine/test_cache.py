@@ -62,8 +62,8 @@ def test_a_bad_setting_is_named(options, message):
         el.models.load(tiny_folder(), **options)
 
 
-def test_by_default_a_full_context_fits_but_old_prefixes_keep_to_a_gibibyte():
-    assert size_cache(None, page_bytes=2 << 20, context=131_072) == (8192, 512, 131_072)
+def test_by_default_a_full_context_fits_but_old_prefixes_keep_to_four_gibibytes():
+    assert size_cache(None, page_bytes=2 << 20, context=131_072) == (8192, 2048, 131_072)
     assert size_cache(None, page_bytes=1 << 20, context=2048) == (1024, 1024, 2048)
 
 

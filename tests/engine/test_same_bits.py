@@ -12,7 +12,7 @@ import einloom as el
 from einloom._backends.cpu.device import CPU
 from einloom._engine.options import Options
 from einloom._storage.block_table import FORMATS
-from tests.support.checkpoints import VOCAB, write_checkpoint
+from tests.support.checkpoints import VOCAB, random_ids, write_checkpoint
 from tests.support.engines import assert_same_answer, fresh, held_pages
 from tests.support.quantised import write_model_in_blocks
 
@@ -107,6 +107,14 @@ def test_other_cpus(source, monkeypatch, cpu, options):
     except el.DeviceError as error:
         pytest.skip(str(error))
     check_every_route(source("floats"), cpu, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "bfloat16"}, {"quantize": "q8_0"}], ids=str)
+def test_whole_sequences_ignore_their_length_and_their_batch(source, options):
+    model, rows = el.models.load(source("floats"), **options), [random_ids(300, seed) for seed in range(2)]
+    wanted = model.logits(rows).numpy()[1]
+    for length in (1, 3, 17, 130, 145):
+        assert_array_equal(model.logits([rows[1][:length]]).numpy()[0], wanted[:length])
 
 
 def test_shards(source):

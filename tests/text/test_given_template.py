@@ -5,10 +5,6 @@ import json
 import pytest
 
 import einloom as el
-from einloom._formats.peft import open_adapter
-from einloom._formats.sources import open_checkpoint
-from einloom._text.chat_template import read_chat_template, with_chat_template
-from einloom.models import _load
 from tests.support.chats import ASK, CHAT, REPLY, TOOLS, write_chat_model
 from tests.support.commands import succeed
 from tests.support.gguf_files import metadata_of, tiny_gguf

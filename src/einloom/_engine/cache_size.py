@@ -11,7 +11,7 @@ from einloom._integers import ceil_div
 from einloom._ops.paged import PAGE
 
 # Not a share of the machine's memory, since ranks must make the same choices.
-_USUAL_BYTES = 1 << 30
+_LEAST_KEPT_BYTES, _MOST_KEPT_BYTES = 1 << 30, 4 << 30
 
 
 class CacheSize(NamedTuple):
@@ -21,12 +21,12 @@ class CacheSize(NamedTuple):
 
 
 def size_cache(cache_bytes: int | None, page_bytes: int, context: int) -> CacheSize:
-    """By default a full context fits, but old prefixes alone never fill more than the usual bytes."""
+    """By default a full context fits, but old prefixes alone never fill all of a huge one."""
     in_context = ceil_div(context, PAGE)
     if cache_bytes is None:
-        usual = min(max(_USUAL_BYTES // page_bytes, 1), StepLimits.sequences * in_context)
+        usual = min(_LEAST_KEPT_BYTES // page_bytes, StepLimits.sequences * in_context)
         pages = min(max(usual, in_context), MOST_PAGES)
-        return CacheSize(pages, min(usual, pages), min(context, pages * PAGE))
+        return CacheSize(pages, min(_MOST_KEPT_BYTES // page_bytes, pages), min(context, pages * PAGE))
     if cache_bytes < page_bytes:
         raise ArgumentError(
             f"cache_size is in bytes, and {cache_bytes:,} hold nothing: this model needs {page_bytes:,} for each "

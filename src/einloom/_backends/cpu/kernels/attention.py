@@ -14,7 +14,7 @@ from einloom._backends.cpu.kernels.attention_blocks import (
 )
 from einloom._backends.cpu.kernels.attention_decoding import FewRows, few_rows, rows_together
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import Index, Val, Variable, larger, product
+from einloom._backends.cpu.kernels.code import Condition, Index, Val, Variable, larger, product
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma, rough_exp2
 from einloom._backends.cpu.kernels.packing import pack_rows
 from einloom._backends.cpu.kernels.pairs import rounded_into_words
@@ -29,7 +29,7 @@ _WIDEST_IN_PAIRS = 256
 
 def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
     entries, rows = math.prod(map(size, kernel.shared)), math.prod(map(size, kernel.rows))
-    if rows <= few_rows(target, kernel.dtype):
+    if _takes_few_rows(kernel, target, rows):
         units_per_entry = ceil_div(rows, rows_together(kernel, target)) * kernel.parts
     else:
         units_per_entry = ceil_div(rows, block_rows(target, kernel.dtype))
@@ -45,7 +45,7 @@ def generate(code: KernelCode, kernel: AttentionKernel) -> None:
     shared, rows = code.sizes(kernel.shared), product(code.sizes(kernel.rows))
     tiled = _InPairs(code, kernel) if _suits_pairs(kernel, code.target) else _Tiled(code, kernel)
     direct = FewRows(code, kernel)
-    for few in code.branches(rows <= few_rows(code.target, kernel.dtype)):
+    for few in code.branches(_takes_few_rows(kernel, code.target, rows)):
         if few:
             grid = [*shared, ceil_div(rows, direct.height), kernel.parts]
             for *entry, block, part in code.own_units(grid):
@@ -55,6 +55,13 @@ def generate(code: KernelCode, kernel: AttentionKernel) -> None:
             for *entry, block in code.own_units([*shared, blocks]):
                 # The last rows see the most keys; doing them first leaves short tasks for the end.
                 tiled.attend(entry, (blocks - 1 - block) * tiled.height)
+
+
+def _takes_few_rows(kernel: AttentionKernel, target: Target, rows: Index) -> Condition:
+    """Texts of any length that attend to themselves take one path, so that a token's bits ignore what follows it."""
+    if kernel.rows[0] == kernel.keys and not isinstance(kernel.keys, int):
+        return False
+    return rows <= few_rows(target, kernel.dtype)
 
 
 def _suits_pairs(kernel: AttentionKernel, target: Target) -> bool:

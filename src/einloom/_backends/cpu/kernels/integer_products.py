@@ -18,7 +18,14 @@ from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, s
 from einloom._backends.cpu.kernels.code import Index, dot, larger, product, select, smaller
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
-from einloom._backends.cpu.kernels.integer_tiles import Fetching, IntegerTile, multiply_tile, stream_rows, unpack, unpacked_words
+from einloom._backends.cpu.kernels.integer_tiles import (
+    Fetching,
+    IntegerTile,
+    multiply_tile,
+    stream_rows,
+    unpack,
+    unpacked_words,
+)
 from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
 from einloom._backends.cpu.kernels.runs import rows_of_tile
 from einloom._backends.cpu.kernels.terms import cycles_per_element

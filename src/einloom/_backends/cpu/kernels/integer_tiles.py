@@ -170,7 +170,9 @@ class Fetching(NamedTuple):
             self.start.at((run * self.count + number) * self.pace).prefetch(level=2)
 
 
-def unpack(code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpacked: Pointer, fetching: Fetching) -> None:
+def unpack(
+    code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpacked: Pointer, fetching: Fetching
+) -> None:
     """Decode the first runs of a panel once, for many rows."""
     in_block, block_bytes = format_.block // RUN, code.target.block_panel_width * format_.bytes
     for number in code.range(0, runs // in_block):

@@ -74,9 +74,13 @@ def _per_token(model, prompt: object, count: int, **options: object) -> float:
 
 def drafts() -> Iterator[Comparison]:
     path = files.mixed(HEADLINE_MODEL, "Q4_K_M")
-    drafting, plain = el.models.load(path), el.models.load(path, speculate=False)
+    by_default, plain = el.models.load(path), el.models.load(path, speculate=False)
 
-    def compared(work: str, questions: tuple[str, ...], count: int, goal: float, rounds: int) -> Comparison:
+    with_a_model = el.models.load(path, speculate=files.mixed(MODEL, "Q4_K_M"))
+
+    def compared(
+        work: str, drafting, questions: tuple[str, ...], count: int, goal: float | None, rounds: int
+    ) -> Comparison:
         def side(model) -> Callable[[], float]:
             turns = iter(questions * (rounds + 1))
             return lambda: _per_token(model, _chat(next(turns)), count)
@@ -86,8 +90,9 @@ def drafts() -> Iterator[Comparison]:
         timings = interleave(side(drafting), side(plain), rounds)
         return Comparison(work, "without drafts", *timings, rate(1, "tok/s"), goal)
 
-    yield compared("repeating code with a name changed", (_EDIT,), 256, 2.5, rounds=3)
-    yield compared("prose", _PROSE, 128, 0.97, rounds=12)
+    yield compared("repeating code with a name changed", by_default, (_EDIT,), 256, 2.5, rounds=3)
+    yield compared("prose", by_default, _PROSE, 128, 0.97, rounds=12)
+    yield compared("prose, with 135M as a draft model", with_a_model, _PROSE, 128, None, rounds=3)
 
 
 def cache_and_schema() -> Iterator[Comparison]:
@@ -95,7 +100,7 @@ def cache_and_schema() -> Iterator[Comparison]:
     timings = interleave(
         lambda: _generating(model, prefix + new_prompt(20), 1),
         lambda: _generating(model, new_prompt(_PREFIX + 20), 1),
-        rounds=2,
+        rounds=3,
     )
     yield Comparison(f"first token after {_PREFIX:,} cached and 20 new", "uncached", *timings, milliseconds, 10)
     free = partial(_per_token, model, _chat("Invent some people, as JSON."), 2 * _TOKENS)

@@ -57,6 +57,12 @@ def test_a_draft_model_that_agrees_is_always_accepted_also_after_a_cached_prefix
         assert sum(step.rows for step in steps) == len(out.tokens) and len(steps) < 30
 
 
+def test_a_large_batch_runs_no_draft_model_s_guesses(monkeypatch):
+    model, steps = el.models.load(tiny_folder(), speculate=tiny_folder()), record_steps(monkeypatch)
+    model.generate([[token] for token in range(3, 43)], 12, 1.0, ignore_eos=True)
+    assert [step.rows for step in steps] == [40] * 12
+
+
 def test_a_draft_model_that_disagrees_rests(tmp_path, steps_of):
     out, steps = steps_of(tiny_folder(), write_checkpoint(tmp_path, random_weights(seed=1)), [5], max_tokens=300)
     assert len(out.tokens) < sum(step.rows for step in steps) < 1.1 * len(out.tokens)

@@ -31,7 +31,7 @@ class _ModelRecord:
 
     def worth_drafting(self, least_chance: float) -> int:
         count = sum(self._rate.value**length >= least_chance for length in range(1, _LONGEST_FROM_A_MODEL + 1))
-        if count:
+        if count or least_chance > _EXPECTED_OF_A_MODEL:  # then it is the batch that is too large
             return count
         self._rested += 1
         if self._rested < self._rest:
@@ -91,6 +91,8 @@ class Speculator:
             return forced[:most]
         if (lookup := self._lookups.get(request)) is None:
             lookup = self._lookups[request] = PastLookup(request.tokens)
+        if self._model:  # whose guess is better than a doubtful one of these
+            least_chance = max(least_chance, _EXPECTED_OF_A_MODEL)
         return request.allowed_of(lookup.draft(most, least_chance))
 
     def _ask_model(self, counts: dict[Generation, int], pages: int) -> dict[Generation, list[int]]:

@@ -159,15 +159,15 @@ def stream_rows(code: Code, rows: Sequence[RoundedRun], panel: Pointer, blocks: 
 
 
 class Fetching(NamedTuple):
-    """Memory to bring into L2 meanwhile: from `start` on, `count` places in each run, `pace` bytes apart."""
+    """Memory to bring into L2 meanwhile: from `start` on, `times` places in each run, `pace` bytes apart."""
 
     start: Pointer
     pace: Index
-    count: Index
+    times: Index
 
     def in_run(self, run: Index) -> None:
-        for number in self.start.address.code.range(0, self.count):
-            self.start.at((run * self.count + number) * self.pace).prefetch(level=2)
+        for number in self.start.address.code.range(0, self.times):
+            self.start.at((run * self.times + number) * self.pace).prefetch(level=2)
 
 
 def unpack(

@@ -111,6 +111,12 @@ def test_the_engine_keeps_ranks_in_step_when_only_one_drops_a_stream(tmp_path):
         adapted = model.with_adapter({str(write_lora(tmp_path))!r})
         out = adapted.generate("c" * 40, logprobs=0, **long)
         assert_array_equal(adapted.score(out.prompt_tokens + out.tokens)[-40:], out.logprobs)
+        try:
+            (adapted if rank else model).generate("c", 3)
+        except el.ShardingError as error:
+            assert "adapters" in str(error)
+        else:
+            sys.exit("ranks ran different adapters")
     """)
     succeed(program, program)
 

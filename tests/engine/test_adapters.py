@@ -78,10 +78,10 @@ def test_an_adapter_that_is_not_finite_fails_alone(tmp_path):
     good = base.with_adapter(write_lora(tmp_path / "good"))
     bad = base.with_adapter(write_lora(tmp_path / "bad", lora_alpha=1e38))
     wanted = good.generate(PROMPT, **ASK)
-    requests = [model._generator.begin(PROMPT, Options(**ASK)) for model in (bad, good)]
+    base._generator.engine.submit(failing := bad._generator.begin(PROMPT, Options(**ASK)))
+    assert_same_answer(good.generate(PROMPT, **ASK), wanted)
     with pytest.raises(el.Error, match="not finite"):
-        base._generator._finish(requests)
-    assert_same_answer(requests[1].completion(), wanted)
+        failing.raise_failure()
 
 
 def test_one_that_replaces_weights_has_its_own_cache_and_one_with_a_template_uses_it(tmp_path):
@@ -101,3 +101,15 @@ def test_a_dropped_adapter_leaves_the_stack_and_a_like_one_compiles_nothing(tmp_
     before, kept = el.stats().traces, [base.with_adapter(folder) for _ in range(2)]
     together(kept, PROMPT)
     assert el.stats().traces == before and base._generator.engine._adapters._stack.extents == {"adapter": 2}
+
+
+def test_adapters_share_the_tokenizer_and_only_the_latest_stay_stacked(tmp_path):
+    base, folder = fresh(tiny_model()), write_lora(tmp_path)
+    models, shelf = [base.with_adapter(folder) for _ in range(11)], base._generator.engine._adapters
+    assert all(model.tokenizer is base.tokenizer for model in models)
+    assert len({tuple(model.generate(PROMPT, 3).tokens) for model in models}) == 1
+    assert shelf._stack.extents == {"adapter": 8}
+    assert len({tuple(out.tokens) for out in together(models, PROMPT)}) == 1
+    del models
+    base.generate(PROMPT, 1)
+    assert shelf._stack is None

@@ -2,15 +2,18 @@
 
 import gc
 import os
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import einloom as el
 from einloom._engine.cache_size import size_cache
+from einloom._engine.sampling import Sampler
 from tests.support.checkpoints import CONTEXT, random_ids, write_checkpoint
-from tests.support.engines import assert_same_answer, fresh, held_pages, record_steps
+from tests.support.engines import assert_same_answer, fresh, held_pages, page_tensors, record_steps
 from tests.support.models import tiny_folder, tiny_model
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
@@ -55,6 +58,7 @@ def test_a_smaller_limit_refuses_a_prompt_and_ends_an_answer(options, limit):
         ({"context": 0}, "context must be an integer, 1 or more"),
         ({"context": CONTEXT + 1}, "made for 1,200 tokens"),
         ({"speculate": None}, "speculate must be True, False or"),
+        ({"speculate": "off"}, "speculate must be True, False or"),
     ],
 )
 def test_a_bad_setting_is_named(options, message):
@@ -98,6 +102,38 @@ def test_a_stream_that_nobody_reads_pauses_and_makes_way(monkeypatch):
     assert len(model.generate([5], **LONG).tokens) == 319
     assert 10 < sum(len(step.tokens) == 2 for step in steps) < 60
     assert first + "".join(stream) == tiny_model().generate(prompt, 150, ignore_eos=True).text
+
+
+def test_slow_readers_in_a_tight_cache_do_not_compute_their_prompts_for_every_token(monkeypatch):
+    model, steps = el.models.load(tiny_folder(), cache_size=400 * TOKEN_BYTES), record_steps(monkeypatch)
+    for _ in zip(*(model.stream(random_ids(300, seed), 90, ignore_eos=True) for seed in range(2))):
+        model.generate([5], 2)
+    assert sum(sum(step.tokens) for step in steps) < 12 * 390
+
+
+def test_a_long_list_leaves_room_for_another_caller(monkeypatch):
+    model, steps, started = fresh(tiny_model()), record_steps(monkeypatch), threading.Event()
+    monkeypatch.setattr(Sampler, "pick", lambda *given, pick=Sampler.pick: started.set() or pick(*given))
+    with ThreadPoolExecutor(1) as pool:
+        listed = pool.submit(model.generate, [[5]] * 100, 150, ignore_eos=True)
+        started.wait()
+        model.generate([6] * 7, 1)
+        assert len(listed.result()) == 100
+    assert next(len(step.tokens) for step in steps if step.tokens[-1] == 7 and step.rows < sum(step.tokens)) == 49
+
+
+def test_requests_with_nothing_to_run_do_not_pile_up():
+    model = fresh(tiny_model())
+    model.generate([[5]] * 3, 0)
+    assert not model._generator.engine._arrivals
+
+
+def test_the_cache_starts_small_where_addresses_are_limited(monkeypatch):
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1 << 40, 1 << 40))
+    model = fresh(tiny_model())
+    model.generate([5], 1)
+    assert page_tensors(model)[0].keys.sizes["page"] == 16
 
 
 def test_scoring_holds_few_logits_at_once(monkeypatch):

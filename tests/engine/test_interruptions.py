@@ -9,8 +9,10 @@ import pytest
 
 import einloom as el
 from einloom._engine import engine
+from einloom._engine.options import Options
+from einloom._engine.penalties import Penalties
 from einloom._engine.runner import StepRunner
-from tests.support.checkpoints import random_ids
+from tests.support.checkpoints import random_ids, random_weights, write_checkpoint
 from tests.support.engines import fresh, held_pages
 from tests.support.models import tiny_model
 
@@ -93,6 +95,27 @@ def test_a_waiting_thread_takes_over_when_the_first_is_done(stuck_in_a_step):
     model, go_on = stuck_in_a_step
     threading.Timer(0.1, go_on.set).start()
     assert model.generate([7], **ASK) == tiny_model().generate([7], **ASK)
+
+
+def test_any_fault_of_one_request_is_its_own(monkeypatch):
+    model = fresh(tiny_model())
+    stream = model.stream([5], **ASK)
+    text = next(stream)
+    monkeypatch.setattr(Penalties, "apply", lambda *_: 1 / 0)
+    faulty = model._generator.begin([6], Options(presence_penalty=1))
+    model._generator.engine.submit(faulty)
+    assert text + "".join(stream) == tiny_model().generate([5], **ASK).text
+    with pytest.raises(ZeroDivisionError):
+        faulty.raise_failure()
+
+
+@pytest.mark.parametrize("transform", [el.jit, el.grad])
+def test_generating_inside_a_trace_is_ordinary_generating(tmp_path, transform):
+    write_checkpoint(tmp_path, random_weights(dtype="float32"))
+    model, other = (el.models.load(tmp_path, precision="bfloat16") for _ in range(2))
+    inside = []
+    transform(lambda x: inside.append(model.generate([5], **ASK)) or x)(el.tensor(1.0))
+    assert inside == [other.generate([5], **ASK)] == [model.generate([5], **ASK)]
 
 
 def test_generating_from_within_a_step_is_refused(monkeypatch):

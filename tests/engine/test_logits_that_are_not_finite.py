@@ -46,7 +46,7 @@ def test_a_fault_that_comes_while_decoding_one_row_of_a_batch(tmp_path, sampling
     weights["model.embed_tokens.weight"][13] = np.nan
     model = el.models.load(write_checkpoint(tmp_path, weights))
     assert [answer.tokens for answer in model.generate([[20], [10]], 3, seed=0, **sampling)][1] == [11, 12, 13]
-    with pytest.raises(el.Error, match="not finite"):
+    with pytest.raises(el.Error, match=r"^prompt 1: .*not finite"):
         model.generate([[20], [10]], 4, seed=0, **sampling)
     with pytest.raises(el.Error, match="not finite"):
         list(model.stream([10], 4, seed=0, **sampling))

@@ -76,6 +76,18 @@ def test_a_bias_can_rule_tokens_out_but_not_all_and_none_beyond_the_vocabulary()
         tiny_model().stream([5], logit_bias={VOCAB: 1})
 
 
+@pytest.mark.filterwarnings("error")
+def test_numpy_s_numbers_count_as_python_s():
+    given = {"logprobs": np.uint32(3), "max_tokens": np.uint8(4), "logit_bias": {np.int16(5): np.float16(9)}}
+    out, wanted = tiny_model().generate([5], **given), tiny_model().generate([5], 4, logprobs=3, logit_bias={5: 9})
+    assert out == wanted and out.top_logprobs == wanted.top_logprobs
+
+
+def test_a_stop_string_that_cuts_a_complete_match_gives_length():
+    out = tiny_model().generate("hi", 9, regex="a\ufffd", stop="\ufffd")
+    assert (out.text, out.finish_reason) == ("a", "length")
+
+
 def test_seeds_keep_their_released_draws():
     assert tiny_model().generate([5, 6], 12, 1.5, 40, 0.95, 7, ignore_eos=True).tokens == RELEASED_DRAWS
 

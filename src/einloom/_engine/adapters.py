@@ -18,6 +18,7 @@ from einloom._ops.grouped import GroupedContract
 
 RANK = "rank"
 _RANK_STEP = 8  # a narrower product would not fill a vector
+_MOST_KEPT = 8  # unless one step wants more
 
 _numbers = itertools.count()
 
@@ -25,8 +26,8 @@ _numbers = itertools.count()
 class StackableAdapter:
     """`factors` gives tensors with a "rank" axis, by their names among the params. Any that it lacks are zeros."""
 
-    def __init__(self, factors: Callable[[], Params]) -> None:
-        self.factors = factors
+    def __init__(self, factors: Callable[[], Params], fingerprint: str = "") -> None:
+        self.factors, self.fingerprint = factors, fingerprint  # by which ranks know that they mean the same one
         self.scope = f"adapter {next(_numbers)}".encode()
 
 
@@ -46,20 +47,25 @@ class AdapterStack:
 
 
 class AdapterShelf:
-    """The adapters that an engine has met. One that nobody refers to any more leaves when they are next stacked."""
+    """Keeps a stack of the adapters that were last wanted, for as long as someone refers to one of them."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._known: WeakValueDictionary[bytes, StackableAdapter] = WeakValueDictionary()
+        self._known: WeakValueDictionary[bytes, StackableAdapter] = WeakValueDictionary()  # the latest last
         self._stack: AdapterStack | None = None
 
     def stack_with(self, adapters: Iterable[StackableAdapter | None]) -> AdapterStack | None:
         """None if no adapter is wanted, so that such a step pays nothing for them."""
-        if not (wanted := [adapter for adapter in adapters if adapter is not None]):
+        if not (wanted := dict.fromkeys(adapter for adapter in adapters if adapter is not None)):
+            if self._stack and not self._known:
+                self._stack = None
             return None
+        for adapter in wanted:
+            self._known.pop(adapter.scope, None)
+            self._known[adapter.scope] = adapter
         if self._stack is None or not all(adapter in self._stack for adapter in wanted):
-            self._known.update((adapter.scope, adapter) for adapter in wanted)
-            self._stack = AdapterStack(list(self._known.values()), self._device)
+            recent = list(self._known.values())[-max(len(wanted), _MOST_KEPT) :]
+            self._stack = AdapterStack(recent, self._device)
         return self._stack
 
 

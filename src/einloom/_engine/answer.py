@@ -86,6 +86,10 @@ class Answer:
                 self.finish_reason = "length"
         return self._show(token, decoded)
 
+    @property
+    def met_stop_string(self) -> bool:
+        return self._stops.stopped
+
     def finish(self) -> str:
         """End with "stop", as EOS would, and return the text that was held back.
 

@@ -24,6 +24,7 @@ from einloom._engine.speculation import Speculator
 from einloom._engine.stepper import Params, Stepper
 from einloom._engine.turns import Turns
 from einloom._errors import Error
+from einloom._ir.builder import eagerly
 
 
 class Weighted(NamedTuple):
@@ -55,13 +56,15 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         request.is_set_aside = self._processes.is_distributed
-        self._arrivals.append(request)
+        if not request.has_ended:
+            self._arrivals.append(request)
 
     def cancel(self, request: Request) -> None:
         """Its pages are free for the next step."""
         if not request.has_ended:
             self._departures.append(request)
 
+    @eagerly()  # the caller may be inside `jit` or `grad`, whose trace is no place for other requests
     def run_until(self, is_done: Callable[[], bool], awaited: Sequence[Request]) -> None:
         """`is_done` must hold at the latest when the `awaited` requests have ended or paused."""
         if not self._processes.is_distributed:
@@ -70,8 +73,9 @@ class Engine:
 
         # When threads run and when streams are dropped differs between ranks, so only the caller's requests may count.
         def run_alone() -> None:
-            digest = hashlib.sha256(repr([request.description() for request in awaited]).encode()).hexdigest()[:12]
-            self._processes.agree(f"generates for the prompts and options {digest}")
+            terms = [(request.description(), request.adapter and request.adapter.fingerprint) for request in awaited]
+            digest = hashlib.sha256(repr(terms).encode()).hexdigest()[:12]
+            self._processes.agree(f"generates for the prompts, options and adapters {digest}")
             self._guarded_step(lambda: self._set_aside_all_but(awaited))
             while not is_done():
                 self._guarded_step()
@@ -164,7 +168,7 @@ def _hand_out(chunk: Chunk[Request], prediction: Prediction, first_row: int) -> 
         position += 1
         try:
             request.has_ended = not request.take_row(prediction, row)
-        except Error as error:  # such as logits that are not finite, which concern no other request
+        except Exception as error:  # such as logits that are not finite, which concern no other request
             request.fail(error)
     request.is_taking_rows = False
     return position

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +18,10 @@ from einloom._engine.grammar import Grammars
 from einloom._engine.options import Options
 from einloom._engine.requests import Generation, Request, Scoring
 from einloom._errors import Error
+from einloom._ir.builder import eagerly
 from einloom._text.prompts import PromptEncoder, check_token_range
+
+_PROMPTS_AT_ONCE = 48  # fewer than a step takes
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Generator:
     grammars: Grammars
     processes: ProcessGroup
 
+    @eagerly()
     def begin(self, prompt: object, options: Options, model_wrote_answers: bool = False) -> Generation:
         """Check and encode a prompt; nothing runs yet."""
         prompts = self.prompts
@@ -66,12 +72,8 @@ class Generator:
     def complete(self, prompts: Sequence[object], options: Options) -> list[Completion]:
         requests = []
         for number, prompt in enumerate(prompts):
-            try:
+            with _numbering(number, len(prompts)):
                 requests.append(self.begin(prompt, options))
-            except Error as error:
-                if len(prompts) > 1:
-                    error.args = (f"prompt {number}: {error}",)
-                raise
         self._finish(requests)
         return [request.completion() for request in requests]
 
@@ -81,12 +83,32 @@ class Generator:
         return request.logprobs
 
     def _finish(self, requests: Sequence[Request]) -> None:
+        """Run them to their ends, or until one fails. Only so many are submitted at once, so other callers get in."""
+        unsubmitted, running = enumerate(requests), dict[Request, int]()
         try:
-            for request in requests:
-                self.engine.submit(request)
-            self.engine.run_until(lambda: all(request.has_ended for request in reversed(requests)), requests)
-            for request in requests:
-                request.raise_failure()
+            while True:
+                for number, request in islice(unsubmitted, _PROMPTS_AT_ONCE - len(running)):
+                    running[request] = number
+                    self.engine.submit(request)
+                if not running:
+                    return
+                self._wait_for_one(list(running))
+                for request in [request for request in running if request.has_ended]:
+                    with _numbering(running.pop(request), len(requests)):
+                        request.raise_failure()
         finally:
-            for request in requests:
+            for request in running:
                 self.engine.cancel(request)
+
+    def _wait_for_one(self, requests: Sequence[Request]) -> None:
+        self.engine.run_until(lambda: any(request.has_ended for request in requests), requests)
+
+
+@contextmanager
+def _numbering(number: int, prompts: int) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if prompts > 1:
+            error.args = (f"prompt {number}: {error}",)
+        raise

@@ -9,6 +9,8 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
+import numpy as np
+
 from einloom._errors import ArgumentError
 
 _LARGEST = 1e9  # of a penalty or a bias, which keeps the logits within float32
@@ -41,6 +43,8 @@ class Options:
     tool_choice: str | Mapping[str, Any] = "auto"
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, _as_python(value))
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         object.__setattr__(self, "logit_bias", _logit_bias(self.logit_bias))
         if not (_is_a(self.max_tokens, Integral) and self.max_tokens >= 0):
@@ -69,6 +73,11 @@ class Options:
         raise ArgumentError(f"{name} must be {expected}, not {getattr(self, name)!r}")
 
 
+def _as_python(value: Any) -> Any:
+    """Arithmetic on NumPy's narrow and unsigned numbers would wrap or overflow."""
+    return value.item() if isinstance(value, np.number) else value
+
+
 def _stop_strings(stop: object) -> tuple[str, ...]:
     """One string stands for itself, not for its characters."""
     if stop is None:
@@ -86,6 +95,7 @@ def _logit_bias(bias: object) -> dict[int, float] | None:
     expected = "logit_bias must be a dict from token ids to numbers up to 1e9, or to -inf"
     if not isinstance(bias, Mapping):
         raise ArgumentError(f"{expected}, not {bias!r:.80}")
+    bias = {_as_python(token): _as_python(amount) for token, amount in bias.items()}
     for token, amount in bias.items():
         is_id = _is_a(token, Integral) or (isinstance(token, str) and re.fullmatch("[0-9]{1,18}", token))
         if not (is_id and _is_a(amount, Real) and amount <= _LARGEST):

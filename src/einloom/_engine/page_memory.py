@@ -11,19 +11,21 @@ from einloom._ir.extents import upper_bound
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops.shapes import with_extent
+from einloom._storage.allocation import has_unlimited_addresses
 from einloom._storage.storage import Untouched
 from einloom._tensor.borrowing import borrowed
 from einloom._transforms.pieces import addresses_of, piecewise
 
 _FIRST_BYTES_ON_THE_HOST = 2 << 30  # where they cost nothing until they are written
-_FIRST_PAGES_ON_A_DEVICE = 16
+_FIRST_PAGES = 16
 
 
 class PageMemory:
     def __init__(self, stepper: Stepper, most: int) -> None:
         self._states, self._most = stepper.network.layer_states, most
         self._on_host = stepper.device is CPU
-        self._first = _FIRST_BYTES_ON_THE_HOST // stepper.page_bytes if self._on_host else _FIRST_PAGES_ON_A_DEVICE
+        is_free = self._on_host and has_unlimited_addresses()
+        self._first = _FIRST_BYTES_ON_THE_HOST // stepper.page_bytes if is_free else _FIRST_PAGES
         self.capacity = 0
         self.layers: list[LayerPages] = []
 

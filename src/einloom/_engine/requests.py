@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import suppress
@@ -31,14 +30,17 @@ class Request(Scheduled, ABC):
         self.has_ended = False
         self.is_set_aside = False
         self.is_taking_rows = False  # so that a step which is cut short there is known to have spoilt it
-        self._failure: Error | None = None
+        self._failure: Exception | None = None
 
-    def fail(self, error: Error) -> None:
-        self._failure, self.has_ended = error.with_traceback(None), True
+    def fail(self, error: Exception) -> None:
+        self._failure, self.has_ended = error, True
 
     def raise_failure(self) -> None:
         if self._failure is not None:
-            raise copy.copy(self._failure)  # its traceback leads to this request, which must not lead back to it
+            try:
+                raise self._failure
+            finally:
+                self._failure = None  # its traceback leads to this request, which must not lead back to it
 
     @property
     def is_paused(self) -> bool:
@@ -50,7 +52,7 @@ class Request(Scheduled, ABC):
 
     @abstractmethod
     def description(self) -> object:
-        """All that decides its steps, which ranks must agree on."""
+        """All but the adapter that decides its steps, which ranks must agree on."""
 
 
 class Scoring(Request):
@@ -88,7 +90,8 @@ class Generation(Request):
 
     @property
     def is_paused(self) -> bool:
-        return self.is_set_aside or len(self.pieces) >= _PIECES_AHEAD
+        """Once it has lost its pages it waits for its reader, or it would compute them again for every token."""
+        return self.is_set_aside or len(self.pieces) >= (_PIECES_AHEAD if self.pages else 1)
 
     @property
     def tokens_left(self) -> int:
@@ -109,7 +112,7 @@ class Generation(Request):
             self.constraint.accept(token)
             if answer.finish_reason != "stop":
                 piece += self._finish_if_complete()
-            elif not self.constraint.conforms(answer.text):
+            if answer.met_stop_string and not self.constraint.conforms(answer.text):
                 answer.finish_reason = "length"  # a stop string has cut it short
         if piece and self.is_stream:
             self.pieces.append(piece)

@@ -7,6 +7,7 @@ import ctypes
 import math
 import mmap
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -33,6 +34,15 @@ def _capacity() -> int:
     with contextlib.suppress(OSError, ValueError, IndexError):
         total += 1024 * int(Path("/proc/meminfo").read_text().split("SwapTotal:")[1].split()[0])
     return total
+
+
+def has_unlimited_addresses() -> bool:
+    """Whether memory that is reserved and never touched is free, as it is not on Windows or under `ulimit -v`."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
 
 
 def too_large(what: object, size: int) -> AllocationError:

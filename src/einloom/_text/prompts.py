@@ -62,7 +62,7 @@ class PromptEncoder:
     ) -> Prompt:
         prompt = as_lists(prompt)
         is_chat = isinstance(prompt, list | tuple) and bool(prompt) and is_message(prompt[0])
-        if not is_chat and (tools or template_args):
+        if not is_chat and any(isinstance(given, np.ndarray) or given for given in (tools, template_args)):
             raise DataError("tools and template_args go to the chat template, so the prompt must be a list of messages")
         form = None
         if not is_chat:

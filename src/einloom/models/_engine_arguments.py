@@ -18,7 +18,7 @@ class EngineArguments:
     chat_template: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.speculate, bool | str | os.PathLike):
+        if not isinstance(self.speculate, bool | str | os.PathLike) or self.speculate == "off":
             raise ArgumentError(f"speculate must be True, False or a draft model's source, not {self.speculate!r:.80}")
         for name in ("cache_size", "context"):
             if (value := getattr(self, name)) is not None:

@@ -28,6 +28,7 @@ from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.peft import open_adapter
 from einloom._formats.safetensors import fingerprint
+from einloom._ir.builder import eagerly
 from einloom._text.chat_template import read_chat_template, with_chat_template
 from einloom._text.prompts import PromptEncoder, as_lists, is_prompt_list
 from einloom._text.stop_tokens import read_stop_tokens
@@ -97,11 +98,13 @@ class LanguageModel(Model[Decoder]):
     def _generator(self) -> Generator:
         """Made on first use. Threads that both get here first still end up with the same one."""
         generator: Generator | None = vars(self).get(_GENERATOR)
-        if generator is None:
-            draft = self._draft._weighted() if self._draft else None
-            settings = EngineSettings(self._cache, self._arguments.speculate is not False, draft)
-            generator = self._join(Engine(self._weighted(), settings, self._processes))
-        return generator
+        return self._join(self._new_engine()) if generator is None else generator
+
+    @eagerly()  # or a caller's trace would get into the weights that are rounded once
+    def _new_engine(self) -> Engine:
+        draft = self._draft._weighted() if self._draft else None
+        settings = EngineSettings(self._cache, self._arguments.speculate is not False, draft)
+        return Engine(self._weighted(), settings, self._processes)
 
     def _join(self, engine: Engine) -> Generator:
         own = Generator(engine, self._stackable_adapter(), self._prompts, self._grammars, self._processes)
@@ -114,8 +117,12 @@ class LanguageModel(Model[Decoder]):
         return Weighted(self._stepper, {name: x for name, x in self._running_params.items() if name not in factors})
 
     def _stackable_adapter(self) -> StackableAdapter | None:
-        decoder = self._architecture
-        return StackableAdapter(partial(decoder.stackable_factors, self._params)) if decoder.updates else None
+        if not self._architecture.updates:
+            return None
+        factors, stored = partial(self._architecture.stackable_factors, self._params), self._checkpoint.adapter
+        if stored is None or not self._processes.is_distributed:
+            return StackableAdapter(factors)
+        return StackableAdapter(factors, fingerprint(stored.settings.values, stored.tensors))
 
     def with_adapter(self, adapter: str | os.PathLike[str]) -> Self:
         """This model with a LoRA adapter in PEFT's format, as `load(adapter=)` would give it.
@@ -128,10 +135,13 @@ class LanguageModel(Model[Decoder]):
         stored.settings.allow_only("task_type", *self._ADAPTER_TASKS)
         if self._processes.is_distributed:
             self._processes.agree(f"adds the adapter {fingerprint(stored.settings.values, stored.tensors)[:12]}")
-        model = self._with_params(self._params)
         own = Mapped(self._architecture, self._params, self._stored_names, self._other_heads)
-        model._adapter, checkpoint, mapped = adapt_params(self._checkpoint.with_adapter(stored), stored, own)
-        model._take_up(checkpoint, mapped)
+        attached, checkpoint, mapped = adapt_params(self._checkpoint.with_adapter(stored), stored, own)
+        model = self._rebuilt(attached, mapped.architecture, mapped.params)
+        if checkpoint.documents == self._checkpoint.documents:  # then the tokenizer and its tables serve both
+            model._checkpoint = checkpoint
+        else:
+            model._take_up(checkpoint, mapped)
         keeps_weights = all(model._params[name] is weight for name, weight in self._params.items())
         if keeps_weights and replace(model._architecture, updates={}) == self._architecture:
             model._running_params = model._params | self._running_params
@@ -189,9 +199,13 @@ class LanguageModel(Model[Decoder]):
     def score(self, ids: Tensor | ArrayLike) -> NDArray[np.float32]:
         """The logprob of each id after the first, with the bits that `generate` gives it."""
         given = as_lists(ids)
-        if not isinstance(given, list | tuple) or not all(isinstance(token, Integral) for token in given):
-            raise DataError(f"score takes one list of token ids, such as encode_prompt gives, not {ids!r:.80}")
+        if not (isinstance(given, list | tuple) and given and all(map(_is_an_id, given))):
+            raise DataError(f"score takes one list of token ids, which must not be empty, not {ids!r:.80}")
         return self._generator.score(self._prompts.encode(given).ids)
+
+
+def _is_an_id(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _require_same_tokens(model: LanguageModel, draft: LanguageModel) -> None:

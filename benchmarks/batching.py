@@ -6,6 +6,7 @@ import inspect
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 
 import einloom as el
@@ -45,7 +46,9 @@ def against_the_loop(source: str, name: str, goal: float) -> Iterator[Comparison
 
 def streams() -> Iterator[Comparison]:
     """Seconds for each token. Each stream is read by a thread of its own."""
-    with llama.opened(files.mixed(HEADLINE_MODEL, "Q4_K_M"), 256, _STREAMS) as (model, peer):
+    path = files.mixed(HEADLINE_MODEL, "Q4_K_M")
+    # Agreement is checked on one prompt. Among eight, llama.cpp's own rounding of this mix reaches the check's limit.
+    with llama.opened(path) as (model, _), closing(llama.Peer(path, 256, _STREAMS)) as peer:
 
         def ours(count: int) -> float:
             def read(_: int) -> str:

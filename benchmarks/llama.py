@@ -11,9 +11,8 @@ import llama_cpp
 import numpy as np
 
 import einloom as el
-from benchmarks.divergence import passages
 from benchmarks.gguf_export import export
-from benchmarks.harness import require_alike
+from benchmarks.harness import prompt, require_alike
 from einloom._backends.cpu.device import CPU
 
 _BATCH = 512
@@ -71,8 +70,7 @@ def both(source: str, kind: str, context: int = 1024, rows: int = 1) -> Iterator
 @contextmanager
 def opened(path: Path, context: int = 1024, rows: int = 1) -> Iterator[tuple[object, Peer]]:
     model, peer = el.models.load(path, speculate=False), Peer(path, context, rows)
-    # Real text: after random ids the logits are so flat that llama.cpp's own rounding would fail the check.
-    prompts = [ids[:16] for ids in passages(model.tokenizer)[:rows]]
+    prompts = [prompt(16, n) for n in range(rows)]
     for ours, theirs in zip(model.logits(prompts).numpy()[:, -1], peer.next_logits(prompts)):
         require_alike(ours, theirs)
     yield model, peer

@@ -56,7 +56,6 @@ class Answer:
         context_length: int,
     ) -> None:
         self.prompt_ids = prompt.ids
-        self.form = prompt.form
         self.options = options
         self.max_tokens = min(options.max_tokens, context_length - len(prompt.ids))
         self.tokens: list[int] = []

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from einloom._text.tokenizer import Tokenizer
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _MAX_CONTEXT_TOKENS = 16
 
 
@@ -24,7 +24,7 @@ class Detokenizer:
         """The text that `token` completes, which may be none."""
         self._pending.append(token)
         text = self._pending_text()
-        if not text or text.endswith(_INCOMPLETE):
+        if not text or text.endswith(INCOMPLETE):
             return ""
         self._shown, self._pending = self._pending, []
         return text
@@ -44,7 +44,7 @@ class Detokenizer:
         for count in range(1, _MAX_CONTEXT_TOKENS + 1):
             tail = list(ids[-count:])
             text = self._decode(tail)
-            if text and _INCOMPLETE not in text:
+            if text and INCOMPLETE not in text:
                 return tail
         return []
 

@@ -26,7 +26,7 @@ from einloom._text.tool_choice import read_tools
 
 _FORMS = 'a string, a list of {"role", "content"} messages or a list of integer token ids'
 _COUNTED_EXCESS = 10_000  # a prompt is tokenised this far past the context, to say how long it is
-_MODELS_LIMIT = "the model's context length"
+MODELS_LIMIT = "the model's context length"
 _CHARACTERS_PER_TOKEN, _LEAST_CHAT_CHARACTERS = 64, 1_000_000
 
 
@@ -49,7 +49,7 @@ class PromptEncoder:
     stop_tokens: StopTokens
     vocab_size: int
     context_length: int
-    limit_name: str = _MODELS_LIMIT  # what messages call `context_length`
+    limit_name: str = MODELS_LIMIT  # what messages call `context_length`
 
     def encode(
         self,
@@ -79,7 +79,7 @@ class PromptEncoder:
             text = self.render_prompt(chat)
             ids = self._encode_chat(chat, text, allow_special, model_wrote_answers)
             form = answer_form(self.require_chat_template(), chat, text, functions, choice)
-        elif all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
+        elif all(map(is_token_id, prompt)):
             ids = [int(token) for token in prompt]
         else:
             raise DataError(f"a prompt is {_FORMS}, not {prompt!r:.80}")
@@ -172,6 +172,10 @@ def as_lists(prompt: object) -> Any:
     return np.asarray(prompt).tolist() if isinstance(prompt, np.ndarray | Tensor) else prompt
 
 
+def is_token_id(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
 def is_prompt_list(prompt: object) -> bool:
     """Whether this is several prompts, rather than one made of ids or messages."""
     if not isinstance(prompt, list | tuple) or not prompt:
@@ -179,7 +183,7 @@ def is_prompt_list(prompt: object) -> bool:
     return isinstance(as_lists(prompt[0]), str | list | tuple)
 
 
-def check_length(tokens: int, context_length: int, at_least: bool = False, limit_name: str = _MODELS_LIMIT) -> None:
+def check_length(tokens: int, context_length: int, at_least: bool = False, limit_name: str = MODELS_LIMIT) -> None:
     if tokens > context_length:
         count = f"at least {tokens}" if at_least else tokens
         raise PromptTooLongError(

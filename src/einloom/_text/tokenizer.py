@@ -12,7 +12,7 @@ from typing import Any, SupportsIndex
 from einloom._errors import CheckpointError, DataError, DTypeError, Error, OutOfRangeError
 from einloom._text.windows import WINDOW, ids_by_window
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
@@ -85,7 +85,7 @@ class Tokenizer:
 
     def _id_of(self, spelling: str) -> int | None:
         """None unless this is one token."""
-        if _SURROGATE.search(spelling):
+        if SURROGATE.search(spelling):
             return None
         number: int | None = self._backend.token_to_id(spelling)
         if number is not None:
@@ -100,7 +100,7 @@ class Tokenizer:
 
 
 def require_unicode(text: str) -> None:
-    if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+    if not text.isascii() and (surrogate := SURROGATE.search(text)):
         raise DataError(f"the text is not valid Unicode at character {surrogate.start()}; give it as UTF-8")
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from einloom._engine.cache_size import CacheSize, size_cache
 from einloom._engine.options import positive_count
 from einloom._errors import ArgumentError
+from einloom._text.prompts import MODELS_LIMIT
 
 
 @dataclass(frozen=True)
@@ -40,4 +41,4 @@ class EngineArguments:
         cache = size_cache(self.cache_size, page_bytes, context)
         if cache.longest < context:
             return cache, "the cache_size's context length"
-        return cache, "the model's context length" if context == own_context else "the chosen context length"
+        return cache, MODELS_LIMIT if context == own_context else "the chosen context length"

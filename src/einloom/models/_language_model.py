@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -30,7 +29,7 @@ from einloom._formats.peft import open_adapter
 from einloom._formats.safetensors import fingerprint
 from einloom._ir.builder import eagerly
 from einloom._text.chat_template import read_chat_template, with_chat_template
-from einloom._text.prompts import PromptEncoder, as_lists, is_prompt_list
+from einloom._text.prompts import PromptEncoder, as_lists, is_prompt_list, is_token_id
 from einloom._text.stop_tokens import read_stop_tokens
 from einloom._text.tokenizer_files import read_special_tokens
 from einloom.models._architecture.decoder import Decoder
@@ -199,13 +198,9 @@ class LanguageModel(Model[Decoder]):
     def score(self, ids: Tensor | ArrayLike) -> NDArray[np.float32]:
         """The logprob of each id after the first, with the bits that `generate` gives it."""
         given = as_lists(ids)
-        if not (isinstance(given, list | tuple) and given and all(map(_is_an_id, given))):
+        if not (isinstance(given, list | tuple) and given and all(map(is_token_id, given))):
             raise DataError(f"score takes one list of token ids, which must not be empty, not {ids!r:.80}")
         return self._generator.score(self._prompts.encode(given).ids)
-
-
-def _is_an_id(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _require_same_tokens(model: LanguageModel, draft: LanguageModel) -> None:

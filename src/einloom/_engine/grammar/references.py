@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})
+ALL_TYPES = TYPES | {"integer"}
 _MOST_ALTERNATIVES = 10_000
 
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from einloom._engine.grammar.patterns import WholePattern
-from einloom._engine.grammar.references import TYPES, type_of
+from einloom._engine.grammar.references import ALL_TYPES, type_of
 
-ALL_TYPES = TYPES | {"integer"}
 KEYWORDS_OF = {
     "null": (),
     "boolean": (),

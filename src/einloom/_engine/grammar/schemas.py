@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from einloom._engine.grammar.number_ranges import LARGEST_EXACT, NumberBound, range_schema
 from einloom._engine.grammar.patterns import PatternError, PatternSyntaxError, PatternWriter, WholePattern
-from einloom._engine.grammar.references import TYPES, SchemaDocument
+from einloom._engine.grammar.references import ALL_TYPES, TYPES, SchemaDocument
 from einloom._engine.grammar.string_formats import STRING_FORMATS
 from einloom._errors import DataError
+from einloom._text.tokenizer import SURROGATE
 
 # One space, or a new line with its indent: enough for compact and indented JSON, but not to pad without end.
 _WHITESPACE = r"\x20|\n(?:\x20{0,64}|\t{0,16})"
@@ -27,7 +27,6 @@ _DEEPEST_WITH_REFERENCES = 100
 _MOST_PROPERTIES = 1_000
 _MOST_VALUES, _MOST_CHARACTERS = 200_000, 4_000_000
 _MOST_ITEMS = 1_000_000
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf", "const", "enum")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
@@ -60,7 +59,7 @@ def as_json(schema: object, subject: str) -> Any:
         if depth > _DEEPEST_JSON:
             raise DataError(f"{subject} is nested over {_DEEPEST_JSON} deep, or contains itself; use $ref")
         if isinstance(value, str):
-            if _SURROGATE.search(value):
+            if SURROGATE.search(value):
                 raise DataError(f"{subject} has a string that is not valid Unicode")
             return str.__str__(value)  # of an enum too
         if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
@@ -211,7 +210,7 @@ class _SchemaWriter:
 
     def _type(self, declared: Any, path: str) -> Any:
         for name in declared if isinstance(declared, list) else [declared]:
-            if not isinstance(name, str) or name not in TYPES | {"integer"}:
+            if not isinstance(name, str) or name not in ALL_TYPES:
                 self._refuse(path, f'"type" must be among integer, {", ".join(sorted(TYPES))}; not {name!r:.40}')
         return declared
 

@@ -6,7 +6,8 @@ import json
 from typing import Any
 
 from einloom._engine.grammar.lark import LarkWriter, literal
-from einloom._engine.grammar.schema_cases import ALL_TYPES, InexpressibleError, SchemaCase, cases_of
+from einloom._engine.grammar.references import ALL_TYPES
+from einloom._engine.grammar.schema_cases import InexpressibleError, SchemaCase, cases_of
 from einloom._engine.grammar.schemas import RewrittenSchema
 from einloom._text.answer_formats import TaggedArguments, Tool
 from einloom._text.parsing.argument_types import declared_types, typed

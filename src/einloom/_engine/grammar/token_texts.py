@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from einloom._errors import CheckpointError, DataError
-from einloom._text.detokenizer import Detokenizer
+from einloom._text.detokenizer import INCOMPLETE, Detokenizer
 from einloom._text.tokenizer import Tokenizer, failing_as
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")
 # In a byte-level vocabulary a printable byte is spelt as itself, and the others in turn from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -85,7 +84,7 @@ class TokenTexts:
 
     def _bytes_of(self, token: int, text: str) -> bytes:
         """Part of a character decodes to U+FFFD, so its bytes have to come from the token's spelling."""
-        if _INCOMPLETE not in text:
+        if INCOMPLETE not in text:
             return text.encode()
         spelling = self.tokenizer._backend.id_to_token(token) or ""
         if fallback := _BYTE_FALLBACK.fullmatch(spelling):

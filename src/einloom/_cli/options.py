@@ -130,7 +130,17 @@ def model_options(command: Command) -> Command:
     """Add MODEL and the options that say how to run it. The command gets `load_model`, to call when it is ready."""
 
     @functools.wraps(command)
-    def with_loader(model: str, threads: int | None, **arguments: Any) -> None:
+    def with_loader(model: str, loader_of: Callable[[str], ModelLoader], **arguments: Any) -> None:
+        command(load_model=loader_of(model), **arguments)
+
+    return _decorate(with_loader, click.argument("model"), running_options)
+
+
+def running_options(command: Command) -> Command:
+    """Add the options that say how to run a model. The command gets `loader_of`, which takes a source."""
+
+    @functools.wraps(command)
+    def with_loaders(threads: int | None, **arguments: Any) -> None:
         settings = {field.name: arguments.pop(field.name) for field in fields(ModelLoader) if field.name in arguments}
         if threads is not None:
             from einloom._backends.cpu.device import CPU
@@ -140,11 +150,10 @@ def model_options(command: Command) -> Command:
             from einloom._distributed.job import processes_for
 
             processes_for(settings["shards"])  # refuses even one shard, since the ranks would all do the same
-        command(load_model=ModelLoader(model, **settings), **arguments)
+        command(loader_of=functools.partial(ModelLoader, **settings), **arguments)
 
     return _decorate(
-        with_loader,
-        click.argument("model"),
+        with_loaders,
         revision_option,
         click.option(
             "--threads", type=click.IntRange(min=1), metavar="N", help="Worker threads; by default all cores."
@@ -159,24 +168,47 @@ def model_options(command: Command) -> Command:
     )
 
 
+_SAMPLING_FLAGS = {
+    "temperature": (float, "T", "Sample at T; 0 takes the likeliest token."),
+    "top_k": (int, "K", "Sample among the K likeliest tokens."),
+    "top_p": (float, "P", "Sample among the likeliest that add up to P."),
+    "min_p": (float, "P", "Sample among those at least P times as likely as the likeliest."),
+    "repetition_penalty": (float, "X", "Above 1, discourage the tokens of the prompt and the answer."),
+    "presence_penalty": (float, "X", "Taken off the logit of each token that the answer has."),
+    "frequency_penalty": (float, "X", "The same, for each time that it has it."),
+    "seed": (int, "N", "Make sampling repeatable."),
+}
+
+
+def sampling_options(command: Command) -> Command:
+    """Add the options that say how to choose a token. The command gets those that were given, as `sampling`."""
+
+    @functools.wraps(command)
+    def with_sampling(**arguments: Any) -> None:
+        values = {name: arguments.pop(name) for name in _SAMPLING_FLAGS}
+        command(sampling={name: value for name, value in values.items() if value is not None}, **arguments)
+
+    flags = [
+        click.option("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=text)
+        for name, (kind, metavar, text) in _SAMPLING_FLAGS.items()
+    ]
+    return _decorate(with_sampling, *flags)
+
+
 def decoding_options(max_tokens: int) -> Callable[[Command], Command]:
-    """Add the options that say how to choose tokens. The command gets them, checked, as `options`."""
+    """Add the options of an answer. The command gets them, checked, as `options`."""
 
     def add_to(command: Command) -> Command:
         @functools.wraps(command)
-        def with_options(**arguments: Any) -> None:
+        def with_options(max_tokens: int, sampling: dict[str, Any], **arguments: Any) -> None:
             from einloom._engine.options import Options
 
-            chosen = {name: arguments.pop(name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
-            command(options=Options(**chosen), **arguments)
+            command(options=Options(max_tokens, **sampling), **arguments)
 
         return _decorate(
             with_options,
             click.option("--max-tokens", default=max_tokens, show_default=True, metavar="N", help="Longest answer."),
-            click.option("--temperature", default=0.0, metavar="T", help="Sample at T.  [default: 0, greedy]"),
-            click.option("--top-k", type=int, metavar="K", help="Sample among the K likeliest tokens."),
-            click.option("--top-p", type=float, metavar="P", help="Sample among the likeliest that add up to P."),
-            click.option("--seed", type=int, metavar="N", help="Make sampling repeatable."),
+            sampling_options,
         )
 
     return add_to

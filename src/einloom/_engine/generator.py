@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import abc
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,8 @@ from einloom._ir.builder import eagerly
 from einloom._text.prompts import PromptEncoder, check_token_range
 
 _PROMPTS_AT_ONCE = 48  # fewer than a step takes
+
+R = TypeVar("R", bound=Request)
 
 
 @dataclass(frozen=True)
@@ -83,8 +87,15 @@ class Generator:
         return request.logprobs
 
     def _finish(self, requests: Sequence[Request]) -> None:
-        """Run them to their ends, or until one fails. Only so many are submitted at once, so other callers get in."""
-        unsubmitted, running = enumerate(requests), dict[Request, int]()
+        """Run them to their ends, or until one fails."""
+        with closing(self.as_they_end(requests)) as ended:
+            for number, request in ended:
+                with _numbering(number, len(requests)):
+                    request.raise_failure()
+
+    def as_they_end(self, requests: Iterable[R]) -> abc.Generator[tuple[int, R], None, None]:
+        """Runs them, and gives each with its number. Only so many are submitted at once, so other callers get in."""
+        unsubmitted, running = enumerate(requests), dict[R, int]()
         try:
             while True:
                 for number, request in islice(unsubmitted, _PROMPTS_AT_ONCE - len(running)):
@@ -94,8 +105,7 @@ class Generator:
                     return
                 self._wait_for_one(list(running))
                 for request in [request for request in running if request.has_ended]:
-                    with _numbering(running.pop(request), len(requests)):
-                        request.raise_failure()
+                    yield running.pop(request), request
         finally:
             for request in running:
                 self.engine.cancel(request)

@@ -1,5 +1,6 @@
 """The commands, run in this process."""
 
+import io
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from einloom._backends.cpu.device import CPU
 from einloom._backends.cpu.runtime import program
 from einloom._backends.registry import describe_devices
+from einloom._engine.generator import Generator
 from tests.support.checkpoints import CONTEXT, write_checkpoint
 from tests.support.commands import run
 from tests.support.models import tiny_folder, tiny_model
@@ -30,6 +32,23 @@ def test_generate_raw_with_sampling():
     assert done.stdout_bytes.decode() == expected + "\n"
 
 
+@pytest.mark.parametrize(("arguments", "encoding"), [([], "utf-8"), (["-"], "utf-16")])
+def test_generate_reads_all_of_stdin_but_its_last_line_end(arguments, encoding):
+    done = run("generate", tiny_folder(), *arguments, "--max-tokens", 12, stdin="oné\r\ntwo\r\n\r\n".encode(encoding))
+    assert done.stdout_bytes.decode() == tiny_model().generate([user("oné\ntwo\n")], 12).text + "\n"
+
+
+def test_a_given_prompt_leaves_stdin_unread():
+    stdin = io.BytesIO(b"for the next command")
+    assert run("generate", tiny_folder(), "", "--max-tokens", 1, stdin=stdin).exit_code == 0 and stdin.tell() == 0
+
+
+@pytest.mark.parametrize(("stdin", "cause"), [(b"\n", "stdin is empty"), (b"a\ncaf\xe9", "stdin:2: this is not UTF-8")])
+def test_generate_refuses_stdin_that_holds_no_prompt(stdin, cause):
+    done = run("generate", "no-such-model", stdin=stdin)
+    assert done.exit_code == 2 and cause in done.stderr
+
+
 def test_the_engine_s_flags(tmp_path):
     (tmp_path / "plain.jinja").write_text("{{ messages[0].content }}")
     wanted = tiny_model().generate("hello", 32 - len(tiny_model().encode_prompt("hello"))).text + "\n"
@@ -50,8 +69,8 @@ def test_a_model_without_a_template_continues_text_and_cannot_chat(tmp_path):
     done = run("generate", tmp_path, "hello", "--max-tokens", 5)
     assert done.stdout_bytes.decode() == tiny_model().generate("hello", max_tokens=5).text + "\n"
     assert "no chat template" in done.stderr
-    done = run("chat", tmp_path, stdin="hello\n")
-    assert done.exit_code == 2 and "no chat template" in done.stderr
+    for done in (run("chat", tmp_path, stdin="hello\n"), run("generate", tmp_path, "hello", "--system", "Be brief.")):
+        assert done.exit_code == 2 and "no chat template" in done.stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -60,6 +79,18 @@ def test_chat_answers_each_line_of_a_file_saved_on_windows(encoding):
     second = tiny_model().generate([user("one"), {"role": "assistant", "content": first}, user("two")], 6).text
     done = run("chat", tiny_folder(), "--max-tokens", 6, stdin="one\r\n\r\ntwo".encode(encoding))
     assert (done.exit_code, done.stdout_bytes.decode()) == (0, f"{first}\n{second}\n")
+
+
+def test_piped_chat_clears_at_one_command_and_keeps_the_system_message(monkeypatch):
+    asked, begin = [], Generator.begin
+    monkeypatch.setattr(
+        Generator, "begin", lambda self, chat, *a, **k: asked.append(chat) or begin(self, chat, *a, **k)
+    )
+    lines = ["one", "/clear ", "//clear", "/help", "//help", "/usr/bin", "///clear"]
+    done = run("chat", tiny_folder(), "--max-tokens", 0, "--system", "Be brief.", stdin="\n".join(lines))
+    turns = [message["content"] for message in asked[-1] if message["role"] != "assistant"]
+    assert (done.exit_code, turns) == (0, ["Be brief.", "/clear", "/help", "//help", "/usr/bin", "//clear"])
+    assert asked[-1][0]["role"] == "system" and done.stdout == "\n" * 6
 
 
 def test_chat_stops_at_piped_input_that_is_not_utf8():

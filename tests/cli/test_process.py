@@ -1,61 +1,11 @@
 """What only a real process shows: exit codes, signals, pipes and terminals."""
 
 import os
-import select
 import signal
 import subprocess
 import sys
 
-import pytest
-
-from tests.support.checkpoints import reciting_weights, write_checkpoint
-from tests.support.tokenizers import EOS, byte_level
-
-COMMAND = [sys.executable, "-m", "einloom"]
-WITH_ESCAPES = "a\x1b[2Jé"
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
-
-
-def ids(text):
-    return byte_level().encode(text).ids
-
-
-@pytest.fixture(scope="module")
-def reciter(tmp_path_factory):
-    """After "Q" it writes WITH_ESCAPES and ends; after ":", which ends a chat prompt, it writes "xy" for ever."""
-    weights = reciting_weights([*ids("Q" + WITH_ESCAPES), EOS], ids(":xyx"))
-    return write_checkpoint(tmp_path_factory.mktemp("reciter"), weights, max_position_embeddings=100_000)
-
-
-@pytest.fixture
-def start():
-    processes = []
-
-    def popen(*arguments, **streams):
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
-        processes.append(subprocess.Popen([*COMMAND, *map(str, arguments)], **streams))
-        return processes[-1]
-
-    yield popen
-    for process in processes:
-        with process:
-            process.kill()
-
-
-@pytest.fixture
-def terminal():
-    ours, theirs = os.openpty()
-    yield ours, theirs
-    os.close(ours)
-    os.close(theirs)
-
-
-def read_until(descriptor, ending):
-    seen = b""
-    while ending not in seen:
-        assert select.select([descriptor], [], [], 120)[0], f"no {ending} in {seen[-200:]}"
-        seen += os.read(descriptor, 4096)
-    return seen
+from tests.cli.processes import COMMAND, posix_only, read_until
 
 
 def test_a_missing_checkpoint_exits_with_2(start, tmp_path):
@@ -67,7 +17,8 @@ def test_a_missing_checkpoint_exits_with_2(start, tmp_path):
 def test_help_imports_no_model_code():
     done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True)
     assert done.returncode == 0 and all(name in done.stdout for name in ("generate", "chat", "info"))
-    assert not any(name in done.stderr for name in ("tokenizers", "jinja2", "huggingface_hub", "einloom.models"))
+    large = "tokenizers", "jinja2", "huggingface_hub", "prompt_toolkit", "einloom.models"
+    assert not any(name in done.stderr for name in large)
 
 
 def test_a_pipe_gets_the_text_unfiltered_as_far_as_its_encoding_goes(start, reciter):
@@ -115,3 +66,14 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(start, reciter, terminal):
         assert b"The answer was stopped" in read_until(ours, b"> ")
     os.write(ours, b"\x04")
     assert process.wait(timeout=60) == 0
+
+
+@posix_only
+def test_generate_does_not_wait_for_a_terminal_unless_told_to(start, reciter, terminal):
+    ours, theirs = terminal
+    process = start("generate", reciter, stdin=theirs)
+    assert b"give a PROMPT" in process.communicate()[1] and process.returncode == 2
+    process = start("generate", reciter, "-", "--max-tokens", 2, stdin=theirs)
+    read_until(process.stderr.fileno(), b"Ctrl-D")
+    os.write(ours, b"one\ntwo\n\x04")
+    assert process.communicate()[0] == b"xy\n"

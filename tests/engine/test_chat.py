@@ -65,3 +65,18 @@ def test_a_question_past_the_context_leaves_the_conversation_as_it_was(conversat
     with pytest.raises(el.DataError, match="context length"):
         conversation.ask("x" * CONTEXT)
     assert say(conversation, "two").text == answer_afresh("one", first, "two")
+
+
+def test_the_system_message_outlasts_a_full_context_and_clearing():
+    conversation = Conversation(tiny_model()._generator, Options(max_tokens=12), system="Be brief.")
+    say(conversation, "x" * (CONTEXT * 3 // 5))
+    for question in ("y" * (CONTEXT * 3 // 5), "z"):
+        answer = say(conversation, question)
+        alone = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
+        assert (answer.prompt_ids, conversation.forgotten) == (tiny_model().encode_prompt(alone), 1)
+        conversation.clear()
+
+
+def test_a_system_message_past_the_context_is_refused_at_once():
+    with pytest.raises(el.DataError, match="context length"):
+        Conversation(tiny_model()._generator, Options(), system="x" * CONTEXT)

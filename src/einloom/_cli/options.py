@@ -72,7 +72,7 @@ context_option = click.option(
 
 def engine_options(command: Command) -> Command:
     """For a command that generates. They go to the `load_model` of `model_options`."""
-    return _decorate(
+    return decorate(
         command,
         context_option,
         click.option("--cache-size", callback=_bytes, metavar="BYTES", help="Of the KV cache, such as 2GB."),
@@ -133,7 +133,7 @@ def model_options(command: Command) -> Command:
     def with_loader(model: str, loader_of: Callable[[str], ModelLoader], **arguments: Any) -> None:
         command(load_model=loader_of(model), **arguments)
 
-    return _decorate(with_loader, click.argument("model"), running_options)
+    return decorate(with_loader, click.argument("model"), running_options)
 
 
 def running_options(command: Command) -> Command:
@@ -152,7 +152,7 @@ def running_options(command: Command) -> Command:
             processes_for(settings["shards"])  # refuses even one shard, since the ranks would all do the same
         command(loader_of=functools.partial(ModelLoader, **settings), **arguments)
 
-    return _decorate(
+    return decorate(
         with_loaders,
         revision_option,
         click.option(
@@ -192,29 +192,10 @@ def sampling_options(command: Command) -> Command:
         click.option("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=text)
         for name, (kind, metavar, text) in _SAMPLING_FLAGS.items()
     ]
-    return _decorate(with_sampling, *flags)
+    return decorate(with_sampling, *flags)
 
 
-def decoding_options(max_tokens: int) -> Callable[[Command], Command]:
-    """Add the options of an answer. The command gets them, checked, as `options`."""
-
-    def add_to(command: Command) -> Command:
-        @functools.wraps(command)
-        def with_options(max_tokens: int, sampling: dict[str, Any], **arguments: Any) -> None:
-            from einloom._engine.options import Options
-
-            command(options=Options(max_tokens, **sampling), **arguments)
-
-        return _decorate(
-            with_options,
-            click.option("--max-tokens", default=max_tokens, show_default=True, metavar="N", help="Longest answer."),
-            sampling_options,
-        )
-
-    return add_to
-
-
-def _decorate(command: Command, *decorators: Callable[[Command], Command]) -> Command:
+def decorate(command: Command, *decorators: Callable[[Command], Command]) -> Command:
     for decorator in reversed(decorators):
         command = decorator(command)
     return command

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ Advance = Callable[[int, str], None]  # with the count so far, and a remark
 
 @contextmanager
 def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[Advance]:
+    """Whole lines may be printed meanwhile. On the bar's terminal they appear above it."""
     if not sys.stderr.isatty() or rank():
         yield _lines(unit, total)
         return
@@ -26,7 +28,11 @@ def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[Advance]:
     counts = progress.TextColumn(unit), progress.MofNCompleteColumn(), progress.BarColumn()
     remark = progress.TextColumn("{task.description}", markup=False)
     times = progress.TimeRemainingColumn(elapsed_when_finished=True)
-    with progress.Progress(*counts, times, remark, console=Console(stderr=True), refresh_per_second=2) as bar:
+    columns = *counts, times, remark
+    console = Console(stderr=True, soft_wrap=True)  # or rich would break a long result into several lines
+    # What rich redirects goes to stderr, so a stdout that leads anywhere else must be left alone.
+    shares_terminal = sys.stdout.isatty() and os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    with progress.Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=shares_terminal) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda count, text: bar.update(task, completed=count, description=text)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import json
 import re
 import sys
 from collections.abc import Sequence
@@ -15,6 +17,8 @@ _ESCAPE = r"\x1b[ -/]*"
 # The last alternative removes every control character but tab and newline, and so disarms whatever the others miss.
 _CONTROL = re.compile(rf"{_SEQUENCE}[@-~]|{_STRING}|{_ESCAPE}[0-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNFINISHED = re.compile(rf"(?:{_SEQUENCE}|{_STRING}|{_ESCAPE})\Z")
+# JSON allows these in a string, but they drive a terminal, end a line for some readers, or cannot be encoded.
+_UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class ControlFilter:
@@ -39,6 +43,14 @@ def note(message: str) -> None:
 
 def harmless(text: str) -> str:
     return _CONTROL.sub("", text)
+
+
+def print_json(value: object) -> None:
+    """One line on stdout that loses nothing and is harmless, as it escapes what cannot be written safely."""
+    stdout = sys.__stdout__ or sys.stdout  # a progress bar's stand-in for it names no encoding
+    is_utf8 = codecs.lookup(stdout.encoding).name == "utf-8"
+    line = json.dumps(value, ensure_ascii=not is_utf8)
+    print(_UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line), flush=True)
 
 
 def counted(count: int, noun: str) -> str:

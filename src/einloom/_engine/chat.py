@@ -1,4 +1,4 @@
-"""A conversation, which forgets its start when the context is full."""
+"""A conversation, which forgets its oldest exchanges when the context is full."""
 
 from __future__ import annotations
 
@@ -16,12 +16,20 @@ class Conversation:
     prefix that has not changed in its cache.
     """
 
-    def __init__(self, generator: Generator, options: Options) -> None:
+    def __init__(self, generator: Generator, options: Options, system: str | None = None) -> None:
         generator.prompts.require_chat_template()
         self._generator = generator
         self._options = options
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._exchanges: list[tuple[str, Answer]] = []
         self.forgotten = 0
+        if self._opening:
+            # A system message that is too long, or that the template refuses, would fail every turn.
+            self._begin(0, "?")
+
+    def clear(self) -> None:
+        """Start afresh, with the same system message."""
+        self._exchanges = []
 
     def ask(self, question: str) -> tuple[Answer, Iterator[str]]:
         """The answer, and the stream that writes it. An answer that is abandoned counts as far as it got.
@@ -44,7 +52,7 @@ class Conversation:
         return request.answer, self._generator.stream(request)
 
     def _begin(self, first_exchange: int, question: str) -> Generation:
-        messages = []
+        messages = list(self._opening)
         for asked, answer in self._exchanges[first_exchange:]:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer.text}]
         messages.append({"role": "user", "content": question})

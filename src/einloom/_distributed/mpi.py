@@ -11,12 +11,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from einloom import _launcher
+from einloom._distributed.heartbeat import heartbeat
 from einloom._distributed.process_group import ProcessGroup
 from einloom._errors import ShardingError
 from einloom._ir.builder import emit, emit_one
@@ -138,6 +139,11 @@ class MpiJob(ProcessGroup):
             self.agree(activity)
             items: list[T] = self._python.allgather(item)
         return items
+
+    def watching(self, on_silence: Callable[[str], None]) -> AbstractContextManager[None]:
+        if self._mpi.Query_thread() < self._mpi.THREAD_MULTIPLE:
+            return super().watching(on_silence)
+        return heartbeat(self._mpi.COMM_WORLD.Dup(), on_silence)
 
     def _finish(self) -> None:
         """A rank that still waits for this one gets an error instead."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import numpy as np
@@ -40,6 +41,10 @@ class ProcessGroup(Transport):
     @abstractmethod
     def exchange(self, activity: str, item: T) -> list[T]:
         """Each process's item."""
+
+    def watching(self, on_silence: Callable[[str], None]) -> AbstractContextManager[None]:
+        """For every process to enter. Meanwhile, if one of them dies or freezes, the others are told so, once."""
+        return nullcontext()
 
 
 class OneProcess(Threads, ProcessGroup):

@@ -63,14 +63,14 @@ class Answer:
         self.finish_reason: FinishReason | None = None if self.max_tokens else "length"
         self._eos_ids = () if options.ignore_eos else eos_ids
         self._stops = Stops(options.stop, tokenizer._special_spellings if tokenizer and options.stop else {})
-        # A chat answer is a text of its own; any other continues its prompt, and so keeps a leading space.
-        self._detokenizer = Detokenizer(tokenizer, () if prompt.is_chat else prompt.ids) if tokenizer else None
+        self._detokenizer = Detokenizer(tokenizer, prompt.preceding) if tokenizer else None
         self._parser = AnswerParser(prompt.form, tokenizer) if prompt.form and tokenizer else None
         self.deltas: list[AnswerDelta] = self._parser.deltas if self._parser else []
         self._special_spellings = tokenizer._special_spellings if tokenizer and self._parser else {}
         # A special token waits for the text before it, which may be held back as the start of a stop string.
         self._waiting: deque[_Special] = deque()
         self._decoded_length = 0
+        self.reasoning_tokens = 0
 
     def accept(self, token: int) -> str:
         """Take the model's next token, and return the text that can now be shown."""
@@ -83,11 +83,19 @@ class Answer:
                 decoded = self._detokenizer.push(token)
             if len(self.tokens) == self.max_tokens:
                 self.finish_reason = "length"
-        return self._show(token, decoded)
+        piece = self._show(token, decoded)
+        if self.is_reasoning:
+            self.reasoning_tokens = len(self.tokens)
+        return piece
 
     @property
-    def met_stop_string(self) -> bool:
-        return self._stops.stopped
+    def stop_string(self) -> str | None:
+        """The one that has ended it."""
+        return self._stops.found
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._parser is not None and self._parser.parts.is_reasoning
 
     def finish(self) -> str:
         """End with "stop", as EOS would, and return the text that was held back.
@@ -122,7 +130,9 @@ class Answer:
             parser.push_special(self._waiting.popleft().spelling)
             done = place
         parser.push(piece[done:])
-        if self.finish_reason:
+        if parser.parts.is_closed:
+            self.finish_reason = "stop"
+        elif self.finish_reason:
             parser.end(is_whole=self.finish_reason == "stop" and not self._stops.stopped)
 
     def completion(self) -> Completion:

@@ -40,6 +40,15 @@ class EngineSettings:
     limits: StepLimits = field(default_factory=StepLimits)
 
 
+class EngineActivity(NamedTuple):
+    """As of the last step. The drafted tokens are all that there have been."""
+
+    held_pages: int = 0  # by requests
+    idle_pages: int = 0  # kept for reuse
+    drafted: int = 0
+    accepted: int = 0
+
+
 class Engine:
     """Serves one set of weights, with any adapters on them. Threads may share it."""
 
@@ -53,9 +62,11 @@ class Engine:
         self._adapters = AdapterShelf(model.stepper.device)
         self._stepping_in: int | None = None  # a process
         self._is_sound = False
+        self.activity = EngineActivity()
 
-    def submit(self, request: Request) -> None:
-        request.is_set_aside = self._processes.is_distributed
+    def submit(self, request: Request, is_awaited: bool = False) -> None:
+        """Under MPI it waits until `run_until` awaits it, unless the caller of `step` does so from the start."""
+        request.is_set_aside = self._processes.is_distributed and not is_awaited
         if not request.has_ended:
             self._arrivals.append(request)
 
@@ -82,6 +93,11 @@ class Engine:
 
         self._turns.work_until(is_done, run_alone)
 
+    @eagerly()
+    def step(self) -> None:
+        """For a caller that has the engine to itself. Under MPI, every rank must have submitted and cancelled alike."""
+        self._guarded_step()
+
     def _guarded_step(self, before: Callable[[], None] | None = None) -> None:
         """Ctrl-C, an error or a fork may cut a step short anywhere. The next then starts with an empty cache."""
         if self._stepping_in == os.getpid():
@@ -94,6 +110,8 @@ class Engine:
             if before:
                 before()
             self._step()
+            pool = self._scheduler.pool
+            self.activity = self.activity._replace(held_pages=pool.held, idle_pages=pool.idle)
             self._is_sound = True
         finally:
             self._stepping_in = None
@@ -148,14 +166,21 @@ class Engine:
 
         computed, first_row = {}, 0
         for chunk in chunks:
+            real = len(chunk.sequence.tokens)
             computed[chunk.sequence] = _hand_out(chunk, prediction, first_row)
             first_row += chunk.rows
+            if chunk.stop > real:
+                self._count_drafts(chunk.stop - real, computed[chunk.sequence] - real)
         if speculator:
             speculator.after_step(computed, scheduler.pool.used)
         for request, count in computed.items():
             scheduler.advance(request, count)
             if request.has_ended:
                 self._dismiss(request)
+
+    def _count_drafts(self, drafted: int, accepted: int) -> None:
+        so_far = self.activity
+        self.activity = so_far._replace(drafted=so_far.drafted + drafted, accepted=so_far.accepted + accepted)
 
 
 def _hand_out(chunk: Chunk[Request], prediction: Prediction, first_row: int) -> int:

@@ -18,10 +18,12 @@ from einloom._engine.answer import Answer, Completion
 from einloom._engine.engine import Engine
 from einloom._engine.grammar import Grammars
 from einloom._engine.options import Options
+from einloom._engine.reasoning_budget import ReasoningBudget
 from einloom._engine.requests import Generation, Request, Scoring
+from einloom._engine.sampling import Sampler
 from einloom._errors import Error
 from einloom._ir.builder import eagerly
-from einloom._text.prompts import PromptEncoder, check_token_range
+from einloom._text.prompts import Prompt, PromptEncoder, check_token_range
 
 _PROMPTS_AT_ONCE = 48  # fewer than a step takes
 
@@ -38,15 +40,18 @@ class Generator:
     grammars: Grammars
     processes: ProcessGroup
 
-    @eagerly()
     def begin(self, prompt: object, options: Options, model_wrote_answers: bool = False) -> Generation:
         """Check and encode a prompt; nothing runs yet."""
+        return self.begin_encoded(self.encode(prompt, options, model_wrote_answers), options)
+
+    @eagerly()
+    def encode(self, prompt: object, options: Options, model_wrote_answers: bool = False) -> Prompt:
         prompts = self.prompts
         if options.stop:
             prompts.require_tokenizer()
         if options.logit_bias:
             check_token_range(min(options.logit_bias), max(options.logit_bias), prompts.vocab_size)
-        encoded = prompts.encode(
+        return prompts.encode(
             prompt,
             options.tools,
             options.template_args,
@@ -54,10 +59,26 @@ class Generator:
             model_wrote_answers,
             options.tool_choice,
         )
-        eos_ids = prompts.stop_tokens.of_chat if encoded.is_chat else prompts.stop_tokens.of_text
-        answer = Answer(encoded, options, prompts.tokenizer, eos_ids, prompts.context_length)
-        constraint = self.grammars.constraint(encoded, options, () if options.ignore_eos else eos_ids)
-        return Generation(answer, constraint, self.adapter, self.processes)
+
+    @eagerly()
+    def begin_encoded(
+        self, prompt: Prompt, options: Options, sample: int = 0, scores_prompt: bool = False
+    ) -> Generation:
+        """`sample` is its number among the answers to one prompt."""
+        prompts = self.prompts
+        eos_ids = prompts.stop_tokens.of_chat if prompt.is_chat else prompts.stop_tokens.of_text
+        answer = Answer(prompt, options, prompts.tokenizer, eos_ids, prompts.context_length)
+        endings = () if options.ignore_eos else eos_ids
+        constraint = self.grammars.constraint(prompt, options, endings)
+        call_watch = None if constraint else self.grammars.call_watch(prompt, options, endings)
+        sampler = Sampler(options, prompt.ids, self.processes, constraint, sample)
+        return Generation(answer, sampler, self.adapter, call_watch, self._reasoning_budget(prompt), scores_prompt)
+
+    def _reasoning_budget(self, prompt: Prompt) -> ReasoningBudget | None:
+        if prompt.form is None or prompt.form.reasoning_budget is None:
+            return None
+        closer = self.prompts.require_tokenizer().encode(prompt.form.reasoning_closer, add_special_tokens=False)
+        return ReasoningBudget(prompt.form.reasoning_budget, closer)
 
     def stream(self, request: Generation) -> Iterator[str]:
         """Write the answer, giving its text as it comes."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +16,12 @@ from einloom._errors import NotFiniteError
 _peak_and_log_mass = el.jit(lambda logits: (peak := logits.max(), el.log(el.exp(logits - peak).sum())))
 
 
+class ScoredToken(NamedTuple):
+    token: int
+    logprob: float
+    likeliest: dict[int, float]  # in its place
+
+
 class RowLogprobs:
     def __init__(self, prediction: Prediction, row: int) -> None:
         require_finite(prediction, row)
@@ -22,6 +30,9 @@ class RowLogprobs:
 
     def of(self, token: int) -> float:
         return float(self._logits[token] - self._peak - self._log_mass)
+
+    def scored(self, token: int, alternatives: int) -> ScoredToken:
+        return ScoredToken(token, self.of(token), self.likeliest(alternatives))
 
     def likeliest(self, count: int) -> dict[int, float]:
         """Best first. Among equals the lower id comes first."""

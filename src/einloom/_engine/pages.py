@@ -32,6 +32,14 @@ class PagePool:
     def available(self) -> int:
         return self._total - len(self._holders)
 
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def take(self) -> int:
         """An empty page. One must be available."""
         if self._empty:

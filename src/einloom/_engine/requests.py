@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.adapters import StackableAdapter
 from einloom._engine.answer import Answer, Completion
-from einloom._engine.grammar import Constraint
-from einloom._engine.logprobs import RowLogprobs
+from einloom._engine.grammar import CallWatch, Constraint
+from einloom._engine.logprobs import RowLogprobs, ScoredToken
+from einloom._engine.reasoning_budget import ReasoningBudget
 from einloom._engine.runner import Prediction
 from einloom._engine.sampling import Sampler
 from einloom._engine.scheduler import Scheduled
@@ -75,18 +75,25 @@ class Generation(Request):
     def __init__(
         self,
         answer: Answer,
-        constraint: Constraint | None,
+        sampler: Sampler,
         adapter: StackableAdapter | None,
-        processes: ProcessGroup,
+        call_watch: CallWatch | None = None,
+        budget: ReasoningBudget | None = None,
+        scores_prompt: bool = False,
     ) -> None:
-        super().__init__(list(answer.prompt_ids), len(answer.prompt_ids) - 1, adapter)
-        self.answer, self.constraint = answer, constraint
-        self.sampler = Sampler(answer.options, answer.prompt_ids, processes, constraint)
+        last = len(answer.prompt_ids) - 1
+        super().__init__(list(answer.prompt_ids), 0 if scores_prompt else last, adapter)
+        self.answer, self.sampler = answer, sampler
+        self._call_watch, self._budget = call_watch, budget
         self.pieces: deque[str] = deque()  # of a stream's text, not yet read
-        self._logprobs: list[float] = []
-        self._top_logprobs: list[dict[int, float]] = []
+        self.prompt_scores: list[ScoredToken] = []  # of each token after the first
+        self.scores: list[ScoredToken] = []  # of the answer's tokens, and of the EOS after them
         self._finish_if_complete()
-        self.has_ended = answer.finish_reason is not None
+        self.has_ended = answer.finish_reason is not None and self.first_wanted == last
+
+    @property
+    def constraint(self) -> Constraint | None:
+        return self.sampler.constraint
 
     @property
     def is_paused(self) -> bool:
@@ -98,25 +105,37 @@ class Generation(Request):
         return self.answer.max_tokens - len(self.answer.tokens)
 
     def take_row(self, prediction: Prediction, row: int) -> bool:
-        answer, written = self.answer, len(self.answer.tokens)
-        token = self.sampler.pick(prediction, row)
-        piece = answer.accept(token)
-        self.tokens.append(token)
+        answer, last_of_prompt = self.answer, len(self.answer.prompt_ids) - 1
         self.first_wanted += 1
-        is_eos = len(answer.tokens) == written
-        if not is_eos and (alternatives := answer.options.logprobs) is not None:
-            logprobs = RowLogprobs(prediction, row)
-            self._logprobs.append(logprobs.of(token))
-            self._top_logprobs.append(logprobs.likeliest(alternatives))
-        if not is_eos and self.constraint:
-            self.constraint.accept(token)
-            if answer.finish_reason != "stop":
-                piece += self._finish_if_complete()
-            if answer.met_stop_string and not self.constraint.conforms(answer.text):
-                answer.finish_reason = "length"  # a stop string has cut it short
-        if piece and self.is_stream:
+        if self.first_wanted <= last_of_prompt:
+            token = self.tokens[self.first_wanted]
+            self.prompt_scores.append(RowLogprobs(prediction, row).scored(token, answer.options.logprobs or 0))
+            return self.first_wanted < last_of_prompt or answer.finish_reason is None
+
+        dictated = self._budget.dictated(answer) if self._budget else None
+        token = self.sampler.pick(prediction, row) if dictated is None else dictated
+        self.tokens.append(token)
+        if (alternatives := answer.options.logprobs) is not None:
+            self.scores.append(RowLogprobs(prediction, row).scored(token, alternatives))
+        if (piece := self._write(token)) and self.is_stream:
             self.pieces.append(piece)
         return answer.finish_reason is None
+
+    def _write(self, token: int) -> str:
+        """Gives the text that can now be shown."""
+        answer, written = self.answer, len(self.answer.tokens)
+        piece = answer.accept(token)
+        if len(answer.tokens) == written:  # it was EOS
+            return piece
+        if constraint := self.constraint:
+            constraint.accept(token)
+            if answer.finish_reason != "stop":
+                piece += self._finish_if_complete()
+            if answer.stop_string and not constraint.conforms(answer.text):
+                answer.finish_reason = "length"  # a stop string has cut it short
+        elif self._call_watch and not answer.is_reasoning:
+            self.sampler.constraint = self._call_watch.constraint_after(answer.tokens)
+        return piece
 
     def forced_tokens(self) -> list[int]:
         """Those that its grammar all but dictates next. If that has failed, the next pick says so."""
@@ -139,4 +158,6 @@ class Generation(Request):
         completion = replace(self.answer.completion(), cached_tokens=self.reused or 0)
         if self.answer.options.logprobs is None:
             return completion
-        return replace(completion, logprobs=np.array(self._logprobs, np.float32), top_logprobs=self._top_logprobs)
+        scores = self.scores[: len(completion.tokens)]
+        logprobs = np.array([score.logprob for score in scores], np.float32)
+        return replace(completion, logprobs=logprobs, top_logprobs=[score.likeliest for score in scores])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 from collections.abc import Sequence
@@ -30,8 +31,11 @@ _REACH = 128
 class Draws:
     """A sequence's random stream. Each token takes the next key, however its logits were reached."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, sample: int = 0) -> None:
+        """Of several samples under one seed, the first has that seed's key."""
         seed = int.from_bytes(os.urandom(7)) if options.seed is None else int(options.seed)
+        if sample:
+            seed = int.from_bytes(hashlib.sha256(f"{seed} {sample}".encode()).digest()[:7])
         self._key = el.random.key(seed)
         # As tensors these are data, so new values compile nothing.
         self._temperature = _scalar(min(max(float(options.temperature), _COLDEST), _HOTTEST))
@@ -50,29 +54,34 @@ class Sampler:
     """The choices of one sequence. They depend on its own logits alone."""
 
     def __init__(
-        self, options: Options, prompt_ids: Sequence[int], processes: ProcessGroup, constraint: Constraint | None = None
+        self,
+        options: Options,
+        prompt_ids: Sequence[int],
+        processes: ProcessGroup,
+        constraint: Constraint | None = None,
+        sample: int = 0,
     ) -> None:
-        self._processes, self._constraint = processes, constraint
+        self._processes, self.constraint = processes, constraint
         self._penalties = Penalties(options, prompt_ids) if Penalties.are_asked_for(options) else None
-        self.draws = Draws(options) if options.temperature else None
+        self.draws = Draws(options, sample) if options.temperature else None
 
     def pick(self, prediction: Prediction, row: int) -> int:
         require_finite(prediction, row)
         token = prediction.likeliest[row]
-        if self.draws or self._penalties or (self._constraint and not self._constraint.allowed_prefix([token])):
+        if self.draws or self._penalties or (self.constraint and not self.constraint.allowed_prefix([token])):
             token = self._choose(self._adjusted(prediction.rows[row]))
         if self._penalties:
             self._penalties.note(token)
         return token
 
     def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        if not (self._penalties or self._constraint):
+        if not (self._penalties or self.constraint):
             return logits
         logits = logits.copy()
         if self._penalties:
             self._penalties.apply(logits)
-        if self._constraint:
-            self._constraint.mask(logits)
+        if self.constraint:
+            self.constraint.mask(logits)
         if not np.isfinite(peak := logits.max()):
             cause = "rule out every token" if peak < 0 else "make a logit overflow"
             raise NotFiniteError(f"logit_bias, the penalties and the grammar together {cause}; loosen one of them")

@@ -208,6 +208,9 @@ class AnswerForm:
     choice: ToolChoice = "auto"
     response_template: ResponseTemplate | None = None  # the checkpoint's own way to parse, in place of the formats
     prefill: str = ""  # for that: what the prompt has of the answer
+    has_one_call: bool = False  # at most: the answer ends with its first
+    holds_calls: bool = False  # to their tools' schemas, even where the model chooses whether to call
+    reasoning_budget: int | None = None  # in tokens
 
     @property
     def required_tools(self) -> tuple[Tool, ...]:
@@ -215,6 +218,11 @@ class AnswerForm:
         if isinstance(self.choice, Tool):
             return (self.choice,)
         return self.tools if self.choice == "required" else ()
+
+    @property
+    def reasoning_closer(self) -> str:
+        """Empty where only the checkpoint's `response_template` knows it."""
+        return "" if self.response_template and not self.reasoning else (self.reasoning or THINK).closer
 
     @property
     def may_call(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice, takewhile
 from numbers import Integral
@@ -39,6 +39,12 @@ class Prompt:
     ids: list[int]
     is_chat: bool
     form: AnswerForm | None = None  # of a chat's answer
+    begins_answer: bool = False  # a chat's ids end with the answer's first words
+
+    @property
+    def preceding(self) -> Sequence[int]:
+        """What the answer continues, and so keeps a leading space after. A chat's answer is a text of its own."""
+        return () if self.is_chat and not self.begins_answer else self.ids
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,18 @@ class PromptEncoder:
         check_length(len(ids), self.context_length, is_cut, self.limit_name)
         check_token_range(min(ids), max(ids), self.vocab_size)
         return Prompt(ids, is_chat, form)
+
+    def with_answer_begun(self, prompt: Prompt, words: str) -> Prompt:
+        """A chat's prompt, after which the model has written these words of its content."""
+        assert prompt.form is not None
+        form, reasoning = prompt.form, prompt.form.reasoning
+        markers = (reasoning.closer if form.in_reasoning else "") + reasoning.content_opener if reasoning else ""
+        begun = self.require_tokenizer()._ids(markers + words, add_special_tokens=False)
+        ids = [*prompt.ids, *islice(begun, self.context_length)]
+        check_length(len(ids), self.context_length, len(ids) - len(prompt.ids) == self.context_length, self.limit_name)
+        check_token_range(min(ids), max(ids), self.vocab_size)
+        form = replace(form, in_reasoning=False, may_reason=False, response_template=None)
+        return Prompt(ids, is_chat=True, form=form, begins_answer=True)
 
     def require_tokenizer(self) -> Tokenizer:
         return require_tokenizer(self.tokenizer)

@@ -13,15 +13,19 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None  # the stop string that it has met
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def push(self, piece: str) -> str:
         """The text that is now certain to come before any stop string."""
         text = self._held + piece
-        matches = [position for stop in self._stops if (position := text.find(stop)) >= 0]
+        matches = [(position, stop) for stop in self._stops if (position := text.find(stop)) >= 0]
         if matches:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+            (start, self.found), self._held = min(matches), ""
+            return text[:start]
         certain = next((start for start in range(len(text)) if self._could_begin_stop(text[start:])), len(text))
         self._held = text[certain:]
         return text[:certain]
@@ -43,18 +47,22 @@ class Stops:
         named = {spelling: token for token, spelling in special_tokens.items() if spelling in joined} if stops else {}
         self._stand_ins = {token: f"\ud800{token}\ud801" for token in named.values()}
         pattern = "|".join(map(re.escape, sorted(named, key=len, reverse=True)))
-        with_tokens = [
-            re.sub(pattern, lambda found: self._stand_ins[named[found[0]]], stop)
+        self._as_given = {
+            re.sub(pattern, lambda found: self._stand_ins[named[found[0]]], stop): stop
             for stop in stops
             if named and re.search(pattern, stop)
-        ]
-        self._with_tokens, self._in_text = StopFilter(with_tokens), StopFilter(stops)
+        }
+        self._with_tokens, self._in_text = StopFilter(list(self._as_given)), StopFilter(stops)
         # Both filters see all the text. Each has let through this many characters of what is not yet returned.
         self._unsent, self._clear_of_tokens, self._clear_of_text = "", 0, 0
 
     @property
     def stopped(self) -> bool:
         return self._with_tokens.stopped or self._in_text.stopped
+
+    @property
+    def found(self) -> str | None:
+        return self._as_given.get(self._with_tokens.found or "", self._in_text.found)
 
     def push(self, token: int, text: str, is_last: bool) -> str:
         """Take a token and the text that it completes, and return what is certain to come before any stop string."""

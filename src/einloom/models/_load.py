@@ -76,7 +76,7 @@ def load(
     target = find_device(device)
     processes = OneProcess(1) if shard_count(shards) == 1 else processes_for(int(shards))
     stored_adapter = None if adapter is None else open_adapter(adapter)
-    checkpoint = open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS, revision)
+    checkpoint = _open(source, revision)
     if stored_adapter is not None:
         checkpoint = checkpoint.with_adapter(stored_adapter)
     if processes.is_distributed:
@@ -93,6 +93,15 @@ def load(
         processes.agree(f"loads it with {cache_size=}, {context=} and speculate={drafts}")
     draft = None if isinstance(speculate, bool) else _draft_model(speculate, quantize, precision, device)
     return cast(AnyModel, LanguageModel(checkpoint, architecture, processes, quantize, target, arguments, draft))
+
+
+def is_language_model(source: str, revision: str | None = None) -> bool:
+    """Without loading it."""
+    return isinstance(read_architecture(_open(source, revision).settings(file_names.CONFIG)), Decoder)
+
+
+def _open(source: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+    return open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS, revision)
 
 
 def _draft_model(source: str | os.PathLike[str], quantize: str | None, precision: str, device: str) -> LanguageModel:

@@ -38,7 +38,11 @@ def pool(states: Floats, lengths: NDArray[np.integer], settings: SentenceSetting
             "the model's hidden states are not finite, so a text has no vector; its weights or its adapter's "
             "hold NaN or infinity, or are so large that they overflow"
         )
-    if settings.normalises:
-        # The squares of large float32 numbers would overflow, and leave a vector of zeros.
-        vectors /= np.maximum(np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True), _SMALLEST_NORM)
-    return vectors[:, : settings.kept_width]
+    return (normalised(vectors) if settings.normalises else vectors)[:, : settings.kept_width]
+
+
+def normalised(vectors: Floats) -> Floats:
+    # The squares of large float32 numbers would overflow, and leave a vector of zeros.
+    norms = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
+    units: Floats = (vectors / np.maximum(norms, _SMALLEST_NORM)).astype(np.float32)
+    return units

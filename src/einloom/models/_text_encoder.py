@@ -27,6 +27,7 @@ from einloom.models._token_ids import named_ids, named_mask
 
 _PACK_TOKENS = 1024  # enough rows for the products, and few enough for the activations to stay in the caches
 _TOKENIZED_AT_ONCE = 1024
+_BATCH_SIZE = 32
 
 
 class Embedded(NamedTuple):
@@ -49,7 +50,7 @@ class TextEncoder(Model[Bert]):
         columns = (adopt(x.astype(np.int32), "seq") for x in (np.zeros(tokens), np.arange(tokens), np.zeros(tokens)))
         yield f"a text of {tokens}", self._packed_states.call((self._running_params, *columns), {})[1]
 
-    def embed(self, texts: str | Iterable[str], batch_size: int = 32) -> NDArray[np.float32]:
+    def embed(self, texts: str | Iterable[str], batch_size: int = _BATCH_SIZE) -> NDArray[np.float32]:
         """A vector for each text, pooled as the checkpoint says: [n, dim], or [dim] for one string.
 
         Up to `batch_size` texts run at once. A text is cut to the checkpoint's maximum length.
@@ -95,7 +96,7 @@ class TextEncoder(Model[Bert]):
         remaining = _cut_texts(texts, self._sentences.prompt, self._truncator, file)
         while group := list(islice(remaining, _TOKENIZED_AT_ONCE)):
             cut = sum(text.was_cut for text in group)
-            for pack in _packs([text.ids for text in group], batch_size):
+            for pack in packs_of([text.ids for text in group], batch_size):
                 yield Embedded(self._embed_pack(pack), cut)
                 cut = 0
 
@@ -122,11 +123,13 @@ def _cut_texts(texts: Iterable[str], prompt: str, truncator: Truncator, file: st
             raise DataError(f"{place}: {error}") from error
 
 
-def _packs(rows: list[list[int]], most_rows: int) -> Iterator[list[list[int]]]:
+def packs_of(rows: list[list[int]], most_rows: int = _BATCH_SIZE) -> Iterator[list[list[int]]]:
+    """A vector's last bits depend on its pack, so these are the same whether the rows come in groups or all at once."""
     pack: list[list[int]] = []
     tokens = 0
-    for row in rows:
-        if pack and (len(pack) == most_rows or tokens + len(row) > _PACK_TOKENS):
+    for number, row in enumerate(rows):
+        begins_group = number % _TOKENIZED_AT_ONCE == 0
+        if pack and (begins_group or len(pack) == most_rows or tokens + len(row) > _PACK_TOKENS):
             yield pack
             pack, tokens = [], 0
         pack.append(row)

@@ -1,6 +1,7 @@
 """Holding an answer to a JSON Schema, a regular expression or a tool call, through llguidance."""
 
+from einloom._engine.grammar.call_watch import CallWatch
 from einloom._engine.grammar.constraint import Constraint
 from einloom._engine.grammar.grammars import Grammars
 
-__all__ = ["Constraint", "Grammars"]
+__all__ = ["CallWatch", "Constraint", "Grammars"]

@@ -42,6 +42,16 @@ def can_rule_out_calls(form: AnswerForm, added_tokens: Collection[str]) -> bool:
     return form.calls == HARMONY or any(word in added_tokens for word in _first_words(form))
 
 
+def marker_of_calls(form: AnswerForm) -> str:
+    """The text by which an answer shows that a call has begun."""
+    layout = form.calls
+    if layout == HARMONY:
+        return layout.opener
+    if words := loose_words(layout.start + layout.opener):
+        return _first_tag(words[0])
+    return layout.before_arguments("").partition(":")[0]
+
+
 def _content(lark: LarkWriter, form: AnswerForm, options: Options) -> str | None:
     if options.schema is not None and options.regex is not None:
         raise ArgumentError("give either schema or regex, not both")

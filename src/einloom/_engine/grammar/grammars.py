@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
-from einloom._engine.grammar.answers import answer_grammar, can_rule_out_calls, subject_of
+from einloom._engine.grammar.answers import answer_grammar, can_rule_out_calls, marker_of_calls, subject_of
+from einloom._engine.grammar.call_watch import CallWatch
 from einloom._engine.grammar.compiled import CompiledGrammar
 from einloom._engine.grammar.constraint import Constraint
 from einloom._engine.grammar.lark import LarkWriter
@@ -36,7 +38,8 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._lock = RenewedLock()
-        self._tokens: tuple[TokenTexts, TokenTrie] | None = None
+        self._texts: TokenTexts | None = None
+        self._trie: TokenTrie | None = None
         self._compiled: OrderedDict[str, CompiledGrammar] = OrderedDict()
         self._latest: _LatestGrammar | None = None
 
@@ -51,8 +54,24 @@ class Grammars:
             latest = self._latest = _LatestGrammar(
                 options, form, eos_ids, self._compile(lark, subject_of(form, options))
             )
-        starts_a_text = latest.grammar.texts.starts_a_text(() if prompt.is_chat else prompt.ids)
+        starts_a_text = latest.grammar.texts.starts_a_text(prompt.preceding)
         return Constraint(latest.grammar, eos_ids, starts_a_text)
+
+    def call_watch(self, prompt: Prompt, options: Options, eos_ids: Collection[int]) -> CallWatch | None:
+        """For an answer that `constraint` leaves free. None unless its form holds calls."""
+        form = prompt.form
+        if form is None or not (form.holds_calls and form.may_call):
+            return None
+        only_calls = replace(form, choice="required", in_reasoning=False, may_reason=False)
+        calls = self.constraint(replace(prompt, form=only_calls, begins_answer=True), options, eos_ids)
+        assert calls is not None
+        return CallWatch(marker_of_calls(form), not (form.calls.start or form.calls.opener), calls, self.token_texts())
+
+    def token_texts(self) -> TokenTexts:
+        with self._lock:
+            if self._texts is None:
+                self._texts = TokenTexts(require_tokenizer(self._tokenizer), self._vocab_size)
+            return self._texts
 
     def _bars_calls(self, form: AnswerForm) -> bool:
         return bool(form.tools) and form.choice == "none" and can_rule_out_calls(form, self._added_tokens())
@@ -66,12 +85,13 @@ class Grammars:
 
     def _compile(self, lark: str, subject: str) -> CompiledGrammar:
         with self._lock:
-            if self._tokens is None:
-                texts = TokenTexts(require_tokenizer(self._tokenizer), self._vocab_size)
-                self._tokens = texts, TokenTrie(texts.pieces)
+            texts = self.token_texts()
+            if self._trie is None:
+                texts.check_that_pieces_add_up()
+                self._trie = TokenTrie(texts.pieces)
             grammar = self._compiled.get(lark)
         if grammar is None:  # outside the lock, so that a large grammar holds up no other request
-            grammar = CompiledGrammar(*self._tokens, lark, subject)
+            grammar = CompiledGrammar(texts, self._trie, lark, subject)
         with self._lock:
             self._compiled[lark] = grammar
             self._compiled.move_to_end(lark)

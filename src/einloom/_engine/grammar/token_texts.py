@@ -31,13 +31,16 @@ class TokenTexts:
             self._anchor = self._plain_token()
             lead = len(self._decode([self._anchor]))
             self.pieces = self._each_token(lambda token: self._decode([self._anchor, token])[lead:])
-        self._check_that_pieces_add_up()
 
     @cached_property
     def opening_pieces(self) -> dict[int, bytes]:
         """Of the tokens that read otherwise at the start of a text, where SentencePiece drops a space."""
         alone = self._each_token(lambda token: self._decode([token]))
         return {token: piece for token, piece in enumerate(alone) if self.pieces[token] not in (piece, b"")}
+
+    def spelling(self, token: int) -> bytes:
+        """As `pieces`, but a special token is spelt out."""
+        return self.pieces[token] or self.tokenizer._special_spellings.get(token, "").encode()
 
     def starts_a_text(self, preceding: Sequence[int]) -> bool:
         """Whether the next token is decoded as an opening one."""
@@ -112,7 +115,7 @@ class TokenTexts:
         text = detokenizer.push(previous) + detokenizer.push(token) + detokenizer.flush()
         return text == (self.pieces[previous] + self.pieces[token]).decode(errors="replace")
 
-    def _check_that_pieces_add_up(self) -> None:
+    def check_that_pieces_add_up(self) -> None:
         """They do not where a token marks the end of a word, as the space then shows only with the next token."""
         words = [token for token, piece in enumerate(self.pieces) if piece.strip().isalnum()]
         for token in words[:: max(1, len(words) // _CHECKED_PAIRS)]:

@@ -13,6 +13,7 @@ from einloom._formats.config import Settings
 from einloom._formats.gguf import tokenizer_steps as steps
 from einloom._formats.gguf.tokenizer_steps import Json
 from einloom._formats.gguf.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary, read_vocabulary
+from einloom._formats.sampling import sampling_of_gguf
 
 
 class _VocabularyKind(NamedTuple):
@@ -58,6 +59,7 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Json]:
         file_names.GENERATION_CONFIG: {
             "bos_token_id": vocabulary.roles.get("bos"),
             "eos_token_id": sorted(vocabulary.endings),
+            **sampling_of_gguf(metadata.values),
         },
     }
 

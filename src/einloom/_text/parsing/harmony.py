@@ -57,6 +57,7 @@ class HarmonyReader:
     def _reasoning(self) -> Parsing[None]:
         yield from self._cursor.advance_past(*_ENDS, passed=self._parts.add_reasoning)
         self._parts.add_reasoning("\n")  # before any more of it
+        self._parts.pass_marker()
 
     def _content(self, start: int) -> Parsing[None]:
         cursor, parts = self._cursor, self._parts

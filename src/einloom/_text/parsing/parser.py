@@ -21,9 +21,9 @@ class AnswerParser:
     def __init__(self, form: AnswerForm, tokenizer: Tokenizer) -> None:
         if (splitter := _splitters.get(tokenizer)) is None:
             splitter = _splitters[tokenizer] = Symbols(tokenizer._special_spellings.values())
-        self._cursor, self._parts = TextCursor(splitter), AnswerParts()
-        self.deltas = self._parts.deltas
-        self._reading = _reading(self._cursor, form, self._parts)
+        self._cursor, self.parts = TextCursor(splitter), AnswerParts(form.has_one_call)
+        self.deltas = self.parts.deltas
+        self._reading = _reading(self._cursor, form, self.parts)
 
     def push(self, text: str) -> None:
         self._cursor.symbols += text
@@ -37,7 +37,7 @@ class AnswerParser:
         """`is_whole` unless the answer was cut off, by its length or by a stop string."""
         self._cursor.has_ended, self._cursor.is_whole = True, is_whole
         next(self._reading, None)
-        self._parts.end()
+        self.parts.end()
 
 
 def _reading(cursor: TextCursor, form: AnswerForm, parts: AnswerParts) -> Parsing[None]:

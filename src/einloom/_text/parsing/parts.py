@@ -21,8 +21,11 @@ class AnswerDelta(NamedTuple):
 class AnswerParts:
     """Whitespace between a marker and the start or the end of a text is layout, and is left out. Any other stays."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_one_call: bool = False) -> None:
         self.deltas: list[AnswerDelta] = []
+        self.is_reasoning = False
+        self.is_closed = False  # by the one call that it may have
+        self._has_one_call = has_one_call
         self._reasoning, self._content = _Trimmer(), _Trimmer()
         self._reasoning.is_beside_marker = True
 
@@ -31,23 +34,30 @@ class AnswerParts:
         return self._content.has_begun
 
     def add_reasoning(self, text: str) -> None:
+        self.is_reasoning = True
         if certain := self._reasoning.push(text):
-            self.deltas.append(AnswerDelta(certain))
+            self._add(AnswerDelta(certain))
 
     def add_content(self, text: str) -> None:
+        self.is_reasoning = False
         if certain := self._content.push(text):
-            self.deltas.append(AnswerDelta("", certain))
+            self._add(AnswerDelta("", certain))
 
     def add_call(self, call: ToolCall) -> None:
-        self.deltas.append(AnswerDelta(tool_call=call))
+        self._add(AnswerDelta(tool_call=call))
+        self.is_closed = self._has_one_call
         self.pass_marker()
 
     def pass_marker(self) -> None:
-        self._content.is_beside_marker = True
+        self.is_reasoning, self._content.is_beside_marker = False, True
 
     def end(self) -> None:
         if (whitespace := "".join(self._content.held)) and not self._content.is_beside_marker:
-            self.deltas.append(AnswerDelta(content=whitespace))
+            self._add(AnswerDelta(content=whitespace))
+
+    def _add(self, delta: AnswerDelta) -> None:
+        if not self.is_closed:
+            self.deltas.append(delta)
 
 
 class _Trimmer:

@@ -17,6 +17,7 @@ from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.gguf.checkpoint import GgufCheckpoint
 from einloom._formats.gguf.tensor_names import gguf_name
 from einloom._formats.gguf.writer import Metadata, OnWritten, PendingTensor, write_gguf_file
+from einloom._formats.sampling import sampling_for_gguf
 from einloom._text.tokenizer import Tokenizer
 from einloom.models._architecture.base import Architecture
 from einloom.models._families.llama import Llama
@@ -58,9 +59,8 @@ def prepare_export(
     of_tokenizer = tokenizer_metadata(checkpoint, tokenizer, decoder.vocab, kept)
     plain, tensors = pending_tensors(decoder, params, source.tensors if source else {}, quantize)
 
-    general = _name(checkpoint) | {
-        key: value for key, value in kept.items() if key.startswith("general.") and key not in _NOT_KEPT
-    }
+    general = _name(checkpoint) | sampling_for_gguf(checkpoint.settings(file_names.GENERATION_CONFIG).values)
+    general |= {key: value for key, value in kept.items() if key.startswith("general.") and key not in _NOT_KEPT}
     general |= {"general.type": "model", "general.quantization_version": gguf.GGML_QUANT_VERSION}
     matrices = {tensor.name: tensor for tensor in tensors if len(tensor.shape) == 2}
     if _FILE_TYPE in kept and source and _has_same_types(source, matrices):

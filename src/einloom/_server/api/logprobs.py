@@ -1,0 +1,90 @@
+"""Tokens with their logprobs, in OpenAI's two forms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from einloom._engine.grammar.token_texts import TokenTexts
+from einloom._engine.logprobs import ScoredToken
+from einloom._server.limits import MOST_ALTERNATIVES
+from einloom._server.wire import JsonObject
+
+Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity
+_IS_CONTINUATION = bytes(range(0x80, 0xC0))  # of a character in UTF-8
+
+
+def chat_entries(scores: Sequence[ScoredToken], texts: TokenTexts) -> list[JsonObject]:
+    def entry(token: int, logprob: float) -> JsonObject:
+        piece = texts.spelling(token)
+        return {"token": _name(piece), "logprob": _finite(logprob), "bytes": list(piece)}
+
+    return [
+        entry(score.token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.likeliest.items()]}
+        for score in scores
+    ]
+
+
+class LogprobColumns:
+    """The form of a plain completion: a list for each property. Offsets count characters from the prompt's start."""
+
+    def __init__(self, texts: TokenTexts) -> None:
+        self._texts = texts
+        self.tokens: list[str] = []
+        self._logprobs: list[float | None] = []
+        self._likeliest: list[dict[str, float] | None] = []
+        self._offsets: list[int] = []
+        self.offset = 0
+
+    def add_prompt(self, text: str, first: int, scores: Sequence[ScoredToken]) -> None:
+        """A tokenizer may add a BOS or a space that the text lacks, so each token is looked for in it."""
+        encoded, done = text.encode(), 0
+        for token, score in [(first, None), *((score.token, score) for score in scores)]:
+            piece = self._texts.spelling(token)
+            found = next((form for form in (piece, piece.removeprefix(b" ")) if encoded.startswith(form, done)), None)
+            self._add(piece if found is None else found, score, found or b"")
+            done += len(found or b"")
+        self.offset = len(text)
+
+    def add_answer(self, scores: Sequence[ScoredToken]) -> None:
+        for score in scores:
+            self._add(self._texts.spelling(score.token), score, self._texts.pieces[score.token])
+
+    def since(self, start: int) -> JsonObject:
+        return {
+            "tokens": self.tokens[start:],
+            "token_logprobs": self._logprobs[start:],
+            "top_logprobs": self._likeliest[start:],
+            "text_offset": self._offsets[start:],
+        }
+
+    def _add(self, piece: bytes, score: ScoredToken | None, in_text: bytes) -> None:
+        self.tokens.append(_name(piece))
+        self._logprobs.append(score and _finite(score.logprob))
+        self._likeliest.append(score and self._by_name(score, piece))
+        self._offsets.append(self.offset)
+        self.offset += len(in_text.translate(None, _IS_CONTINUATION))
+
+    def _by_name(self, score: ScoredToken, own_piece: bytes) -> dict[str, float]:
+        """The token itself is among them, as OpenAI has it. Of two that read alike, the likelier stays."""
+        named: dict[str, float] = {}
+        for token, logprob in (score.likeliest | {score.token: score.logprob}).items():
+            piece = own_piece if token == score.token else self._texts.spelling(token)
+            named.setdefault(_name(piece), _finite(logprob))
+        return named
+
+
+def _name(piece: bytes) -> str:
+    """Part of a character is spelt as OpenAI spells it."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def _finite(logprob: float) -> float:
+    return _IMPOSSIBLE if logprob == float("-inf") else logprob

@@ -1,0 +1,146 @@
+"""What one HTTP request has a model do. An order is plain data, from which every rank makes the same job."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from einloom._engine.answer import FinishReason
+from einloom._engine.logprobs import ScoredToken
+from einloom._engine.options import Options
+from einloom._engine.requests import Generation
+from einloom._server.catalogue import Catalogue
+from einloom._text.parsing.parts import AnswerDelta
+from einloom._text.prompts import Prompt
+from einloom.models._text_encoder import packs_of
+
+_ANSWERS_AT_ONCE = 32  # half of what a step takes, so that one request never shuts the others out
+
+
+@dataclass(frozen=True)
+class WritingOrder:
+    model: str
+    prompts: list[Prompt]
+    options: Options
+    samples: int = 1  # for each prompt
+    scores_prompts: bool = False
+    is_stream: bool = False
+
+    def job(self, catalogue: Catalogue) -> WritingJob:
+        return WritingJob(self, catalogue)
+
+
+@dataclass(frozen=True)
+class EmbeddingOrder:
+    model: str
+    texts: list[list[int]]
+
+    def job(self, catalogue: Catalogue) -> EmbeddingJob:
+        return EmbeddingJob(self, catalogue)
+
+
+class AnswerEnd(NamedTuple):
+    reason: FinishReason
+    stop_string: str | None
+    fills_context: bool
+    reasoning_tokens: int
+
+
+class AnswerNews(NamedTuple):
+    """What a step has added to one answer. The first comes once its prompt has been read."""
+
+    choice: int  # the prompt's number times the samples, plus the sample's
+    deltas: list[AnswerDelta]
+    new_tokens: int
+    scores: list[ScoredToken]  # if logprobs are wanted: of those tokens, and then of an EOS
+    prompt_scores: list[ScoredToken]
+    cached_tokens: int
+    end: AnswerEnd | None
+
+
+class _Progress:
+    """How much of an answer has been told."""
+
+    def __init__(self, choice: int, request: Generation) -> None:
+        self.choice, self.request = choice, request
+        self._deltas = self._tokens = 0
+
+    def news(self) -> AnswerNews | None:
+        request, answer = self.request, self.request.answer
+        request.raise_failure()
+        request.pieces.clear()  # or it would pause. No answer waits for its client
+        if len(answer.tokens) == self._tokens and not request.has_ended:
+            return None
+        end = None
+        if answer.finish_reason:
+            fills_context = answer.finish_reason == "length" and len(answer.tokens) == answer.max_tokens
+            fills_context = fills_context and answer.max_tokens < answer.options.max_tokens
+            end = AnswerEnd(answer.finish_reason, answer.stop_string, fills_context, answer.reasoning_tokens)
+        news = AnswerNews(
+            self.choice,
+            answer.deltas[self._deltas :],
+            len(answer.tokens) - self._tokens,
+            request.scores[self._tokens :],
+            request.prompt_scores,
+            request.reused or 0,
+            end,
+        )
+        self._deltas, self._tokens = len(answer.deltas), len(answer.tokens)
+        return news
+
+
+class WritingJob:
+    """Making it compiles its grammar and may raise. Its methods belong to the worker's thread."""
+
+    def __init__(self, order: WritingOrder, catalogue: Catalogue) -> None:
+        generator = catalogue.language_model(order.model).generator
+        self.order, self.engine = order, generator.engine
+        self._unsubmitted: deque[_Progress] = deque()
+        self._running: list[_Progress] = []
+        for prompt in order.prompts:
+            for sample in range(order.samples):
+                request = generator.begin_encoded(prompt, order.options, sample, order.scores_prompts)
+                request.is_stream = order.is_stream
+                self._unsubmitted.append(_Progress(len(self._unsubmitted), request))
+
+    @property
+    def has_ended(self) -> bool:
+        return not (self._unsubmitted or self._running)
+
+    def submit_more(self) -> None:
+        while self._unsubmitted and len(self._running) < _ANSWERS_AT_ONCE:
+            self._running.append(self._unsubmitted.popleft())
+            self.engine.submit(self._running[-1].request, is_awaited=True)
+
+    def news(self) -> list[AnswerNews]:
+        """Since it was last asked. Raises if one of its answers has failed."""
+        told = [news for progress in self._running if (news := progress.news())]
+        self._running = [progress for progress in self._running if not progress.request.has_ended]
+        return told
+
+    def cancel(self) -> None:
+        for progress in self._running:
+            self.engine.cancel(progress.request)
+        self._running, self._unsubmitted = [], deque()
+
+
+class EmbeddingJob:
+    def __init__(self, order: EmbeddingOrder, catalogue: Catalogue) -> None:
+        self.order, self._model = order, catalogue.encoder(order.model).model
+        self._packs = deque(packs_of(order.texts))
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._packs
+
+    def next_vectors(self) -> NDArray[np.float32]:
+        return self._model._embed_pack(self._packs.popleft())
+
+
+JobOrder = WritingOrder | EmbeddingOrder
+ServerJob = WritingJob | EmbeddingJob
+JobNews = AnswerNews | NDArray[np.float32]

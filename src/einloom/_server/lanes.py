@@ -1,0 +1,98 @@
+"""A lane holds the jobs of one engine, or of one encoder, and advances them by a step."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from einloom._server.catalogue import Catalogue, Served, ServedEncoder, ServedLanguageModel
+from einloom._server.jobs import EmbeddingJob, JobNews, WritingJob
+from einloom._server.refusals import RefusedError, refusal_of
+
+J = TypeVar("J", WritingJob, EmbeddingJob)
+
+
+class JobReport(NamedTuple):
+    number: int  # of the job
+    news: Sequence[JobNews] = ()
+    is_last: bool = True
+    failure: RefusedError | None = None
+
+
+class ModelLane(ABC, Generic[J]):
+    def __init__(self, served: Served) -> None:
+        self.served = served  # the first of those that share it
+        self.jobs: dict[int, J] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.jobs)
+
+    def remove(self, number: int) -> None:
+        del self.jobs[number]
+
+    @abstractmethod
+    def step(self) -> list[JobReport]:
+        """What concerns only one job is in its report. It raises if the model itself has failed."""
+
+
+class EngineLane(ModelLane[WritingJob]):
+    def __init__(self, served: ServedLanguageModel) -> None:
+        super().__init__(served)
+        self.engine = served.generator.engine
+        self._has_departures = False  # whose pages are freed by the next step
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.jobs) or self._has_departures
+
+    def remove(self, number: int) -> None:
+        self.jobs.pop(number).cancel()
+        self._has_departures = True
+
+    def step(self) -> list[JobReport]:
+        for job in self.jobs.values():
+            job.submit_more()
+        self._has_departures = False
+        self.engine.step()
+
+        reports = []
+        for number, job in list(self.jobs.items()):
+            try:
+                news = job.news()
+            except Exception as error:
+                self.remove(number)
+                reports.append(JobReport(number, failure=refusal_of(error)))
+                continue
+            if news:
+                reports.append(JobReport(number, news, job.has_ended))
+            if job.has_ended:
+                del self.jobs[number]
+        return reports
+
+
+class EncoderLane(ModelLane[EmbeddingJob]):
+    def step(self) -> list[JobReport]:
+        """Jobs take turns, so that a query does not wait for a whole corpus."""
+        number = next(iter(self.jobs))
+        try:
+            vectors = self.jobs[number].next_vectors()
+        except FloatingPointError as error:
+            self.remove(number)
+            return [JobReport(number, failure=refusal_of(error))]
+        if not (job := self.jobs.pop(number)).has_ended:
+            self.jobs[number] = job
+        return [JobReport(number, [vectors], job.has_ended)]
+
+
+def lanes_of(catalogue: Catalogue) -> dict[str, EngineLane | EncoderLane]:
+    """By model. One and its adapters share theirs."""
+    lanes: dict[str, EngineLane | EncoderLane] = {}
+    of_engine: dict[object, EngineLane] = {}
+    for name, served in catalogue.models.items():
+        if isinstance(served, ServedEncoder):
+            lanes[name] = EncoderLane(served)
+        else:
+            lanes[name] = of_engine.setdefault(served.generator.engine, EngineLane(served))
+    return lanes

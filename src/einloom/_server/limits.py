@@ -1,0 +1,11 @@
+"""What one request may ask for. docs/serving.md states each of these."""
+
+MOST_BODY_BYTES = 16 << 20
+MOST_BODY_SECONDS = 60
+MOST_SAMPLES = 32  # `n`
+MOST_ANSWERS = 256  # `n` times the prompts
+MOST_ALTERNATIVES = 20  # beside a token's logprob
+MOST_ECHOED_LOGPROBS = 1_000_000
+MOST_STOPS, LONGEST_STOP = 64, 256  # every token is searched for them, within the step
+MOST_TEXTS = 2048  # to embed
+MOST_UNREAD_SECONDS = 120

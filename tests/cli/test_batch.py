@@ -190,9 +190,11 @@ def test_a_pipe_gets_the_results_and_the_terminal_a_bar(start, reciter, terminal
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     process = start("generate", reciter, "--raw", "--batch", "-", stdin=subprocess.PIPE, stderr=theirs, env=environment)
     lines = process.communicate(b'"Q"\n"Q"\n')[0].splitlines()
-    screen = harmless(read_until(ours, b"Wrote").decode())
+    drawn = read_until(ours, b"Wrote").decode()
+    screen = harmless(drawn)
     assert [json.loads(line)["text"] for line in lines] == [WITH_ESCAPES] * 2
     assert "prompt 0/2" in screen and "prompt 2/2" in screen and "text" not in screen
+    assert "\r\x1b[2K" * 2 in drawn, "the bar should be erased for whatever the pipe's reader prints"
 
 
 @posix_only

@@ -15,7 +15,7 @@ from einloom._cli.batch_file import BatchRecord, placed_values, read_record
 from einloom._cli.framing import Framing
 from einloom._cli.inputs import from_leader
 from einloom._cli.options import ModelLoader
-from einloom._cli.progress import Advance, progress_bar
+from einloom._cli.progress import Advance, make_way_for_pipe, progress_bar
 from einloom._cli.terminal import counted, note, print_json
 from einloom._distributed.job import job
 from einloom._engine.answer import Completion
@@ -41,7 +41,7 @@ def answer_file(file: str, load_model: ModelLoader, options: Options, framing: F
         values = map(json.loads, from_leader(checked, "reads a prompt"))
         with progress_bar("prompt", total) as advance:
             results = _Results(advance)
-            _Runner(generator, framing, results).run(read_record(place, value, options) for place, value in values)
+            _BatchRun(generator, framing, results).run(read_record(place, value, options) for place, value in values)
     results.conclude()
 
 
@@ -98,6 +98,7 @@ class _Results:
     def _add(self, number: int, result: dict[str, Any]) -> None:
         self._waiting[number] = result
         while self._printed in self._waiting:
+            make_way_for_pipe()
             print_json(self._waiting.pop(self._printed))
             self._printed += 1
         failures = f", {self._failed:,} failed" if self._failed else ""
@@ -107,7 +108,7 @@ class _Results:
         return f"{self._tokens / (time.perf_counter() - self._started):.1f} tokens/s"
 
 
-class _Runner:
+class _BatchRun:
     def __init__(self, generator: Generator, framing: Framing, results: _Results) -> None:
         self._generator, self._framing, self._results = generator, framing, results
         self._running: dict[Generation, tuple[int, BatchRecord]] = {}

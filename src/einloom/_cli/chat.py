@@ -27,7 +27,7 @@ _HELP = (
     ("/clear", "forget the conversation, but not --system"),
     ("/exit, Ctrl-D", "leave"),
     ("//clear", "send the text /clear; so too for the other commands"),
-    ("Alt-Enter", "start a new line (or Esc, then Enter); pasted lines stay together"),
+    ("Alt-Enter", "start a new line; so does Esc, then Enter"),
     ("Up, Down, Ctrl-R", "recall or search earlier turns"),
     ("Ctrl-C", "stop an answer, or discard what is typed"),
 )

@@ -14,6 +14,7 @@ from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.formatted_text import FormattedText
 from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
 
@@ -51,6 +52,7 @@ class LineEditor:
             session = PromptSession[str](
                 FormattedText([("bold ansicyan", _PROMPT)]),
                 prompt_continuation=lambda width, _line, wraps: "" if wraps else " " * width,
+                input_processors=[TabsProcessor(char1=" ", char2=" ")],  # only as they are shown
                 history=self._history,
                 key_bindings=_keys(),
                 enable_suspend=True,

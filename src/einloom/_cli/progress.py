@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ Advance = Callable[[int, str], None]  # with the count so far, and a remark
 @contextmanager
 def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[Advance]:
     """Whole lines may be printed meanwhile. On the bar's terminal they appear above it."""
-    if not sys.stderr.isatty() or rank():
+    if not _has_bar():
         yield _lines(unit, total)
         return
     from rich import progress
@@ -32,9 +33,26 @@ def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[Advance]:
     console = Console(stderr=True, soft_wrap=True)  # or rich would break a long result into several lines
     # What rich redirects goes to stderr, so a stdout that leads anywhere else must be left alone.
     shares_terminal = sys.stdout.isatty() and os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
-    with progress.Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=shares_terminal) as bar:
+    with progress.Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=shares_terminal) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda count, text: bar.update(task, completed=count, description=text)
+
+
+def make_way_for_pipe() -> None:
+    """Before printing beside a bar: erases it until its next refresh, if stdout is a pipe.
+
+    A reader such as jq or tee may write to the bar's terminal, and would begin at the end of the bar.
+    """
+    if _has_bar() and stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
+        from rich.console import Console
+        from rich.control import Control
+        from rich.segment import ControlType
+
+        Console(stderr=True).control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
+
+
+def _has_bar() -> bool:
+    return sys.stderr.isatty() and rank() == 0
 
 
 def _lines(unit: str, total: int) -> Advance:

@@ -425,6 +425,8 @@ def test_chats_survive_a_reload_and_can_be_switched_deleted_and_restored(page, s
 
     button(page, "Delete “Second”").click()
     expect(page.get_by_role("article")).to_have_count(0)
+    button(page, "Delete “First”").click()
+    button(page, "Undo").click()
     button(page, "Undo").click()
     button(page, "Delete “First”").click()
     page.reload()

@@ -39,7 +39,8 @@ async function request(address, key, options) {
   const headers = { ...options.headers };
   if (key !== "") headers.Authorization = `Bearer ${key}`;
 
-  const response = await fetch(address, { ...options, headers }).catch(() => {
+  // Under the page's own no-referrer, a browser may give a POST the origin "null", which the server refuses.
+  const response = await fetch(address, { ...options, headers, referrerPolicy: "same-origin" }).catch(() => {
     throw new ApiError("The server cannot be reached.");
   });
   if (response.ok) return response;

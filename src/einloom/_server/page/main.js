@@ -203,6 +203,10 @@ byId("notice-key").addEventListener("click", askForKey);
 byId("reload-models").addEventListener("click", loadModels);
 window.addEventListener("popstate", openChatInAddress);
 window.addEventListener("pagehide", () => generations.forEach(saveProgress));
+window.addEventListener("pageshow", (event) => {
+  // A page that the Back button wakes has missed what other tabs stored, and would write over it.
+  if (event.persisted) location.reload();
+});
 
 openChatInAddress();
 composer.offerFocus();

@@ -8,7 +8,7 @@ const narrowScreen = matchMedia("(max-width: 48rem)"); // as in style.css
 export class Sidebar {
   #actions;
   #rows = new Map();
-  #deleted = null;
+  #deleted = [];
 
   /** `actions` has open(id), startNew(), delete(id), which returns the chat, and restore(chat). */
   constructor(actions) {
@@ -73,16 +73,22 @@ export class Sidebar {
   }
 
   #delete(id) {
-    this.#deleted = this.#actions.delete(id);
-    byId("deleted").hidden = false;
+    this.#deleted.push(this.#actions.delete(id));
+    this.#showDeleted();
     byId("undo-delete").focus();
   }
 
   #undoDelete() {
-    this.#actions.restore(this.#deleted);
-    byId("deleted").hidden = true;
-    this.#rows.get(this.#deleted.id).firstElementChild.focus();
-    this.#deleted = null;
+    const chat = this.#deleted.pop();
+    this.#actions.restore(chat);
+    this.#showDeleted();
+    if (this.#deleted.length === 0) this.#rows.get(chat.id).firstElementChild.focus();
+  }
+
+  #showDeleted() {
+    const count = this.#deleted.length;
+    byId("deleted").hidden = count === 0;
+    setText(byId("deleted-count"), count === 1 ? "Chat deleted." : `${count} chats deleted.`);
   }
 
   #openDrawer() {

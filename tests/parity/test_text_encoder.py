@@ -7,13 +7,12 @@ from tokenizers import Tokenizer
 
 import einloom as el
 from tests.support import commands, ranks
-from tests.support.checkpoints import write_json
+from tests.support.checkpoints import MINILM, write_json
 from tests.support.families import CONTEXT, copy_of, family_folder, inputs_of, peer_of, torch
 from tests.text.tokenizer_kinds import word_piece
 
 sentence_transformers = pytest.importorskip("sentence_transformers")
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["the loom.", "", "A Cab", "a b c d " * 9, " ü ", "weft " * 300, "the", "</S> A</s>"]
 POOLING, ENCODER, WHOLE = "1_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 

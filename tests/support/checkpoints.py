@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from tests.support.tokenizers import BOS, EOS, byte_level
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VOCAB = 272
 CONTEXT = 1200
 CONFIG = {

@@ -33,9 +33,11 @@ class Site:
     def __init__(self, url, key="unused"):
         self.url, self.port = url, int(url.rpartition(":")[2])
         self.http = httpx2.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
-        shared = {"api_key": key, "max_retries": 0, "http_client": self.http, "_strict_response_validation": True}
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", **shared)
-        self.anthropic = anthropic.Anthropic(base_url=url, **shared)
+        shared = {"api_key": key, "max_retries": 0, "http_client": self.http}
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", _strict_response_validation=True, **shared)
+        self.anthropic = anthropic.Anthropic(base_url=url, _strict_response_validation=True, **shared)
+        # For where OpenAI's own answers do not fit its types, as with base64 or a completion that has not finished.
+        self.lenient_openai = openai.OpenAI(base_url=f"{url}/v1", **shared)
 
     def post(self, route, headers=None, **body):
         return self.http.post(f"/v1/{route}", content=json.dumps(body), headers=headers)
@@ -50,13 +52,21 @@ class Site:
         samples = [sample for family in families for sample in family.samples if sample.name == f"einloom_{name}"]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
-    def send_raw(self, route, receive_buffer=None, **body):
-        """A connection that has sent its request, and reads nothing by itself."""
-        connection, content = socket.socket(), json.dumps(body).encode()
+    def submitted(self):
+        """How many requests a server in this process has handed to its models, and not yet finished."""
+        return sum(ticket.meter.order is not None for ticket in list(self.server.dispatcher._tickets.values()))
+
+    def connect(self, receive_buffer=None):
+        connection = socket.socket()
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.settimeout(PATIENCE)
         connection.connect(("127.0.0.1", self.port))
+        return connection
+
+    def send_raw(self, route, receive_buffer=None, **body):
+        """A connection that has sent its request, and reads nothing by itself."""
+        connection, content = self.connect(receive_buffer), json.dumps(body).encode()
         head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(content)}"
         connection.sendall(head.encode() + b"\r\n\r\n" + content)
         return connection

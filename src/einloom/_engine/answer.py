@@ -71,6 +71,7 @@ class Answer:
         self._waiting: deque[_Special] = deque()
         self._decoded_length = 0
         self.reasoning_tokens = 0
+        self.delta_ends: list[int] = []  # for each delta, how many tokens there were when it came
 
     def accept(self, token: int) -> str:
         """Take the model's next token, and return the text that can now be shown."""
@@ -119,6 +120,7 @@ class Answer:
             self._parse(self._parser, piece)
         elif piece:
             self.deltas.append(AnswerDelta(content=piece))
+        self.delta_ends += [len(self.tokens)] * (len(self.deltas) - len(self.delta_ends))
         self.text += piece
         return piece
 

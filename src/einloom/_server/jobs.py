@@ -55,6 +55,7 @@ class AnswerNews(NamedTuple):
 
     choice: int  # the prompt's number times the samples, plus the sample's
     deltas: list[AnswerDelta]
+    delta_ends: list[int]  # in tokens of the whole answer
     new_tokens: int
     scores: list[ScoredToken]  # if logprobs are wanted: of those tokens, and then of an EOS
     prompt_scores: list[ScoredToken]
@@ -77,12 +78,12 @@ class _Progress:
             return None
         end = None
         if answer.finish_reason:
-            fills_context = answer.finish_reason == "length" and len(answer.tokens) == answer.max_tokens
-            fills_context = fills_context and answer.max_tokens < answer.options.max_tokens
+            fills_context = len(answer.tokens) == answer.max_tokens < answer.options.max_tokens
             end = AnswerEnd(answer.finish_reason, answer.stop_string, fills_context, answer.reasoning_tokens)
         news = AnswerNews(
             self.choice,
             answer.deltas[self._deltas :],
+            answer.delta_ends[self._deltas :],
             len(answer.tokens) - self._tokens,
             request.scores[self._tokens :],
             request.prompt_scores,

@@ -11,7 +11,7 @@ from einloom._engine.logprobs import ScoredToken
 from einloom._server.api.chats import arguments_text, new_call_id
 from einloom._server.api.replies import WritingReply, new_id
 from einloom._server.jobs import AnswerEnd, AnswerNews, WritingOrder
-from einloom._server.wire import StreamEvent
+from einloom._server.wire import JsonObject, StreamEvent
 from einloom._text.parsing.parts import ToolCall
 
 _BlockKind = Literal["reasoning", "text", "call"]
@@ -25,7 +25,7 @@ class AnswerBlock:
     index: int
     call: ToolCall | None = None
     pieces: list[str] = field(default_factory=list)
-    scores: list[ScoredToken] = field(default_factory=list)
+    logprobs: list[JsonObject] = field(default_factory=list)
     id: str = field(default_factory=lambda: new_id(""))
     call_id: str = field(default_factory=new_call_id)
 
@@ -41,19 +41,19 @@ class BlocksReply(WritingReply):
         super().__init__(order, id_prefix)
         self.blocks: list[AnswerBlock] = []
         self.end: AnswerEnd | None = None
-        self._unshown: list[ScoredToken] = []  # tokens whose text is still held back
+        self._scores: list[ScoredToken] = []
+        self._shown = 0  # how many of them have gone with a delta
 
     def _events(self, news: AnswerNews, is_first: bool) -> Iterator[StreamEvent]:
         if is_first:
             yield from self._begin()
-        self._unshown += news.scores[: news.new_tokens]
-        for delta in news.deltas:
+        self._scores += news.scores
+        for delta, end in zip(news.deltas, news.delta_ends):
             kind: _BlockKind = "call" if delta.tool_call else "reasoning" if delta.reasoning else "text"
             if kind == "call" or not self.blocks or self.blocks[-1].kind != kind:
                 yield from self._next_block(AnswerBlock(kind, len(self.blocks), delta.tool_call))
-            block, scores, self._unshown = self.blocks[-1], self._unshown, []
+            block, scores, self._shown = self.blocks[-1], self._scores[self._shown : end], end
             block.pieces.append(arguments_text(block.call) if block.call else delta.reasoning or delta.content)
-            block.scores += scores
             yield self._extended(block, scores)
         if news.end:
             if not self.blocks:  # clients take it that there is one
@@ -75,7 +75,7 @@ class BlocksReply(WritingReply):
 
     @abstractmethod
     def _extended(self, block: AnswerBlock, scores: list[ScoredToken]) -> StreamEvent:
-        """By its last piece."""
+        """By its last piece. `scores` are of the tokens since the piece before, so a marker's may come first."""
 
     @abstractmethod
     def _closed(self, block: AnswerBlock) -> Iterator[StreamEvent]: ...

@@ -29,6 +29,16 @@ def chat_entries(scores: Sequence[ScoredToken], texts: TokenTexts) -> list[JsonO
     ]
 
 
+def spelling_of(text: str, scores: Sequence[ScoredToken], texts: TokenTexts) -> Sequence[ScoredToken]:
+    """As few of the last tokens as hold the text, which leaves out a marker before it."""
+    wanted, ending = text.encode(), b""
+    for first in reversed(range(len(scores))):
+        ending = texts.pieces[scores[first].token] + ending
+        if wanted in ending:
+            return scores[first:]
+    return scores
+
+
 class LogprobColumns:
     """The form of a plain completion: a list for each property. Offsets count characters from the prompt's start."""
 

@@ -13,7 +13,7 @@ from einloom._engine.logprobs import ScoredToken
 from einloom._server.api.blocks import AnswerBlock, BlocksReply
 from einloom._server.api.bodies import BodyPart, Unimplemented
 from einloom._server.api.chats import AskedChat, ChatBody, schema_of
-from einloom._server.api.logprobs import Alternatives, chat_entries
+from einloom._server.api.logprobs import Alternatives, chat_entries, spelling_of
 from einloom._server.api.response_items import read_input, read_tool
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import WritingOrder
@@ -132,19 +132,22 @@ class _ResponseReply(BlocksReply):
             item["content"] = []
         yield self._event("response.output_item.added", output_index=block.index, item=item)
         if not block.call:
-            yield self._event("response.content_part.added", **_place(block), part=self._part(block))
+            yield self._event("response.content_part.added", **_place(block), part=_part(block))
 
     def _extended(self, block: AnswerBlock, scores: list[ScoredToken]) -> StreamEvent:
-        logprobs = self._logprobs(block, scores)
-        return self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=block.pieces[-1], **logprobs)
+        piece, entries = block.pieces[-1], []
+        if self._texts and block.kind == "text":
+            entries = chat_entries(spelling_of(piece, scores, self._texts), self._texts)
+            block.logprobs += entries
+        return self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=piece, **_if_text(block, entries))
 
     def _closed(self, block: AnswerBlock) -> Iterator[StreamEvent]:
         done = f"{_EVENTS[block.kind]}.done"
         if block.call:
             yield self._event(done, **_place(block), name=block.call["name"], arguments=block.text)
         else:
-            yield self._event(done, **_place(block), text=block.text, **self._logprobs(block, block.scores))
-            yield self._event("response.content_part.done", **_place(block), part=self._part(block))
+            yield self._event(done, **_place(block), text=block.text, **_if_text(block, block.logprobs))
+            yield self._event("response.content_part.done", **_place(block), part=_part(block))
         yield self._event("response.output_item.done", output_index=block.index, item=self._item(block))
 
     def _event(self, kind: str, **fields: object) -> JsonObject:
@@ -162,18 +165,8 @@ class _ResponseReply(BlocksReply):
             call = {"call_id": block.call_id, "name": block.call["name"], "arguments": block.text}
             return {"type": "function_call", **item, **call}
         if block.kind == "reasoning":
-            return {"type": "reasoning", **item, "summary": [], "content": [self._part(block)]}
-        return {"type": "message", **item, "role": "assistant", "content": [self._part(block)]}
-
-    def _part(self, block: AnswerBlock) -> JsonObject:
-        if block.kind == "reasoning":
-            return {"type": "reasoning_text", "text": block.text}
-        return {"type": "output_text", "text": block.text, "annotations": [], **self._logprobs(block, block.scores)}
-
-    def _logprobs(self, block: AnswerBlock, scores: list[ScoredToken]) -> JsonObject:
-        if block.kind != "text":
-            return {}
-        return {"logprobs": chat_entries(scores, self._texts) if self._texts else []}
+            return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
+        return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
 
     def _usage(self) -> JsonObject:
         return {
@@ -192,3 +185,13 @@ def _item_id(block: AnswerBlock) -> str:
 def _place(block: AnswerBlock) -> JsonObject:
     place: JsonObject = {"item_id": _item_id(block), "output_index": block.index}
     return place if block.call else place | {"content_index": 0}
+
+
+def _part(block: AnswerBlock) -> JsonObject:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": list(block.logprobs)}
+
+
+def _if_text(block: AnswerBlock, logprobs: list[JsonObject]) -> JsonObject:
+    return {"logprobs": logprobs} if block.kind == "text" else {}

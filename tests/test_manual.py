@@ -1,10 +1,17 @@
 """The Python in the manual runs, each page from top to bottom, and the example learns."""
 
+import os
 import re
 import runpy
+import shlex
+import shutil
+import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+from tests.support.serving import serve_command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -12,14 +19,30 @@ PAGES = [
 ]
 
 
+@contextmanager
+def text_to_run(page):
+    """The page on serving gets the server that its first command starts, on a free port."""
+    text = page.read_text()
+    if page.name != "serving.md":
+        yield text
+        return
+    with serve_command(*re.search(r"^einloom serve (.*)$", text, re.MULTILINE)[1].split()) as (site, *_):
+        yield text.replace("http://127.0.0.1:8000", site.url)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_and_prints_what_its_comments_say(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", f"127.0.0.1,{os.environ.get('no_proxy', '')}")
     scope = {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(block, page.name, "exec"), scope)
-        printed = capsys.readouterr().out.splitlines()
-        assert set(re.findall(r"^ *print\(.*\)  # (.*)$", block, re.MULTILINE)) <= set(printed)
+    with text_to_run(page) as text:
+        for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+            exec(compile(block, page.name, "exec"), scope)
+            printed = capsys.readouterr().out.splitlines()
+            assert set(re.findall(r"^ *print\(.*\)  # (.*)$", block, re.MULTILINE)) <= set(printed)
+        for command, shown in re.findall(r"^\$ (curl .*)\n(.*)$", text, re.MULTILINE) if shutil.which("curl") else ():
+            printed = subprocess.run(shlex.split(command), capture_output=True, text=True, check=True).stdout
+            assert all(part.strip() in printed for part in shown.split("..."))
 
 
 def test_the_example_transformer_learns_its_task():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import SMOL
+from tests.support.serving import serve_command
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,6 +37,10 @@ def test_an_installed_copy_answers(source, tmp_path):
         folder / "bin" / "einloom", "generate", SMOL, "What is the capital of France?", env=settings, cwd=folder
     )
     assert answer == "The capital of France is Paris.\n"
+    with serve_command(SMOL, program=[folder / "bin" / "einloom"], env=settings, cwd=folder) as (site, *_):
+        assert site.http.get("/").is_success and site.http.get("/page/main.js").is_success
+        question = {"model": SMOL, "input": "What is the capital of France?", "temperature": 0}
+        assert site.openai.responses.create(**question).output_text == answer.strip()
     (package,) = folder.glob("lib/*/site-packages/einloom")
     assert (package / "py.typed").exists() and (package / "_backends" / "cuda" / "kernels" / "elements.cuh").exists()
     assert sum(path.lstat().st_size for path in package.parent.rglob("*")) < 400e6

@@ -31,7 +31,11 @@ def test_the_flags_set_names_limits_and_defaults(tmp_path):
     template.write_text("{{ messages[0].content }}!")
     flags = ["--alias", "tiny", "--lora", f"tuned={adapter}", "--context", 64, "--cache-size", "1MB", "--draft", "off"]
     flags += ["--chat-template", template, "--temperature", 0.5, "--seed", 3, "--max-tokens", 7]
-    with serve_command(tiny_folder(), MINILM, *flags, env={"EINLOOM_API_KEY": "unused"}) as (site, process, notes):
+    with serve_command(tiny_folder(), MINILM, *flags, env=os.environ | {"EINLOOM_API_KEY": "unused"}) as (
+        site,
+        process,
+        notes,
+    ):
         assert notes == f"Serving tiny, {MINILM}, tuned at {site.url}\n"
         assert [(each.id, each.context_length) for each in site.openai.models.list()] == [
             ("tiny", 64),
@@ -95,7 +99,9 @@ def second_rank(launcher):
 @pytest.mark.skipif(not Path("/proc/self/environ").exists(), reason="it finds the rank in /proc")
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
 def test_when_a_rank_dies_or_freezes_no_request_hangs(fate, tmp_path):
-    started = serve_command(tiny_folder(), "--shards", 2, launcher=[MPIEXEC, "-n", "2"], env={"JOB": str(tmp_path)})
+    started = serve_command(
+        tiny_folder(), "--shards", 2, launcher=[MPIEXEC, "-n", "2"], env=os.environ | {"JOB": str(tmp_path)}
+    )
     with started as (site, process, _):
         os.kill(second_rank(f"JOB={tmp_path}"), fate)
         if fate == signal.SIGKILL:  # the launcher then ends the others

@@ -1,7 +1,6 @@
 """Servers on loopback: the command in a process of its own, or the same server in a thread of the test's."""
 
 import json
-import os
 import re
 import socket
 import subprocess
@@ -119,11 +118,11 @@ class Started(NamedTuple):
 
 
 @contextmanager
-def serve_command(*arguments, launcher=(), env=None):
+def serve_command(*arguments, launcher=(), program=(), **options):
     """`einloom serve`, on any free port."""
-    argv = [*launcher, *command("serve", *arguments, "--port", 0)]
+    argv = [*launcher, *map(str, [*(program or command()), "serve", *arguments, "--port", 0])]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(argv, text=True, env=os.environ | (env or {}), **pipes) as process:
+    with subprocess.Popen(argv, text=True, **pipes, **options) as process:
         try:
             notes = ""
             while not (found := re.search(r" at http://\S+:([0-9]+)\n", notes)):

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import einloom as el
+from einloom._engine.options import Options
 from einloom._text import answer_formats as formats
 from einloom._text.answer_formats import AnswerForm, Tool
 from einloom._text.prompts import Prompt
+from tests.support.answers import completed
 from tests.support.grammars import TOOL_PARAMETERS, Walker, assert_valid_calls, closed, random_schema
 from tests.support.tokenizers import EOS, byte_level, sentence_piece
 
@@ -72,6 +74,38 @@ def test_random_parameters(special, layout):
     for _ in range(15):
         tool = Tool("f", closed(a=random_schema(rng, depth=1), b=random_schema(rng, depth=2)))
         assert_valid_calls(special, chat(layout, (tool,), tool), walks=3)
+
+
+def first_held(walker, prompt, text):
+    """The tokens of the text up to where a call is held, if one is, and the constraint from there."""
+    watch, tokens = walker.grammars.call_watch(prompt, Options(), [EOS]), walker.tokenizer.encode(text, False)
+    for count in range(1, len(tokens) + 1):
+        if constraint := watch.constraint_after(tokens[:count]):
+            return tokens[:count], constraint
+    return None
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=name_of)
+def test_a_call_that_the_model_begins_by_choice_is_held_from_its_marker(walker, layout):
+    prompt, is_bare = chat(layout, TOOLS[:1], "auto", holds_calls=True), not (layout.start or layout.opener)
+    before = "" if is_bare or layout == formats.HARMONY else "Let me look."
+    begun, constraint = first_held(walker, prompt, before + layout.start + layout.before_arguments("wind"))
+    completion = completed(prompt, walker.tokenizer, begun + walker.walk(constraint, np.random.default_rng(0), 5000))
+    assert completion.content == before and completion.tool_calls
+    for call in completion.tool_calls:
+        assert call["name"] == "tide" and jsonschema.Draft202012Validator(TOOLS[0].parameters).is_valid(
+            call["arguments"]
+        )
+    assert first_held(walker, prompt, 'No call: <b>, [1] or {"name": 1}') is None
+
+
+def test_a_marker_may_begin_within_a_token():
+    tokenizer = byte_level()
+    tokenizer.add_tokens([".<"])
+    walker = Walker(tokenizer)
+    _, constraint = first_held(walker, chat(choice="auto", holds_calls=True), "Wait.<tool_call>")
+    rest = walker.tokenizer.encode('\n{"name": "tide"')
+    assert constraint.allowed_prefix(rest) == len(rest)
 
 
 def xml(**texts):

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import einloom as el
 from benchmarks.gguf_export import export
+from einloom._formats.sampling import recommended_sampling
 from einloom._quantisers.rows import quantise
 from einloom._storage.block_table import FORMATS
 from tests.support import ranks
@@ -254,3 +255,19 @@ def test_bad_options_are_refused(tmp_path):
     assert "is a folder" in refusal(*command, tmp_path / "folder.gguf")
     assert "quantize must be q8_0, q4_0, q4_k_m" in refusal(*command, tmp_path / "m.gguf", "--quantize", "q2_k")
     assert list(tmp_path.iterdir()) == [tmp_path / "folder.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("config", "stored"),
+    [
+        ({"temperature": 0.6, "top_k": 20, "top_p": 1, "min_p": "none"}, {"temp": 0.6, "top_k": 20, "top_p": 1.0}),
+        ({"do_sample": False, "temperature": 0.6, "repetition_penalty": 1.1}, {"temp": 0.0, "penalty_repeat": 1.1}),
+    ],
+)
+def test_a_file_keeps_the_models_defaults_for_sampling(tmp_path, config, stored):
+    write_json(write_checkpoint(tmp_path) / "generation_config.json", config)
+    fields = gguf.GGUFReader(path := converted(tmp_path, tmp_path / "m.gguf")).fields
+    written = {key.rpartition(".")[2]: field.contents() for key, field in fields.items() if ".sampling." in key}
+    assert written == pytest.approx(stored) and list(map(type, written.values())) == list(map(type, stored.values()))
+    read = recommended_sampling(el.models.load(path)._checkpoint.settings("generation_config.json").values)
+    assert read == recommended_sampling(config | {"min_p": None})

@@ -78,7 +78,7 @@ class Walker:
         return tokens
 
     def text(self, tokens, prompt=CHAT):
-        detokenizer = Detokenizer(self.tokenizer, () if prompt.is_chat else prompt.ids)
+        detokenizer = Detokenizer(self.tokenizer, prompt.preceding)
         return "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
 
     def texts(self, count, prompt=CHAT, **options):

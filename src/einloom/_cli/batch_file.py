@@ -13,15 +13,15 @@ from einloom._cli.framing import Framing, as_messages, has_system_message
 from einloom._cli.inputs import stdin_bytes
 from einloom._engine.options import Options
 from einloom._errors import DataError, Error
-from einloom._formats.bounded_json import loads
+from einloom._formats.json_records import fields_of, numbered_values, take_messages, take_string
 from einloom._formats.text_file import lines_of
 from einloom._text.messages import Message, read_chat
-from einloom._training.records import _array_items, _fields, _messages, _string
 
 _OPTIONS = frozenset(field.name for field in dataclasses.fields(Options))
 _INTEGER_OPTIONS = ("max_tokens", "top_k", "seed", "logprobs")
 _KNOWN_KEYS = _OPTIONS | {"id", "prompt", "messages", "system", "chat_template_kwargs"}
 _LARGEST_EXACT_FLOAT = 2**53
+_EACH_LINE = "one object, or one string in double quotes,"
 
 
 class BatchRecord(NamedTuple):
@@ -35,7 +35,7 @@ def placed_values(file: str) -> Iterator[tuple[str, Any]]:
     """Each JSON value of the file, or of stdin for "-", after its `file:line`."""
     origin = "stdin" if file == "-" else file
     with _opened(file) as source:
-        for line, value in _numbered_values(lines_of(source, origin), origin):
+        for line, value in numbered_values(lines_of(source, origin), origin, _EACH_LINE):
             yield f"{origin}:{line}", value
 
 
@@ -44,7 +44,7 @@ def read_record(place: str, value: object, defaults: Options) -> BatchRecord:
     try:
         if not isinstance(given, dict):
             raise DataError(f"a record must be a JSON string or object, not {json.dumps(given):.40}")
-        fields = _fields(given, "a record")
+        fields = fields_of(given, "a record")
         copied = {"id": fields["id"]} if "id" in fields else {}
         if extra := {key: item for key, item in given.items() if key.strip().lower() not in _KNOWN_KEYS}:
             copied["extra"] = extra
@@ -60,33 +60,13 @@ def _opened(file: str) -> AbstractContextManager[IO[bytes]]:
         raise DataError(f"cannot read {file}: {error.strerror}") from error
 
 
-def _numbered_values(lines: Iterator[str], origin: str) -> Iterator[tuple[int, Any]]:
-    is_first = True
-    for number, line in enumerate(lines, 1):
-        line = line.removeprefix("\ufeff")  # files that were joined keep their marks
-        if not line.strip():
-            continue
-        if is_first and line.lstrip().startswith("["):
-            blank_lines = [""] * (number - 1)
-            yield from _array_items("\n".join([*blank_lines, line, *lines]), Path(origin))
-            return
-        is_first = False
-        try:
-            value = loads(line)
-        except ValueError as error:
-            problem = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            advice = "put one object, or one string in double quotes, on each line"
-            raise DataError(f"{origin}:{number}: not valid JSON ({problem}); {advice}") from None
-        yield number, value
-
-
 def _prompt(fields: dict[str, Any]) -> str | Sequence[Message]:
     prompt = _text_or_messages(fields)
     if fields.get("system", "") == "":
         return prompt
     if has_system_message(as_messages(prompt)):
         raise DataError('a record has both "system" and a system message; keep one')
-    return Framing(raw=False, system=_string(fields, "system")).framed(prompt)
+    return Framing(raw=False, system=take_string(fields, "system")).framed(prompt)
 
 
 def _text_or_messages(fields: dict[str, Any]) -> str | Sequence[Message]:
@@ -98,8 +78,8 @@ def _text_or_messages(fields: dict[str, Any]) -> str | Sequence[Message]:
         raise DataError(f'a record needs a "prompt" or some "messages", but this has {json.dumps(list(fields)):.80}')
     key = keys[0] if keys else "prompt"
     if key == "prompt" and not isinstance(fields[key], list):
-        return _string(fields, key)
-    messages = _messages(fields, key)
+        return take_string(fields, key)
+    messages = take_messages(fields, key)
     read_chat(messages, first=1)
     return messages
 

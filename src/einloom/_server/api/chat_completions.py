@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from einloom._engine.grammar.token_texts import TokenTexts
+from einloom._formats.json_records import ROLES
 from einloom._server.api.bodies import Unimplemented, malformed
 from einloom._server.api.chats import (
     AskedChat,
@@ -27,9 +28,6 @@ from einloom._server.jobs import AnswerNews, WritingOrder
 from einloom._server.refusals import RefusedError, unimplemented
 from einloom._server.wire import JsonObject, StreamEvent
 from einloom._text.parsing.parts import AnswerDelta
-
-# Only these, since a template writes a role as it is, and so would let one spell a special token.
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class _ChatCompletionBody(ChoicesBody, ChatBody):
@@ -76,11 +74,11 @@ def read(given: JsonObject, catalogue: Catalogue) -> _ChatCompletionReply:
 
 
 def _message(message: object, param: str) -> JsonObject:
-    """The engine checks the rest."""
+    """A template writes a role as it is, so any other could spell a special token. The engine checks the rest."""
     if not isinstance(message, dict):
         raise malformed(param, 'like {"role": "user", "content": "Hello"}', message)
-    if message.get("role") not in _ROLES:
-        raise malformed(f"{param}.role", f"one of {', '.join(_ROLES)}", message.get("role"))
+    if message.get("role") not in ROLES:
+        raise malformed(f"{param}.role", f"one of {', '.join(ROLES)}", message.get("role"))
     for key in ("audio", "function_call", "images", "prefix"):
         if message.get(key):
             raise unimplemented(f"{param}.{key}")

@@ -3,12 +3,15 @@
 import json
 import os
 
+import anthropic.types.beta
+import openai.types.responses
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from einloom._server import limits
-from tests.support.checkpoints import CONTEXT
+from einloom._server.api import chat_completions, completions, embeddings, messages, responses
+from tests.support.checkpoints import CONTEXT, VOCAB
 from tests.support.served import ASK, PORT, TIDE, TOOLS
 
 
@@ -52,8 +55,10 @@ def user(content):
         ({"mirostat": 2}, "mirostat", "does not implement"),
         ({"guided_json": PORT}, "guided_json", "does not implement"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "does not implement"),
+        ({"regex": "[0-9]+"}, "regex", "does not implement"),
+        ({"reasoning_effort": "low<end>"}, "reasoning_effort", "'high'"),
         ({"temprature": 0}, "temprature", "did you mean temperature"),
-        ({"maxTokens": 5}, "maxTokens", "did you mean max_tokens"),
+        ({"topP": 0.5}, "topP", "did you mean top_p"),
     ],
 )
 def test_a_bad_field_is_named(site, field, param, cause, stream):
@@ -103,6 +108,8 @@ def test_a_prompt_that_is_too_long_is_never_cut(site, route, asked):
         ({"prompt": [-1]}, "out of range"),
         ({"prompt": ["a"] * 129, "n": 2}, "limit of 128"),
         ({"prompt": [[5] * 1000] * 50, "echo": True, "logprobs": 20}, "limit of 1,000,000"),
+        ({"prompt": ["a"] * 256, "logprobs": 20}, "limit of 1,000,000"),
+        ({"logit_bias": dict.fromkeys(map(str, range(VOCAB)), -1e39)}, "rule out every token"),
     ],
 )
 def test_what_a_plain_completion_refuses(site, field, cause):
@@ -118,8 +125,10 @@ def test_what_a_plain_completion_refuses(site, field, cause):
         (b"[]", "must be a JSON object"),
         (b'{"a":' * 100_000, "nested over 64"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "digits"),
+        (b'{"a": [' + b"[]," * 100_000 + b"0]}", "100,000 lists and objects"),
+        (b'{"a": [' + b'"",' * 1_000_000 + b"0]}", "1,000,000 values"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_body_that_is_no_json_object(site, content, cause):
     response = site.http.post("/v1/chat/completions", content=content)
@@ -132,6 +141,36 @@ def test_a_body_over_the_limit_is_refused_whether_or_not_it_says_its_size(site):
         response = site.http.post("/v1/completions", content=content)
         assert response.status_code == 413 and "16 MiB" in response.json()["error"]["message"]
     assert site.http.post("/v1/completions", content=b'{"prompt": "a", "max_tokens": 1}' + part * 15).status_code == 200
+
+
+def test_commas_and_brackets_in_a_string_are_no_values(site):
+    assert site.post("completions", prompt="a", max_tokens=1, user='",[' * 1_100_000).status_code == 200
+
+
+HARMLESS = {
+    *("user", "user_profile_id", "workspace_id", "safety_identifier", "metadata", "store", "storage_routing", "betas"),
+    *("service_tier", "speed", "inference_geo", "billing_policy", "access_programs", "server_timeout_minutes"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "diagnostics"),
+    *("prediction", "stream_options", "background_options", "fallbacks", "fallback_credit_token"),
+    *("image", "max_tool_calls", "truncation"),  # of what is refused in any case: images, hosted tools, long prompts
+}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (openai.types.chat.completion_create_params.CompletionCreateParamsBase, chat_completions._ChatCompletionBody),
+        (openai.types.completion_create_params.CompletionCreateParamsBase, completions._CompletionBody),
+        (openai.types.responses.response_create_params.ResponseCreateParamsBase, responses._ResponseBody),
+        (openai.types.EmbeddingCreateParams, embeddings._EmbeddingBody),
+        (anthropic.types.message_create_params.MessageCreateParamsBase, messages._MessagesBody),
+        (anthropic.types.beta.message_create_params.MessageCreateParamsBase, messages._MessagesBody),
+    ],
+)
+def test_each_field_of_the_clients_is_implemented_or_refused_or_known_to_be_harmless(theirs, ours):
+    assert theirs.__annotations__.keys() - ours.model_fields.keys() - ours.UNIMPLEMENTED.keys() - HARMLESS == set()
+    for name in theirs.__annotations__.keys() & HARMLESS - ours.model_fields.keys():
+        ours._check_unknown(name, "a")  # which must not take it for a slip
 
 
 def test_a_request_names_only_a_loaded_model(site, model):

@@ -83,6 +83,13 @@ def test_offsets_count_characters(site, says):
     assert create(site, prompt="é the", logprobs=0)["choices"][0]["logprobs"]["text_offset"][:2] == [5, 9]
 
 
+def test_offsets_find_their_place_again_after_half_a_character(site, model):
+    half, *_ = model.tokenizer.encode("é")
+    ids = [half, *model.tokenizer.encode("a the b")]
+    (choice,) = create(site, prompt=ids, echo=True, logprobs=0, max_tokens=0)["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("\ufffda the b", [0, 1, 2, 6, 7])
+
+
 def test_a_bos_and_a_space_that_the_tokenizer_adds_take_no_room(tmp_path):
     with serving({"pieces": el.models.load(write_checkpoint(tmp_path, tokenizer=sentence_piece))}) as site:
         (choice,) = create(site, prompt="the cat", echo=True, logprobs=0, max_tokens=0)["choices"]

@@ -4,7 +4,7 @@ import anthropic
 import pytest
 
 from tests.support.checkpoints import CONTEXT
-from tests.support.served import ASK, PORT, TIDE, TOOLS, TWO_CALLS
+from tests.support.served import ASK, PORT, TIDE, TOOLS, TWO_CALLS, call_of
 
 OWN_TOOLS = [{"name": "tide", "description": TIDE["description"], "input_schema": PORT}]
 THINKS = {"thinking": {"type": "adaptive"}}
@@ -83,6 +83,42 @@ def test_reasoning_is_ended_at_its_budget(site, says):
     assert (thinking.thinking, text.text) == ("abc", "defghijklmnopqrstuvwxyz")
 
 
+def test_a_budget_that_runs_out_within_the_models_own_closer_leaves_that_whole(site, says):
+    says("<think>ab</think>Low.")
+    thinking, text = create(site, thinking={"type": "enabled", "budget_tokens": 12}).content
+    assert (thinking.thinking, text.text) == ("ab", "Low.")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tool_runner_goes_on_without_a_thread(site, says, prompts, stream):
+    @anthropic.beta_tool
+    def tide(port: str) -> str:
+        """Looks it up."""
+        says("It is low.")
+        return f"Low at {port}."
+
+    says(call_of("Hull"))
+    last = site.anthropic.beta.messages.tool_runner(**ASKED, tools=[tide], stream=stream).until_done()
+    assert last.content[0].text == "It is low."
+    assert all(part in prompts[-1] for part in ("Looks it up.", "Tide?", call_of("Hull"), "tool tide:Low at Hull."))
+
+
+def test_blocks_and_turns_do_not_run_together_and_a_failed_call_says_so(site, prompts):
+    system = [{"type": "text", "text": text} for text in ("One.", "Two ", "halves.")]
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "tide", "input": {}}]}
+    failure = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "is_error": True}]}
+    create(site, system=system, messages=[*ASK, *ASK, call, failure], max_tokens=1)
+    assert all(part in prompts[0] for part in ("One.\n\nTwo halves.", "Tide?\n\nTide?", "tide:Error:<end>"))
+
+
+def test_a_chat_that_is_too_long_can_be_counted(site):
+    short, long = (
+        site.anthropic.messages.count_tokens(model="tiny", messages=[{"role": "user", "content": "a" * length}])
+        for length in (1, 20_001)
+    )
+    assert long.input_tokens == short.input_tokens + 20_000
+
+
 def test_a_last_message_of_the_assistant_begins_its_answer(site, says, prompts):
     says(" is low.")
     got = create(site, messages=[*ASK, {"role": "assistant", "content": "The tide"}])
@@ -93,6 +129,8 @@ def test_a_format_and_a_required_tool(site, says):
     says('{"port": "Hove"}')
     got = create(site, output_config={"format": {"type": "json_schema", "schema": PORT}})
     assert json.loads(got.content[0].text) == {"port": "Hull"}
+    cut = create(site, output_config={"format": {"type": "json_schema", "schema": PORT}}, stop_sequences=[":"])
+    assert (cut.stop_reason, cut.stop_sequence) == ("stop_sequence", ":")
     for choice in ({"type": "any"}, {"type": "tool", "name": "tide"}):
         (call,) = create(site, tools=OWN_TOOLS, tool_choice=choice).content
         assert call.input["port"] in ("Hull", "Cork")
@@ -104,6 +142,8 @@ def test_a_format_and_a_required_tool(site, says):
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {"type": "url"}}]}]}, "image"),
         ({"messages": [{"role": "assistant", "content": "Low."}]}, "last message"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
+        ({"extra_body": {"context_management": {"edits": [{"type": "compact_20260112"}]}}}, "compact"),
+        ({"stop_sequences": [5]}, "stop_sequences"),
         ({"container": "a"}, "container"),
         ({"max_tokens": -1}, "max_tokens"),
     ],

@@ -63,6 +63,17 @@ def test_items_go_back_as_the_chat_that_they_were(site, says, prompts):
     assert prompts[:2] == prompts[2:] and "Two ports." in prompts[1]
 
 
+def test_instructions_and_a_developers_message_are_one_message(site, prompts):
+    developer = {"role": "developer", "content": [{"type": "input_text", "text": "Two."}]}
+    create(site, instructions="One.", input=[developer, *ASK], max_output_tokens=1)
+    assert prompts[0].startswith("<u>system :One.\n\nTwo.<end><u>user")
+
+
+def test_a_number_that_could_not_be_repeated_is_refused(site):
+    tools = [{"type": "function", "name": "tide", "parameters": {"maximum": float("inf")}}]
+    assert site.refusal("responses", input="Tide?", tools=tools)["param"] == "tools"
+
+
 class Tide(pydantic.BaseModel):
     port: Literal["Hull", "Cork"]
 

@@ -1,5 +1,7 @@
+import gc
 import random
 import signal
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -12,7 +14,7 @@ from einloom._engine.runner import StepRunner
 from tests.support.checkpoints import random_weights, write_checkpoint
 from tests.support.engines import fresh
 from tests.support.served import ASK
-from tests.support.serving import Gate, eventually, read_all, serving
+from tests.support.serving import PATIENCE, Gate, eventually, read_all, serving
 
 LONG = {"prompt": "The tide", "max_tokens": 1000, "ignore_eos": True}
 SHORT = {"prompt": "The tide", "max_tokens": 5, "ignore_eos": True}
@@ -79,7 +81,43 @@ def test_one_request_with_many_prompts_leaves_room_for_others(site, gate):
         with site.send_raw("completions", **SHORT):
             eventually(lambda: site.submitted() == 2)
             gate.let_through(2)
-    assert list(map(len, gate.steps[:2])) == [32, 33]
+    assert list(map(len, gate.steps[:2])) == [33, 34]
+
+
+@pytest.mark.parametrize("asked", [{"prompt": [str(number) * 300 for number in range(9)]}, {"n": 32}])
+def test_requests_that_fill_the_cache_give_way_to_another(model, gate, asked):
+    small = el.models.load(model._checkpoint.folder, cache_size=50 * model._stepper.page_bytes, speculate=False)
+    large = {"temperature": 1, "seed": 0, "max_tokens": 60, "ignore_eos": True, "prompt": ["a"]} | asked
+    with serving({"tiny": small}) as site, ThreadPoolExecutor() as pool:
+        first = pool.submit(site.post, "completions", **large)
+        gate.let_through(20)
+        late = pool.submit(site.post, "completions", **SHORT | {"prompt": "b" * 200})
+        eventually(lambda: site.submitted() == 2)
+        gate.let_through(12)
+        assert late.result(PATIENCE).is_success
+        gate.open()
+        texts = [choice["text"] for choice in first.result().json()["choices"]][:: asked.get("n", 1)]
+    assert texts == [each.text for each in model.generate(large["prompt"], 60, 1.0, seed=0, ignore_eos=True)]
+
+
+def test_a_body_that_is_still_arriving_has_a_place_in_the_queue(model):
+    with serving({"tiny": model}, queue=1) as site, site.connect() as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
+        eventually(lambda: site.metric("requests_waiting") == 1)
+        site.refusal("completions", 429, **SHORT)
+
+
+def test_a_refused_body_is_freed_without_a_collection(site):
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(5):
+            site.refusal("chat/completions", messages=[{"role": "user", "content": "a" * 4_000_000}])
+        held = sum(trace.size for trace in tracemalloc.take_snapshot().traces if "einloom" in str(trace.traceback))
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 4 * 4_000_000
 
 
 def test_a_silent_stream_shows_that_it_is_alive(site, gate, monkeypatch):

@@ -116,3 +116,10 @@ def test_a_call_in_the_generic_format_is_parsed():
 def test_without_tools_there_is_no_generic_format():
     model = chat_model(ROLES)
     assert model.tokenizer.decode(model.encode_prompt([ASK], [])) == "[user]Tide?<end><a>"
+
+
+def test_a_tool_gets_an_empty_description_only_where_the_template_fails_without():
+    tools = [{"type": "function", "function": {"name": "almanac"}}]
+    for written, wanted in (("t.function.description + t.function.name", "almanac"), ("t.function | list", "['name']")):
+        model = chat_model("{% for t in tools or [] %}{{ " + written + " ~ t.function.name }}{% endfor %}" + CHAT)
+        assert model.tokenizer.decode(model.encode_prompt([ASK], tools)).startswith(wanted + "almanac")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -47,6 +48,8 @@ def _origins(_: click.Context, __: click.Parameter, given: Sequence[str]) -> lis
 
 
 def _key(_: click.Context, __: click.Parameter, key: str | None) -> str | None:
+    if key is None and "EINLOOM_API_KEY" in os.environ:
+        warn("EINLOOM_API_KEY is empty, so no key is needed")
     if key is not None and not _KEY.fullmatch(key):
         raise click.BadParameter("it must be printable ASCII without spaces, and not empty, to fit in a header")
     return key

@@ -14,5 +14,7 @@ class ReasoningBudget:
 
     def dictated(self, answer: Answer) -> int | None:
         """The answer's next token, unless that is the model's choice."""
-        self._is_spent = self._is_spent or (answer.is_reasoning and answer.reasoning_tokens >= self._tokens)
+        # While the parser holds text back, the model may be halfway through the closer itself.
+        has_just_reasoned = answer.is_reasoning and answer.delta_ends[-1:] == [len(answer.tokens)]
+        self._is_spent = self._is_spent or (has_just_reasoned and len(answer.tokens) >= self._tokens)
         return self._unwritten.popleft() if self._is_spent and self._unwritten else None

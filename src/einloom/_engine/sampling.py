@@ -28,6 +28,10 @@ _COLDEST, _HOTTEST = 1e-30, 1e30
 _REACH = 128
 
 
+class UnsatisfiableError(NotFiniteError):
+    """It is the options, and not the model, that leave no finite logit."""
+
+
 class Draws:
     """A sequence's random stream. Each token takes the next key, however its logits were reached."""
 
@@ -84,7 +88,7 @@ class Sampler:
             self.constraint.mask(logits)
         if not np.isfinite(peak := logits.max()):
             cause = "rule out every token" if peak < 0 else "make a logit overflow"
-            raise NotFiniteError(f"logit_bias, the penalties and the grammar together {cause}; loosen one of them")
+            raise UnsatisfiableError(f"logit_bias, the penalties and the grammar together {cause}; loosen one of them")
         return logits
 
     def _choose(self, logits: NDArray[np.float32]) -> int:

@@ -25,11 +25,8 @@ _OPENAI_DEFAULTS = {"temperature": 1.0}
 class ServedLanguageModel:
     id: str
     model: LanguageModel
+    generator: Generator
     defaults: Mapping[str, Any]  # for the fields of `Options` that a request omits
-
-    @property
-    def generator(self) -> Generator:
-        return self.model._generator
 
     @property
     def context_length(self) -> int:
@@ -99,7 +96,9 @@ def _served(name: str, model: Model[Any], flags: Mapping[str, Any]) -> Served:
     if not isinstance(model, LanguageModel):
         raise CheckpointError(f"{name} is {model._KIND}; the server takes language models and text encoders")
     model._prompts.require_tokenizer()
-    return ServedLanguageModel(name, model, {**_OPENAI_DEFAULTS, **_own_defaults(name, model), **flags})
+    return ServedLanguageModel(
+        name, model, model._generator, {**_OPENAI_DEFAULTS, **_own_defaults(name, model), **flags}
+    )
 
 
 def _own_defaults(name: str, model: LanguageModel) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from einloom._server.api.replies import ApiReply
 from einloom._server.catalogue import Catalogue
 from einloom._server.dispatcher import Dispatcher, Ticket
 from einloom._server.jobs import ServerJob
-from einloom._server.limits import MOST_BODY_BYTES, MOST_BODY_SECONDS
+from einloom._server.limits import MOST_BODY_BYTES, MOST_BODY_SECONDS, MOST_CONTAINERS, MOST_VALUES
 from einloom._server.metrics import ServerMetrics
 from einloom._server.refusals import RefusedError, refusal_of
 from einloom._server.wire import KEEP_ALIVE, JsonObject, StreamEvent, event_bytes, json_response
@@ -38,17 +38,19 @@ class ModelEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive, send)
         try:
-            status = await self._answer_while_wanted(request, send)
+            with self._dispatcher.ticket() as ticket:  # before the body, so that the queue bounds those too
+                status = await self._answer_while_wanted(request, ticket, send)
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as error:
             refusal = refusal_of(error)
             status = refusal.status
+            error.__traceback__ = error.__context__ = None  # or a circle of references would keep the body
             await refusal.response(scope["path"])(scope, receive, send)
         self._metrics.requests.labels(scope["path"], status).inc()
 
-    async def _answer_while_wanted(self, request: Request, send: Send) -> int:
-        answering = asyncio.create_task(self._answer(await _body_of(request), request, send))
+    async def _answer_while_wanted(self, request: Request, ticket: Ticket, send: Send) -> int:
+        answering = asyncio.create_task(self._answer(await _body_of(request), request, ticket, send))
         leaving = asyncio.create_task(_until_client_leaves(request))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -57,24 +59,27 @@ class ModelEndpoint:
             answering.cancel()
             leaving.cancel()
 
-    async def _answer(self, body: bytearray, request: Request, send: Send) -> int:
+    async def _answer(self, body: bytearray, request: Request, ticket: Ticket, send: Send) -> int:
         """Gives the status. Once a stream has begun it raises nothing, and gives the status of its error."""
-        with self._dispatcher.ticket() as ticket:
-            reply, job = await self._dispatcher.prepared(lambda: self._prepare(body))
-            if isinstance(reply, ApiReply):
-                assert job is not None
-                self._dispatcher.submit(ticket, job)
-                if reply.is_stream:
-                    return await _stream(reply, ticket, send)
-                while not (await _next_events(reply, ticket))[1]:
-                    pass
-                reply = reply.whole()
-        await json_response(reply)(request.scope, request.receive, send)
+        reply, job = await self._dispatcher.prepared(lambda: self._prepare(body))
+        body.clear()
+        if isinstance(reply, ApiReply):
+            assert job is not None
+            self._dispatcher.submit(ticket, job)
+            if reply.is_stream:
+                return await _stream(reply, ticket, send)
+            while not (await _next_events(reply, ticket))[1]:
+                pass
+            reply = reply.whole()
+        response = await asyncio.to_thread(json_response, reply)
+        await response(request.scope, request.receive, send)
         return 200
 
     def _prepare(self, body: bytearray) -> tuple[ApiReply[Any] | JsonObject, ServerJob | None]:
         try:
-            given = bounded_json.loads(body.decode("utf-8-sig"))
+            text = body.decode("utf-8-sig")
+            bounded_json.check_size(text, MOST_VALUES, MOST_CONTAINERS)
+            given = bounded_json.loads(text)
         except ValueError as error:
             raise RefusedError(f"the body is not usable as JSON: {error}") from None
         if not isinstance(given, dict):

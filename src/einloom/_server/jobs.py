@@ -18,8 +18,6 @@ from einloom._text.parsing.parts import AnswerDelta
 from einloom._text.prompts import Prompt
 from einloom.models._text_encoder import packs_of
 
-_ANSWERS_AT_ONCE = 32  # half of what a step takes, so that one request never shuts the others out
-
 
 @dataclass(frozen=True)
 class WritingOrder:
@@ -112,10 +110,27 @@ class WritingJob:
     def has_ended(self) -> bool:
         return not (self._unsubmitted or self._running)
 
-    def submit_more(self) -> None:
-        while self._unsubmitted and len(self._running) < _ANSWERS_AT_ONCE:
+    @property
+    def extras(self) -> int:
+        """Its running answers beside the first."""
+        return max(len(self._running) - 1, 0)
+
+    @property
+    def is_shut_out(self) -> bool:
+        """Its first answer has been submitted, but the last step had no pages for it."""
+        return bool(self._running) and not self._running[0].request.pages
+
+    def submit_more(self, most_extras: int) -> int:
+        """Gives how many extras it has added. It always has a first answer."""
+        before = self.extras
+        while self._unsubmitted and len(self._running) <= before + most_extras:
             self._running.append(self._unsubmitted.popleft())
             self.engine.submit(self._running[-1].request, is_awaited=True)
+        return self.extras - before
+
+    def set_extras_aside(self, are_set_aside: bool) -> None:
+        for place, progress in enumerate(self._running):
+            progress.request.is_set_aside = are_set_aside and place > 0
 
     def news(self) -> list[AnswerNews]:
         """Since it was last asked. Raises if one of its answers has failed."""

@@ -11,6 +11,7 @@ from einloom._server.jobs import EmbeddingJob, JobNews, WritingJob
 from einloom._server.refusals import RefusedError, refusal_of
 
 J = TypeVar("J", WritingJob, EmbeddingJob)
+_MOST_EXTRAS = 32  # answers beside the first of each job; half of what a step takes
 
 
 class JobReport(NamedTuple):
@@ -52,8 +53,7 @@ class EngineLane(ModelLane[WritingJob]):
         self._has_departures = True
 
     def step(self) -> list[JobReport]:
-        for job in self.jobs.values():
-            job.submit_more()
+        self._share_out()
         self._has_departures = False
         self.engine.step()
 
@@ -70,6 +70,15 @@ class EngineLane(ModelLane[WritingJob]):
             if job.has_ended:
                 del self.jobs[number]
         return reports
+
+    def _share_out(self) -> None:
+        """So that no job shuts another out: while one waits for pages, all extras pause, and so give theirs up."""
+        jobs = self.jobs.values()
+        is_crowded = any(job.is_shut_out for job in jobs)
+        room = _MOST_EXTRAS - sum(job.extras for job in jobs)
+        for job in jobs:
+            room -= job.submit_more(room)
+            job.set_extras_aside(is_crowded)
 
 
 class EncoderLane(ModelLane[EmbeddingJob]):

@@ -43,8 +43,12 @@ def bind(host: str, port: int) -> socket.socket:
         bound.bind(address)
     except OSError as error:
         bound.close()
-        raise ArgumentError(f"cannot listen on {host}, port {port}: {error.strerror}; see --host and --port") from error
+        raise _unavailable(host, port, error) from error
     return bound
+
+
+def _unavailable(host: str, port: int, error: OSError) -> ArgumentError:
+    return ArgumentError(f"cannot listen on {host}, port {port}: {error.strerror}; see --host and --port")
 
 
 def is_loopback(bound: socket.socket) -> bool:
@@ -70,7 +74,11 @@ class HttpServer(uvicorn.Server):
         super().__init__(_config(build_app(catalogue, self.dispatcher, metrics, rules)))
 
     def serve_until_signalled(self, bound: socket.socket, on_ready: Callable[[], None]) -> None:
-        bound.listen(self.config.backlog)
+        try:
+            bound.listen(self.config.backlog)
+        except OSError as error:  # another server was loading too, and was ready first
+            host, port, *_ = bound.getsockname()
+            raise _unavailable(host, port, error) from error
         self._on_ready = on_ready
         with self._processes.watching(self.dispatcher.die):
             try:

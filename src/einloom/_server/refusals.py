@@ -10,6 +10,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from einloom._engine.sampling import UnsatisfiableError
 from einloom._errors import AllocationError, Error, NotFiniteError
 from einloom._server.wire import JsonObject, json_response
 from einloom._text.prompts import PromptTooLongError
@@ -30,7 +31,8 @@ class RefusedError(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     def for_anthropic(self) -> JsonObject:
-        return {"type": "error", "error": {"type": self._kind(_ANTHROPIC_TYPES, "api_error"), "message": self.message}}
+        error: JsonObject = {"type": self._kind(_ANTHROPIC_TYPES, "api_error"), "message": self.message}
+        return {"type": "error", "error": error | {"details": {"error_code": self.code}} if self.code else error}
 
     def response(self, path: str, headers: Mapping[str, str] | None = None) -> Response:
         body = self.for_anthropic() if path.startswith(_ANTHROPIC_PATH) else self.for_openai()
@@ -63,7 +65,7 @@ def refusal_of(error: BaseException) -> RefusedError:
             return error
         case PromptTooLongError():
             return RefusedError(str(error), code="context_length_exceeded")
-        case NotFiniteError() | AllocationError():
+        case NotFiniteError() | AllocationError() if not isinstance(error, UnsatisfiableError):
             return RefusedError(str(error), status=500)
         case Error():
             return RefusedError(str(error))

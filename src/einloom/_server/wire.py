@@ -16,7 +16,22 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def json_response(body: JsonObject, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_encode(body), status, headers, "application/json")
+    members = (f"{_encode(name)}:{_in_parts(value)}" for name, value in body.items())
+    return Response("{" + ",".join(members) + "}", status, headers, "application/json")
+
+
+def _in_parts(value: object) -> str:
+    """The encoder keeps the GIL, so a list of choices or vectors goes through it an item at a time."""
+    return f"[{','.join(_encode(item) for item in value)}]" if isinstance(value, list | tuple) else _encode(value)
+
+
+def is_writable(value: object) -> bool:
+    """Python reads NaN and infinities, but JSON does not have them."""
+    try:
+        _encode(value)
+    except ValueError:
+        return False
+    return True
 
 
 def event_bytes(events: Iterable[StreamEvent]) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -15,7 +16,9 @@ from einloom._text.messages import PROBE, Chat, Message, calls_of, text_of, with
 CALLED, CALL_ID = "look", "call00001"  # Mistral's templates want an id of nine characters
 _QUESTION = {"role": "user", "content": "Hi"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": []}
-_TOOL = {"type": "function", "function": {"name": CALLED, "description": "Looks.", "parameters": _PARAMETERS}}
+_FUNCTION = {"name": CALLED, "description": "Looks.", "parameters": _PARAMETERS}
+_TOOL = {"type": "function", "function": _FUNCTION}
+_OPTIONAL_IN_A_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _ARGUMENTS = {"key": PROBE}
 # The ways to say that a call comes with no text, Transformers' own first.
 _NO_CONTENT: tuple[Message, ...] = ({}, {"content": None}, {"content": ""})
@@ -25,7 +28,8 @@ _NULL = re.compile("None|null")
 def in_dialect(chat: Chat, template: ChatTemplate) -> Chat:
     """The same chat, in the form in which the template shows the most of it."""
     dialect = _dialect(template, chat.tools is not None, json.dumps(chat.template_args))
-    return chat.with_messages(*map(dialect.translated, chat.messages))
+    tools = chat.tools and [dialect.completed(tool) for tool in chat.tools]
+    return replace(chat, messages=tuple(map(dialect.translated, chat.messages)), tools=tools)
 
 
 def written_call(template: ChatTemplate, template_args: str) -> str:
@@ -52,6 +56,23 @@ class _Dialect:
             message = {**message, **no_content}
         functions = [self._function(call["function"], arguments_as_text) for call in calls_of(message)]
         return with_functions(message, functions)
+
+    def completed(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With whatever it may leave out, but the template fails without."""
+        function = tool.get("function")
+        if not isinstance(function, dict) or function.keys() >= _OPTIONAL_IN_A_TOOL.keys():
+            return tool
+        added = {key: _OPTIONAL_IN_A_TOOL[key] for key in self._needed_in_a_tool if key not in function}
+        return {**tool, "function": function | added}
+
+    @cached_property
+    def _needed_in_a_tool(self) -> list[str]:
+        def renders_without(key: str) -> bool:
+            function = {name: value for name, value in _FUNCTION.items() if name != key}
+            chat = replace(self._setting, messages=[_QUESTION], tools=[{**_TOOL, "function": function}])
+            return bool(self._template.try_render(chat))
+
+        return [key for key in _OPTIONAL_IN_A_TOOL if not renders_without(key)]
 
     def _function(self, function: Mapping[str, Any], arguments_as_text: bool) -> Mapping[str, Any]:
         arguments = function["arguments"]

@@ -15,7 +15,7 @@ from einloom._server.wire import JsonObject
 Unimplemented = Mapping[str, tuple[object, ...]]
 
 _MOST_FIELDS = 256
-_LIKENESS_OF_A_SLIP = 0.88
+_LIKENESS_OF_A_SLIP = 0.9
 _UNION_MEMBERS = ("str", "int", "float", "bool")
 
 
@@ -48,8 +48,10 @@ class RequestBody(BodyPart):
         if name in cls.UNIMPLEMENTED:
             if value not in cls.UNIMPLEMENTED[name]:
                 raise unimplemented(name)
-        elif meant := get_close_matches(name[:100].lower(), cls.model_fields, 1, _LIKENESS_OF_A_SLIP):
-            raise RefusedError(f"there is no field {name!r:.100}; did you mean {meant[0]}?", name[:100])
+            return
+        by_letters = {_letters(field): field for field in cls.model_fields}
+        if meant := get_close_matches(_letters(name[:100]), by_letters, 1, _LIKENESS_OF_A_SLIP):
+            raise RefusedError(f"there is no field {name!r:.100}; did you mean {by_letters[meant[0]]}?", name[:100])
 
 
 def malformed(param: str, expected: str, value: Any) -> RefusedError:
@@ -65,6 +67,10 @@ def one_or_many(given: str | list[Any], param: str, most: int) -> dict[str, str 
     if len(given) > most:
         raise RefusedError(f"{param} has {len(given):,} items, over the limit of {most:,}; send fewer at a time", param)
     return {f"{param}[{number}]": text for number, text in enumerate(given)}
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
 
 
 def _is_ids(value: object) -> bool:

@@ -15,6 +15,7 @@ from einloom._server.api.bodies import Unimplemented, malformed
 from einloom._server.api.chats import (
     AskedChat,
     ChatBody,
+    ReasoningEffort,
     arguments_text,
     assistant_call,
     function_tool,
@@ -22,7 +23,7 @@ from einloom._server.api.chats import (
     schema_of,
 )
 from einloom._server.api.choices import ChoicesBody, ChoicesReply
-from einloom._server.api.logprobs import Alternatives, chat_entries
+from einloom._server.api.logprobs import Alternatives, chat_entries, check_logprob_count
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import AnswerNews, WritingOrder
 from einloom._server.refusals import RefusedError, unimplemented
@@ -48,7 +49,7 @@ class _ChatCompletionBody(ChoicesBody, ChatBody):
     tools: list[Any] = Field(default_factory=list)
     tool_choice: str | JsonObject = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
+    reasoning_effort: ReasoningEffort | None = None
 
 
 def read(given: JsonObject, catalogue: Catalogue) -> _ChatCompletionReply:
@@ -69,6 +70,7 @@ def read(given: JsonObject, catalogue: Catalogue) -> _ChatCompletionReply:
         body, served, max_tokens=longest, logprobs=body.top_logprobs if body.logprobs else None
     )
     order = WritingOrder(served.id, [prompt], options, body.n, is_stream=body.stream)
+    check_logprob_count(order, served.context_length)
     texts = served.generator.grammars.token_texts() if body.logprobs else None
     return _ChatCompletionReply(order, body.shows_usage, texts)
 

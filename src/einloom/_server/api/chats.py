@@ -6,7 +6,7 @@ import json
 import secrets
 import string
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from einloom._engine.options import Options
 from einloom._server.api.bodies import malformed
@@ -16,6 +16,8 @@ from einloom._server.refusals import RefusedError, unimplemented
 from einloom._server.wire import JsonObject
 from einloom._text.parsing.parts import ToolCall
 from einloom._text.prompts import Prompt
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _CALL_ID_LENGTH = 9  # of letters and digits, as Mistral's templates insist when the id comes back
 _ANY_OBJECT = {"type": "object"}
@@ -35,7 +37,7 @@ class AskedChat:
     has_one_call: bool = False
     schema: JsonObject | None = None
     reasons: bool | None = None  # None leaves it to the template
-    effort: str | None = None
+    effort: ReasoningEffort | None = None
     reasoning_budget: int | None = None
     begun_answer: str = ""
 
@@ -117,10 +119,6 @@ def schema_of(form: JsonObject | None, param: str) -> JsonObject | None:
 
 def assistant_call(call_id: str, name: str, arguments: object) -> JsonObject:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def text_part(text: str) -> JsonObject:
-    return {"type": "text", "text": text}
 
 
 def new_call_id() -> str:

@@ -10,11 +10,11 @@ from einloom._engine.grammar.token_texts import TokenTexts
 from einloom._server.api.bodies import one_or_many
 from einloom._server.api.chats import schema_of
 from einloom._server.api.choices import ChoicesBody, ChoicesReply
-from einloom._server.api.logprobs import Alternatives, LogprobColumns
+from einloom._server.api.logprobs import Alternatives, LogprobColumns, check_logprob_count
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import AnswerNews, WritingOrder
-from einloom._server.limits import MOST_ANSWERS, MOST_ECHOED_LOGPROBS
-from einloom._server.refusals import RefusedError, naming, unimplemented
+from einloom._server.limits import MOST_ANSWERS
+from einloom._server.refusals import naming, unimplemented
 from einloom._server.wire import JsonObject, StreamEvent
 
 _OPENAI_MAX_TOKENS = 16
@@ -44,19 +44,11 @@ def read(given: JsonObject, catalogue: Catalogue) -> _CompletionReply:
 
     scores_prompts = body.echo and body.logprobs is not None
     order = WritingOrder(served.id, prompts, options, body.n, scores_prompts, body.stream)
-    if scores_prompts:
-        _check_echoed_logprobs(order)
+    check_logprob_count(order, served.context_length)
     decode = served.generator.prompts.require_tokenizer().decode
     prompt_texts = [prompt if isinstance(prompt, str) else decode(prompt) for prompt in asked.values()]
     texts = None if body.logprobs is None else served.generator.grammars.token_texts()
     return _CompletionReply(order, body, prompt_texts, texts)
-
-
-def _check_echoed_logprobs(order: WritingOrder) -> None:
-    tokens = order.samples * sum(len(prompt.ids) for prompt in order.prompts)
-    if (count := tokens * (1 + (order.options.logprobs or 0))) > MOST_ECHOED_LOGPROBS:
-        message = f"echo would give {count:,} logprobs, over the limit of {MOST_ECHOED_LOGPROBS:,}; send fewer prompts"
-        raise RefusedError(message, "echo")
 
 
 @dataclass

@@ -25,7 +25,8 @@ class _EmbeddingBody(RequestBody):
     UNIMPLEMENTED: ClassVar[Unimplemented] = {
         "truncate": (False,),
         **dict.fromkeys(["truncate_prompt_tokens", "add_special_tokens", "normalize", "embd_normalize"], ()),
-        **dict.fromkeys(["prompt_name", "instruction"], ("",)),
+        **dict.fromkeys(["prompt_name", "instruction", "input_type", "task"], ("",)),
+        **dict.fromkeys(["output_dimension", "output_dtype"], ()),
     }
 
     input: str | list[Any]

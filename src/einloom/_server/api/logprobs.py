@@ -9,13 +9,30 @@ from pydantic import Field
 
 from einloom._engine.grammar.token_texts import TokenTexts
 from einloom._engine.logprobs import ScoredToken
-from einloom._server.limits import MOST_ALTERNATIVES
+from einloom._server.jobs import WritingOrder
+from einloom._server.limits import MOST_ALTERNATIVES, MOST_LOGPROBS
+from einloom._server.refusals import RefusedError
 from einloom._server.wire import JsonObject
 
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 
+_SLACK = 8  # bytes of a text that may lie between two of its tokens
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 _IS_CONTINUATION = bytes(range(0x80, 0xC0))  # of a character in UTF-8
+
+
+def check_logprob_count(order: WritingOrder, context_length: int) -> None:
+    """One answer's are bounded by the context alone, so that it needs no `max_tokens`."""
+    options, lengths = order.options, [len(prompt.ids) for prompt in order.prompts]
+    if options.logprobs is None or (len(lengths) * order.samples == 1 and not order.scores_prompts):
+        return
+    written = sum(min(options.max_tokens, context_length - length) for length in lengths)
+    count = order.samples * (written + sum(lengths) * order.scores_prompts) * (1 + options.logprobs)
+    if count > MOST_LOGPROBS:
+        advice = "ask for fewer answers, alternatives or max_tokens"
+        raise RefusedError(
+            f"there could be {count:,} logprobs, over the limit of {MOST_LOGPROBS:,}; {advice}", "logprobs"
+        )
 
 
 def chat_entries(scores: Sequence[ScoredToken], texts: TokenTexts) -> list[JsonObject]:
@@ -51,13 +68,19 @@ class LogprobColumns:
         self.offset = 0
 
     def add_prompt(self, text: str, first: int, scores: Sequence[ScoredToken]) -> None:
-        """A tokenizer may add a BOS or a space that the text lacks, so each token is looked for in it."""
-        encoded, done = text.encode(), 0
+        """A tokenizer may add a BOS or a space, and drop or change a character, so each token is looked for."""
+        encoded, done, slack = text.encode(), 0, _SLACK
         for token, score in [(first, None), *((score.token, score) for score in scores)]:
             piece = self._texts.spelling(token)
-            found = next((form for form in (piece, piece.removeprefix(b" ")) if encoded.startswith(form, done)), None)
-            self._add(piece if found is None else found, score, found or b"")
-            done += len(found or b"")
+            if not encoded.startswith(piece, done) and encoded.startswith(piece.removeprefix(b" "), done):
+                piece = piece.removeprefix(b" ")
+            if (start := encoded.find(piece, done, done + len(piece) + slack)) < 0:
+                self._add(piece, score, b"")
+                slack += _SLACK + len(piece)
+                continue
+            self.offset += _characters(encoded[done:start])
+            self._add(piece, score, piece)
+            done, slack = start + len(piece), _SLACK
         self.offset = len(text)
 
     def add_answer(self, scores: Sequence[ScoredToken]) -> None:
@@ -77,7 +100,7 @@ class LogprobColumns:
         self._logprobs.append(score and _finite(score.logprob))
         self._likeliest.append(score and self._by_name(score, piece))
         self._offsets.append(self.offset)
-        self.offset += len(in_text.translate(None, _IS_CONTINUATION))
+        self.offset += _characters(in_text)
 
     def _by_name(self, score: ScoredToken, own_piece: bytes) -> dict[str, float]:
         """The token itself is among them, as OpenAI has it. Of two that read alike, the likelier stays."""
@@ -86,6 +109,11 @@ class LogprobColumns:
             piece = own_piece if token == score.token else self._texts.spelling(token)
             named.setdefault(_name(piece), _finite(logprob))
         return named
+
+
+def _characters(encoded: bytes) -> int:
+    """That begin in it."""
+    return len(encoded.translate(None, _IS_CONTINUATION))
 
 
 def _name(piece: bytes) -> str:

@@ -7,10 +7,9 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from einloom._server.api.bodies import malformed
-from einloom._server.api.chats import assistant_call, function_tool, text_part
+from einloom._server.api.chats import assistant_call, function_tool
 from einloom._server.refusals import RefusedError, unimplemented
 from einloom._server.wire import JsonObject
-from einloom._text.messages import text_of
 
 _BLOCK_TYPES = ("text", "thinking", "tool_use", "tool_result")
 
@@ -41,7 +40,7 @@ def read_messages(system: str | list[Any], given: list[Any]) -> tuple[list[JsonO
         raise RefusedError(
             "the last message may be the assistant's only as the text that begins its answer", "messages"
         )
-    return messages[:-1], text_of(messages[-1])
+    return messages[:-1], messages[-1]["content"]
 
 
 def read_tool(tool: object, param: str) -> JsonObject:
@@ -68,11 +67,11 @@ def read_tool_choice(choice: JsonObject) -> str | JsonObject:
 
 
 def _blocks(role: str, content: object, param: str) -> list[_PlacedBlock]:
-    if isinstance(content, str):
-        return [_PlacedBlock(role, text_part(content), param)]
+    if isinstance(content, str) or content == []:
+        return [_PlacedBlock(role, {"type": "text", "text": content or ""}, param)]
     if not isinstance(content, list):
         raise malformed(param, "a string or a list of blocks", content)
-    return [_PlacedBlock(role, block, f"{param}[{number}]") for number, block in enumerate(content or [text_part("")])]
+    return [_PlacedBlock(role, block, f"{param}[{number}]") for number, block in enumerate(content)]
 
 
 def _assistant_message(turn: list[_PlacedBlock]) -> JsonObject:
@@ -87,7 +86,7 @@ def _assistant_message(turn: list[_PlacedBlock]) -> JsonObject:
                 calls.append(assistant_call(call_id, name, arguments))
             case _:
                 parts.append(_text(placed))
-    message: JsonObject = {"role": "assistant", "content": parts or (None if calls else "")}
+    message: JsonObject = {"role": "assistant", "content": "".join(parts) or (None if calls else "")}
     message |= {"reasoning_content": "\n".join(reasonings)} if reasonings else {}
     return message | {"tool_calls": calls} if calls else message
 
@@ -95,22 +94,41 @@ def _assistant_message(turn: list[_PlacedBlock]) -> JsonObject:
 def _other_messages(role: str, turn: list[_PlacedBlock]) -> list[JsonObject]:
     """Each result of a tool is a message of its own."""
     messages: list[JsonObject] = []
-    for placed in turn:
-        match placed.block:
-            case {"type": "tool_result", "tool_use_id": str(call_id)} if role == "user":
-                blocks = _blocks(role, placed.block.get("content") or "", f"{placed.param}.content")
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": list(map(_text, blocks))})
-            case _ if messages and messages[-1]["role"] == role:
-                messages[-1]["content"].append(_text(placed))
-            case _:
-                messages.append({"role": role, "content": [_text(placed)]})
+    for are_results, run in groupby(turn, _is_result):
+        blocks = list(run)
+        messages += map(_tool_message, blocks) if are_results else [{"role": role, "content": _paragraphs(blocks)}]
     return messages
 
 
-def _text(placed: _PlacedBlock) -> JsonObject:
+def _is_result(placed: _PlacedBlock) -> bool:
+    match placed:
+        case ("user", {"type": "tool_result", "tool_use_id": str()}, _):
+            return True
+    return False
+
+
+def _tool_message(placed: _PlacedBlock) -> JsonObject:
+    """Templates have no place for `is_error`, so the text must say it."""
+    text = _paragraphs(_blocks(placed.role, placed.block.get("content") or "", f"{placed.param}.content"))
+    if placed.block.get("is_error") and not text.lower().startswith("error"):
+        text = f"Error: {text}".rstrip()
+    return {"role": "tool", "tool_call_id": placed.block["tool_use_id"], "content": text}
+
+
+def _paragraphs(blocks: list[_PlacedBlock]) -> str:
+    """With a blank line between two that would otherwise run together."""
+    pieces: list[str] = []
+    for text in filter(None, map(_text, blocks)):
+        if pieces and not (pieces[-1][-1].isspace() or text[0].isspace()):
+            pieces.append("\n\n")
+        pieces.append(text)
+    return "".join(pieces)
+
+
+def _text(placed: _PlacedBlock) -> str:
     match placed.block:
         case {"type": "text", "text": str(text)}:
-            return text_part(text)
+            return text
         case {"type": str(kind)} if kind not in _BLOCK_TYPES:
             raise RefusedError(f"{placed.param} is of type {kind!r:.40}, but this model reads only text", placed.param)
     raise malformed(placed.param, f"a whole block that a message of the {placed.role} can have", placed.block)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import FailFast, Field
 
 from einloom._engine.logprobs import ScoredToken
 from einloom._server.api.blocks import AnswerBlock, BlocksReply
 from einloom._server.api.bodies import BodyPart, Unimplemented
-from einloom._server.api.chats import AskedChat, ChatBody, schema_of
+from einloom._server.api.chats import AskedChat, ChatBody, ReasoningEffort, schema_of
 from einloom._server.api.message_forms import read_messages, read_tool, read_tool_choice
-from einloom._server.catalogue import Catalogue
+from einloom._server.api.sampling import stop_strings
+from einloom._server.catalogue import Catalogue, ServedLanguageModel
 from einloom._server.jobs import WritingOrder
+from einloom._server.limits import MOST_COUNTED_TOKENS
 from einloom._server.refusals import RefusedError, unimplemented
 from einloom._server.wire import JsonObject, StreamEvent
 
@@ -32,29 +35,57 @@ class _Thinking(BodyPart):
 
 
 class _OutputConfig(BodyPart):
-    effort: str | None = None
+    effort: ReasoningEffort | None = None
     format: JsonObject | None = None
+    task_budget: object = None
+
+
+class _ContextEdit(BodyPart):
+    type: str
+
+
+class _ContextManagement(BodyPart):
+    edits: Annotated[list[_ContextEdit], FailFast()] = Field(default_factory=list)
 
 
 class _MessagesBody(ChatBody):
-    UNIMPLEMENTED: ClassVar[Unimplemented] = {**ChatBody.UNIMPLEMENTED, "container": (), "mcp_servers": ([],)}
+    UNIMPLEMENTED: ClassVar[Unimplemented] = {
+        **ChatBody.UNIMPLEMENTED,
+        **dict.fromkeys(["container", "compaction"], ()),
+        "mcp_servers": ([],),
+    }
 
     messages: Annotated[list[Any], Field(min_length=1)]
     max_tokens: int | None = None
     system: str | list[Any] = ""
-    stop_sequences: list[Any] | None = None
+    stop_sequences: list[Any] = Field(default_factory=list)
     tools: list[Any] = Field(default_factory=list)
     tool_choice: JsonObject = Field(default_factory=lambda: {"type": "auto"})
     thinking: _Thinking = Field(default_factory=_Thinking)
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
     output_format: JsonObject | None = None  # the older place of that format
+    thread: JsonObject | None = None
+    resumption: JsonObject = Field(default_factory=dict)
+    context_management: _ContextManagement = Field(default_factory=_ContextManagement)
 
 
 def read(given: JsonObject, catalogue: Catalogue) -> _MessageReply:
     body = _MessagesBody.read(given)
+    return _reply(body, catalogue.language_model(body.model))
+
+
+def count_tokens(given: JsonObject, catalogue: Catalogue) -> JsonObject:
+    """Also of a chat that is too long, which is when a client most needs to know."""
+    body = _MessagesBody.read(given)
     served = catalogue.language_model(body.model)
-    if body.thinking.type not in _REASONS:
-        raise unimplemented("thinking.type", body.thinking.type)
+    longest = max(served.context_length, MOST_COUNTED_TOKENS)
+    prompts = replace(served.generator.prompts, context_length=longest, limit_name="the limit on counting")
+    unbounded = replace(served, generator=replace(served.generator, prompts=prompts))
+    return {"input_tokens": _reply(body, unbounded).prompt_tokens}
+
+
+def _reply(body: _MessagesBody, served: ServedLanguageModel) -> _MessageReply:
+    _refuse_unimplemented(body)
     messages, begun_answer = read_messages(body.system, body.messages)
     chat = AskedChat(
         messages,
@@ -67,12 +98,24 @@ def read(given: JsonObject, catalogue: Catalogue) -> _MessageReply:
         reasoning_budget=body.thinking.budget_tokens,
         begun_answer=begun_answer,
     )
-    prompt, options = chat.encoded(body, served, max_tokens=body.max_tokens, stop=body.stop_sequences or body.stop)
+    stop = stop_strings(body.stop_sequences, "stop_sequences") + stop_strings(body.stop)
+    prompt, options = chat.encoded(body, served, max_tokens=body.max_tokens, stop=stop)
     return _MessageReply(WritingOrder(served.id, [prompt], options, is_stream=body.stream), "msg_")
 
 
-def count_tokens(given: JsonObject, catalogue: Catalogue) -> JsonObject:
-    return {"input_tokens": read(given, catalogue).prompt_tokens}
+def _refuse_unimplemented(body: _MessagesBody) -> None:
+    if body.thread is not None:  # on this code, the client's tool runner goes on with whole conversations
+        message = "einloom stores no thread; send the whole conversation each time"
+        raise RefusedError(message, "thread", code="thread_unsupported_request")
+    if body.thinking.type not in _REASONS:
+        raise unimplemented("thinking.type", body.thinking.type)
+    if body.resumption.get("token"):
+        raise unimplemented("resumption.token")
+    if body.output_config.task_budget is not None:
+        raise unimplemented("output_config.task_budget")
+    for edit in body.context_management.edits:
+        if not edit.type.startswith("clear_thinking"):  # how much of that is kept is up to the template
+            raise unimplemented("context_management.edits", edit.type)
 
 
 class _MessageReply(BlocksReply):
@@ -110,7 +153,7 @@ class _MessageReply(BlocksReply):
     def _stop_reason(self) -> str | None:
         if self.end is None:
             return None
-        if self.end.reason == "length":
+        if self.end.reason == "length" and not self.end.stop_string:
             return "model_context_window_exceeded" if self.end.fills_context else "max_tokens"
         if any(block.call for block in self.blocks):
             return "tool_use"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Any
 
 from einloom._server.api.bodies import malformed
 from einloom._server.api.chats import assistant_call, function_tool
 from einloom._server.refusals import RefusedError, unimplemented
 from einloom._server.wire import JsonObject
+from einloom._text.messages import read_chat, text_of
 
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
 _EXAMPLE = 'a message like {"role": "user", "content": "Hello"}, or a whole item of an earlier response'
@@ -19,7 +21,7 @@ def read_input(instructions: str | None, items: str | list[Any]) -> list[JsonObj
         _add(messages, item, f"input[{number}]")
     if not messages:
         raise RefusedError("input is required", "input", code="missing_required_parameter")
-    return messages
+    return _with_one_system_message(messages)
 
 
 def read_tool(tool: object, param: str) -> JsonObject:
@@ -28,6 +30,15 @@ def read_tool(tool: object, param: str) -> JsonObject:
     if tool.get("type", "function") != "function":
         raise unimplemented(f"{param}.type", tool["type"])
     return function_tool({key: tool.get(key) for key in ("name", "description", "parameters", "strict")}, param)
+
+
+def _with_one_system_message(messages: list[JsonObject]) -> list[JsonObject]:
+    """Clients send instructions and a developer's message too, and many templates keep only one of them."""
+    leading = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    if len(leading) < 2:
+        return messages
+    joined = "\n\n".join(map(text_of, read_chat(leading).messages))
+    return [{"role": "system", "content": joined}, *messages[len(leading) :]]
 
 
 def _add(messages: list[JsonObject], item: Any, param: str) -> None:

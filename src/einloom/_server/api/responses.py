@@ -12,13 +12,13 @@ from einloom._engine.grammar.token_texts import TokenTexts
 from einloom._engine.logprobs import ScoredToken
 from einloom._server.api.blocks import AnswerBlock, BlocksReply
 from einloom._server.api.bodies import BodyPart, Unimplemented
-from einloom._server.api.chats import AskedChat, ChatBody, schema_of
+from einloom._server.api.chats import AskedChat, ChatBody, ReasoningEffort, schema_of
 from einloom._server.api.logprobs import Alternatives, chat_entries, spelling_of
 from einloom._server.api.response_items import read_input, read_tool
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import WritingOrder
 from einloom._server.refusals import RefusedError, unimplemented
-from einloom._server.wire import JsonObject, StreamEvent
+from einloom._server.wire import JsonObject, StreamEvent, is_writable
 
 _INCLUDES_LOGPROBS = "message.output_text.logprobs"
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
@@ -30,7 +30,7 @@ _EVENTS = {
 
 
 class _Reasoning(BodyPart):
-    effort: str | None = None
+    effort: ReasoningEffort | None = None
 
 
 class _TextSettings(BodyPart):
@@ -56,7 +56,7 @@ class _ResponseBody(ChatBody):
     text: _TextSettings = Field(default_factory=_TextSettings)
     include: list[Any] = Field(default_factory=list)
     top_logprobs: Alternatives = 0
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: JsonObject = Field(default_factory=dict)
 
 
 def read(given: JsonObject, catalogue: Catalogue) -> _ResponseReply:
@@ -98,6 +98,9 @@ class _ResponseReply(BlocksReply):
             "top_p": order.options.top_p or 1.0,
             "truncation": "disabled",
         }
+        for name, value in self._settings.items():
+            if not is_writable(value):
+                raise RefusedError(f"{name} holds a number that is not finite, which a response cannot repeat", name)
 
     def whole(self) -> JsonObject:
         status = self._status()

@@ -30,8 +30,12 @@ _OF_OTHER_SERVERS: Unimplemented = {
     **dict.fromkeys(["json_schema", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["structured_outputs", "truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds"], ()),
     **dict.fromkeys(["add_special_tokens", "enable_thinking", "think", "thinking_token_budget", "moderation"], ()),
+    **dict.fromkeys(["ebnf", "do_sample", "max_length", "lora_path"], ()),
+    **dict.fromkeys(["n", "n_cmpl", "num_beams"], (1,)),
     "options": ({},),
-    "n": (1,),
+    # Arguments of `generate`.
+    **dict.fromkeys(["schema", "regex", "template_args"], ()),
+    "allow_special": (False,),
     # One vendor's fields on another's route.
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"], ()),
     **dict.fromkeys(["response_format", "reasoning", "reasoning_effort", "thinking", "system", "instructions"], ()),
@@ -52,14 +56,14 @@ class SamplingBody(RequestBody):
     frequency_penalty: float | None = None
     logit_bias: dict[str, Any] | None = None
     seed: int | None = None
-    stop: str | list[Any] | None = None
+    stop: str | list[Any] = ""
     ignore_eos: bool = False
 
     def options(self, served: ServedLanguageModel, longest: int = UNTIL_THE_CONTEXT_IS_FULL, **more: Any) -> Options:
         """`longest` is the route's own default for `max_tokens`. Any of `more` that is None counts as omitted."""
-        own = {name: getattr(self, name) for name in SamplingBody.model_fields.keys() & _OPTION_NAMES} | more
+        own = {name: getattr(self, name) for name in SamplingBody.model_fields.keys() & _OPTION_NAMES}
+        own |= {"stop": stop_strings(self.stop), **more}
         chosen = {"max_tokens": longest, **served.defaults} | {name: x for name, x in own.items() if x is not None}
-        chosen["stop"] = _stop_strings(chosen.get("stop", []))
         if self.top_k in (0, -1):  # as other servers spell no limit
             chosen["top_k"] = None
         if self.top_p == 0:
@@ -73,9 +77,9 @@ class SamplingBody(RequestBody):
             raise RefusedError(f"{error!s:.400}", first_word if first_word in _OPTION_NAMES else None) from None
 
 
-def _stop_strings(stop: str | list[Any]) -> list[str]:
+def stop_strings(stop: str | list[Any], param: str = "stop") -> list[str]:
     """An empty one is how some clients say that they have none."""
     strings = [stop] if isinstance(stop, str) else stop
     if len(strings) > MOST_STOPS or not all(isinstance(text, str) and len(text) <= LONGEST_STOP for text in strings):
-        raise malformed("stop", f"at most {MOST_STOPS} strings, of up to {LONGEST_STOP} characters", stop)
+        raise malformed(param, f"at most {MOST_STOPS} strings, of up to {LONGEST_STOP} characters", stop)
     return [text for text in strings if text]

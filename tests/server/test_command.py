@@ -67,7 +67,7 @@ def test_under_mpi_the_first_rank_serves_and_the_others_follow(tmp_path):
     adapter = write_lora(tmp_path / "adapter")
     model = el.models.load(tiny_folder(), shards=2)
     arguments = tiny_folder(), MINILM, "--alias", "tiny", "--lora", f"tuned={adapter}", "--shards", 2
-    with serve_command(*arguments, launcher=[MPIEXEC, "-n", "2"]) as (site, _, _):
+    with serve_command(*arguments, launcher=[MPIEXEC, "-n", "2"]) as (site, process, _):
 
         def same_as_alone(seed):
             options = {"max_tokens": 30, "temperature": seed % 2, "seed": seed, "ignore_eos": True}
@@ -85,6 +85,8 @@ def test_under_mpi_the_first_rank_serves_and_the_others_follow(tmp_path):
         )
         assert len(site.lenient_openai.embeddings.create(model=MINILM, input="A loom.").data[0].embedding) == 384
         eventually(lambda: site.metric("cache_held_tokens") == 0)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=PATIENCE)[1] == "" and process.returncode == 130
 
 
 def second_rank(launcher):

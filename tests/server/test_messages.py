@@ -145,6 +145,7 @@ def test_a_format_and_a_required_tool(site, says):
         ({"extra_body": {"context_management": {"edits": [{"type": "compact_20260112"}]}}}, "compact"),
         ({"stop_sequences": [5]}, "stop_sequences"),
         ({"container": "a"}, "container"),
+        ({"extra_body": {"max_tokens": None}}, "max_tokens is required"),
         ({"max_tokens": -1}, "max_tokens"),
     ],
 )

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from einloom._errors import NotFiniteError
 from einloom._server.catalogue import Catalogue, Served, ServedEncoder, ServedLanguageModel
 from einloom._server.jobs import EmbeddingJob, JobNews, WritingJob
 from einloom._server.refusals import RefusedError, refusal_of
@@ -87,7 +88,7 @@ class EncoderLane(ModelLane[EmbeddingJob]):
         number = next(iter(self.jobs))
         try:
             vectors = self.jobs[number].next_vectors()
-        except FloatingPointError as error:
+        except NotFiniteError as error:
             self.remove(number)
             return [JobReport(number, failure=refusal_of(error))]
         if not (job := self.jobs.pop(number)).has_ended:

@@ -113,10 +113,13 @@ class HttpServer(uvicorn.Server):
 
 def follow(catalogue: Catalogue, processes: ProcessGroup) -> None:
     """On each rank but the first. A launcher passes signals to all, but the first says when to stop."""
+    signals: list[int] = []
     for kind in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(kind, signal.SIG_IGN)
+        signal.signal(kind, lambda number, _: signals.append(number))
     with processes.watching(lambda cause: None):
         JobWorker(catalogue, processes).follow()
+    if signal.SIGINT in signals:  # as the first does, or it would abort the job
+        raise KeyboardInterrupt
 
 
 def _config(app: ASGIApp) -> uvicorn.Config:

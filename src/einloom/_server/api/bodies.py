@@ -54,6 +54,10 @@ class RequestBody(BodyPart):
             raise RefusedError(f"there is no field {name!r:.100}; did you mean {by_letters[meant[0]]}?", name[:100])
 
 
+def missing(param: str) -> RefusedError:
+    return RefusedError(f"{param} is required", param, code="missing_required_parameter")
+
+
 def malformed(param: str, expected: str, value: Any) -> RefusedError:
     return RefusedError(f"{param} must be {expected}, not {value!r:.80}", param)
 
@@ -82,7 +86,7 @@ def _refusal_of(error: ValidationError) -> RefusedError:
     complaints = error.errors(include_url=False, include_input=False)
     param = _param(complaints[0]["loc"])
     if complaints[0]["type"] == "missing":
-        return RefusedError(f"{param} is required", param, code="missing_required_parameter")
+        return missing(param)
     causes = dict.fromkeys(each["msg"] for each in complaints if _param(each["loc"]) == param)
     return RefusedError(f"{param}: {', or '.join(cause[:1].lower() + cause[1:] for cause in causes)}", param)
 

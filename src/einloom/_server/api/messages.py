@@ -10,7 +10,7 @@ from pydantic import FailFast, Field
 
 from einloom._engine.logprobs import ScoredToken
 from einloom._server.api.blocks import AnswerBlock, BlocksReply
-from einloom._server.api.bodies import BodyPart, Unimplemented
+from einloom._server.api.bodies import BodyPart, Unimplemented, missing
 from einloom._server.api.chats import AskedChat, ChatBody, ReasoningEffort, schema_of
 from einloom._server.api.message_forms import read_messages, read_tool, read_tool_choice
 from einloom._server.api.sampling import stop_strings
@@ -71,6 +71,8 @@ class _MessagesBody(ChatBody):
 
 def read(given: JsonObject, catalogue: Catalogue) -> _MessageReply:
     body = _MessagesBody.read(given)
+    if body.max_tokens is None:
+        raise missing("max_tokens")
     return _reply(body, catalogue.language_model(body.model))
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from itertools import takewhile
 from typing import Any
 
-from einloom._server.api.bodies import malformed
+from einloom._server.api.bodies import malformed, missing
 from einloom._server.api.chats import assistant_call, function_tool
-from einloom._server.refusals import RefusedError, unimplemented
+from einloom._server.refusals import unimplemented
 from einloom._server.wire import JsonObject
 from einloom._text.messages import read_chat, text_of
 
@@ -20,7 +20,7 @@ def read_input(instructions: str | None, items: str | list[Any]) -> list[JsonObj
     for number, item in enumerate([{"role": "user", "content": items}] if isinstance(items, str) else items):
         _add(messages, item, f"input[{number}]")
     if not messages:
-        raise RefusedError("input is required", "input", code="missing_required_parameter")
+        raise missing("input")
     return _with_one_system_message(messages)
 
 

@@ -8,20 +8,18 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import click
 
+from einloom._cli.inputs import from_leader
 from einloom._cli.options import ModelLoader, debug_option, model_options
 from einloom._cli.progress import progress_bar
 from einloom._cli.terminal import counted, note
 from einloom._errors import ArgumentError, DataError
 from einloom._formats.text_file import lines_of
-
-if TYPE_CHECKING:
-    from einloom._distributed.process_group import ProcessGroup
 
 _LINES_AT_ONCE = 1024
 _CHARACTERS_AT_ONCE = 1 << 20
@@ -54,7 +52,7 @@ def embed(load_model: ModelLoader, file: str, out: Path, batch_size: int) -> Non
         np.lib.format.write_array_header_1_0(sink, header)
         lines, done, cut = islice(_all_lines(source, origin), total) if source else iter(()), 0, 0
         with progress_bar("line", total) as advance:
-            for part in model._embedded(_shared(lines, ranks), batch_size, origin):
+            for part in model._embedded(_shared(lines), batch_size, origin):
                 sink.write(part.vectors.tobytes())
                 done, cut = done + len(part.vectors), cut + part.cut
                 advance(done, "")
@@ -88,10 +86,10 @@ def _all_lines(source: IO[bytes], origin: str) -> Iterator[str]:
     return lines_of(source, origin)
 
 
-def _shared(lines: Iterator[str], ranks: ProcessGroup) -> Iterator[str]:
-    """The leading rank's lines, in every rank."""
-    while group := ranks.exchange("reads lines", _next_lines(lines))[0]:
-        yield from group
+def _shared(lines: Iterator[str]) -> Iterator[str]:
+    """The leading rank's lines, in every rank. They go in groups, since each message has a cost."""
+    groups = iter(lambda: _next_lines(lines), [])
+    return chain.from_iterable(from_leader(groups, "reads lines"))
 
 
 def _next_lines(lines: Iterator[str]) -> list[str]:

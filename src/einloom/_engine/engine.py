@@ -64,9 +64,9 @@ class Engine:
         self._is_sound = False
         self.activity = EngineActivity()
 
-    def submit(self, request: Request, is_awaited: bool = False) -> None:
-        """Under MPI it waits until `run_until` awaits it, unless the caller of `step` does so from the start."""
-        request.is_set_aside = self._processes.is_distributed and not is_awaited
+    def submit(self, request: Request) -> None:
+        """Under MPI it is set aside, until `run_until` awaits it or the caller of `step` says otherwise."""
+        request.is_set_aside = self._processes.is_distributed
         if not request.has_ended:
             self._arrivals.append(request)
 

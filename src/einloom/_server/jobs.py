@@ -125,10 +125,11 @@ class WritingJob:
         before = self.extras
         while self._unsubmitted and len(self._running) <= before + most_extras:
             self._running.append(self._unsubmitted.popleft())
-            self.engine.submit(self._running[-1].request, is_awaited=True)
+            self.engine.submit(self._running[-1].request)
         return self.extras - before
 
     def set_extras_aside(self, are_set_aside: bool) -> None:
+        """Before each step. It also takes up those that the engine set aside when they were submitted."""
         for place, progress in enumerate(self._running):
             progress.request.is_set_aside = are_set_aside and place > 0
 

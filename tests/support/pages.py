@@ -4,24 +4,19 @@ import numpy as np
 
 import einloom as el
 from einloom._ir.builder import emit_one
-from einloom._ops.grouped import GroupedContract
 from einloom._ops.paged import PAGE, PagedAttention, WritePages
 
 
-def _apply(primitive, *operands):
+def apply(primitive, *operands):
     return el.Tensor(emit_one(primitive, *((x if isinstance(x, el.Tensor) else el.tensor(x))._value for x in operands)))
 
 
 def paged_attention(*operands, scale=0.3):
-    return _apply(PagedAttention(scale), *operands)
+    return apply(PagedAttention(scale), *operands)
 
 
 def write_pages(*operands, transposed):
-    return _apply(WritePages(transposed), *operands)
-
-
-def grouped_contract(*operands):
-    return _apply(GroupedContract(), *operands)
+    return apply(WritePages(transposed), *operands)
 
 
 def random_pages(rng, lengths, heads, dim, dtype="float32"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,9 @@ from einloom import Tensor
 from einloom._backends.device import Device, Prepared
 from einloom._engine.layer_state import AXES_OF_BATCH, LayerPages, PagedState, StepBatch
 from einloom._integers import ceil_div
+from einloom._ir.graph import Graph
 from einloom._ir.sharding import Sharding
+from einloom._ir.value import Value
 from einloom._ops.paged import PAGE
 from einloom._tensor.borrowing import adopt
 from einloom._transforms.jit import Jitted
@@ -53,6 +55,14 @@ def _likeliest(logits: Tensor) -> Tensor:
     wanted = el.where(el.isfinite(peak), peak, np.nan)
     ids = el.arange(logits.sizes["vocab"], names=("vocab",))
     return el.where(logits == wanted, ids, NO_TOKEN).min("vocab")
+
+
+def trace_step(network: Network, params: dict[str, Any]) -> tuple[Graph, Sequence[Value]]:
+    """The step over specs of the weights, which are its first inputs, and those of its inputs that are one page."""
+    pages: Any = [state.types(pages=1) for state in network.layer_states]
+    batch: Any = [el.spec("int64", (1,) * len(axes), axes) for axes in AXES_OF_BATCH]
+    graph = el.trace(network.step, params, [LayerPages(*own) for own in pages], StepBatch(*batch))._graph
+    return graph, graph.inputs[len(params) : -len(batch)]
 
 
 class Stepper:

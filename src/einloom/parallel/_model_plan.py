@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import einloom as el
 from einloom._compiler.partition.axes import SplitAxes
-from einloom._engine.layer_state import AXES_OF_BATCH, LayerPages, StepBatch
+from einloom._engine.stepper import trace_step
 from einloom._formats.sources import open_config
 from einloom._ir.extents import largest_size
 from einloom._ir.graph import Graph
@@ -97,10 +97,7 @@ def _bytes(value: Value, format_: str, cut: Cut | None, shards: int) -> list[int
 def _trace(architecture: Architecture, params: dict[str, Any]) -> tuple[Graph, Sequence[Value]]:
     """The program that the model runs, with the weights as its first inputs, and the inputs that are one page."""
     if isinstance(architecture, Decoder):
-        pages: Any = [state.types(pages=1) for state in architecture.layer_states]
-        batch: Any = [el.spec("int64", (1,) * len(axes), axes) for axes in AXES_OF_BATCH]
-        graph = el.trace(architecture.step, params, [LayerPages(*own) for own in pages], StepBatch(*batch))._graph
-        return graph, graph.inputs[len(params) : -len(batch)]
+        return trace_step(architecture, params)
     if isinstance(architecture, Bert):
         return el.trace(architecture.hidden_states, params, el.spec("int32", batch=1, seq=1))._graph, ()
     assert isinstance(architecture, Vit)

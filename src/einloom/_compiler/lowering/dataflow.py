@@ -6,40 +6,36 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from einloom._compiler.lowering.access import Access, Buffer, Uniform, fresh, whole
+from einloom._compiler.lowering.attention_nodes import add_attention, add_paged_attention
 from einloom._compiler.lowering.blocks import gather_rows
 from einloom._compiler.lowering.contractions import add_contraction, fits_integer_product
-from einloom._compiler.lowering.kernels import MOST_ROWS_IN_PARTS, PAGED_PARTIALS
 from einloom._compiler.lowering.nodes import (
-    AttentionInParts,
     Copy,
-    FoldPagedParts,
-    MergeParts,
     Region,
     RegionWriter,
     Repeat,
 )
+from einloom._compiler.lowering.recurrences import add_recurrence
 from einloom._compiler.lowering.terms import BlockMatrix
 from einloom._control.scan import Scan
 from einloom._ir.builder import build
-from einloom._ir.extents import Extent, Shape, lower_bound, product, static_shape, upper_bound
+from einloom._ir.extents import Extent, Shape, product, static_shape, upper_bound
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Primitive
 from einloom._ir.value import Value, scalar, types_of
 from einloom._ops import shapes
-from einloom._ops.attention import Attention, AttentionFamily, AttentionOperands
+from einloom._ops.attention import AttentionFamily
 from einloom._ops.contraction import Contract
 from einloom._ops.elementwise import Cast, Pointwise
 from einloom._ops.grouped import GroupedContract
 from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.mpi import MpiCall
-from einloom._ops.paged import PagedAttention, PagedOperands
+from einloom._ops.paged import PagedAttention
+from einloom._ops.recurrence import Recurrence
 from einloom._ops.reducing import Reduce, identity
 from einloom._storage import dtypes
 from einloom._storage.dtypes import INT64, DType
 from einloom._storage.encoding import Encoding
-
-_MANY_KEYS = 256  # enough to be worth cutting into parts
-_KEY_PARTS = 8
 
 
 def dataflow(graph: Graph, encodings: Sequence[Encoding | None] = (), for_blas: bool = False) -> Region:
@@ -105,9 +101,11 @@ class _Translator:
         if isinstance(primitive, Scan):
             return self._scan(primitive, operands, operation.results)
         if isinstance(primitive, AttentionFamily):
-            return self._attention(primitive, operands, operation.results)
+            return add_attention(writer, primitive, operands, operation.results, self._for_blas)
         if isinstance(primitive, PagedAttention):
-            return [self._paged_attention(primitive, PagedOperands(*operands))]
+            return [add_paged_attention(writer, primitive, operands)]
+        if isinstance(primitive, Recurrence):
+            return add_recurrence(writer, primitive, operands, operation.results)
         if isinstance(primitive, GroupedContract):
             rows, matrices, groups = operands
             reads = [writer.contiguous(rows), writer.stored(matrices, narrower=True), writer.stored(groups)]
@@ -183,29 +181,6 @@ class _Translator:
                 return add_contraction(writer, primitive, operands[0], operands[1], self._for_blas)
         return None
 
-    def _attention(self, primitive: AttentionFamily, operands: list[Access], values: Sequence[Value]) -> list[Access]:
-        writer = self._writer
-        # Results lie in memory as their operands do, so that undoing a transposition of heads is free.
-        results = [_ordered_like(fresh(value.dtype, value.shape), like) for value, like in zip(values, operands)]
-        reads = [writer.stored(operand, narrower=operand.dtype in dtypes.FLOATS) for operand in operands]
-        may_be_in_parts = isinstance(primitive, Attention) and not self._for_blas
-        partials = _room_for_parts(primitive.unpack(operands)) if may_be_in_parts else None
-        if partials is None:
-            writer.add(primitive, reads, *results)
-        else:
-            (output,) = results
-            writer.add(AttentionInParts(**vars(primitive)), reads, output, partials)
-            writer.add(MergeParts(), [partials, output], output)
-        return results
-
-    def _paged_attention(self, primitive: PagedAttention, operands: PagedOperands[Access]) -> Access:
-        writer, (q, keys, values, *indices) = self._writer, operands
-        reads = [writer.stored(q, narrower=True), *map(writer.contiguous, (keys, values)), *map(writer.stored, indices)]
-        _, heads, group, dim = q.shape
-        output, partials = fresh(q.dtype, q.shape), fresh(q.dtype, (PAGED_PARTIALS, heads, group, dim + 2))
-        writer.add(primitive, reads, output, partials)
-        return writer.add(FoldPagedParts(primitive.scale), [*reads, output, partials], output)
-
     def _scan(self, scan: Scan, operands: list[Access], results: Sequence[Value]) -> Sequence[Access]:
         """The loop's state is a counter, the carries and the stacked outputs, each updated in place if it can be."""
         carries, invariants = operands[: scan.carries], operands[scan.carries :]
@@ -219,26 +194,3 @@ class _Translator:
             from_outside = [read for node in body.nodes for read in node.reads if read.source not in made_inside]
             self._writer.add_as_it_is(Repeat(scan.length, body), state + from_outside, *state)
         return state[1:]
-
-
-def _room_for_parts(operands: AttentionOperands[Access]) -> Access | None:
-    """For partial results, if there may be few queries and many keys. `kernels.MergeKernel` has their layout."""
-    q, k, v = operands.q, operands.k, operands.v
-    shared, keys = k.shape[:-2], k.shape[-2]
-    rows = product(q.shape[len(shared) : -1])
-    as_many_queries_as_keys = keys == q.shape[-2]
-    if lower_bound(rows) > MOST_ROWS_IN_PARTS or upper_bound(keys) < _MANY_KEYS or as_many_queries_as_keys:
-        return None
-    most_rows = min(upper_bound(rows), MOST_ROWS_IN_PARTS)
-    return fresh(q.dtype, (*shared, most_rows, _KEY_PARTS, v.shape[-1] + 2))
-
-
-def _ordered_like(result: Access, like: Access) -> Access:
-    """The same buffer, with its outer axes in the order of `like`'s strides."""
-    rank = len(result.shape)
-    if rank != len(like.shape):
-        return result
-    outer = sorted(range(rank - 1), key=lambda axis: -abs(upper_bound(like.strides[axis])))
-    order = [*outer, rank - 1]
-    in_memory = whole(result.buffer, tuple(result.shape[axis] for axis in order))
-    return in_memory.select(shapes.inverse(order))

@@ -7,35 +7,32 @@ from typing import NamedTuple
 
 from einloom._compiler.lowering import kernels
 from einloom._compiler.lowering.access import Access, Buffer, mergeable_runs, merged
+from einloom._compiler.lowering.attention_nodes import MergeParts
+from einloom._compiler.lowering.attention_steps import attention_kernel, merge_kernel, paged_attention_kernel
 from einloom._compiler.lowering.bodies import BodyWriter, Walked
 from einloom._compiler.lowering.fusion import Group, is_elementwise_read
 from einloom._compiler.lowering.kernels import Kernel
 from einloom._compiler.lowering.layouts import Packing
 from einloom._compiler.lowering.nodes import (
-    AttentionInParts,
     Copy,
     DequantiseRows,
-    FoldPagedParts,
     IntegerProduct,
-    MergeParts,
     Node,
     Product,
     RoundRows,
 )
+from einloom._compiler.lowering.recurrences import recurrence_kernel
 from einloom._compiler.lowering.steps import HostCall, Step, StepArguments
-from einloom._compiler.lowering.terms import Indexed, Ref
+from einloom._compiler.lowering.terms import Indexed
 from einloom._ir.extents import Shape, upper_bound
 from einloom._ops.attention import (
     AttentionFamily,
-    AttentionGradient,
-    AttentionWithLogSumExp,
-    GradientOperands,
-    Segments,
 )
 from einloom._ops.grouped import GroupedContract
 from einloom._ops.indexing import Scatter
 from einloom._ops.mpi import MpiCall
-from einloom._ops.paged import PagedAttention, PagedOperands
+from einloom._ops.paged import PagedAttention
+from einloom._ops.recurrence import Recurrence
 from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
 from einloom._storage.dtypes import BFLOAT16
@@ -83,11 +80,13 @@ def _work(group: Group, packing: Packing, arguments: StepArguments) -> Kernel | 
     (node,) = group.nodes
     match node.primitive:
         case AttentionFamily():
-            return _attention_kernel(node.primitive, node, arguments)
+            return attention_kernel(node.primitive, node, arguments)
         case MergeParts():
-            return _merge_kernel(node, arguments)
+            return merge_kernel(node, arguments)
         case PagedAttention():
-            return _paged_attention_kernel(node.primitive, node, arguments)
+            return paged_attention_kernel(node.primitive, node, arguments)
+        case Recurrence():
+            return recurrence_kernel(node.primitive, node, arguments)
         case GroupedContract():
             return _grouped_product_kernel(node, arguments)
         case MpiCall():
@@ -155,95 +154,6 @@ def _factors(node: Node, packing: Packing, arguments: StepArguments) -> kernels.
         left=arguments.ref(left),
         k=arguments.size(left.shape[-1]),
         in_bfloat16=left.dtype == right.dtype == BFLOAT16,
-    )
-
-
-def _by_query(access: Access, shared: int, queries: int) -> Access:
-    """Heads of one group become neighbours, so that a block of rows spans few positions and wastes little on a mask."""
-    return access.select([*range(shared), queries, *range(shared, queries), *range(queries + 1, len(access.shape))])
-
-
-def _attention_kernel(primitive: AttentionFamily, node: Node, arguments: StepArguments) -> kernels.AttentionKernel:
-    operands = primitive.unpack(node.reads)
-    shared_axes, query_axis = len(operands.k.shape) - 2, len(operands.q.shape) - 2
-
-    def per_query(access: Access) -> Ref:
-        return arguments.ref(_by_query(access, shared_axes, query_axis))
-
-    per_key = arguments.ref
-    logsumexp = gradients = partials = None
-    if isinstance(primitive, AttentionGradient):
-        output, logsumexp, cotangent = GradientOperands(*operands.further)
-        dq, dk, dv = node.writes
-        gradients = kernels.AttentionGradients(per_query(cotangent), per_query(dq), per_key(dk), per_key(dv))
-    elif isinstance(primitive, AttentionInParts):
-        output, partials = node.writes
-    elif isinstance(primitive, AttentionWithLogSumExp):
-        output, logsumexp = node.writes
-    else:
-        (output,) = node.writes
-
-    outer = arguments.sizes(_by_query(operands.q, shared_axes, query_axis).shape[:-1])
-    bias, segments = operands.bias, operands.segments
-    return kernels.AttentionKernel(
-        shared=outer[:shared_axes],
-        rows=outer[shared_axes:],
-        keys=arguments.size(operands.k.shape[-2]),
-        dim=arguments.size(operands.k.shape[-1]),
-        value_dim=arguments.size(operands.v.shape[-1]),
-        dtype=operands.q.dtype,
-        scale=primitive.scale,
-        q=per_query(operands.q),
-        k=per_key(operands.k),
-        v=per_key(operands.v),
-        limit=per_query(operands.limit),
-        bias=None if bias is None else per_query(bias),
-        segments=None if segments is None else Segments(per_query(segments.of_queries), per_key(segments.of_keys)),
-        output=per_query(output),
-        logsumexp=None if logsumexp is None else per_query(logsumexp),
-        gradients=gradients,
-        rounds_weights=primitive.rounds_weights,
-        parts=1 if partials is None else upper_bound(partials.shape[-2]),
-        partials=None if partials is None else arguments.ref(partials),
-    )
-
-
-def _merge_kernel(node: Node, arguments: StepArguments) -> kernels.MergeKernel:
-    partials, output = node.reads
-    *shared, _, parts, _ = partials.shape
-    output = _by_query(output, len(shared), len(output.shape) - 2)
-    sizes = arguments.sizes(output.shape)
-    return kernels.MergeKernel(
-        shared=sizes[: len(shared)],
-        rows=sizes[len(shared) : -1],
-        value_dim=sizes[-1],
-        parts=upper_bound(parts),
-        partials=arguments.ref(partials),
-        output=arguments.ref(output),
-    )
-
-
-def _paged_attention_kernel(
-    primitive: PagedAttention, node: Node, arguments: StepArguments
-) -> kernels.PagedAttentionKernel:
-    only_folds = isinstance(primitive, FoldPagedParts)
-    *reads, output, partials = node.reads if only_folds else (*node.reads, *node.writes)
-    operands = PagedOperands(*reads)
-    (tokens, heads, group, dim), (sequences, columns) = operands.q.shape, operands.tables.shape
-    return kernels.PagedAttentionKernel(
-        tokens=arguments.size(tokens),
-        heads=arguments.size(heads),
-        group=upper_bound(group),
-        dim=upper_bound(dim),
-        pages=arguments.size(operands.keys.shape[0]),
-        sequences=arguments.size(sequences),
-        columns=arguments.size(columns),
-        dtype=output.dtype,
-        scale=primitive.scale,
-        **{name: arguments.ref(access) for name, access in operands._asdict().items()},
-        output=arguments.ref(output),
-        partials=arguments.ref(partials),
-        only_folds=only_folds,
     )
 
 

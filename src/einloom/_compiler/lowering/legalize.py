@@ -12,6 +12,7 @@ from einloom._ops.attention import Attention, AttentionGradient, AttentionWithLo
 from einloom._ops.contraction import Contract, contract
 from einloom._ops.grouped import GroupedContract
 from einloom._ops.paged import PagedAttention
+from einloom._ops.recurrence import Recurrence
 from einloom._ops.reducing import Reduce
 from einloom._ops.reductions import reduce
 from einloom._ops.rules import addition, other_axes
@@ -29,7 +30,7 @@ def has_kernel(composite: Composite) -> bool:
 
 
 def has_cpu_kernel(composite: Composite) -> bool:
-    return has_kernel(composite) or isinstance(composite, PagedAttention | GroupedContract)
+    return has_kernel(composite) or isinstance(composite, PagedAttention | GroupedContract | Recurrence)
 
 
 def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:

@@ -9,10 +9,8 @@ from einloom._compiler.lowering.access import Access, Buffer, fresh, whole
 from einloom._compiler.lowering.kernels import record_words
 from einloom._ir.extents import Extent, Shape, lower_bound, upper_bound
 from einloom._ir.primitive import Primitive
-from einloom._ops.attention import Attention
 from einloom._ops.block_rounding import RUN
 from einloom._ops.elementwise import Pointwise
-from einloom._ops.paged import PagedAttention
 from einloom._storage.block_table import BlockFormat
 from einloom._storage.dtypes import FLOAT32, INT32
 
@@ -47,18 +45,6 @@ class DequantiseRows(Primitive):
     name = "dequantise"
     extent: Extent = 0
     stride: Extent = 0
-
-
-class AttentionInParts(Attention):
-    """Also writes partial results, which a `MergeParts` reads. See `kernels.MergeKernel`."""
-
-
-class MergeParts(Primitive):
-    name = "merge_parts"
-
-
-class FoldPagedParts(PagedAttention):
-    """Reads what a `PagedAttention` read, and then what it wrote. See `kernels.PagedAttentionKernel`."""
 
 
 @dataclass(eq=False)

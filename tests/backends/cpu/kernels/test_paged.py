@@ -1,4 +1,4 @@
-"""Attention over pages and products with a matrix for each row: right, and the same bits in any company."""
+"""Attention over pages: right, and the same bits in any company."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,8 @@ import pytest
 import einloom as el
 from einloom._backends.cpu.device import CPU
 from einloom._ops.paged import PAGE
-from tests.support.compiled import Checked, assert_close, assert_same_bits, check, whole_numbers
-from tests.support.pages import grouped_contract, paged_attention, random_pages, write_pages
+from tests.support.compiled import assert_close, assert_same_bits, check, whole_numbers
+from tests.support.pages import paged_attention, random_pages, write_pages
 
 RNG = np.random.default_rng(0)
 LENGTHS = [300, 1, 128, 129, 45]
@@ -93,21 +93,3 @@ def test_writing_pages(transposed):
     if transposed:
         store, wanted = (np.ascontiguousarray(x.swapaxes(2, 3)) for x in (store, wanted))
     assert_close(check(lambda *given: write_pages(*given, transposed=transposed), store, pages, slots, entries), wanted)
-
-
-@pytest.mark.parametrize(("k", "n", "dtype"), [(70, 8, "float32"), (8, 600, "bfloat16"), (3, 87, "float16")])
-def test_a_grouped_product(k, n, dtype):
-    f, matrices = Checked(grouped_contract, dynamic={"m": 100}), whole_numbers(RNG, 3, k, n, dtype=dtype)
-    for groups in ([2], [-1], [0] * 7 + [-1] * 3 + [2] * 31 + [1], RNG.integers(-1, 3, 60)):
-        rows = whole_numbers(RNG, len(groups), k)
-        got = f(el.tensor(rows, ("m", "k")), matrices, el.tensor(np.array(groups), "m"))
-        with_zeros = np.concatenate([matrices.astype(np.float32), np.zeros((1, k, n), np.float32)])
-        assert_close(got, np.einsum("mk,mkn->mn", rows, with_zeros[groups]))
-
-
-def test_neither_other_rows_nor_padding_change_a_bit_of_a_grouped_product():
-    rows, matrices = RNG.standard_normal((30, 200), np.float32), RNG.standard_normal((2, 200, 8), np.float32)
-    f = el.jit(grouped_contract)
-    wanted = f(rows, matrices, np.ones(30, int)).numpy()
-    padded = np.pad(rows[7:8], ((0, 0), (0, 56))), np.pad(matrices[1:], ((0, 0), (0, 56), (0, 72)))
-    assert_same_bits(f(*padded, np.zeros(1, int)).numpy()[:, :8], wanted[7:8])

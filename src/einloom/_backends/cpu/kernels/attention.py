@@ -20,7 +20,7 @@ from einloom._backends.cpu.kernels.packing import pack_rows
 from einloom._backends.cpu.kernels.pairs import rounded_into_words
 from einloom._backends.cpu.kernels.tiles import Matrix
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import AttentionKernel
+from einloom._compiler.lowering.attention_kernels import AttentionKernel
 from einloom._integers import ceil_div
 from einloom._storage.dtypes import BFLOAT16, BOOL
 

@@ -33,7 +33,7 @@ from einloom._backends.cpu.kernels.packing import pack_lines, transposed
 from einloom._backends.cpu.kernels.pairs import rows_per_word
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix, Tile
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import AttentionKernel
+from einloom._compiler.lowering.attention_kernels import AttentionKernel
 from einloom._compiler.lowering.terms import Ref
 from einloom._storage.dtypes import BOOL, INT64, DType
 

@@ -29,7 +29,7 @@ from einloom._backends.cpu.kernels.elements import Pointer, widened
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
 from einloom._backends.cpu.kernels.tiles import Matrix
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import MOST_ROWS_IN_PARTS, AttentionKernel, MergeKernel
+from einloom._compiler.lowering.attention_kernels import MOST_ROWS_IN_PARTS, AttentionKernel, MergeKernel
 from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div
 from einloom._storage.dtypes import DType

@@ -16,7 +16,7 @@ from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
 from einloom._backends.cpu.kernels.packing import pack_matrix
 from einloom._backends.cpu.kernels.tiles import Matrix, Tile
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import AttentionKernel
+from einloom._compiler.lowering.attention_kernels import AttentionKernel
 from einloom._integers import ceil_div
 
 

@@ -17,27 +17,27 @@ from einloom._backends.cpu.kernels import (
     packing,
     paged_attention,
     products,
+    recurrences,
     rounded_rows,
     rows,
 )
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import module_text
 from einloom._backends.cpu.target import Target
+from einloom._compiler.lowering.attention_kernels import AttentionKernel, MergeKernel, PagedAttentionKernel
 from einloom._compiler.lowering.kernels import (
-    AttentionKernel,
     CollectiveKernel,
     DequantiseKernel,
     GroupedProductKernel,
     InterleaveKernel,
     Kernel,
     LoopKernel,
-    MergeKernel,
     PackKernel,
-    PagedAttentionKernel,
     ProductKernel,
     RoundingKernel,
     RowKernel,
 )
+from einloom._compiler.lowering.recurrence_kernels import RecurrenceKernel
 
 
 class _KernelRules(NamedTuple):
@@ -66,6 +66,8 @@ def _generator(kernel: Kernel) -> _KernelRules:
         return _KernelRules(attention_gradient.generate, attention_gradient.demand)
     if isinstance(kernel, ProductKernel) and kernel.in_integers:
         return _KernelRules(integer_products.generate, integer_products.demand)
+    if isinstance(kernel, RecurrenceKernel):
+        return _KernelRules(recurrences.generate, recurrences.demand)
     return _GENERATORS[type(kernel)]
 
 

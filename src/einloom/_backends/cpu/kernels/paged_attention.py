@@ -34,7 +34,7 @@ from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
 from einloom._backends.cpu.kernels.runs import add_outer_product, equal_runs, rows_of_tile
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import PAGED_PARTIALS, PagedAttentionKernel
+from einloom._compiler.lowering.attention_kernels import PAGED_PARTIALS, PagedAttentionKernel
 from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div, round_up
 from einloom._ops.paged import PAGE

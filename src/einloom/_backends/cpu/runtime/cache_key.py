@@ -16,7 +16,7 @@ GENERATOR_SOURCES = (
     "_backends/cpu/kernels/**/*.py",
     "_backends/cpu/runtime/native.py",
     "_backends/cpu/target.py",
-    "_compiler/lowering/kernels.py",
+    "_compiler/lowering/*kernels.py",
     "_compiler/lowering/terms.py",
     "_errors.py",
     "_forking.py",

@@ -9,13 +9,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from einloom._backends.cpu.runtime.program import CpuCall
+from einloom._compiler.lowering.attention_kernels import AttentionKernel, MergeKernel, PagedAttentionKernel
 from einloom._compiler.lowering.kernels import (
-    AttentionKernel,
     DequantiseKernel,
     GroupedProductKernel,
     LoopKernel,
-    MergeKernel,
-    PagedAttentionKernel,
     ProductKernel,
     RoundingKernel,
 )

@@ -10,7 +10,7 @@ import numpy as np
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch
 from einloom._backends.cuda.kernels.source import IN_MEMORY, IN_REGISTER, CudaSource, Module
 from einloom._backends.cuda.kernels.terms import literal
-from einloom._compiler.lowering.kernels import AttentionKernel
+from einloom._compiler.lowering.attention_kernels import AttentionKernel
 from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div
 from einloom._storage.dtypes import BOOL

@@ -21,7 +21,8 @@ from einloom._backends.residency import Allocation
 from einloom._backends.sections import Outcome
 from einloom._compiler import pipeline
 from einloom._compiler.lowering.access import Buffer
-from einloom._compiler.lowering.kernels import AttentionKernel, LoopKernel, ProductKernel, RowKernel
+from einloom._compiler.lowering.attention_kernels import AttentionKernel
+from einloom._compiler.lowering.kernels import LoopKernel, ProductKernel, RowKernel
 from einloom._compiler.lowering.memory import in_order
 from einloom._compiler.lowering.plan import StepPlan
 from einloom._compiler.lowering.steps import Loop, Step

@@ -1,0 +1,87 @@
+"""The nodes that attention becomes, over whole sequences and over pages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from einloom._compiler.lowering.access import Access, fresh, whole
+from einloom._compiler.lowering.attention_kernels import (
+    MOST_ROWS_IN_PARTS,
+    PAGED_PARTIALS,
+)
+from einloom._compiler.lowering.nodes import RegionWriter
+from einloom._ir.extents import lower_bound, product, upper_bound
+from einloom._ir.primitive import Primitive
+from einloom._ir.value import Value
+from einloom._ops import shapes
+from einloom._ops.attention import (
+    Attention,
+    AttentionFamily,
+    AttentionOperands,
+)
+from einloom._ops.paged import PagedAttention
+from einloom._storage import dtypes
+
+_MANY_KEYS = 256  # enough to be worth cutting into parts
+_KEY_PARTS = 8
+
+
+class AttentionInParts(Attention):
+    """Also writes partial results, which a `MergeParts` reads. See `MergeKernel`."""
+
+
+class MergeParts(Primitive):
+    name = "merge_parts"
+
+
+class FoldPagedParts(PagedAttention):
+    """Reads what a `PagedAttention` read, and then what it wrote. See `PagedAttentionKernel`."""
+
+
+def add_attention(
+    writer: RegionWriter, primitive: AttentionFamily, operands: list[Access], values: Sequence[Value], for_blas: bool
+) -> list[Access]:
+    # Results lie in memory as their operands do, so that undoing a transposition of heads is free.
+    results = [_ordered_like(fresh(value.dtype, value.shape), like) for value, like in zip(values, operands)]
+    reads = [writer.stored(operand, narrower=operand.dtype in dtypes.FLOATS) for operand in operands]
+    may_be_in_parts = isinstance(primitive, Attention) and not for_blas
+    partials = _room_for_parts(primitive.unpack(operands)) if may_be_in_parts else None
+    if partials is None:
+        writer.add(primitive, reads, *results)
+    else:
+        (output,) = results
+        writer.add(AttentionInParts(**vars(primitive)), reads, output, partials)
+        writer.add(MergeParts(), [partials, output], output)
+    return results
+
+
+def add_paged_attention(writer: RegionWriter, primitive: PagedAttention, operands: list[Access]) -> Access:
+    q, keys, values, *indices = operands
+    reads = [writer.stored(q, narrower=True), *map(writer.contiguous, (keys, values)), *map(writer.stored, indices)]
+    _, heads, group, dim = q.shape
+    output, partials = fresh(q.dtype, q.shape), fresh(q.dtype, (PAGED_PARTIALS, heads, group, dim + 2))
+    writer.add(primitive, reads, output, partials)
+    return writer.add(FoldPagedParts(primitive.scale), [*reads, output, partials], output)
+
+
+def _room_for_parts(operands: AttentionOperands[Access]) -> Access | None:
+    """For partial results, if there may be few queries and many keys. `MergeKernel` has their layout."""
+    q, k, v = operands.q, operands.k, operands.v
+    shared, keys = k.shape[:-2], k.shape[-2]
+    rows = product(q.shape[len(shared) : -1])
+    as_many_queries_as_keys = keys == q.shape[-2]
+    if lower_bound(rows) > MOST_ROWS_IN_PARTS or upper_bound(keys) < _MANY_KEYS or as_many_queries_as_keys:
+        return None
+    most_rows = min(upper_bound(rows), MOST_ROWS_IN_PARTS)
+    return fresh(q.dtype, (*shared, most_rows, _KEY_PARTS, v.shape[-1] + 2))
+
+
+def _ordered_like(result: Access, like: Access) -> Access:
+    """The same buffer, with its outer axes in the order of `like`'s strides."""
+    rank = len(result.shape)
+    if rank != len(like.shape):
+        return result
+    outer = sorted(range(rank - 1), key=lambda axis: -abs(upper_bound(like.strides[axis])))
+    order = [*outer, rank - 1]
+    in_memory = whole(result.buffer, tuple(result.shape[axis] for axis in order))
+    return in_memory.select(shapes.inverse(order))

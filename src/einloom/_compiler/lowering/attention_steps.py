@@ -1,0 +1,111 @@
+"""Describes attention's nodes as kernels."""
+
+from __future__ import annotations
+
+from einloom._compiler.lowering.access import Access
+from einloom._compiler.lowering.attention_kernels import (
+    AttentionGradients,
+    AttentionKernel,
+    MergeKernel,
+    PagedAttentionKernel,
+)
+from einloom._compiler.lowering.attention_nodes import AttentionInParts, FoldPagedParts
+from einloom._compiler.lowering.nodes import Node
+from einloom._compiler.lowering.steps import StepArguments
+from einloom._compiler.lowering.terms import Ref
+from einloom._ir.extents import upper_bound
+from einloom._ops.attention import (
+    AttentionFamily,
+    AttentionGradient,
+    AttentionWithLogSumExp,
+    GradientOperands,
+    Segments,
+)
+from einloom._ops.paged import PagedAttention, PagedOperands
+
+
+def _by_query(access: Access, shared: int, queries: int) -> Access:
+    """Heads of one group become neighbours, so that a block of rows spans few positions and wastes little on a mask."""
+    return access.select([*range(shared), queries, *range(shared, queries), *range(queries + 1, len(access.shape))])
+
+
+def attention_kernel(primitive: AttentionFamily, node: Node, arguments: StepArguments) -> AttentionKernel:
+    operands = primitive.unpack(node.reads)
+    shared_axes, query_axis = len(operands.k.shape) - 2, len(operands.q.shape) - 2
+
+    def per_query(access: Access) -> Ref:
+        return arguments.ref(_by_query(access, shared_axes, query_axis))
+
+    per_key = arguments.ref
+    logsumexp = gradients = partials = None
+    if isinstance(primitive, AttentionGradient):
+        output, logsumexp, cotangent = GradientOperands(*operands.further)
+        dq, dk, dv = node.writes
+        gradients = AttentionGradients(per_query(cotangent), per_query(dq), per_key(dk), per_key(dv))
+    elif isinstance(primitive, AttentionInParts):
+        output, partials = node.writes
+    elif isinstance(primitive, AttentionWithLogSumExp):
+        output, logsumexp = node.writes
+    else:
+        (output,) = node.writes
+
+    outer = arguments.sizes(_by_query(operands.q, shared_axes, query_axis).shape[:-1])
+    bias, segments = operands.bias, operands.segments
+    return AttentionKernel(
+        shared=outer[:shared_axes],
+        rows=outer[shared_axes:],
+        keys=arguments.size(operands.k.shape[-2]),
+        dim=arguments.size(operands.k.shape[-1]),
+        value_dim=arguments.size(operands.v.shape[-1]),
+        dtype=operands.q.dtype,
+        scale=primitive.scale,
+        q=per_query(operands.q),
+        k=per_key(operands.k),
+        v=per_key(operands.v),
+        limit=per_query(operands.limit),
+        bias=None if bias is None else per_query(bias),
+        segments=None if segments is None else Segments(per_query(segments.of_queries), per_key(segments.of_keys)),
+        output=per_query(output),
+        logsumexp=None if logsumexp is None else per_query(logsumexp),
+        gradients=gradients,
+        rounds_weights=primitive.rounds_weights,
+        parts=1 if partials is None else upper_bound(partials.shape[-2]),
+        partials=None if partials is None else arguments.ref(partials),
+    )
+
+
+def merge_kernel(node: Node, arguments: StepArguments) -> MergeKernel:
+    partials, output = node.reads
+    *shared, _, parts, _ = partials.shape
+    output = _by_query(output, len(shared), len(output.shape) - 2)
+    sizes = arguments.sizes(output.shape)
+    return MergeKernel(
+        shared=sizes[: len(shared)],
+        rows=sizes[len(shared) : -1],
+        value_dim=sizes[-1],
+        parts=upper_bound(parts),
+        partials=arguments.ref(partials),
+        output=arguments.ref(output),
+    )
+
+
+def paged_attention_kernel(primitive: PagedAttention, node: Node, arguments: StepArguments) -> PagedAttentionKernel:
+    only_folds = isinstance(primitive, FoldPagedParts)
+    *reads, output, partials = node.reads if only_folds else (*node.reads, *node.writes)
+    operands = PagedOperands(*reads)
+    (tokens, heads, group, dim), (sequences, columns) = operands.q.shape, operands.tables.shape
+    return PagedAttentionKernel(
+        tokens=arguments.size(tokens),
+        heads=arguments.size(heads),
+        group=upper_bound(group),
+        dim=upper_bound(dim),
+        pages=arguments.size(operands.keys.shape[0]),
+        sequences=arguments.size(sequences),
+        columns=arguments.size(columns),
+        dtype=output.dtype,
+        scale=primitive.scale,
+        **{name: arguments.ref(access) for name, access in operands._asdict().items()},
+        output=arguments.ref(output),
+        partials=arguments.ref(partials),
+        only_folds=only_folds,
+    )

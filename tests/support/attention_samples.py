@@ -1,0 +1,30 @@
+"""The samples of attention."""
+
+import numpy as np
+
+import einloom as el
+from einloom import nn
+from tests.support.pages import paged_attention, write_pages
+from tests.support.sample import on, wide
+
+
+def _over_pages(q, keys, values):
+    """Two sequences. The pages are made from few numbers, since finite differences visit each."""
+    pages, slots = np.array([1, 1, 0]), np.array([0, 1, 0])
+    empty = el.zeros((2, 2, 16, 3), q.dtype)
+    keys = write_pages(empty.transpose(0, 1, 3, 2), pages, slots, keys, transposed=True)
+    values = write_pages(empty, pages, slots, values, transposed=False)
+    return paged_attention(wide(q), keys, values, np.array([[1], [0]]), np.array([0, 0, 1]), slots + 1).astype(q.dtype)
+
+
+_QKV = (2, 4, 3, 5), (2, 2, 6, 5), (2, 2, 6, 4)
+_HOLES = np.arange(18).reshape(3, 6) % 4 > np.array([[0], [5], [1]])
+
+ATTENTION_SAMPLES = {
+    "attention": on(nn.attention, *_QKV),
+    "causal attention over a cache": on(lambda *a: nn.attention(*a, causal=True, kv_length=np.array([2, 5])), *_QKV),
+    "attention with an empty row": on(lambda *a: nn.attention(*a, _HOLES), *_QKV),
+    "attention with a bias": on(lambda *a: nn.attention(*a, scale=0.3), *_QKV, (4, 1, 6)),
+    "attention in segments": on(lambda *a: nn.attention(*a, segments=np.array([0, 0, 1, 1, 2, 2])), *_QKV),
+    "attention over pages": on(_over_pages, (3, 2, 2, 3), (3, 2, 3), (3, 2, 3)),
+}

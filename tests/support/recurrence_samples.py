@@ -1,0 +1,3 @@
+"""The samples of the recurrences."""
+
+RECURRENCE_SAMPLES = {}

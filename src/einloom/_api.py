@@ -39,6 +39,7 @@ from einloom._tensor.creation import arange, eye, full, ones, ones_like, zeros, 
 from einloom._tensor.devices import memory_stats
 from einloom._tensor.indexing import dynamic_slice, dynamic_update, scatter_add, take, take_along_axis
 from einloom._tensor.shaping import broadcast_to, concat, pad, reshape, split, stack, transpose
+from einloom._tensor.sorting import argsort, sort
 from einloom._tensor.statistics import all, any, argmax, cumsum, max, mean, min, sum, top_k, var
 from einloom._tensor.tensor import Tensor, tensor
 from einloom._transforms.control_flow import checkpoint, scan

@@ -42,7 +42,7 @@ _IDS = np.array([[2, 0], [-1, 2]])
 
 SAMPLES = {
     **{f.__name__: on(f, _M) for f in (el.exp, el.tanh, el.erf, el.sin, el.cos, el.abs, el.sign, el.floor)},
-    **{f.__name__: on(f, _M) for f in (nn.relu, nn.silu, nn.sigmoid, nn.gelu)},
+    **{f.__name__: on(f, _M) for f in (nn.relu, nn.silu, nn.sigmoid, nn.gelu, nn.softplus, nn.log_sigmoid)},
     **{f.__name__: on(f, _M, **_POSITIVE) for f in (el.log, el.log1p, el.sqrt, el.rsqrt)},
     "gelu, tanh form": on(lambda x: nn.gelu(x, approximate=True), _M),
     "negative": on(lambda x: -x, _M),
@@ -75,6 +75,9 @@ SAMPLES = {
     "variance": on(lambda x: x.var(-1), _CUBE),
     "cumsum": on(lambda x: x.cumsum(1), _CUBE),
     "top_k": on(lambda x: el.top_k(x, 2, 1)[0], _CUBE),
+    "sort": on(lambda x: el.sort(x, 1), _CUBE),
+    "argsort, descending": on(lambda x: x * el.argsort(x, descending=True), _M),
+    "one_hot": on(lambda x: x * nn.one_hot(x.argmax(1), 5), _M),
     "take": on(lambda x: el.take(x, _IDS, 1), _CUBE),
     "take at computed places": on(lambda x, y: el.take(x, _rank(y), 1), _CUBE, (3,)),
     "take_along_axis": on(lambda x, y: el.take_along_axis(x, _rank(y), 1), _M, (3, 4)),

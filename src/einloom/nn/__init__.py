@@ -1,9 +1,10 @@
 """The operations that neural networks are made of, with PyTorch's conventions."""
 
-from einloom.nn._activations import dropout, gelu, relu, sigmoid, silu
+from einloom.nn._activations import dropout, gelu, log_sigmoid, relu, sigmoid, silu, softplus
 from einloom.nn._attention import attention, rope
 from einloom.nn._convolution import conv2d
 from einloom.nn._normalising import cross_entropy, layer_norm, log_softmax, logsumexp, rms_norm, softmax
+from einloom.nn._one_hot import one_hot
 
 __all__ = [
     "attention",
@@ -12,12 +13,15 @@ __all__ = [
     "dropout",
     "gelu",
     "layer_norm",
+    "log_sigmoid",
     "log_softmax",
     "logsumexp",
+    "one_hot",
     "relu",
     "rms_norm",
     "rope",
     "sigmoid",
     "silu",
     "softmax",
+    "softplus",
 ]

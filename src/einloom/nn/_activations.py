@@ -6,6 +6,7 @@ import math
 
 from einloom import random
 from einloom._errors import ArgumentError
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._tensor.arithmetic import where
 from einloom._tensor.tensor import Tensor, apply, as_tensor
@@ -24,6 +25,29 @@ def sigmoid(x: Operand) -> Tensor:
 
 def silu(x: Operand) -> Tensor:
     return apply(ew.silu, x)
+
+
+def softplus(x: Operand) -> Tensor:
+    """log(1 + exp(x))."""
+    value = float_value(x)
+    wide = ew.widen(value)
+    negative = ew.less(wide, 0)
+    return Tensor(ew.cast(ew.add(ew.select(negative, 0, wide), _rounded_corner(wide, negative)), value.dtype))
+
+
+def log_sigmoid(x: Operand) -> Tensor:
+    value = float_value(x)
+    wide = ew.widen(value)
+    negative = ew.less(wide, 0)
+    return Tensor(ew.cast(ew.subtract(ew.select(negative, wide, 0), _rounded_corner(wide, negative)), value.dtype))
+
+
+def _rounded_corner(x: Value, negative: Value) -> Value:
+    """log(1 + exp(-|x|)), which softplus adds to relu.
+
+    Both have a kink at 0. The kinks cancel in every derivative because the same condition picks the side for both.
+    """
+    return ew.log1p(ew.exp(ew.select(negative, x, ew.negative(x))))
 
 
 def gelu(x: Operand, approximate: bool = False) -> Tensor:

@@ -106,6 +106,7 @@ __all__ = [
     "vjp",
     "vmap",
     "where",
+    "with_precision",
     "zeros",
     "zeros_like",
 ]

@@ -48,5 +48,6 @@ from einloom._transforms.custom_operations import LINEAR, custom_op
 from einloom._transforms.derivatives import grad, jvp, value_and_grad, vjp
 from einloom._transforms.jit import jit
 from einloom._transforms.linear_programs import linearize, pullback
+from einloom._transforms.precision import with_precision
 from einloom._transforms.programs import Executable, Program, compile, spec, trace
 from einloom._transforms.vmap import vmap

@@ -18,6 +18,7 @@ from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.matmul import Labelled, drop_stretched, matrix_product
 from einloom._tensor.values.naming import names_of
 from einloom._tensor.values.operands import axes_of, require_same_extent, shape_error, show, value_of
+from einloom._tensor.values.precision import current_precision
 
 
 def matmul(x1: Operand, x2: Operand) -> Tensor:
@@ -42,7 +43,7 @@ def contract_by_name(x: Operand, w: Operand, axis: Axis | Sequence[Axis], precis
     for name in shared:
         require_same_extent(operation, name, a, b)
     result = [name for name in dict.fromkeys([*shared, *left, *right]) if name not in summed]
-    return Tensor(contraction.contract_as_typed(a, left, b, right, result, precision))
+    return Tensor(contraction.contract_as_typed(a, left, b, right, result, precision or current_precision()))
 
 
 def dot_general(a: Operand, b: Operand, contract: tuple[Axes, Axes], batch: tuple[Axes, Axes] = ((), ())) -> Tensor:
@@ -62,7 +63,7 @@ def dot_general(a: Operand, b: Operand, contract: tuple[Axes, Axes], batch: tupl
             free -= {left[i], right[j]}
             right[j] = left[i]
     result = [*paired["batch"], *[label for label in left + right if label in free]]
-    return Tensor(contraction.contract_as_typed(x, left, y, right, result))
+    return Tensor(contraction.contract_as_typed(x, left, y, right, result, current_precision()))
 
 
 def einsum(subscripts: str, *operands: Operand) -> Tensor:
@@ -95,7 +96,7 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
         pairs = combinations(range(len(terms)), 2)
         i, j = min(pairs, key=lambda pair: largest_size(tuple(extents[label] for label in labels_after(pair))))
         labels = labels_after((i, j))
-        terms[i] = Labelled(contraction.contract_as_typed(*terms[i], *terms[j], labels), labels)
+        terms[i] = Labelled(contraction.contract_as_typed(*terms[i], *terms[j], labels, current_precision()), labels)
         del terms[j]
     ordered = shapes.permute(terms[0].value, [terms[0].labels.index(label) for label in result])
     return Tensor(shapes.rename(ordered, distinct_names(map(names.get, result))))

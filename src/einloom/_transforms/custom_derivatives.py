@@ -19,6 +19,7 @@ from einloom._ops.shapes import full, rename
 from einloom._storage.dtypes import FLOATS
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.operands import dtype_error
+from einloom._tensor.values.precision import at_precision, current_precision
 from einloom._transforms.derivatives import refuse
 from einloom._transforms.tracing import (
     as_numbers,
@@ -37,10 +38,11 @@ from einloom._trees import Structure, flatten, map_trees, spread_prefix, unflatt
 
 
 class _TracedCall:
-    """One traced call. Its rules run later, on the values that stand for its operands by then."""
+    """One traced call. Its rules run later, at its precision, on the values that stand for its operands by then."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], nondiff: Sequence[int]) -> None:
         self.name = getattr(function, "__name__", "the function")
+        self._precision = current_precision()
         self.fixed = [args[i] for i in nondiff]
         self._args, self._chosen = args, [i for i in range(len(args)) if i not in nondiff]
         self.values, self.structure = flatten_values(
@@ -72,7 +74,8 @@ class _TracedCall:
 
     def run(self, rule: Rule, values: Sequence[Value], closure: Sequence[Value]) -> list[Value]:
         """Emit a user's rule, with `closure` in place of the values that the function closed over."""
-        traced = trace_values(lambda inputs: list(map(Tensor, rule(inputs))), types_of(values))
+        with at_precision(self._precision):
+            traced = trace_values(lambda inputs: list(map(Tensor, rule(inputs))), types_of(values))
         current = dict(zip(self.closure, closure))
         return replay(traced.graph, [*values, *[current.get(value, value) for value in traced.captures]])
 

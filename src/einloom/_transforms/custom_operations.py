@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from einloom._control.custom import CustomOp
@@ -11,9 +12,11 @@ from einloom._ir.builder import current_location, emit, origin
 from einloom._ir.primitive import Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
+from einloom._ops.contraction import Precision
 from einloom._storage.dtypes import FLOATS, Array
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.operands import dtype_error
+from einloom._tensor.values.precision import PRECISIONS, at_precision, current_precision
 from einloom._transforms.tracing import conform, leaf_tensor, require_callable
 
 
@@ -33,10 +36,12 @@ def _one_or_all(values: Sequence[Value]) -> Any:
     return Tensor(values[0]) if len(values) == 1 else tuple(map(Tensor, values))
 
 
+@dataclass(frozen=True, eq=False)
 class _DeclaredContracts:
-    def __init__(self, name: str, impl: Callable[..., Any]) -> None:
-        self._name, self._impl = name, impl
-        self.rules: dict[str, Callable[..., Any]] = {}
+    _name: str
+    _impl: Callable[..., Any]
+    rules: dict[str, Callable[..., Any]]
+    _precision: Precision  # of the call, at which its rules run later
 
     def evaluate(self, *arrays: Array) -> Any:
         return self._impl(*arrays)
@@ -47,7 +52,7 @@ class _DeclaredContracts:
     def _apply(self, contract: str, *arguments: Any) -> list[Any]:
         if contract not in self.rules:
             raise self._refuse(f"has no {contract} rule; give it one with .def_{contract}, or use el.stop_gradient")
-        with origin(None):
+        with origin(None), at_precision(self._precision):
             return _listed(self.rules[contract](*arguments))
 
     def jvp(
@@ -80,7 +85,9 @@ class _DeclaredContracts:
 class CustomOperation:
     def __init__(self, name: str, version: int, impl: Callable[..., Any], result: Callable[..., Any]) -> None:
         self.name, self.version = name, version
-        self._result, self._contracts = result, _DeclaredContracts(name, impl)
+        self._result = result
+        self._rules: dict[str, Callable[..., Any]] = {}
+        self._contracts = {p: _DeclaredContracts(name, impl, self._rules, p) for p in PRECISIONS.values()}
 
     def __repr__(self) -> str:
         return f"custom_op({self.name!r}, version={self.version})"
@@ -90,7 +97,8 @@ class CustomOperation:
         types = _listed(self._result(*types_of(values)))
         if not types or not all(isinstance(type_, TensorType) for type_ in types):
             raise dtype_error(f"result= of {self.name} must return an el.spec, or a tuple of them, not {types}")
-        return _one_or_all(emit(CustomOp(self.name, self.version, tuple(types), self._contracts), *values))
+        contracts = self._contracts[current_precision()]
+        return _one_or_all(emit(CustomOp(self.name, self.version, tuple(types), contracts), *values))
 
     def def_jvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """`rule(primals, tangents) -> (result, tangent)`. The tangent of an inactive operand is None."""
@@ -102,7 +110,7 @@ class CustomOperation:
 
     def _define(self, contract: str, rule: Callable[..., Any]) -> Callable[..., Any]:
         require_callable(f"def_{contract}", rule)
-        self._contracts.rules[contract] = rule
+        self._rules[contract] = rule
         return rule
 
 

@@ -18,9 +18,11 @@ from einloom._ir.graph import Graph
 from einloom._ir.sharding import Sharding, shard_count
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
+from einloom._ops.contraction import Precision
 from einloom._storage.storage import Source, Storage
 from einloom._tensor.tensor import Tensor, wrap
 from einloom._tensor.values.operands import python_number, shape_error, to_array, weak
+from einloom._tensor.values.precision import at_precision, current_precision
 from einloom._transforms.static_keys import static_key
 from einloom._transforms.tracing import (
     as_numbers,
@@ -60,7 +62,7 @@ def jit(
 
     @functools.wraps(f, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
-        return call(args, kwargs)[0]
+        return call(args, kwargs, current_precision())[0]
 
     return jitted
 
@@ -116,10 +118,15 @@ class Jitted:
         self._lock = RenewedLock()
 
     def __call__(self, *args: Any) -> Any:
-        return self.call(args, {})[0]
+        return self.call(args, {}, current_precision())[0]
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Prepared | None]:
-        """The result and, outside a trace, the call itself, which can run again on the very same memory."""
+    def call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], precision: Precision = None
+    ) -> tuple[Any, Prepared | None]:
+        """The result and, outside a trace, the call itself, which can run again on the very same memory.
+
+        It is compiled at `precision`, not the caller's: the engine keeps its call and its cache for later callers.
+        """
         static = self._static and positions("static_argnums", self._static, len(args))
         traced = tuple(with_arguments(args, static, [None] * len(static))) if static else args
         if context.builder is not None:
@@ -131,14 +138,14 @@ class Jitted:
         structure = flatten_into(traced, leaves, statics), flatten_into(kwargs, leaves, statics) if kwargs else None
         sources, seen = self._inspect(leaves)
         device = first_device(sources) if self._follows_arguments else self._device
-        key = structure, tuple([leaf.kind for leaf in seen]), tuple(map(static_key, statics)), device
+        key = structure, tuple([leaf.kind for leaf in seen]), tuple(map(static_key, statics)), device, precision
         try:
             program = self._programs.get(key)
         except TypeError as error:
             raise ArgumentError(f"static arguments and static fields must be hashable ({error})") from None
         extents = self._extents(seen) if self._bounds else {}
         if program is None:
-            with device.compiling_for(sources):
+            with device.compiling_for(sources), at_precision(precision):
                 program = self._compile(key, args, sources, static, tuple(extents))
                 call = _prepared(program, sources, extents)
         else:

@@ -11,6 +11,7 @@ from einloom._ir.value import Value
 from einloom._ops import contraction, shapes
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.operands import shape_error, show, value_of
+from einloom._tensor.values.precision import current_precision
 
 
 class Labelled(NamedTuple):
@@ -44,4 +45,4 @@ def matrix_product(x1: Operand, x2: Operand) -> Value:
     extents |= {"k": depths[0], "m": a.shape[-2 if rows else 0], "n": b.shape[-1]}
     operands = Labelled(a, (*batch, *rows, "k")[-a.rank :]), Labelled(b, (*batch, "k", *columns)[-b.rank :])
     first, second = [drop_stretched(x, extents) for x in operands]
-    return contraction.contract_as_typed(*first, *second, (*batch, *rows, *columns))
+    return contraction.contract_as_typed(*first, *second, (*batch, *rows, *columns), current_precision())

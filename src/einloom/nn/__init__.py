@@ -2,12 +2,13 @@
 
 from einloom.nn._activations import dropout, gelu, log_sigmoid, relu, sigmoid, silu, softplus
 from einloom.nn._attention import attention, rope
-from einloom.nn._convolution import conv2d
+from einloom.nn._convolution import conv1d, conv2d
 from einloom.nn._normalising import cross_entropy, layer_norm, log_softmax, logsumexp, rms_norm, softmax
 from einloom.nn._one_hot import one_hot
 
 __all__ = [
     "attention",
+    "conv1d",
     "conv2d",
     "cross_entropy",
     "dropout",

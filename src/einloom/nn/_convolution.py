@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from einloom._errors import ArgumentError
 from einloom._ir.builder import emit_one
-from einloom._ir.extents import lower_bound
+from einloom._ir.extents import Extent, exact_quotient, lower_bound, upper_bound
 from einloom._ir.types import distinct_names
+from einloom._ir.value import Value
+from einloom._ops import elementwise as ew
 from einloom._ops import shapes
-from einloom._ops.layers import Conv2d
+from einloom._ops.convolution import Convolution, Sliding
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.dynamic import as_extent
 from einloom._tensor.values.operands import shape_error, show, value_of
+from einloom._tensor.values.precision import current_precision
+
+_PLACES = {"conv1d": ("length",), "conv2d": ("height", "width")}
 
 
-def _pair(what: str, given: Any, least: int) -> tuple[int, int]:
-    pair = [as_extent(n) for n in (given if isinstance(given, tuple | list) else (given, given))]
-    match pair:
-        case [int(height), int(width)] if min(height, width) >= least:
-            return height, width
-    raise ArgumentError(f"conv2d: {what} must be an int or (height, width), at least {least}, not {given!r}")
+def conv1d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    stride: int = 1,
+    padding: int | tuple[int, int] = 0,
+    groups: int = 1,
+    dilation: int = 1,
+) -> Tensor:
+    """`x` is NLC and `weight` OIK, by position. `padding` may be `(before, after)`. Names go as in `conv2d`."""
+    sides = [padding] if isinstance(padding, tuple | list) and len(padding) == 2 else padding
+    return _convolve("conv1d", x, weight, bias, stride, sides, groups, dilation)
 
 
 def conv2d(
@@ -29,24 +41,84 @@ def conv2d(
     weight: Operand,
     bias: Operand = None,
     stride: int | tuple[int, int] = 1,
-    padding: int | tuple[int, int] = 0,
+    padding: int | tuple[int | tuple[int, int], int | tuple[int, int]] = 0,
+    groups: int = 1,
+    dilation: int | tuple[int, int] = 1,
 ) -> Tensor:
     """`x` is NHWC and `weight` OIHW, by position. If both are named, the result's channels take the weight's name."""
-    images, kernel = value_of(x), value_of(weight)
-    both = f"{show(images, 'x')} and {show(kernel, 'weight')}"
-    primitive = Conv2d(_pair("stride", stride, 1), _pair("padding", padding, 0))
-    if images.rank != 4 or kernel.rank != 4 or images.shape[3] != kernel.shape[1]:
-        raise shape_error(f"conv2d: {both} must be [batch, height, width, in] and [out, in, height, width]")
-    for extent, width, added in zip(images.shape[1:3], kernel.shape[2:], primitive.padding):
-        if lower_bound(extent + 2 * added - width) < 0 or width == 0:
-            raise shape_error(f"conv2d: with {both}, the kernel does not fit in the padded image")
-    result = Tensor(emit_one(primitive, images, kernel))
+    return _convolve("conv2d", x, weight, bias, stride, padding, groups, dilation)
+
+
+def _convolve(
+    operation: str, x: Operand, weight: Operand, bias: Operand, stride: Any, padding: Any, groups: Any, dilation: Any
+) -> Tensor:
+    inputs, kernel = value_of(x), value_of(weight)
+    strides = [_whole(operation, "stride", n, 1) for n in _per_axis(operation, "stride", stride)]
+    dilations = [_whole(operation, "dilation", n, 1) for n in _per_axis(operation, "dilation", dilation)]
+    sides = tuple(_sides(operation, added) for added in _per_axis(operation, "padding", padding))
+    slidings = tuple(map(Sliding, strides, dilations))
+    primitive = Convolution(slidings, sides, _whole(operation, "groups", groups, 1), current_precision())
+    _check_shapes(operation, inputs, kernel, primitive)
+    convolved = emit_one(primitive, inputs, kernel)
+    for length, span in _lengths_and_spans(inputs, kernel, primitive):
+        if lower_bound(length - span) < 0:
+            convolved = _checked_at_run_time(operation, convolved, length, span)
+    result = Tensor(convolved)
     if bias is not None:
         offsets = value_of(bias)
         if offsets.shape != kernel.shape[:1]:
-            raise shape_error(f"conv2d: {show(offsets, 'bias')} needs one entry per output of {show(kernel, 'weight')}")
+            raise shape_error(
+                f"{operation}: {show(offsets, 'bias')} needs one entry per output of {show(kernel, 'weight')}"
+            )
         result = result + Tensor(offsets).unnamed()
-    if images.names is None:
+    if inputs.names is None:
         return result
-    names = distinct_names((*images.names[:3], kernel.names[0] if kernel.names else images.names[3]))
+    names = distinct_names((*inputs.names[:-1], kernel.names[0] if kernel.names else inputs.names[-1]))
     return Tensor(shapes.rename(result._value, names))
+
+
+def _per_axis(operation: str, what: str, given: Any) -> Sequence[Any]:
+    places = _PLACES[operation]
+    if not isinstance(given, tuple | list):
+        return [given] * len(places)
+    if len(given) != len(places):
+        raise ArgumentError(f"{operation}: {what} must be an int or ({', '.join(places)}), not {given!r}")
+    return given
+
+
+def _sides(operation: str, given: Any) -> tuple[int, int]:
+    before, after = given if isinstance(given, tuple | list) and len(given) == 2 else (given, given)
+    return _whole(operation, "padding", before, 0), _whole(operation, "padding", after, 0)
+
+
+def _whole(operation: str, what: str, given: Any, least: int) -> int:
+    number = as_extent(given)
+    if not isinstance(number, int) or number < least:
+        raise ArgumentError(f"{operation}: {what} must be a static int, at least {least}, not {given!r}")
+    return number
+
+
+def _check_shapes(operation: str, x: Value, weight: Value, primitive: Convolution) -> None:
+    both, groups = f"{show(x, 'x')} and {show(weight, 'weight')}", primitive.groups
+    rank, places = len(primitive.slidings) + 2, ", ".join(_PLACES[operation])
+    if x.rank != rank or weight.rank != rank or x.shape[-1] != weight.shape[1] * groups:
+        per_group = "in" if groups == 1 else f"in / {groups}"
+        raise shape_error(f"{operation}: {both} must be [batch, {places}, in] and [out, {per_group}, {places}]")
+    if exact_quotient(weight.shape[0], groups) is None:
+        raise shape_error(f"{operation}: the outputs of {show(weight, 'weight')} do not divide into {groups} groups")
+    too_short = any(upper_bound(length - span) < 0 for length, span in _lengths_and_spans(x, weight, primitive))
+    if too_short or 0 in weight.shape[2:]:
+        raise shape_error(f"{operation}: with {both}, the kernel does not fit in the padded input")
+
+
+def _lengths_and_spans(x: Value, weight: Value, primitive: Convolution) -> list[tuple[Extent, Extent]]:
+    """Along each axis: of the padded input, and of the dilated kernel."""
+    axes = zip(x.shape[1:], weight.shape[2:], primitive.padding, primitive.slidings)
+    return [(length + sum(sides), sliding.span(width)) for length, width, sides, sliding in axes]
+
+
+def _checked_at_run_time(operation: str, result: Value, length: Extent, span: Extent) -> Value:
+    """A dynamic axis may turn out shorter than the kernel. The result depends on the check, so that it is kept."""
+    check = ew.CheckIndex(span, upper_bound(length), 0, f"the padded length of {operation}'s input")
+    long_enough = ew.less(0, emit_one(check, emit_one(shapes.ExtentValue(length))))
+    return ew.select(shapes.broadcast(long_enough, result.shape, ()), result, 0)

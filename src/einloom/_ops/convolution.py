@@ -1,0 +1,152 @@
+"""Convolution along any number of axes. An input is `[batch, *places, channels]`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from einloom._ir.builder import emit, emit_one
+from einloom._ir.extents import Extent, Shape, maximum, static_shape, upper_bound
+from einloom._ir.primitive import Composite, Linear, Operands, Tangents
+from einloom._ir.types import TensorType
+from einloom._ir.value import Value
+from einloom._ops import elementwise as ew
+from einloom._ops.contraction import Precision, contract
+from einloom._ops.indexing import Gather
+from einloom._ops.reductions import reduce_sum
+from einloom._ops.rules import known, present
+from einloom._ops.shapes import Pad, broadcast, concat, flip, iota, move_axis, narrow, rename, reshape
+from einloom._storage import dtypes
+
+
+class Sliding(NamedTuple):
+    """How a kernel moves along one axis."""
+
+    stride: int
+    dilation: int
+
+    def span(self, width: Extent) -> Extent:
+        """From the first tap of a kernel to its last."""
+        return (width - 1) * self.dilation + 1
+
+    def count(self, length: Extent, width: Extent) -> Extent:
+        """The places where the kernel fits."""
+        return maximum(length - self.span(width) + self.stride, 0) // self.stride
+
+
+@dataclass(frozen=True)
+class Convolution(Composite):
+    """The weight is `[out, in / groups, *taps]`. The windows are gathered, then contracted."""
+
+    name = "convolution"
+    slidings: tuple[Sliding, ...]
+    padding: tuple[tuple[int, int], ...]  # before and after each axis
+    groups: int
+    precision: Precision = None
+
+    def decompose(self, x: Value, weight: Value) -> Sequence[Value]:
+        x, weight = rename(x, None), rename(weight, None)
+        for axis, (before, after) in enumerate(self.padding, 1):
+            if before or after:
+                x = emit_one(Pad(axis, before, before + x.shape[axis] + after), x)
+        in_floats = x.dtype in dtypes.FLOATS or weight.dtype in dtypes.FLOATS
+        if self.groups > 1 and weight.shape[1] == 1 and in_floats and static_shape(weight.shape):
+            return [self._channel_by_channel(x, weight)]
+        return [self._contracted(x, weight)]
+
+    def _contracted(self, x: Value, weight: Value) -> Value:
+        outputs, inputs, *widths = weight.shape
+        axes = range(len(widths))
+        for axis in reversed(axes):
+            x = _windows(x, axis + 1, widths[axis], self.slidings[axis])
+        places, taps = [f"place {axis}" for axis in axes], [f"tap {axis}" for axis in axes]
+        group = ["group"] if self.groups > 1 else []
+        if group:
+            x = reshape(x, (*x.shape[:-1], self.groups, inputs))
+            weight = reshape(weight, (self.groups, outputs // self.groups, inputs, *widths))
+        of_x = ["batch", *itertools.chain.from_iterable(zip(places, taps)), *group, "in"]
+        of_weight, of_result = [*group, "out", "in", *taps], ["batch", *places, *group, "out"]
+        result = contract(x, of_x, weight, of_weight, of_result, None, self.precision)
+        return reshape(result, (*result.shape[: 1 + len(places)], outputs))
+
+    def _channel_by_channel(self, x: Value, weight: Value) -> Value:
+        outputs, _, *widths = weight.shape
+        if outputs != self.groups:
+            repeated = broadcast(x, (*x.shape, outputs // self.groups), range(x.rank))
+            x = reshape(repeated, (*x.shape[:-1], outputs))
+        dtype = dtypes.promote(x.dtype, weight.dtype)
+        kernel = move_axis(reshape(weight, (outputs, *widths)), 0, len(widths))
+        operands = [ew.cast(operand, dtypes.arithmetic(dtype)) for operand in (x, kernel)]
+        return ew.cast(emit_one(DepthwiseConvolution(self.slidings), *operands), dtype)
+
+
+def _windows(x: Value, axis: int, width: Extent, sliding: Sliding) -> Value:
+    """Replace `axis` by two: the window, and the position within it."""
+    grid = sliding.count(x.shape[axis], width), width
+    shape = (*x.shape[:axis], *grid, *x.shape[axis + 1 :])
+    if sliding.span(width) == width == sliding.stride and grid[0] * width == x.shape[axis]:
+        return reshape(x, shape)
+    positions = ew.add(ew.multiply(iota(grid, 0), sliding.stride), ew.multiply(iota(grid, 1), sliding.dilation))
+    return emit_one(Gather(axis), x, broadcast(positions, shape, (axis, axis + 1)))
+
+
+@dataclass(frozen=True)
+class DepthwiseConvolution(Composite):
+    """Each channel by itself, with a kernel of `[*taps, channels]`: a sum of shifted views, which fuses into one loop.
+
+    It has its own transposes, since those of the views would each fill a tensor with zeros.
+    """
+
+    name = "depthwise_convolution"
+    slidings: tuple[Sliding, ...]
+
+    def infer(self, x: TensorType, kernel: TensorType) -> TensorType:
+        return TensorType(x.dtype, (x.shape[0], *self._counts(x.shape, kernel.shape), x.shape[-1]))
+
+    def decompose(self, x: Value, kernel: Value) -> Sequence[Value]:
+        # The loop runs along the channels, which lie apart in a stored weight. Gathering copies them side by side.
+        kernel = emit_one(Gather(0), kernel, iota(kernel.shape, 0))
+        running = None
+        for tap, seen in self._taps(x, kernel.shape):
+            factors = kernel
+            for axis, position in enumerate(tap):
+                factors = narrow(factors, axis, position, 1)
+            term = ew.multiply(seen, broadcast(reshape(factors, x.shape[-1:]), seen.shape, [x.rank - 1]))
+            running = ew.total([running, term])  # at once, so that a sum too long for one loop stores no term
+        return [present(running)]
+
+    def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
+        (x, kernel), (of_x, of_kernel) = operands, tangents
+        terms = of_x and emit_one(self, of_x, kernel), of_kernel and emit_one(self, x, of_kernel)
+        return emit(self, x, kernel), [ew.total(terms)]
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        (x, kernel), cotangent = operands, present(cotangents[0])
+        if isinstance(x, Linear):
+            return [self._cotangent_of_input(cotangent, x.shape, known(kernel)), None]
+        all_but_channels = range(len(x.shape) - 1)
+        sums = [reduce_sum(ew.multiply(cotangent, seen), all_but_channels) for _, seen in self._taps(x, kernel.shape)]
+        return [None, reshape(concat([reshape(row, (1, *row.shape)) for row in sums], 0), kernel.shape)]
+
+    def _cotangent_of_input(self, cotangent: Value, shape: Shape, kernel: Value) -> Value:
+        """The flipped kernel, over the cotangent with zeros around it and where the stride skipped."""
+        for axis, sliding in enumerate(self.slidings):
+            margin = sliding.span(kernel.shape[axis]) - 1
+            cotangent = emit_one(Pad(axis + 1, margin, margin + shape[axis + 1], sliding.stride), cotangent)
+            kernel = flip(kernel, axis)
+        everywhere = tuple(sliding._replace(stride=1) for sliding in self.slidings)
+        return emit_one(replace(self, slidings=everywhere), cotangent, kernel)
+
+    def _counts(self, x: Shape, kernel: Shape) -> list[Extent]:
+        return [sliding.count(length, width) for sliding, length, width in zip(self.slidings, x[1:], kernel)]
+
+    def _taps(self, x: Value, kernel: Shape) -> Iterator[tuple[tuple[int, ...], Value]]:
+        """Each position in the kernel, with the view of `x` that it meets."""
+        counts = self._counts(x.shape, kernel)
+        for tap in itertools.product(*[range(upper_bound(width)) for width in kernel[:-1]]):
+            seen = x
+            for axis, (position, count, sliding) in enumerate(zip(tap, counts, self.slidings), 1):
+                seen = narrow(seen, axis, position * sliding.dilation, count, sliding.stride)
+            yield tap, seen

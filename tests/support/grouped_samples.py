@@ -2,17 +2,37 @@
 
 import numpy as np
 
-from einloom._ops.grouped import GroupedContract
+import einloom as el
+from einloom._ops.grouped import GroupedContract, GroupedOuter
+from einloom._tensor.grouped import grouped_contract
 from tests.support.pages import apply
 from tests.support.sample import on, wide
 
+_CHOICES = np.array([[2, 0], [-1, 2], [0, 2]])
 
-def grouped_contract(*operands):
-    return apply(GroupedContract(), *operands)
+
+def in_one_chain(rows, matrices, groups):
+    """As adapters multiply: `[m, k]` by `[groups, k, n]`."""
+    return apply(GroupedContract((1,), np.dtype(rows.dtype), one_chain=True), rows, matrices, groups)
+
+
+def _by_choice(x_names, w_names, over):
+    def function(x, w):
+        groups = el.tensor(_CHOICES, ("seq", "choice"))
+        return grouped_contract(x.named(*x_names.split()), w.named(*w_names.split()), groups, over).unnamed()
+
+    return function
 
 
 GROUPED_SAMPLES = {
-    "grouped product": on(
-        lambda x, w: grouped_contract(wide(x), w, np.array([1, -1, 0])).astype(x.dtype), (3, 5), (2, 5, 4)
+    "grouped product in one chain": on(
+        lambda x, w: in_one_chain(wide(x), w, np.array([1, -1, 0])).astype(x.dtype), (3, 5), (2, 5, 4)
+    ),
+    "grouped product of shared rows": on(_by_choice("seq k", "expert n k", "k"), (3, 5), (3, 4, 5)),
+    "grouped product over two axes": on(
+        _by_choice("j choice k seq", "k n expert j half", ("j", "k")), (2, 2, 3, 3), (3, 2, 3, 2, 2)
+    ),
+    "grouped outer product": on(
+        lambda a, b: apply(GroupedOuter(3, np.dtype(a.dtype)), a, b, _CHOICES), (3, 2, 4), (3, 2, 2, 3)
     ),
 }

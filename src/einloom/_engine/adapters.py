@@ -76,7 +76,8 @@ def by_own_adapter(x: Tensor, stack: Tensor, over: str | tuple[str, ...], places
     columns = {name: size for name, size in stack.sizes.items() if name not in (ADAPTER_AXIS, *depth)}
     left = x.astype(stack.dtype).astype(x.dtype).transpose(rows, *depth).merge_axes(depth, "depth")
     right = stack.transpose(ADAPTER_AXIS, *depth, *columns).merge_axes(depth, "depth").merge_axes(tuple(columns), "out")
-    product = Tensor(emit_one(GroupedContract(), left._value, right._value, places._value))
+    in_one_chain = GroupedContract(summed=(1,), dtype=left._value.dtype, one_chain=True)
+    product = Tensor(emit_one(in_one_chain, left._value, right._value, places._value))
     return product.named(rows, "out").split_axis("out", **columns)
 
 

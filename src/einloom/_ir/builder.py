@@ -199,7 +199,7 @@ def _run(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
     for operand in operands:
         if not (storage := operand.stored()).on_host:
             return cast(RunsEagerly, storage.memory).run_eagerly(primitive, operands)
-    if isinstance(primitive, Composite):
+    if isinstance(primitive, Composite) and not primitive.overrides("reference"):
         return primitive.decompose(*operands)
     types = result_types(primitive, types_of(operands))
     if isinstance(primitive, KeepsBlocks) and any(type_._encoding for type_ in types):

@@ -9,6 +9,7 @@ from einloom._compiler.lowering.access import Access, Buffer, Uniform, fresh, wh
 from einloom._compiler.lowering.attention_nodes import add_attention, add_paged_attention
 from einloom._compiler.lowering.blocks import gather_rows
 from einloom._compiler.lowering.contractions import add_contraction, fits_integer_product
+from einloom._compiler.lowering.grouped import add_grouped_product
 from einloom._compiler.lowering.nodes import (
     Copy,
     Region,
@@ -107,9 +108,12 @@ class _Translator:
         if isinstance(primitive, Recurrence):
             return add_recurrence(writer, primitive, operands, operation.results)
         if isinstance(primitive, GroupedContract):
-            rows, matrices, groups = operands
-            reads = [writer.contiguous(rows), writer.stored(matrices, narrower=True), writer.stored(groups)]
-            return [writer.add(primitive, reads, fresh(result.dtype, result.shape))]
+            if 0 in operands[1].shape:
+                return [_filled(0, result.dtype, result.shape)]
+            if primitive.precision == "int8":
+                in_floats = build(lambda *own: [primitive.with_rounding_apart(*own)], types_of(operation.operands))
+                return self._inline(in_floats, operands)
+            return [add_grouped_product(writer, primitive, *operands)]
         if (
             isinstance(primitive, Contract)
             and primitive.precision == "int8"

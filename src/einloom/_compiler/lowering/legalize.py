@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from einloom._ir.builder import emit_one
 from einloom._ir.extents import largest_size
 from einloom._ir.primitive import Composite, Primitive
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.attention import Attention, AttentionGradient, AttentionWithLogSumExp
 from einloom._ops.contraction import Contract, contract
-from einloom._ops.grouped import GroupedContract
+from einloom._ops.grouped import GroupedContract, GroupedOuter
 from einloom._ops.paged import PagedAttention
 from einloom._ops.recurrence import Recurrence
 from einloom._ops.reducing import Reduce
@@ -18,7 +20,7 @@ from einloom._ops.reductions import reduce
 from einloom._ops.rules import addition, other_axes
 from einloom._ops.shapes import broadcast, permute, reshape
 from einloom._storage import dtypes
-from einloom._storage.dtypes import BOOL, FLOATS, HALVES
+from einloom._storage.dtypes import BFLOAT16, BOOL, FLOATS, HALVES
 
 # A reduction of this many elements is worth more threads than it has results.
 LONG_REDUCTION = 1 << 17
@@ -37,6 +39,8 @@ def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]
     result = None
     if isinstance(primitive, Contract) and primitive.precision != "int8":
         result = _contraction(primitive, *operands)
+    elif isinstance(primitive, GroupedContract | GroupedOuter):
+        result = _grouped(primitive, *operands)
     elif isinstance(primitive, Reduce):
         result = _in_two_levels(primitive, operands[0])
     return None if result is None else [result]
@@ -54,6 +58,14 @@ def _contraction(primitive: Contract, a: Value, b: Value) -> Value | None:
     if primitive.dtype in HALVES:
         wide = contract(a, primitive.left, b, primitive.right, primitive.result, dtypes.FLOAT32)
         return ew.cast(wide, primitive.dtype)
+    return None
+
+
+def _grouped(primitive: GroupedContract | GroupedOuter, a: Value, b: Value, groups: Value) -> Value | None:
+    if primitive.precision == "bfloat16":
+        return emit_one(replace(primitive, precision=None), ew.cast(a, BFLOAT16), ew.cast(b, BFLOAT16), groups)
+    if primitive.dtype in HALVES:
+        return ew.cast(emit_one(replace(primitive, dtype=dtypes.FLOAT32), a, b, groups), primitive.dtype)
     return None
 
 

@@ -19,6 +19,7 @@ from einloom._ir.sharding import Sharding
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
 from einloom._ops.contraction import Contract
+from einloom._ops.grouped import GroupedContract
 from einloom._storage.layouts import Cut
 
 _ValueAxis: TypeAlias = tuple[Value, int]
@@ -98,7 +99,7 @@ class SplitAxes:
         for operand in operation.operands:
             if (encoding := operand.type._encoding) and (shape := static_shape(operand.shape)):
                 found.append(((operand, encoding.axes[0]), encoding.granule(shape)))
-        if isinstance(operation.primitive, Contract):
+        if isinstance(operation.primitive, Contract | GroupedContract):
             left = operation.operands[0]
             found += [((left, axis), granule) for axis, granule in operation.primitive.granules(left.type).items()]
         for axis, granule in found:

@@ -36,6 +36,7 @@ from einloom._ir.types import TensorType
 from einloom._ir.value import Value, scalar, types_of
 from einloom._ops.contraction import Contract
 from einloom._ops.elementwise import cast
+from einloom._ops.grouped import GroupedContract
 from einloom._ops.shapes import Broadcast, Sum, with_extent
 from einloom._storage import dtypes
 from einloom._storage.layouts import Cut
@@ -128,7 +129,8 @@ class _Splitter:
         candidates.sort(key=lambda candidate: -largest_size(candidate[0].shape))
         if not isinstance(operation.primitive, Broadcast):  # which costs nothing whole, and is cut where it is used
             # Splitting a sum of replicated values is worth its all-reduce only for a contraction.
-            summable = zip(operation.operands, labels.operands) if isinstance(operation.primitive, Contract) else ()
+            contracts = isinstance(operation.primitive, Contract | GroupedContract)
+            summable = zip(operation.operands, labels.operands) if contracts else ()
             for value, own in (*zip(operation.results, labels.results), *summable):
                 candidates += [(value, own, cut) for a in range(value.rank) if (cut := self._axes.cut_along(value, a))]
         for _, own, cut in candidates:

@@ -41,7 +41,7 @@ def generate(code: KernelCode, kernel: GroupedProductKernel) -> None:
         for first, height in equal_runs(code, group_of, top, smaller(top + _BLOCK_ROWS, m), tallest):
             group = group_of(first)
             start = code.pointer(kernel.matrices).at(larger(smaller(group, choices - 1), 0) * matrix_stride)
-            depth = select(group < 0, 0, k)
+            depth = select((group < 0) | (group >= choices), 0, k)
             for column, width in code.spans(smaller(n - side, _BLOCK_COLUMNS), widths):
                 matrix = Matrix(start, *strides).at(0, side + column)
                 for rows in rows_of_tile(code, height, (tallest, 1)):

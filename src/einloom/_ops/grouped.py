@@ -32,7 +32,7 @@ _GROUP = "group"
 
 @dataclass(frozen=True)
 class GroupedContract(Composite):
-    """`rows[*r, *k]` times `matrices[groups[*r]]`, whose axes `summed` are `k`. Its other axes follow `r` in the result.
+    """`rows[*r, *k]` times `matrices[groups[*r]]`, whose axes `summed` are `k`. The result is `[*r, *its others]`.
 
     `dtype` and `precision` are as for `Contract`. With `one_chain` a kernel adds each result's terms one after another,
     so zeros that pad the depth change no bit. That suits small matrices whose rows lie together already.

@@ -28,6 +28,7 @@ from einloom._tensor.values.operands import (
     show,
     value_of,
 )
+from einloom._tensor.values.precision import current_precision
 
 _NAME = "grouped_contract"
 
@@ -57,7 +58,7 @@ def grouped_contract_by_name(
     _check_axes(rows, stack, chosen, depth)
 
     of_stack = names_of(_NAME, stack)
-    summed = sorted(map(of_stack.index, depth))
+    summed, precision = sorted(map(of_stack.index, depth)), precision or current_precision()
     if (in_blocks := _along_blocks(stack, summed)) is not None:
         summed, precision = in_blocks, "int8"
     shape = (*chosen.shape, *[stack.shape[number] for number in summed])

@@ -54,6 +54,7 @@ __all__ = [
     "floor",
     "full",
     "grad",
+    "grouped_contract",
     "isfinite",
     "jit",
     "jvp",

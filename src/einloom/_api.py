@@ -37,6 +37,7 @@ from einloom._tensor.arithmetic import (
 from einloom._tensor.contraction import contract, dot_general, einsum, matmul
 from einloom._tensor.creation import arange, eye, full, ones, ones_like, zeros, zeros_like
 from einloom._tensor.devices import memory_stats
+from einloom._tensor.grouped import grouped_contract
 from einloom._tensor.indexing import dynamic_slice, dynamic_update, scatter_add, take, take_along_axis
 from einloom._tensor.shaping import broadcast_to, concat, pad, reshape, split, stack, transpose
 from einloom._tensor.sorting import argsort, sort

@@ -8,13 +8,18 @@ from tests.support.pages import paged_attention, write_pages
 from tests.support.sample import on, wide
 
 
-def _over_pages(q, keys, values):
+def _over_pages(q, keys, values, *sinks, **options):
     """Two sequences. The pages are made from few numbers, since finite differences visit each."""
     pages, slots = np.array([1, 1, 0]), np.array([0, 1, 0])
     empty = el.zeros((2, 2, 16, 3), q.dtype)
     keys = write_pages(empty.transpose(0, 1, 3, 2), pages, slots, keys, transposed=True)
     values = write_pages(empty, pages, slots, values, transposed=False)
-    return paged_attention(wide(q), keys, values, np.array([[1], [0]]), np.array([0, 0, 1]), slots + 1).astype(q.dtype)
+    indices = np.array([[1], [0]]), np.array([0, 0, 1]), slots + 1
+    return paged_attention(wide(q), keys, values, *indices, *map(wide, sinks), **options).astype(q.dtype)
+
+
+def _with_everything(q, k, v, bias, sinks):
+    return nn.attention(q, k, v, bias, causal=True, kv_length=np.array([2, 6]), window=3, softcap=0.8, sinks=sinks)
 
 
 _QKV = (2, 4, 3, 5), (2, 2, 6, 5), (2, 2, 6, 4)
@@ -27,4 +32,11 @@ ATTENTION_SAMPLES = {
     "attention with a bias": on(lambda *a: nn.attention(*a, scale=0.3), *_QKV, (4, 1, 6)),
     "attention in segments": on(lambda *a: nn.attention(*a, segments=np.array([0, 0, 1, 1, 2, 2])), *_QKV),
     "attention over pages": on(_over_pages, (3, 2, 2, 3), (3, 2, 3), (3, 2, 3)),
+    "attention in a window": on(lambda *a: nn.attention(*a, window=2), *_QKV),
+    "attention with a cap": on(lambda *a: nn.attention(*a, softcap=0.7), *_QKV),
+    "attention with sinks": on(lambda q, k, v, sinks: nn.attention(q, k, v, _HOLES, sinks=sinks), *_QKV, (4,)),
+    "attention with a window, a cap, a bias and sinks": on(_with_everything, *_QKV, (4, 1, 6), (4,)),
+    "attention over pages with a window, a cap and sinks": on(
+        lambda *a: _over_pages(*a, window=1, softcap=0.7), (3, 2, 2, 3), (3, 2, 3), (3, 2, 3), (2, 2)
+    ),
 }

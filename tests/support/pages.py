@@ -11,8 +11,8 @@ def apply(primitive, *operands):
     return el.Tensor(emit_one(primitive, *((x if isinstance(x, el.Tensor) else el.tensor(x))._value for x in operands)))
 
 
-def paged_attention(*operands, scale=0.3):
-    return apply(PagedAttention(scale), *operands)
+def paged_attention(*operands, scale=0.3, **options):
+    return apply(PagedAttention(scale, **options), *operands)
 
 
 def write_pages(*operands, transposed):

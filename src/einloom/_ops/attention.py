@@ -5,6 +5,8 @@ Operands, where `shared` and `group` are any number of axes:
     q      [*shared, *group, queries, dim]
     k, v   [*shared, keys, dim], possibly in a narrower float than q
     limit  [*shared, *group, queries]         a query sees only the keys before its limit
+    start  like limit                         if `windowed`: and none before its start
+    sinks  like limit, in q's dtype           if `has_sinks`: one more score, of a key without a value
     bias   [*shared, *group, queries, keys]   if `biased`: boolean, or added to the scores
     segments of the queries (like limit) and of the keys ([*shared, keys]), if `segmented`
 """
@@ -26,8 +28,9 @@ from einloom._ops import elementwise as ew
 from einloom._ops.contraction import contract
 from einloom._ops.reductions import reduce, reduce_sum
 from einloom._ops.rules import known, present, require
+from einloom._ops.scoring import Scoring
 from einloom._ops.shapes import broadcast, expand, iota, map_all, or_zeros
-from einloom._ops.softmax import finite_peak
+from einloom._ops.softmax import finite_or_zero
 from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, INT64, widens
 
 T = TypeVar("T")
@@ -45,14 +48,16 @@ class AttentionOperands(NamedTuple, Generic[T]):
     k: T
     v: T
     limit: T
+    start: T | None = None
+    sinks: T | None = None
     bias: T | None = None
     segments: Segments[T] | None = None
     further: Sequence[T] = ()  # the TangentOperands or GradientOperands of those primitives
 
     def in_order(self) -> list[T]:
         """As the primitive takes them. `AttentionFamily.unpack` is the way back."""
-        bias = [] if self.bias is None else [self.bias]
-        return [self.q, self.k, self.v, self.limit, *bias, *(self.segments or ()), *self.further]
+        optional = [operand for operand in (self.start, self.sinks, self.bias) if operand is not None]
+        return [self.q, self.k, self.v, self.limit, *optional, *(self.segments or ()), *self.further]
 
 
 class TangentOperands(NamedTuple, Generic[T]):
@@ -83,16 +88,20 @@ class _Shapes(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionFamily(Composite):
-    scale: float
+    scoring: Scoring
+    windowed: bool = False
+    has_sinks: bool = False
     biased: bool = False
     segmented: bool = False
     rounds_weights: bool = False  # a back end may round them to bfloat16 before they meet the values
 
     def unpack(self, operands: Sequence[T]) -> AttentionOperands[T]:
         q, k, v, limit, *rest = operands
+        start = rest.pop(0) if self.windowed else None
+        sinks = rest.pop(0) if self.has_sinks else None
         bias = rest.pop(0) if self.biased else None
         segments = Segments(rest.pop(0), rest.pop(0)) if self.segmented else None
-        return AttentionOperands(q, k, v, limit, bias, segments, rest)
+        return AttentionOperands(q, k, v, limit, start, sinks, bias, segments, rest)
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(self, *map_all(operands, mapped, size))
@@ -105,6 +114,8 @@ class AttentionFamily(Composite):
             k=shapes.like_k,
             v=shapes.like_k,
             limit=shapes.per_query,
+            start=shapes.per_query if self.windowed else None,
+            sinks=shapes.per_query if self.has_sinks else None,
             bias=shapes.like_q if self.biased else None,
             segments=Segments(shapes.per_query, shapes.per_key) if self.segmented else None,
             further=self._further_labels(shapes),
@@ -118,18 +129,32 @@ class AttentionFamily(Composite):
         return [shapes.like_q]
 
     def _output_type(self, operands: Sequence[TensorType]) -> TensorType:
-        q, k, v, limit, bias, segments, _ = self.unpack(operands)
+        q, k, v, limit, start, sinks, bias, segments, _ = self.unpack(operands)
         rows, keys = q.shape[:-1], k.shape[:-1]
         heads_fit = 2 <= len(k.shape) <= len(q.shape) and k.shape[:-2] == q.shape[: len(k.shape) - 2]
         keys_fit = k.shape[-1] == q.shape[-1] and v.shape[:-1] == keys
         dtypes_fit = q.dtype in (FLOAT32, FLOAT64) and all(
             x.dtype == q.dtype or widens(x.dtype, q.dtype) for x in (k, v)
         )
-        limit_fits = (limit.dtype, limit.shape) == (INT64, rows)
+        bounds_fit = all((x.dtype, x.shape) == (INT64, rows) for x in (limit, start) if x is not None)
+        sinks_fit = sinks is None or (sinks.dtype, sinks.shape) == (q.dtype, rows)
         bias_fits = bias is None or bias.shape == (*rows, keys[-1])
         segments_fit = segments is None or [(s.dtype, s.shape) for s in segments] == [(INT64, rows), (INT64, keys)]
-        require(all([heads_fit, keys_fit, dtypes_fit, limit_fits, bias_fits, segments_fit]), self, *operands)
+        fits = heads_fit, keys_fit, dtypes_fit, bounds_fit, sinks_fit, bias_fits, segments_fit
+        require(all(fits), self, *operands)
         return TensorType(q.dtype, (*rows, v.shape[-1]))
+
+
+def attend(operands: AttentionOperands[Value], scoring: Scoring, rounds_weights: bool = False) -> Value:
+    primitive = Attention(
+        scoring,
+        windowed=operands.start is not None,
+        has_sinks=operands.sinks is not None,
+        biased=operands.bias is not None,
+        segmented=operands.segments is not None,
+        rounds_weights=rounds_weights,
+    )
+    return emit_one(primitive, *operands.in_order())
 
 
 class _Products:
@@ -137,17 +162,21 @@ class _Products:
 
     def __init__(self, primitive: AttentionFamily, operands: Sequence[Value]) -> None:
         self.inputs = inputs = primitive.unpack(operands)
-        self.scale = primitive.scale
+        self.scoring = primitive.scoring
         self.key_axis = inputs.q.rank - 1
         shared, rows = range(inputs.k.rank - 2), range(inputs.q.rank - 1)
         self._query, self._key, self._score = (*rows, "dim"), (*shared, "key", "dim"), (*rows, "key")
         self._longest = reduce("max", inputs.limit, rows[len(shared) :])
+        self._earliest = None if inputs.start is None else reduce("min", inputs.start, rows[len(shared) :])
         self.q, self.k, self.v = inputs.q, self.filled(inputs.k), self.filled(inputs.v)
 
     def filled(self, x: Value) -> Value:
         """Keys or values with zeros where no query looks, since an unfilled cache may hold anything."""
-        longest = broadcast(self._longest, x.shape, range(x.rank - 2))
-        return ew.select(ew.less(iota(x.shape, x.rank - 2), longest), x, 0)
+        shared, keys = range(x.rank - 2), iota(x.shape, x.rank - 2)
+        in_reach = ew.less(keys, broadcast(self._longest, x.shape, shared))
+        if self._earliest is not None:
+            in_reach = ew.bitwise_and(in_reach, ew.less_equal(broadcast(self._earliest, x.shape, shared), keys))
+        return ew.select(in_reach, x, 0)
 
     def pairs(self, per_query: Value, per_key: Value) -> Value:
         return contract(per_query, self._query, per_key, self._key, self._score)
@@ -161,10 +190,20 @@ class _Products:
     def spread(self, per_query: Value, like: Value) -> Value:
         return expand(per_query, like.type, [self.key_axis])
 
+    def _unmasked_scores(self) -> Value:
+        return self.scoring.shaped(ew.multiply(self.pairs(self.q, self.k), self.scoring.scale))
+
+    def times_slope(self, per_pair: Value) -> Value:
+        """Takes a tangent from the products to the scores, or a cotangent the other way."""
+        scaled = ew.multiply(per_pair, self.scoring.scale)
+        return scaled if self.scoring.only_scales else ew.scale(scaled, self.scoring.slope(self._unmasked_scores()))
+
     def scores(self) -> Value:
-        inputs = self.inputs
-        scores = ew.multiply(self.pairs(self.q, self.k), self.scale)
-        visible = ew.less(iota(scores.shape, self.key_axis), self.spread(inputs.limit, scores))
+        inputs, scores = self.inputs, self._unmasked_scores()
+        keys = iota(scores.shape, self.key_axis)
+        visible = ew.less(keys, self.spread(inputs.limit, scores))
+        if inputs.start is not None:
+            visible = ew.bitwise_and(visible, ew.less_equal(self.spread(inputs.start, scores), keys))
         if inputs.segments is not None:
             of_keys = broadcast(inputs.segments.of_keys, scores.shape, (*range(self.k.rank - 2), self.key_axis))
             visible = ew.bitwise_and(visible, ew.equal(self.spread(inputs.segments.of_queries, scores), of_keys))
@@ -193,10 +232,13 @@ class AttentionWithLogSumExp(AttentionFamily):
 
     def decompose(self, *operands: Value) -> Sequence[Value]:
         products = _Products(self, operands)
-        scores = products.scores()
-        peak = finite_peak(scores, [products.key_axis])
+        scores, sinks = products.scores(), products.inputs.sinks
+        highest = reduce("max", scores, [products.key_axis])
+        peak = finite_or_zero(ew.stop_gradient(highest if sinks is None else ew.maximum(highest, sinks)))
         weights = ew.exp(ew.subtract(scores, products.spread(peak, scores)))
         mass = reduce_sum(weights, [products.key_axis])
+        if sinks is not None:
+            mass = ew.add(mass, ew.exp(ew.subtract(sinks, peak)))
         mass = ew.select(ew.equal(mass, 0), 1, mass)
         output = products.over_keys(ew.divide(weights, products.spread(mass, weights)), products.v)
         return output, ew.add(peak, ew.log(mass))
@@ -229,6 +271,10 @@ class Attention(AttentionFamily):
             parts.append(
                 _from_scores(products, products.probabilities(logsumexp), output, ew.cast(of_bias, output.dtype))
             )
+        if changes.sinks is not None and given.sinks is not None:
+            # What a sink gains in probability, all the keys lose alike.
+            gain = ew.scale(changes.sinks, ew.exp(ew.subtract(given.sinks, logsumexp)))
+            parts.append(ew.negative(ew.scale(expand(gain, output.type, [output.rank - 1]), output)))
         return [output], [ew.total(parts)]
 
 
@@ -256,9 +302,8 @@ class AttentionTangent(AttentionFamily):
         products = _Products(self, operands)
         output, logsumexp, dq, dk, dv = TangentOperands(*products.inputs.further)
         probabilities = products.probabilities(logsumexp)
-        of_scores = ew.multiply(
-            ew.add(products.pairs(dq, products.k), products.pairs(products.q, products.filled(dk))), self.scale
-        )
+        of_products = ew.add(products.pairs(dq, products.k), products.pairs(products.q, products.filled(dk)))
+        of_scores = products.times_slope(of_products)
         of_values = products.over_keys(probabilities, products.filled(dv))
         return [ew.add(_from_scores(products, probabilities, output, of_scores), of_values)]
 
@@ -290,9 +335,9 @@ class AttentionGradient(AttentionFamily):
         probabilities = products.probabilities(logsumexp)
         drift = products.spread(reduce_sum(ew.multiply(cotangent, output), [products.key_axis]), probabilities)
         of_scores = ew.scale(ew.subtract(products.pairs(cotangent, products.v), drift), probabilities)
-        of_scores = ew.multiply(of_scores, self.scale)
+        of_products = products.times_slope(of_scores)
         return (
-            products.over_keys(of_scores, products.k),
-            products.over_queries(of_scores, products.q),
+            products.over_keys(of_products, products.k),
+            products.over_queries(of_products, products.q),
             products.over_queries(probabilities, cotangent),
         )

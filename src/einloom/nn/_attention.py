@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from einloom._errors import ArgumentError
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, Shape, exact_quotient, upper_bound
 from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
-from einloom._ops.attention import Attention, AttentionOperands, Segments
+from einloom._ops.attention import AttentionOperands, Segments, attend
 from einloom._ops.indexing import Gather
 from einloom._ops.layers import Rope
+from einloom._ops.scoring import Scoring
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._tensor.indexing import per_row
@@ -36,6 +39,8 @@ from einloom._tensor.values.operands import (
 )
 from einloom.nn._normalising import LAST, given_axis
 
+_SOFTCAPS = 1e-30, 1e30  # kernels need a cap and its reciprocal in float32
+
 
 class _Problem(NamedTuple):
     """Operands in the primitive's layout, and how to bring the others to it."""
@@ -45,6 +50,7 @@ class _Problem(NamedTuple):
     v: Value
     fit_mask: Callable[[Value], Value]
     fit_segments: Callable[[Value], Value]  # to the keys
+    fit_sinks: Callable[[Value], Value]  # to the rows
     restore: Callable[[Value], Value]
 
 
@@ -60,8 +66,17 @@ def attention(
     query: str = "seq",
     key: str = "key",
     dim: str = "dim",
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Operand = None,
 ) -> Tensor:
-    """Scaled dot-product attention. Unnamed operands are `[..., heads, seq, dim]`; K and V may have fewer heads."""
+    """Scaled dot-product attention. Unnamed operands are `[..., heads, seq, dim]`; K and V may have fewer heads.
+
+    With a `window`, a query sees only keys that are fewer than that many positions from its own. `softcap` turns each
+    scaled score into `softcap * tanh(score / softcap)`, before a float mask is added. `sinks` has a logit for each
+    query head, which joins the softmax and has no value.
+    """
+    window, softcap = _checked_window(window), _checked_softcap(softcap)
     values = [float_value(x) for x in (q, k, v)]
     require_alike("attention", values)
     dtype = dtypes.promote(dtypes.promote(values[0].dtype, values[1].dtype), values[2].dtype)
@@ -75,16 +90,49 @@ def attention(
         own_rows = {name for x in (lengths, ids) if x is not None for name in x.names or ()}
         problem = _by_name(values[0], values[1], values[2], (query, key, dim), own_rows)
     queries, factor = _scaled(ew.cast(problem.q, dtypes.arithmetic(dtype)), scale)
-    limit = _limits(problem, lengths, causal)
-    operands = AttentionOperands(queries, problem.k, problem.v, limit)
+    start, limit = _visible_keys(problem, lengths, causal, window)
+    operands = AttentionOperands(queries, problem.k, problem.v, limit, start)
+    if sinks is not None:
+        operands = operands._replace(sinks=problem.fit_sinks(_sinks(sinks, queries.dtype)))
     if mask is not None:
         operands = operands._replace(bias=problem.fit_mask(_bias(mask, queries.dtype)))
     if ids is not None:
         of_keys = problem.fit_segments(ids)
         operands = operands._replace(segments=Segments(_segments_of_queries(of_keys, limit.type, lengths), of_keys))
-    primitive = Attention(factor, biased=mask is not None, segmented=ids is not None, rounds_weights=dtype == BFLOAT16)
-    result = emit_one(primitive, *operands.in_order())
+    result = attend(operands, Scoring(factor, softcap), rounds_weights=dtype == BFLOAT16)
     return Tensor(ew.cast(problem.restore(result), dtype))
+
+
+def _checked_window(window: object) -> int | None:
+    if window is None:
+        return None
+    if isinstance(window, bool) or not isinstance(window, numbers.Integral):
+        raise dtype_error(f"attention: window must be a Python int that is not traced, not {_kind_of(window)}")
+    if int(window) < 1:
+        raise ArgumentError(f"attention: window counts the query's own key, so it must be at least 1, not {window}")
+    return int(window)
+
+
+def _checked_softcap(softcap: object) -> float | None:
+    if softcap is None:
+        return None
+    if isinstance(softcap, bool) or not isinstance(softcap, numbers.Real):
+        raise dtype_error(f"attention: softcap must be a Python number that is not traced, not {_kind_of(softcap)}")
+    least, most = _SOFTCAPS
+    if not least <= float(softcap) <= most:
+        raise ArgumentError(f"attention: softcap must be from {least} to {most}, or None for no cap, not {softcap}")
+    return float(softcap)
+
+
+def _kind_of(option: object) -> str:
+    return "a tensor" if isinstance(option, Tensor) else repr(option)
+
+
+def _sinks(sinks: Operand, dtype: dtypes.DType) -> Value:
+    logits = value_of(sinks)
+    if logits.dtype == BOOL:
+        raise dtype_error(f"attention: {show(logits, 'sinks')} must be logits, one for each query head")
+    return ew.cast(logits, dtype)
 
 
 def _scaled(queries: Value, scale: Operand) -> tuple[Value, float]:
@@ -112,7 +160,10 @@ def _rows(x: Value) -> TensorType:
     return replace(select_axes(x.type, range(x.rank - 1)), dtype=INT64)
 
 
-def _limits(problem: _Problem, lengths: Value | None, causal: bool) -> Value:
+def _visible_keys(
+    problem: _Problem, lengths: Value | None, causal: bool, window: int | None
+) -> tuple[Value | None, Value]:
+    """For each row, the first key that it sees, unless that is the first of all, and the key after its last."""
     rows, keys = _rows(problem.q), problem.k.shape[-2]
     last = len(rows.shape) - 1
     if lengths is None:
@@ -122,9 +173,14 @@ def _limits(problem: _Problem, lengths: Value | None, causal: bool) -> Value:
             raise shape_error(f"attention: {show(lengths, 'kv_length')} must be a scalar or one per batch row")
         filled = emit_one(ew.CheckIndex(0, keys, 0, "attention's kv_length"), lengths)
     limit = per_row("attention's kv_length", filled, rows)
-    if causal:
-        limit = ew.add(limit, ew.add(shapes.iota(rows.shape, last, rows.names), 1 - rows.shape[last]))
-    return limit
+    if window is not None and window >= max(upper_bound(keys), upper_bound(rows.shape[last])):
+        window = None
+    if not causal and window is None:
+        return None, limit
+    after_own = ew.add(limit, ew.add(shapes.iota(rows.shape, last, rows.names), 1 - rows.shape[last]))
+    if window is None:
+        return None, after_own
+    return ew.subtract(after_own, window), after_own if causal else ew.minimum(limit, ew.add(after_own, window - 1))
 
 
 def _segments_of_queries(of_keys: Value, rows: TensorType, lengths: Value | None) -> Value:
@@ -169,11 +225,16 @@ def _by_position(*operands: Value) -> _Problem:
         ids = fit("attention's segments", ids, TensorType(INT64, shape))
         return shapes.broadcast(ids, k.shape[:-1], (*range(len(batch)), len(batch) + 1))
 
+    def fit_sinks(sinks: Value) -> Value:
+        sinks = fit("attention's sinks", sinks, TensorType(sinks.dtype, rows[:-1]))
+        by_group = shapes.reshape(sinks, (*batch, shared, group))
+        return shapes.broadcast(by_group, (*by_group.shape, rows[-1]), range(by_group.rank))
+
     def restore(result: Value) -> Value:
         outer = rows[1:] if headless else rows
         return shapes.reshape(result, (*outer, v.shape[-1]))
 
-    return _Problem(grouped(q), k, v, fit_mask, fit_segments, restore)
+    return _Problem(grouped(q), k, v, fit_mask, fit_segments, fit_sinks, restore)
 
 
 def _by_name(q: Value, k: Value, v: Value, roles: tuple[str, str, str], own_rows: set[str]) -> _Problem:
@@ -206,6 +267,11 @@ def _by_name(q: Value, k: Value, v: Value, roles: tuple[str, str, str], own_rows
         renamed = as_names("attention", ids.names and [key if n == query else n for n in ids.names], ids.shape)
         return arranged("attention's segments", shapes.rename(ids, renamed), [*shared, key])
 
+    def fit_sinks(sinks: Value) -> Value:
+        if query in (sinks.names or ()):
+            raise shape_error(f'attention: {show(sinks, "sinks")} has one logit for each head, so no axis "{query}"')
+        return arranged("attention's sinks", sinks, rows)
+
     def restore(result: Value) -> Value:
         result = shapes.rename(result, (*rows, features[0]))
         return shapes.permute(result, axes_of("attention", result, [features[0] if n == dim else n for n in of_q]))
@@ -216,6 +282,7 @@ def _by_name(q: Value, k: Value, v: Value, roles: tuple[str, str, str], own_rows
         arranged("attention", v, [*shared, key, features[0]], extents | {features[0]: of_v[features[0]]}),
         lambda mask: arranged("attention's mask", mask, [*rows, key]),
         fit_segments,
+        fit_sinks,
         restore,
     )
 

@@ -167,6 +167,9 @@ def test_attention(device, attend, queries, keys, dim, value_dim):
     lengths = np.array([keys, 30])
     k, v = (el.where(np.arange(keys)[:, None] < lengths[:, None, None, None], x, np.nan) for x in (k, v))
     check(device, lambda lengths, *rest: attend(*rest, causal=True, kv_length=lengths), lengths, q, k, v, seed)
+    sinks = np.array([1.5, -np.inf], np.float32)
+    for options in ({"window": 5}, {"window": 20, "causal": True, "softcap": 1.5, "sinks": sinks}):
+        check(device, lambda lengths, *rest, o=options: attend(*rest, kv_length=lengths, **o), lengths, q, k, v, seed)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -59,6 +59,9 @@ def _rewrite(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]
             assert context.builder is not None
             if found := _positions_and_frequencies(operands[1], operands[2], context.builder.producers):
                 return emit(RopeAt(primitive.interleaved), x, *found)
+        elif isinstance(primitive, Attention):
+            if primitive.scoring.only_scales and not primitive.has_sinks:
+                return None
         elif not isinstance(primitive, Normalize) or primitive.axes == (x.rank - 1,):
             return None
     return primitive.decompose(*operands)
@@ -130,14 +133,15 @@ def normalize(primitive: Normalize, x: Lazy) -> Lazy:
 
 def attention(primitive: Attention, operands: Sequence[Lazy]) -> Lazy:
     """Queries, keys and values have their full shapes. The rest may have 1 along axes where they do not vary."""
-    q, k, v, limit, bias, segments, _ = primitive.unpack(operands)
+    q, k, v, limit, start, _, bias, segments, _ = primitive.unpack(operands)
     shared, groups, keys = k.shape[:-2], q.shape[k.ndim - 2 : -2], mx.arange(k.shape[-2])
     # An unfilled cache may hold anything, and a weight of zero would not cancel NaN.
-    filled = keys[:, None] < limit.max(axis=tuple(range(len(shared), limit.ndim))).reshape(
-        *limit.shape[: len(shared)], 1, 1
-    )
-    k, v = (mx.where(filled, x.astype(mx.float32), 0) for x in (k, v))
-    mask = keys < limit[..., None]
+    rows, per_entry = tuple(range(len(shared), limit.ndim)), (..., None, None)
+    in_reach, mask = keys[:, None] < limit.max(axis=rows)[per_entry], keys < limit[..., None]
+    if start is not None:
+        in_reach = in_reach & (keys[:, None] >= start.min(axis=rows)[per_entry])
+        mask = mask & (keys >= start[..., None])
+    k, v = (mx.where(in_reach, x.astype(mx.float32), 0) for x in (k, v))
     if segments is not None:
         of_keys = mx.expand_dims(segments.of_keys, tuple(range(len(shared), q.ndim - 1)))
         mask = mask & (segments.of_queries[..., None] == of_keys)
@@ -154,6 +158,6 @@ def attention(primitive: Attention, operands: Sequence[Lazy]) -> Lazy:
     mask = as_four_axes(mask, groups if math.prod(own) > 1 else own, q.shape[-2])
     k, v = (as_four_axes(x, (), x.shape[-2]) for x in (k, v))
     result = mx.fast.scaled_dot_product_attention(
-        as_four_axes(q, groups, q.shape[-2]), k, v, scale=primitive.scale, mask=mask
+        as_four_axes(q, groups, q.shape[-2]), k, v, scale=primitive.scoring.scale, mask=mask
     )
     return mx.where(sees_any, result.reshape(*q.shape[:-1], v.shape[-1]), 0)

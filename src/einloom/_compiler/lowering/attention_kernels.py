@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from einloom._compiler.lowering.terms import Ref, Size
 from einloom._ops.attention import Segments
+from einloom._ops.scoring import Scoring
 from einloom._storage.dtypes import DType
 
 MOST_ROWS_IN_PARTS = 16
@@ -30,11 +31,13 @@ class AttentionKernel(NamedTuple):
     dim: Size
     value_dim: Size
     dtype: DType
-    scale: float
+    scoring: Scoring
     q: Ref
     k: Ref
     v: Ref
     limit: Ref
+    start: Ref | None
+    sinks: Ref | None
     bias: Ref | None
     segments: Segments[Ref] | None
     output: Ref
@@ -74,13 +77,15 @@ class PagedAttentionKernel(NamedTuple):
     sequences: Size
     columns: Size
     dtype: DType
-    scale: float
+    scoring: Scoring
+    window: int | None
     q: Ref
     keys: Ref
     values: Ref
     tables: Ref
     owners: Ref
     limits: Ref
+    sinks: Ref | None
     output: Ref
     partials: Ref
     only_folds: bool

@@ -56,12 +56,12 @@ def add_attention(
 
 
 def add_paged_attention(writer: RegionWriter, primitive: PagedAttention, operands: list[Access]) -> Access:
-    q, keys, values, *indices = operands
-    reads = [writer.stored(q, narrower=True), *map(writer.contiguous, (keys, values)), *map(writer.stored, indices)]
+    q, keys, values, *others = operands
+    reads = [writer.stored(q, narrower=True), *map(writer.contiguous, (keys, values)), *map(writer.stored, others)]
     _, heads, group, dim = q.shape
     output, partials = fresh(q.dtype, q.shape), fresh(q.dtype, (PAGED_PARTIALS, heads, group, dim + 2))
     writer.add(primitive, reads, output, partials)
-    return writer.add(FoldPagedParts(primitive.scale), [*reads, output, partials], output)
+    return writer.add(FoldPagedParts(**vars(primitive)), [*reads, output, partials], output)
 
 
 def _room_for_parts(operands: AttentionOperands[Access]) -> Access | None:

@@ -36,6 +36,9 @@ def attention_kernel(primitive: AttentionFamily, node: Node, arguments: StepArgu
     def per_query(access: Access) -> Ref:
         return arguments.ref(_by_query(access, shared_axes, query_axis))
 
+    def if_given(access: Access | None) -> Ref | None:
+        return None if access is None else per_query(access)
+
     per_key = arguments.ref
     logsumexp = gradients = partials = None
     if isinstance(primitive, AttentionGradient):
@@ -50,7 +53,7 @@ def attention_kernel(primitive: AttentionFamily, node: Node, arguments: StepArgu
         (output,) = node.writes
 
     outer = arguments.sizes(_by_query(operands.q, shared_axes, query_axis).shape[:-1])
-    bias, segments = operands.bias, operands.segments
+    segments = operands.segments
     return AttentionKernel(
         shared=outer[:shared_axes],
         rows=outer[shared_axes:],
@@ -58,15 +61,17 @@ def attention_kernel(primitive: AttentionFamily, node: Node, arguments: StepArgu
         dim=arguments.size(operands.k.shape[-1]),
         value_dim=arguments.size(operands.v.shape[-1]),
         dtype=operands.q.dtype,
-        scale=primitive.scale,
+        scoring=primitive.scoring,
         q=per_query(operands.q),
         k=per_key(operands.k),
         v=per_key(operands.v),
         limit=per_query(operands.limit),
-        bias=None if bias is None else per_query(bias),
+        start=if_given(operands.start),
+        sinks=if_given(operands.sinks),
+        bias=if_given(operands.bias),
         segments=None if segments is None else Segments(per_query(segments.of_queries), per_key(segments.of_keys)),
         output=per_query(output),
-        logsumexp=None if logsumexp is None else per_query(logsumexp),
+        logsumexp=if_given(logsumexp),
         gradients=gradients,
         rounds_weights=primitive.rounds_weights,
         parts=1 if partials is None else upper_bound(partials.shape[-2]),
@@ -103,8 +108,9 @@ def paged_attention_kernel(primitive: PagedAttention, node: Node, arguments: Ste
         sequences=arguments.size(sequences),
         columns=arguments.size(columns),
         dtype=output.dtype,
-        scale=primitive.scale,
-        **{name: arguments.ref(access) for name, access in operands._asdict().items()},
+        scoring=primitive.scoring,
+        window=primitive.window,
+        **PagedOperands(*map(arguments.ref, reads))._asdict(),
         output=arguments.ref(output),
         partials=arguments.ref(partials),
         only_folds=only_folds,

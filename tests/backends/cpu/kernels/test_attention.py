@@ -61,6 +61,55 @@ def test_segments(dtype, causal):
         check(f, segments, np.array(211, dtype), *operands(queries, 211), tolerance=5e-5)
 
 
+@pytest.mark.parametrize(("causal", "window"), [(True, 1), (True, 145), (False, 33)])
+def test_a_window_over_a_cache_that_holds_rubbish_outside_it(causal, window):
+    def f(q, k, v, filled):
+        options = {"causal": causal, "kv_length": filled, "window": window}
+        return with_gradients(**options)(q, k, v, q), nn.attention(q * 2, k, v, **options)
+
+    checked = Checked(f, 2e-4, dynamic={"seq": 200, "key": 400})
+    for queries, keys, filled in [
+        (1, 400, 399),
+        (2, 97, 40),
+        (33, 33, 33),
+        (65, 400, 353),
+        (200, 200, 200),
+        (50, 20, 9),
+    ]:
+        k, v = normal(2, 2, keys, 16)
+        for unseen in (slice(max(filled - queries - window + 1, 0)), slice(filled, None)):
+            k[:, unseen] = v[:, unseen] = np.nan
+        q = el.tensor(normal(queries, 2, 2, 16), ("seq", "heads", "group", "dim"))
+        results = checked(q, *(el.tensor(x, ("heads", "key", "dim")) for x in (k, v)), filled)
+        assert all(np.isfinite(x).all() for x in el.tree.flatten(results)[0])
+
+
+@pytest.mark.parametrize("masked_by", ["nothing", "padding", "a bias"])
+def test_a_window_on_both_sides_within_segments(masked_by):
+    segments = np.stack([np.repeat([7, -1, 2, 3], [100, 1, 170, 40]), np.arange(311) // 3 % 2])
+    masks = {"nothing": [], "padding": [np.arange(311) < 290], "a bias": [normal(4, 311, 311)]}[masked_by]
+    window = None if masked_by == "a bias" else 65
+    check(with_gradients(segments=segments, window=window), *operands(311, 311, 8, 8), *masks, tolerance=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("queries", "dtype", "tolerance"), [(1, "float32", 2e-5), (41, "float32", 5e-5), (9, "float64", 1e-12)]
+)
+def test_a_cap_under_a_bias_and_sinks_of_every_size(queries, dtype, tolerance):
+    def f(q, k, v, seed, bias, sinks):
+        def attend(q, k, v, sinks):
+            return nn.attention(q, k, v, bias, scale=1.0, softcap=2.5, sinks=sinks)
+
+        output, back = el.vjp(attend, q, k, v, sinks)
+        return output, back(seed), attend(-q, k, v, sinks)
+
+    bias = np.where(RNG.random((queries, 300)) < 0.5, normal(queries, 300, dtype=dtype), -np.inf)
+    bias[1:2] = -np.inf
+    sinks = np.array([[0.5, 6, -np.inf, 200], [-200, 3, 0, -2]], dtype)
+    results = check(f, *operands(queries, 300, dtype=dtype), bias, sinks, tolerance=tolerance)
+    assert all(np.isfinite(x).all() for x in el.tree.flatten(results)[0])
+
+
 def test_float64():
     check(with_gradients(), *operands(37, 99, 5, 70, "float64"), tolerance=1e-12)
 
@@ -100,11 +149,20 @@ def test_a_mask_that_all_rows_share():
         check(with_gradients(), *operands(128, 200), mask, tolerance=2e-5)
 
 
-@pytest.mark.parametrize(("dim", "value_dim", "scale"), [(64, 64, None), (17, 19, 3.0), (8, 8, -1.0)])
-def test_bfloat16(dim, value_dim, scale):
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "options"),
+    [
+        (64, 64, {}),
+        (17, 19, {"scale": 3.0}),
+        (8, 8, {"scale": -1.0}),
+        (16, 16, {"window": 51, "sinks": np.array([0, 1, 2, 3], np.float32)}),
+        (16, 16, {"softcap": 1.5}),
+    ],
+)
+def test_bfloat16(dim, value_dim, options):
     q, k, v, seed = operands(70, 301, dim, value_dim, "bfloat16")
     mask = (RNG.random((70, 301)) < 0.7) & (np.arange(70) > 0)[:, None]
-    f = with_gradients(causal=True, scale=scale)
+    f = with_gradients(causal=True, **options)
     exact = f(*(el.tensor(x, dtype="float64") for x in (q, k, v, seed)), mask)
     got = el.jit(f)(*map(fenced, (q, k, v, seed, mask)))
     # Each weight and then the result is off by up to 1/256 of itself, and no value is over 5.

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 import math
 
-from einloom._backends.cpu.kernels.attention_blocks import (
-    KEY_BLOCK,
-    RowBlock,
-    block_rows,
-    block_scratch,
-    finish,
-    shift_for,
-)
+from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, RowBlock, block_rows, block_scratch
 from einloom._backends.cpu.kernels.attention_decoding import FewRows, few_rows, rows_together
+from einloom._backends.cpu.kernels.attention_scores import finish, peak_of_sink, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import Condition, Index, Val, Variable, larger, product
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma, rough_exp2
@@ -72,7 +66,8 @@ def _suits_pairs(kernel: AttentionKernel, target: Target) -> bool:
         and kernel.k.strides[-1] == kernel.v.strides[-1] == 1
         and isinstance(kernel.value_dim, int)
         and 0 < kernel.value_dim <= _WIDEST_IN_PAIRS
-        and 0 < kernel.scale < math.inf
+        and kernel.scoring.only_scales
+        and 0 < kernel.scoring.scale < math.inf
         and (kernel.bias is None or kernel.bias.dtype == BOOL)
     )
 
@@ -99,8 +94,13 @@ class _Tiled(RowBlock):
         self._store_results()
 
     def _reset_softmax(self) -> None:
-        self._peaks.store(self.number(-math.inf, self.height))
-        self._masses.store(self.number(0, self.height))
+        sinks = self.kernel.sinks
+        if sinks is None:
+            self._peaks.store(self.number(-math.inf, self.height))
+        else:
+            for lane in self.code.range(0, self.height):
+                self._peaks.at(lane).store(peak_of_sink(self.locate(sinks, self.position(lane)).load()))
+        self._masses.store(self.number(0 if sinks is None else 1, self.height))
         for place in self.vectors(self._sums, self.value_dim + self.tile):
             place.store(self.number(0, self.lanes))
 
@@ -160,7 +160,7 @@ class _InPairs(_Tiled):
         self._values = code.scratch(BFLOAT16, KEY_BLOCK * self.value_dim)
 
     def _scaled(self, scores: Val) -> Val:
-        return scores * self.kernel.scale
+        return scores * self.kernel.scoring.scale
 
     def _weigh(self, lane: Index, count: Index, shift: Val) -> Val:
         mass, lanes = Variable(self.number(0, self._step)), self.lanes

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+from einloom._backends.cpu.kernels.attention_scores import shaped
 from einloom._backends.cpu.kernels.calling import KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import (
     I1,
@@ -28,7 +29,6 @@ from einloom._backends.cpu.kernels.code import (
     unravel,
 )
 from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, decode, widened
-from einloom._backends.cpu.kernels.functions import FUNCTIONS
 from einloom._backends.cpu.kernels.packing import pack_lines, transposed
 from einloom._backends.cpu.kernels.pairs import rows_per_word
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix, Tile
@@ -79,6 +79,12 @@ class Addressing:
         """How many of the first keys a row may see."""
         return larger(smaller(self.locate(self.kernel.limit, position).load(), self.keys), 0)
 
+    def start(self, position: list[Index]) -> Any:
+        """The first key that a row may see."""
+        if self.kernel.start is None:
+            return 0
+        return larger(smaller(self.locate(self.kernel.start, position).load(), self.keys), 0)
+
     def prefetch(self, matrix: Matrix, key: Index, feature: Index, width: Index) -> None:
         if isinstance(width, int) and width >= self.lanes and is_static(matrix.column_stride, 1):
             for offset in range(0, width, CACHE_LINE // matrix.start.dtype.itemsize):
@@ -86,17 +92,6 @@ class Addressing:
 
     def biased(self, scores: Val, bias: Val) -> Any:
         return select(bias, scores, -math.inf) if bias.kind == I1 else scores + widened(bias, self.dtype)
-
-
-def finish(peak: Val, mass: Val) -> tuple[Val, Val]:
-    """What to multiply a row's sum by, and its logsumexp. A row that saw nothing gives zeros."""
-    mass = select(mass.equals(0), 1, mass)
-    return 1 / mass, select(abs(peak) < math.inf, peak, 0) + FUNCTIONS["log"](mass)
-
-
-def shift_for(peak: Val) -> Any:
-    """What to subtract from scores before `exp`."""
-    return select(peak > -math.inf, peak, 0)
 
 
 class RowBlock(Addressing):
@@ -107,7 +102,8 @@ class RowBlock(Addressing):
         self.height, self.width = block_rows(code.target, self.dtype), code.target.panel_width(self.dtype)
         self.tile = code.target.tile_rows
         self._limits, self._segments = code.scratch(INT64, self.height), code.scratch(INT64, self.height)
-        self._visible = code.scratch(self.dtype, self.height)
+        self._starts = code.scratch(INT64, self.height)
+        self._starts_in_block, self._limits_in_block = [code.scratch(self.dtype, self.height) for _ in range(2)]
         self._bias_rows = code.scratch(INT64, self.height)
         self.queries, self.scores = self.matrix(self.dim), self.matrix(KEY_BLOCK)
 
@@ -122,10 +118,10 @@ class RowBlock(Addressing):
         self.gather(self.kernel.q, self.queries, self.dim)
         if self.queries.start.dtype == self.dtype:  # narrower ones would be rounded, so their scale comes later
             for place in self.vectors(self.queries, self.dim):
-                place.store(place.load(self.lanes) * self.kernel.scale)
+                place.store(place.load(self.lanes) * self.kernel.scoring.scale)
 
     def _tabulate_rows(self) -> None:
-        """Note what masking needs of each row: its limit, its segment, and where its bias starts."""
+        """Note what masking needs of each row: its start and limit, its segment, and where its bias lies."""
         code, kernel = self.code, self.kernel
         shortest, longest = Variable(code.index(self.keys)), Variable(code.index(0))
         for lane in code.range(0, self.height):
@@ -136,11 +132,18 @@ class RowBlock(Addressing):
             self._limits.at(lane).store(limit)
             shortest.set(smaller(shortest.get(), limit))
             longest.set(larger(longest.get(), limit))
+            if kernel.start is not None:
+                self._starts.at(lane).store(self.start(position))
             if kernel.segments is not None:
                 self._segments.at(lane).store(self.locate(kernel.segments.of_queries, position).load())
             if kernel.bias is not None:
                 self._bias_rows.at(lane).store(code.index(dot(position, code.sizes(kernel.bias.strides))))
         self._shortest, self._longest = shortest.get(), longest.get()
+        self._earliest: Index = 0
+        self._latest: Index = 0
+        if kernel.start is not None:
+            starts = self._starts.load(self.height)
+            self._earliest, self._latest = starts.fold(smaller), starts.fold(larger)
 
     def position(self, lane: Index) -> list[Index]:
         return self.row_position(self.entry, self.first + smaller(lane, self.count - 1))
@@ -158,7 +161,7 @@ class RowBlock(Addressing):
         stride, side = self.last_stride(ref), min(self.lanes, 8)
         for lane in self.code.range(0, self.count, side):
             rows = [self.locate(ref, self.position(lane + i)) for i in range(side)]
-            factor = self.kernel.scale if factors is None else factors.at(lane).load(side)
+            factor = self.kernel.scoring.scale if factors is None else factors.at(lane).load(side)
             for feature, width in self.code.spans(features, [side, 1]):
                 square = [source.at(feature + i, lane).start.load(side) * factor for i in range(width)]
                 values = transposed(square) if width > 1 else [square[0].lane(i) for i in range(side)]
@@ -197,8 +200,14 @@ class RowBlock(Addressing):
                     self.prefetch(keys, start + key + i + _KEYS_AHEAD, 0, self.dim)
                     self.prefetch(values, start + key + i, 0, self.value_dim)
                 self.multiply(keys.at(start + key), valid, self.dim, self.queries, self.scores.at(key), add=False)
+            if not self.kernel.scoring.only_scales:
+                self.shape_scores(count)
             self._mask(start, count)
             yield start, count
+
+    def shape_scores(self, count: Index) -> None:
+        for place in self.vectors(self.scores, count):
+            place.store(shaped(self.kernel.scoring, place.load(self.lanes)))
 
     def _key_segments(self, key: Index, lanes: int = 1) -> Val:
         assert self.kernel.segments is not None
@@ -208,11 +217,12 @@ class RowBlock(Addressing):
     def _keys_in_reach(self) -> tuple[Index, Index]:
         """With segments, only from the first key to the last whose segment lies between those of the rows."""
         if self.kernel.segments is None:
-            return 0, self._longest
+            return self._earliest, self._longest
         code, of_rows = self.code, self._segments.load(self.height)
         self._lowest, self._highest = of_rows.fold(smaller), of_rows.fold(larger)
         first, stop = Variable(code.index(self._longest)), Variable(code.index(0))
-        for key, width in code.spans(self._longest, [8, 1]):
+        for offset, width in code.spans(larger(self._longest - self._earliest, 0), [8, 1]):
+            key = self._earliest + offset
             segments = self._key_segments(key, width)
             inside = (segments >= self._lowest) & (segments <= self._highest)
             keys = code.lane_numbers(width) + key
@@ -222,19 +232,26 @@ class RowBlock(Addressing):
         return first.get(), stop.get()
 
     def _mask(self, start: Index, count: Index) -> None:
-        code, lanes = self.code, self.lanes
-        # Limits relative to the block are small, so they compare exactly as floats, in one vector.
-        for lane in code.range(0, self.height, lanes):
-            visible = smaller(larger(self._limits.at(lane).load(lanes) - start, 0), KEY_BLOCK)
-            self._visible.at(lane).store(visible.convert("trunc", I32).convert("sitofp", IN_REGISTER[self.dtype]))
+        code = self.code
+        self._relative_to_block(self._limits, start, self._limits_in_block)
+        if self.kernel.start is not None:
+            self._relative_to_block(self._starts, start, self._starts_in_block)
         if self.kernel.bias is None and self.kernel.segments is None:
-            seen_by_all = larger(self._shortest - start, 0)
-            for key in code.range(seen_by_all, count):
+            all_see_from = smaller(larger(self._latest - start, 0), count) if self.kernel.start else 0
+            for key in code.range(0, all_see_from):
+                self._mask_key(start, key)
+            for key in code.range(larger(self._shortest - start, all_see_from), count):
                 self._mask_key(start, key)
         else:
             for key in code.range(0, count):
                 for _ in code.when(self._changes_scores_of(start + key)):
                     self._mask_key(start, key)
+
+    def _relative_to_block(self, positions: Pointer, start: Index, target: Pointer) -> None:
+        """These are small, so they compare exactly as floats, in one vector."""
+        for lane in self.code.range(0, self.height, self.lanes):
+            relative = smaller(larger(positions.at(lane).load(self.lanes) - start, 0), KEY_BLOCK)
+            target.at(lane).store(relative.convert("trunc", I32).convert("sitofp", IN_REGISTER[self.dtype]))
 
     def _mask_key(self, start: Index, key: Index) -> None:
         """`key` counts from the block's `start`."""
@@ -244,7 +261,10 @@ class RowBlock(Addressing):
             scores = place.load(lanes)
             if kernel.bias is not None:
                 scores = self.biased(scores, self._bias(kernel.bias, start + key, lane))
-            seen = code.index(key).convert("sitofp", scores.kind) < self._visible.at(lane).load(lanes)
+            number = code.index(key).convert("sitofp", scores.kind)
+            seen = number < self._limits_in_block.at(lane).load(lanes)
+            if kernel.start is not None:
+                seen &= number >= self._starts_in_block.at(lane).load(lanes)
             if kernel.segments is not None:
                 seen &= self._segments.at(lane).load(lanes).equals(self._key_segments(start + key))
             place.store(select(seen, scores, -math.inf))
@@ -252,6 +272,8 @@ class RowBlock(Addressing):
     def _changes_scores_of(self, key: Index) -> Condition:
         """False where all rows are known to see the key as it is, which is the rule with padding and packed texts."""
         bias, changes = self.kernel.bias, self._shortest <= key
+        if self.kernel.start is not None:
+            changes |= key < self._latest
         if bias is not None:
             if bias.dtype != BOOL or not self._same_for_rows(bias):
                 return True

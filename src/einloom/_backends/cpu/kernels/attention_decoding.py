@@ -1,7 +1,7 @@
 """Attention for too few rows to fill a vector, as in decoding. Vectors run along the features.
 
 The time goes into reading K and V, so the rows of a group of heads share each load. There may be fewer heads than
-threads, so the keys are cut into parts, which a second kernel merges. The cuts depend on the rows' limits alone.
+threads, so the keys are cut into parts, which a second kernel merges. The cuts depend on the rows' bounds alone.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ import math
 import operator
 from functools import reduce
 
-from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, Addressing, block_rows, finish, shift_for
+from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, Addressing, block_rows
+from einloom._backends.cpu.kernels.attention_scores import finish, peak_of_sink, shaped, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import (
     I32,
@@ -75,19 +76,20 @@ class FewRows(Addressing):
         code, kernel = self.code, self.kernel
         numbers = [smaller(first + i, product(code.sizes(kernel.rows)) - 1) for i in range(self.height)]
         positions = [self.row_position(entry, number) for number in numbers]
-        limits = [self.limit(position) for position in positions]
+        starts, limits = list(map(self.start, positions)), list(map(self.limit, positions))
         for row, position in zip(self._rows, positions):
-            self._begin(row, position)
-        longest = reduce(larger, limits)
-        part_length = ceil_div(longest, kernel.parts * _PART_STEP) * _PART_STEP
+            self._begin(row, position, part)
+        earliest, longest = reduce(smaller, starts), reduce(larger, limits)
+        part_length = ceil_div(larger(longest - earliest, 0), kernel.parts * _PART_STEP) * _PART_STEP
         keys, values = self.by_keys(kernel.k, entry), self.by_keys(kernel.v, entry)
-        first_key, stop = part * part_length, smaller((part + 1) * part_length, longest)
-        for start, count in code.blocks(first_key, stop, KEY_BLOCK):
+        first_key = earliest + part * part_length
+        for start, count in code.blocks(first_key, smaller(first_key + part_length, longest), KEY_BLOCK):
             self._score(keys.at(start), count, upcoming=values.at(start))
             decays = []
-            for row, position, limit in zip(self._rows, positions, limits):
+            for row, position, own_start, limit in zip(self._rows, positions, starts, limits):
+                self._shape_scores(row, count)
                 self._apply_bias_and_segments(row, position, entry, start, count)
-                highest = self._apply_limit(row, limit - start, count)
+                highest = self._apply_bounds(row, own_start - start, limit - start, count)
                 decays.append(self._weigh(row, highest, count))
             self._add_values(values.at(start), count, decays, upcoming=keys.at(start + count))
         for row, number, position in zip(self._rows, numbers, positions):
@@ -96,15 +98,19 @@ class FewRows(Addressing):
             else:
                 self._store_part(row, self.locate(kernel.partials, [*entry, number, part]))
 
-    def _begin(self, row: _Row, position: list[Index]) -> None:
+    def _begin(self, row: _Row, position: list[Index], part: Index) -> None:
         query, stride = self.locate(self.kernel.q, position), self.last_stride(self.kernel.q)
         for feature, width in self.code.spans(self.dim, [self.lanes, 1]):
             element = widened(query.at(feature * stride).load(width, stride), self.dtype)
-            row.query.at(feature).store(element * self.kernel.scale)
+            row.query.at(feature).store(element * self.kernel.scoring.scale)
         for feature, width in self.code.spans(self.value_dim, [self.lanes, 1]):
             row.sums.at(feature).store(self.number(0, width))
         row.peak.set(-math.inf)
         row.mass.set(0)
+        if self.kernel.sinks is not None:
+            for _ in self.code.when(self.code.index(part).equals(0)):
+                row.peak.set(peak_of_sink(self.locate(self.kernel.sinks, position).load()))
+                row.mass.set(1)
 
     def _features(self, matrix: Matrix, key: Index, feature: Index, width: int) -> Val:
         return widened(matrix.at(key, feature).start.load(width, matrix.column_stride), self.dtype)
@@ -130,6 +136,11 @@ class FewRows(Addressing):
                 by_width = [_sum_of_each([total.get() for total in sums[width][number]]) for width in widths]
                 row.scores.at(first).store(reduce(operator.add, by_width))
 
+    def _shape_scores(self, row: _Row, count: Index) -> None:
+        if not self.kernel.scoring.only_scales:
+            for key in self.code.range(0, count, self.lanes):
+                row.scores.at(key).store(shaped(self.kernel.scoring, row.scores.at(key).load(self.lanes)))
+
     def _apply_bias_and_segments(
         self, row: _Row, position: list[Index], entry: list[Index], start: Index, count: Index
     ) -> None:
@@ -149,14 +160,15 @@ class FewRows(Addressing):
     def _along_keys(self, ref: Ref, position: list[Index], width: int) -> Val:
         return self.locate(ref, position).load(width, self.last_stride(ref))
 
-    def _apply_limit(self, row: _Row, limit: Index, count: Index) -> Variable:
-        """Hide the block's keys from `limit` on, and the spare lanes. Gives the highest score in each lane."""
+    def _apply_bounds(self, row: _Row, start: Index, limit: Index, count: Index) -> Variable:
+        """Hide the block's keys outside `[start, limit)`, and the spare lanes. Gives the highest score in each lane."""
         code, lanes = self.code, self.lanes
-        visible = code.index(smaller(larger(limit, 0), count)).convert("trunc", I32)
+        first, stop = (code.index(smaller(larger(edge, 0), count)).convert("trunc", I32) for edge in (start, limit))
         highest = Variable(self.number(-math.inf, lanes))
         for key in code.range(0, count, lanes):
             keys = code.lane_numbers(lanes).convert("trunc", I32) + code.index(key).convert("trunc", I32)
-            scores = select(keys < visible, row.scores.at(key).load(lanes), -math.inf)
+            seen = keys < stop if self.kernel.start is None else (keys >= first) & (keys < stop)
+            scores = select(seen, row.scores.at(key).load(lanes), -math.inf)
             row.scores.at(key).store(scores)
             highest.set(larger(scores, highest.get()))
         return highest

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 
 from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, RowBlock, block_scratch
+from einloom._backends.cpu.kernels.attention_scores import slope
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import Index, Variable, product, select
 from einloom._backends.cpu.kernels.elements import Pointer
@@ -25,7 +26,7 @@ def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
     # The added constants stand for the fixed cost of each loop.
     pairs = (rows + 8) * (size(kernel.keys) + 8)
     work_per_pair = size(kernel.dim) + size(kernel.value_dim) + 32
-    return Demand(entries, entries * pairs * work_per_pair // 4, block_scratch(kernel, target, size, buffers=10))
+    return Demand(entries, entries * pairs * work_per_pair // 4, block_scratch(kernel, target, size, buffers=11))
 
 
 def generate(code: KernelCode, kernel: AttentionKernel) -> None:
@@ -44,6 +45,7 @@ class _Backward(RowBlock):
         self._logsumexp = kernel.logsumexp
         self._seeds, self._outputs = self.matrix(self.value_dim), self.matrix(self.value_dim)
         self._of_queries, self._of_scores = self.matrix(self.dim), self.matrix(KEY_BLOCK)
+        self._slopes = None if kernel.scoring.only_scales else self.matrix(KEY_BLOCK)
         self._query_rows, self._seed_rows = [
             code.scratch(self.dtype, ceil_div(features, self.width) * self.width * self.height)
             for features in (self.dim, self.value_dim)
@@ -67,6 +69,14 @@ class _Backward(RowBlock):
                 self._add_over_rows(self.scores, count, self._seed_rows, self.value_dim, of_values.at(start))
                 self._add_over_rows(self._of_scores, count, self._query_rows, self.dim, of_keys.at(start))
             self.scatter(self._of_queries, None, self._dq, self.dim)
+
+    def shape_scores(self, count: Index) -> None:
+        """Also notes their slopes, since a bias is added next."""
+        super().shape_scores(count)
+        assert self._slopes is not None
+        for offset in self.code.range(0, count * self.height, self.lanes):
+            scores = self.scores.start.at(offset).load(self.lanes)
+            self._slopes.start.at(offset).store(slope(self.kernel.scoring, scores))
 
     def _clear(self, gradient: Matrix, features: Index) -> None:
         for key in self.code.range(0, self.keys):
@@ -102,7 +112,7 @@ class _Backward(RowBlock):
         pack_matrix(self.code, panels, self.width, source.transposed, self.height, features, self.width * self.height)
 
     def _through_softmax(self, count: Index) -> None:
-        """Scores become weights, and the weights' cotangents become the scores'."""
+        """Scores become weights, and the weights' cotangents become those of the scaled products."""
         lanes = self.lanes
         for key in self.code.range(0, count):
             for lane in self.code.range(0, self.height, lanes):
@@ -110,6 +120,8 @@ class _Backward(RowBlock):
                 weights = exp_of_negative(scores.load(lanes) - self._shifts.at(lane).load(lanes))
                 scores.store(weights)
                 change = cotangents.load(lanes) - self._drifts.at(lane).load(lanes)
+                if self._slopes is not None:
+                    change *= self._slopes.at(key, lane).start.load(lanes)
                 cotangents.store(select(weights.equals(0), 0, weights * change))
 
     def _add_over_rows(self, per_pair: Matrix, count: Index, panels: Pointer, features: Index, result: Matrix) -> None:

@@ -1,7 +1,8 @@
 """Attention that reads pages in place, and gives a row the same bits whichever rows are beside it.
 
 A sequence's keys are cut into parts at fixed positions. Each part gives a row a partial result of its own: the
-weighted values, the largest score (the peak) and the sum of the weights (the mass). These are folded together in order.
+weighted values, the largest score (the peak) and the sum of the weights (the mass). These are folded together in order,
+starting from the sink. A part that lies outside a row's window is skipped.
 
 Many tokens give enough tasks, so one task takes a row through all its parts. With few, tasks share out the parts, and
 a second kernel folds them. Vectors run along the keys and then along the features, never across rows.
@@ -14,7 +15,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from einloom._backends.cpu.kernels.attention_blocks import finish, shift_for
+from einloom._backends.cpu.kernels.attention_scores import finish, peak_of_sink, shaped, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import (
     I32,
@@ -38,6 +39,7 @@ from einloom._compiler.lowering.attention_kernels import PAGED_PARTIALS, PagedAt
 from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div, round_up
 from einloom._ops.paged import PAGE
+from einloom._ops.scoring import Scoring
 from einloom._storage.dtypes import INT64
 
 _PART = 128  # keys; changing it changes the bits
@@ -45,12 +47,14 @@ _FEW_TOKENS = 32
 _BLOCK_ROWS = 48  # that visit a part while it is in the cache
 
 
-def _parts_in(columns: Any) -> Any:
-    return ceil_div(columns, _PART // PAGE)
+def _parts_of_a_token(kernel: PagedAttentionKernel, columns: Any) -> Any:
+    """The most that one token can see."""
+    of_table = ceil_div(columns, _PART // PAGE)
+    return of_table if kernel.window is None else smaller(of_table, ceil_div(kernel.window - 1, _PART) + 1)
 
 
-def _shares_parts(tokens: Index, columns: Index) -> Condition:
-    have_room: Condition = tokens * _parts_in(columns) <= PAGED_PARTIALS
+def _shares_parts(kernel: PagedAttentionKernel, tokens: Index, columns: Index) -> Condition:
+    have_room: Condition = tokens * _parts_of_a_token(kernel, columns) <= PAGED_PARTIALS
     return (tokens <= _FEW_TOKENS) & have_room
 
 
@@ -72,14 +76,15 @@ def _scratch_parts(kernel: PagedAttentionKernel, target: Target) -> list[int]:
 def demand(kernel: PagedAttentionKernel, target: Target, size: Resolve) -> Demand:
     tokens, heads, columns = size(kernel.tokens), size(kernel.heads), size(kernel.columns)
     scratch = scratch_bytes(kernel.dtype, *_scratch_parts(kernel, target))
-    scratch += scratch_bytes(INT64, _PART // PAGE, target.tile_rows)
-    parts, shares = _parts_in(columns), _shares_parts(tokens, columns)
+    scratch += scratch_bytes(INT64, _PART // PAGE, target.tile_rows, target.tile_rows)
+    parts, shares = _parts_of_a_token(kernel, columns), _shares_parts(kernel, tokens, columns)
     if kernel.only_folds:
         rows = tokens * heads * kernel.group if shares else 0
         return Demand(rows, rows * parts * (kernel.dim // 8 + 32), scratch)
     # The lengths are data, so this takes the tables as full. The added rows stand for reading the pages.
     rows = tokens * kernel.group + 2 * size(kernel.sequences)
-    cost = heads * rows * columns * PAGE * (2 * kernel.dim + 32) // 16
+    keys = min(columns * PAGE, kernel.window or columns * PAGE)
+    cost = heads * rows * keys * (2 * kernel.dim + 32) // 16
     return Demand(tokens * heads * (parts if shares else 1), cost, scratch)
 
 
@@ -139,7 +144,15 @@ class _TokenRun(NamedTuple):
 
     first: Val
     tokens: Val
-    parts: Index  # that its farthest-seeing token reaches
+    first_part: Index
+    parts: Index  # from the first that a token sees to the last
+
+
+class _Seen(NamedTuple):
+    """Some of a part's keys."""
+
+    start: Index
+    stop: Index
 
 
 class _PartPages(NamedTuple):
@@ -158,11 +171,12 @@ class _PagedWriter:
     def __init__(self, code: KernelCode, kernel: PagedAttentionKernel) -> None:
         self._code, self._kernel = code, kernel
         self._tokens, self._heads, self._columns = code.sizes([kernel.tokens, kernel.heads, kernel.columns])
-        self._shares_parts = _shares_parts(self._tokens, self._columns)
+        self._shares_parts = _shares_parts(kernel, self._tokens, self._columns)
         parts = [code.scratch(kernel.dtype, elements) for elements in _scratch_parts(kernel, code.target)]
         self._queries, self._running, self._scores, self._partials = parts
-        self._offsets, self._counts = code.scratch(INT64, _PART // PAGE), code.scratch(INT64, code.target.tile_rows)
         tallest = code.target.tile_rows
+        self._offsets = code.scratch(INT64, _PART // PAGE)
+        self._starts, self._stops = code.scratch(INT64, tallest), code.scratch(INT64, tallest)
         of_one_token = kernel.group % tallest
         self._heights = sorted({tallest, of_one_token if of_one_token > 1 else tallest // 2, 1}, reverse=True)
 
@@ -182,14 +196,14 @@ class _PagedWriter:
             for unit in code.range(start, stop):
                 # Shared parts go head by head, which is the order of a page's memory.
                 head = select(shares, unit % heads, unit // block.parts)
-                part = select(shares, unit // heads, unit % block.parts)
+                part = block.first_part + select(shares, unit // heads, unit % block.parts)
                 self._attend_to_part(block, head, part)
 
     def fold_shared_parts(self) -> None:
         code, running = self._code, self._in_scratch(self._running, 0)
         for token, head, member in code.own_units([self._tokens, self._heads, self._kernel.group]):
-            running.clear()
-            for part in code.range(0, ceil_div(self._limit(token), _PART)):
+            self._begin_softmax(running, head, member)
+            for part in code.range(self._start(token) // _PART, ceil_div(self._limit(token), _PART)):
                 running.fold_in(self._shared(token, head, member, part))
             self._store_result(running, token, head, member)
 
@@ -204,6 +218,10 @@ class _PagedWriter:
     def _limit(self, token: Index) -> Val:
         return self._index(self._kernel.limits, self._columns * PAGE + 1, token)
 
+    def _start(self, token: Index) -> Index:
+        window = self._kernel.window
+        return 0 if window is None else larger(self._limit(token) - window, 0)
+
     def _owner(self, token: Index) -> Val:
         return self._index(self._kernel.owners, self._code.size(self._kernel.sequences), token)
 
@@ -211,16 +229,19 @@ class _PagedWriter:
         return _Partial(start.at(row * _partial_stride(self._kernel)), self._kernel.dim)
 
     def _shared(self, token: Index, head: Index, member: Index, part: Index) -> _Partial:
-        entry = token * _parts_in(self._columns) + part
+        entry = token * _parts_of_a_token(self._kernel, self._columns) + part - self._start(token) // _PART
         return _Partial(self._locate(self._kernel.partials, entry, head, member), self._kernel.dim)
 
     def _blocks(self) -> Iterator[_TokenRun]:
         code = self._code
         for first, tokens in equal_runs(code, self._owner, 0, self._tokens, _block_tokens(self._kernel)):
+            earliest = Variable(code.index(self._start(first)))
             reach = Variable(code.index(1))  # rows that see nothing still need their zeros
             for token in code.range(first, first + tokens):
+                earliest.set(smaller(earliest.get(), self._start(token)))
                 reach.set(larger(reach.get(), self._limit(token)))
-            yield _TokenRun(first, tokens, ceil_div(reach.get(), _PART))
+            first_part = earliest.get() // _PART
+            yield _TokenRun(first, tokens, first_part, ceil_div(reach.get(), _PART) - first_part)
 
     def _rows(self, block: _TokenRun, start: Index, stop: Index) -> Iterator[tuple[Index, Index, Index]]:
         """Each row's number in the block, its token, and its place in the group."""
@@ -229,7 +250,7 @@ class _PagedWriter:
 
     def _attend_to_part(self, block: _TokenRun, head: Index, part: Index) -> None:
         code, shares, rows = self._code, self._shares_parts, block.tokens * self._kernel.group
-        for _ in code.when(code.index(part).equals(0) | shares):
+        for _ in code.when(code.index(part).equals(block.first_part) | shares):
             for row, token, member in self._rows(block, 0, rows):
                 self._begin_row(row, token, head, member)
         pages = self._pages(block, head, part)
@@ -237,7 +258,8 @@ class _PagedWriter:
             self._tile(block, pages, part, top, height)
             for row, token, member in self._rows(block, top, top + height):
                 partial = self._in_scratch(self._partials, row - top)
-                for _ in code.when(self._counts.at(row - top).load() > 0):
+                seen = self._seen_by(row - top)
+                for _ in code.when(seen.start < seen.stop):
                     for sharing in code.branches(shares):
                         if sharing:
                             partial.copy_to(self._shared(token, head, member, part))
@@ -249,15 +271,22 @@ class _PagedWriter:
 
     def _is_last(self, block: _TokenRun, part: Index) -> Val:
         """Whether this task has now taken the rows through all their parts."""
-        return self._code.index(select(self._shares_parts, -1, block.parts - 1)).equals(part)
+        return self._code.index(select(self._shares_parts, -1, block.first_part + block.parts - 1)).equals(part)
 
     def _begin_row(self, row: Index, token: Index, head: Index, member: Index) -> None:
         kernel, running = self._kernel, self._in_scratch(self._running, row)
         query, stride = self._locate(kernel.q, token, head, member), self._code.size(kernel.q.strides[-1])
         for feature, width in running.vectors():
             element = widened(query.at(feature * stride).load(width, stride), kernel.dtype)
-            self._queries.at(row * kernel.dim + feature).store(element * kernel.scale)
+            self._queries.at(row * kernel.dim + feature).store(element * kernel.scoring.scale)
+        self._begin_softmax(running, head, member)
+
+    def _begin_softmax(self, running: _Partial, head: Index, member: Index) -> None:
         running.clear()
+        if self._kernel.sinks is not None:
+            peak = peak_of_sink(self._locate(self._kernel.sinks, head, member).load())
+            running.peak.store(peak)
+            running.mass.store(peak.like(1))
 
     def _pages(self, block: _TokenRun, head: Index, part: Index) -> _PartPages:
         code, kernel, owner = self._code, self._kernel, self._owner(block.first)
@@ -268,15 +297,30 @@ class _PagedWriter:
             self._offsets.at(number).store((page * self._heads + head) * head_size)
         return _PartPages(code.pointer(kernel.keys), code.pointer(kernel.values), self._offsets, kernel.dim)
 
-    def _tile(self, block: _TokenRun, pages: _PartPages, part: Index, top: Index, height: Index) -> None:
-        """The partial results of some rows, and in `_counts` how many of the part's keys each sees."""
+    def _seen_by(self, row: Index) -> _Seen:
+        """Of a row of the current tile."""
+        return _Seen(0 if self._kernel.window is None else self._starts.at(row).load(), self._stops.at(row).load())
+
+    def _note_seen(self, block: _TokenRun, part: Index, top: Index, height: Index) -> tuple[_Seen, _Seen]:
+        """Fill in what `_seen_by` reads. Gives the keys that any row of the tile sees, and those that all do."""
         code = self._code
-        fewest, most = Variable(code.index(_PART)), Variable(code.index(0))
+        earliest, latest = Variable(code.index(_PART)), Variable(code.index(0))
+        shortest, longest = Variable(code.index(_PART)), Variable(code.index(0))
         for row, token, _ in self._rows(block, top, top + height):
-            count = smaller(larger(self._limit(token) - part * _PART, 0), _PART)
-            self._counts.at(row - top).store(count)
-            fewest.set(smaller(fewest.get(), count))
-            most.set(larger(most.get(), count))
+            for edge, noted, least, most in (
+                (self._start(token), self._starts, earliest, latest),
+                (self._limit(token), self._stops, shortest, longest),
+            ):
+                in_part = code.index(smaller(larger(edge - part * _PART, 0), _PART))
+                noted.at(row - top).store(in_part)
+                least.set(smaller(least.get(), in_part))
+                most.set(larger(most.get(), in_part))
+        return _Seen(earliest.get(), longest.get()), _Seen(latest.get(), larger(shortest.get(), latest.get()))
+
+    def _tile(self, block: _TokenRun, pages: _PartPages, part: Index, top: Index, height: Index) -> None:
+        """The partial results of some rows."""
+        code = self._code
+        by_any, by_all = self._note_seen(block, part, top, height)
 
         def scores(row: Index) -> Pointer:
             return self._scores.at(row * _PART)
@@ -286,20 +330,30 @@ class _PagedWriter:
 
         for rows in rows_of_tile(code, height, self._heights):
             queries = [self._queries.at((top + row) * pages.dim) for row in rows]
-            code.outline(_score, pages, queries, self._scores, most.get())
+            code.outline(_score, self._kernel.scoring, pages, queries, self._scores, by_any)
         # In two loops, so that no row's weights have to wait for its peak.
         for row in code.range(0, height):
-            partial(row).peak.store(_find_peak(code, scores(row), self._counts.at(row).load()))
+            partial(row).peak.store(_find_peak(code, scores(row), self._seen_by(row)))
         for row in code.range(0, height):
             partial(row).mass.store(_weigh(code, scores(row), partial(row).peak.load()))
+
+        def add_values(rows: Sequence[Index], keys: _Seen, goes_on: Condition) -> None:
+            sums = [partial(row).sums for row in rows]
+            flag = code.index(select(goes_on, 1, 0))
+            code.outline(_add_values, pages, list(map(scores, rows)), sums, _Seen(*map(code.index, keys)), flag)
+
+        # A weight of zero would not hide another token's NaN, so each row takes its first and last few keys alone.
+        starts_differ = False if self._kernel.window is None else by_any.start < by_all.start
+        for _ in code.when(starts_differ):
+            for row in code.range(0, height):
+                own = self._seen_by(row)
+                add_values([row], _Seen(own.start, smaller(own.stop, by_all.start)), goes_on=False)
         for rows in rows_of_tile(code, height, self._heights):
-            sums = [partial(row).sums for row in range(len(rows))]
-            code.outline(_add_values, pages, list(map(scores, rows)), sums, code.index(0), fewest.get())
-        # A weight of zero would not hide a later token's NaN, so each row takes its last few keys alone.
+            add_values(rows, by_all, goes_on=starts_differ)
         for row in code.range(0, height):
-            count = self._counts.at(row).load()
-            for _ in code.when(count > fewest.get()):
-                code.outline(_add_values, pages, [scores(row)], [partial(row).sums], fewest.get(), count)
+            own = self._seen_by(row)
+            for _ in code.when(own.stop > by_all.stop):
+                add_values([row], _Seen(by_all.stop, own.stop), goes_on=True)
 
     def _store_result(self, running: _Partial, token: Index, head: Index, member: Index) -> None:
         factor, _ = finish(running.peak.load(), running.mass.load())
@@ -308,12 +362,14 @@ class _PagedWriter:
             output.at(feature).store(running.sums.at(feature).load(width) * factor)
 
 
-def _score(code: Code, pages: _PartPages, queries: Sequence[Pointer], scores: Pointer, count: Index) -> None:
-    """Each query's products with the part's first `count` keys, or a few more. Meanwhile their values are fetched."""
+def _score(
+    code: Code, scoring: Scoring, pages: _PartPages, queries: Sequence[Pointer], scores: Pointer, seen: _Seen
+) -> None:
+    """Each query's scores for the `seen` keys, or a few more. Meanwhile their values are fetched."""
     dtype = scores.dtype
     keys_at_once = code.target.panel_width(dtype)
     width = min(keys_at_once, PAGE)
-    for first in code.range(0, count, keys_at_once):
+    for first in code.range(seen.start // keys_at_once * keys_at_once, seen.stop, keys_at_once):
         starts = [first + offset for offset in range(0, keys_at_once, width)]
         keys = [pages.start(pages.keys, key // PAGE).at(key % PAGE) for key in starts]
         values = [pages.start(pages.values, key // PAGE) for key in starts]
@@ -324,15 +380,18 @@ def _score(code: Code, pages: _PartPages, queries: Sequence[Pointer], scores: Po
                 add_outer_product(totals, queries, feature, widened(of_keys.at(feature * PAGE).load(width), dtype))
         for key, totals in zip(starts, sums):
             for row, total in enumerate(totals):
-                scores.at(row * _PART + key).store(total.get())
+                scores.at(row * _PART + key).store(shaped(scoring, total.get()))
 
 
-def _find_peak(code: Code, scores: Pointer, count: Val) -> Val:
-    """Of a row's first `count` scores. The others are hidden."""
+def _find_peak(code: Code, scores: Pointer, seen: _Seen) -> Val:
+    """Of the scores that a row sees. The others are hidden."""
     kind, lanes = IN_REGISTER[scores.dtype], code.target.lanes(scores.dtype)
     numbers = code.lane_numbers(lanes).convert("trunc", I32)
-    for key in code.range(count // lanes * lanes, _PART, lanes):
-        is_seen = numbers < (count - key).convert("trunc", I32)
+    for key in code.range(0, seen.start, lanes):
+        is_seen = numbers >= code.index(seen.start - key).convert("trunc", I32)
+        scores.at(key).store(select(is_seen, scores.at(key).load(lanes), -math.inf))
+    for key in code.range(seen.stop // lanes * lanes, _PART, lanes):
+        is_seen = numbers < code.index(seen.stop - key).convert("trunc", I32)
         scores.at(key).store(select(is_seen, scores.at(key).load(lanes), -math.inf))
     width = code.target.panel_width(scores.dtype)
     highest = Variable(code.constant(-math.inf, kind, width))
@@ -353,13 +412,13 @@ def _weigh(code: Code, scores: Pointer, peak: Val) -> Val:
 
 
 def _add_values(
-    code: Code, pages: _PartPages, weights: Sequence[Pointer], sums: Sequence[Pointer], first: Val, stop: Val
+    code: Code, pages: _PartPages, weights: Sequence[Pointer], sums: Sequence[Pointer], keys: _Seen, goes_on: Val
 ) -> None:
-    """Go on with each row's weighted sums, from the key `first`. Meanwhile the next head's keys are fetched."""
-    dtype, dim = sums[0].dtype, pages.dim
+    """Begin each row's weighted sums with `keys`, or go on with them. Meanwhile the next head's keys are fetched."""
+    dtype, dim, (first, stop) = sums[0].dtype, pages.dim, keys
     widths = fitting([code.target.panel_width(dtype), code.target.lanes(dtype), 1], dim)
     for feature, width in code.spans(dim, widths):
-        totals = [Variable(select(first > 0, own.at(feature).load(width), 0)) for own in sums]
+        totals = [Variable(select(goes_on > 0, own.at(feature).load(width), 0)) for own in sums]
         for page in code.range(first // PAGE, ceil_div(stop, PAGE)):
             values, upcoming = pages.start(pages.values, page), pages.start(pages.keys, page).at(PAGE * dim)
             for key in code.range(larger(first, page * PAGE), smaller(stop, (page + 1) * PAGE)):

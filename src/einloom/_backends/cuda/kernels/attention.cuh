@@ -68,27 +68,32 @@ template <class T> INLINE void put(Line<T> line, const T (&sums)[PER_LANE], T fa
     }
 }
 
-// How many keys the farthest-seeing of some rows sees, for every thread.
-template <class P> INLINE i64 reach(const P& p, Range rows, int count) {
+// From the first key that one of some rows sees to the last, for every thread.
+template <class P> INLINE Range reach(const P& p, Range rows, int count) {
     const i64 row = rows.first + threadIdx.x % 32;
-    return across_warp(row < rows.stop && row < rows.first + count ? p.limit(row) : 0ll, Max());
+    const bool exists = row < rows.stop && row < rows.first + count;
+    return {-across_warp(exists ? -p.start(row) : -p.keys(), Max()), across_warp(exists ? p.limit(row) : 0ll, Max())};
 }
 
-template <class P, class T> INLINE T masked(const P& p, i64 row, i64 key, T dot) {
-    return row < p.rows() && key < p.limit(row) ? p.biased(row, key, dot * p.scale()) : (T)-INFINITE;
+template <class P, class T> INLINE T masked(const P& p, i64 row, i64 key, T score) {
+    return row < p.rows() && p.start(row) <= key && key < p.limit(row) ? p.biased(row, key, score) : (T)-INFINITE;
 }
 
 #define LINES(name) [&](i64 i) { return p.name(i); }
 
 template <class P, class T> INLINE void attend(const P& p, Shared<T>& s, i64 first, i64 slab) {
     const Range rows = {first, p.rows()};
-    const i64 top = first + threadIdx.x / 32 * PER_WARP, longest = reach(p, rows, OWN);
-    T peaks[PER_WARP], masses[PER_WARP] = {}, weights[PER_WARP], sums[PER_WARP][PER_LANE] = {};
-    for (int r = 0; r < PER_WARP; r++) peaks[r] = -INFINITE;
-    for (Range keys = {0, longest}; keys.first < longest; keys.first += TILE) {
+    const i64 top = first + threadIdx.x / 32 * PER_WARP;
+    T peaks[PER_WARP], masses[PER_WARP], weights[PER_WARP], sums[PER_WARP][PER_LANE] = {};
+    for (int r = 0; r < PER_WARP; r++) {
+        // A sink is a key without a value. An infinite one would give NaN.
+        const T sink = top + r < rows.stop ? p.sink(top + r) : (T)-INFINITE;
+        peaks[r] = sink == INFINITE ? (T)3.4e38f : sink, masses[r] = sink == -INFINITE ? 0 : 1;
+    }
+    for (Range keys = reach(p, rows, OWN); keys.first < keys.stop; keys.first += TILE) {
         dots(s, LINES(q), rows, LINES(k), keys, p.dim(), weights);
         for (int r = 0; r < PER_WARP; r++) {
-            const T score = masked(p, top + r, keys.first + threadIdx.x % 32, weights[r]);
+            const T score = masked(p, top + r, keys.first + threadIdx.x % 32, p.shaped(weights[r] * p.scale()));
             const T peak = op_maximum(peaks[r], across_warp(score, Max())), shift = peak > -INFINITE ? peak : (T)0;
             const T decay = op_exp(peaks[r] - shift);
             weights[r] = op_exp(score - shift), peaks[r] = peak;
@@ -113,17 +118,18 @@ template <class P> INLINE void find_drift(const P& p, i64 row) {
     *p.drift(row) = total;
 }
 
-// A score becomes its weight, and the weight's cotangent becomes the score's.
-template <class P, class T> INLINE void through_softmax(const P& p, i64 row, i64 key, T& score, T& cotangent) {
-    score = row < p.rows() ? op_exp(masked(p, row, key, score) - p.logsumexp(row)) : (T)0;
-    cotangent = score == 0 ? (T)0 : score * (cotangent - *p.drift(row));
+// A product becomes its weight, and the weight's cotangent becomes that of the scaled product.
+template <class P, class T> INLINE void through_softmax(const P& p, i64 row, i64 key, T& weight, T& cotangent) {
+    const T score = p.shaped(weight * p.scale());
+    weight = row < p.rows() ? op_exp(masked(p, row, key, score) - p.logsumexp(row)) : (T)0;
+    cotangent = weight == 0 ? (T)0 : weight * (cotangent - *p.drift(row)) * p.slope(score);
 }
 
 template <class P, class T> INLINE void pull_to_queries(const P& p, Shared<T>& s, i64 first, i64 slab) {
     const Range rows = {first, p.rows()};
-    const i64 top = first + threadIdx.x / 32 * PER_WARP, longest = reach(p, rows, OWN);
+    const i64 top = first + threadIdx.x / 32 * PER_WARP;
     T weights[PER_WARP], changes[PER_WARP], sums[PER_WARP][PER_LANE] = {};
-    for (Range keys = {0, longest}; keys.first < longest; keys.first += TILE) {
+    for (Range keys = reach(p, rows, OWN); keys.first < keys.stop; keys.first += TILE) {
         dots(s, LINES(q), rows, LINES(k), keys, p.dim(), weights);
         dots(s, LINES(seed), rows, LINES(v), keys, p.value_dim(), changes);
         for (int r = 0; r < PER_WARP; r++) through_softmax(p, top + r, keys.first + threadIdx.x % 32, weights[r], changes[r]);
@@ -137,7 +143,8 @@ template <class P, class T> INLINE void pull_to_keys(const P& p, Shared<T>& s, i
     const i64 top = first + threadIdx.x / 32 * PER_WARP;
     T weights[PER_WARP], changes[PER_WARP], of_keys[PER_WARP][PER_LANE] = {}, of_values[PER_WARP][PER_LANE] = {};
     for (Range rows = {0, p.rows()}; rows.first < rows.stop; rows.first += TILE) {
-        if (reach(p, rows, TILE) <= first) continue;
+        const Range seen = reach(p, rows, TILE);
+        if (seen.stop <= first || seen.first >= first + OWN) continue;
         dots(s, LINES(k), keys, LINES(q), rows, p.dim(), weights);
         dots(s, LINES(v), keys, LINES(seed), rows, p.value_dim(), changes);
         for (int r = 0; r < PER_WARP; r++) through_softmax(p, rows.first + threadIdx.x % 32, top + r, weights[r], changes[r]);

@@ -82,13 +82,16 @@ class _Problem:
         source, kernel, real = self._source, self._kernel, self._real
         score = self._biased_score()
         logsumexp = None if kernel.logsumexp is None else source.pointer(kernel.logsumexp, self._row)
-        scale = literal(np.array(kernel.scale, kernel.dtype).tobytes(), kernel.dtype)
+        start = "0" if kernel.start is None else f"clamped(*{source.pointer(kernel.start, self._row)}, keys() + 1)"
+        sink = "-INFINITE" if kernel.sinks is None else f"*{source.pointer(kernel.sinks, self._row)}"
         methods = [
             f"i64 keys() const {{ return {source.size(kernel.keys)}; }}",
             f"i64 dim() const {{ return {source.size(kernel.dim)}; }}",
             f"i64 value_dim() const {{ return {source.size(kernel.value_dim)}; }}",
             f"i64 rows() const {{ return {source.product(kernel.rows)}; }}",
-            f"{real} scale() const {{ return {scale}; }}",
+            *self._scoring(),
+            f"{real} sink(i64 row) const {{ return {sink}; }}",
+            f"i64 start(i64 row) const {{ return {start}; }}",
             f"i64 limit(i64 row) const {{ return clamped(*{source.pointer(kernel.limit, self._row)}, keys() + 1); }}",
             f"{real} biased(i64 row, i64 key, {real} score) const {{ return {score}; }}",
             self._line("q", kernel.q, "row"),
@@ -108,6 +111,22 @@ class _Problem:
             f"{real} logsumexp(i64 row) const {{ return *{logsumexp}; }}",
             f"{real}* drift(i64 row) const {{ return {source.pointer(drifts, ['entry', 'row'])}; }}",
         ]
+
+    def _scoring(self) -> list[str]:
+        """The methods of a `Scoring`."""
+        real, (scale, softcap) = self._real, self._kernel.scoring
+        shaped, slope = "scaled", "1"
+        if softcap is not None:
+            cap = self._number(softcap)
+            shaped, slope = f"{cap} * op_tanh(scaled / {cap})", f"1 - (score / {cap}) * (score / {cap})"
+        return [
+            f"{real} scale() const {{ return {self._number(scale)}; }}",
+            f"{real} shaped({real} scaled) const {{ return {shaped}; }}",
+            f"{real} slope({real} score) const {{ return {slope}; }}",
+        ]
+
+    def _number(self, value: float) -> str:
+        return literal(np.array(value, self._kernel.dtype).tobytes(), self._kernel.dtype)
 
     def _biased_score(self) -> str:
         source, bias, segments = self._source, self._kernel.bias, self._kernel.segments

@@ -37,6 +37,7 @@ from einloom._tensor.values.operands import (
     show,
     value_of,
 )
+from einloom._tensor.values.precision import rounds_operands
 from einloom.nn._normalising import LAST, given_axis
 
 _SOFTCAPS = 1e-30, 1e30  # kernels need a cap and its reciprocal in float32
@@ -80,6 +81,8 @@ def attention(
     values = [float_value(x) for x in (q, k, v)]
     require_alike("attention", values)
     dtype = dtypes.promote(dtypes.promote(values[0].dtype, values[1].dtype), values[2].dtype)
+    if rounded := rounds_operands(dtype):
+        values = [ew.cast(x, BFLOAT16) for x in values]
     lengths = None if kv_length is None else index_value("attention's kv_length", kv_length)
     ids = None if segments is None else index_value("attention's segments", segments)
     if values[0].names is None:
@@ -99,7 +102,7 @@ def attention(
     if ids is not None:
         of_keys = problem.fit_segments(ids)
         operands = operands._replace(segments=Segments(_segments_of_queries(of_keys, limit.type, lengths), of_keys))
-    result = attend(operands, Scoring(factor, softcap), rounds_weights=dtype == BFLOAT16)
+    result = attend(operands, Scoring(factor, softcap), rounds_weights=rounded or dtype == BFLOAT16)
     return Tensor(ew.cast(problem.restore(result), dtype))
 
 

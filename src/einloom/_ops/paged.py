@@ -14,7 +14,7 @@ no token sees may name any page, and slots that no token sees may hold anything.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -48,7 +48,10 @@ class PagedOperands(NamedTuple, Generic[T]):
 
     def in_order(self) -> list[T]:
         """As the primitive takes them."""
-        return [operand for operand in self if operand is not None]
+        return [operand for operand in self[:] if operand is not None]
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.in_order())
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class PagedAttention(Composite):
         return Scoring(self.scale, self.softcap)
 
     def infer(self, *operands: TensorType) -> TensorType:
-        q, keys, values, tables, owners, limits, sinks = PagedOperands(*operands)
+        q, keys, values, tables, owners, limits, sinks = PagedOperands(*operands)[:]
         (tokens, heads, group, dim), pages = q.shape, keys.shape[0]
         shapes_fit = keys.shape == (pages, heads, dim, PAGE) and values.shape == (pages, heads, PAGE, dim)
         shapes_fit &= isinstance(group, int) and isinstance(dim, int)
@@ -84,7 +87,7 @@ class PagedAttention(Composite):
 
     def decompose(self, *operands: Value) -> Sequence[Value]:
         """Gathers every sequence's pages into one row of keys, of which each token sees a stretch."""
-        q, keys, values, tables, owners, limits, sinks = PagedOperands(*(rename(x, None) for x in operands))
+        q, keys, values, tables, owners, limits, sinks = PagedOperands(*(rename(x, None) for x in operands))[:]
         (tokens, heads, group, _), (sequences, columns) = q.shape, tables.shape
         starts = ew.multiply(owners, columns * PAGE)
         stops = ew.add(starts, limits)

@@ -1,7 +1,19 @@
-"""What the operations that carry a state from token to token have in common."""
+"""What the operations that carry a state from token to token have in common. Their loops are in `_control`."""
 
+from einloom._ir.extents import Extent
 from einloom._ir.primitive import Composite
+
+# Besides a slot, what a token may start from, and where the state after it may go.
+FRESH, GOES_ON = -1, -2
+UNSAVED = -1
+
+STATE_COLUMNS = 32  # of a delta rule's state, which stay in L1 while the tokens go by
 
 
 class Recurrence(Composite):
     """One that has a kernel on the CPU. Other devices run its decomposition."""
+
+
+def stored_columns(value_dim: Extent) -> Extent:
+    """A slot holds a head's `[dim, value_dim]` as `[panel, dim, column]`, with so many columns in each panel."""
+    return STATE_COLUMNS if isinstance(value_dim, int) and value_dim % STATE_COLUMNS == 0 else value_dim

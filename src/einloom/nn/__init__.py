@@ -5,6 +5,7 @@ from einloom.nn._attention import attention, rope
 from einloom.nn._convolution import conv1d, conv2d
 from einloom.nn._normalising import cross_entropy, layer_norm, log_softmax, logsumexp, rms_norm, softmax
 from einloom.nn._one_hot import one_hot
+from einloom.nn._recurrences import gated_delta_rule, short_conv
 
 __all__ = [
     "attention",
@@ -12,6 +13,7 @@ __all__ = [
     "conv2d",
     "cross_entropy",
     "dropout",
+    "gated_delta_rule",
     "gelu",
     "layer_norm",
     "log_sigmoid",
@@ -21,6 +23,7 @@ __all__ = [
     "relu",
     "rms_norm",
     "rope",
+    "short_conv",
     "sigmoid",
     "silu",
     "softmax",

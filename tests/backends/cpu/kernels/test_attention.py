@@ -114,6 +114,14 @@ def test_float64():
     check(with_gradients(), *operands(37, 99, 5, 70, "float64"), tolerance=1e-12)
 
 
+@pytest.mark.parametrize("queries", [1, 20])
+def test_sinks_that_are_narrower_than_the_queries(queries):
+    q, k, v, _ = operands(queries, 9, 4, 4, "float64")
+    check(
+        lambda *given: nn.attention(*given[:3], sinks=given[3]), q, k, v, normal(4, dtype="bfloat16"), tolerance=1e-12
+    )
+
+
 def test_a_narrow_cache_and_strided_operands_with_large_scores():
     def f(q, k, v):
         return [nn.attention(rows, k.mT[:, ::-1], v[..., ::2], scale=9.0) for rows in (q, q[:, :1])]

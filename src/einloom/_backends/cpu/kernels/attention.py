@@ -6,7 +6,7 @@ import math
 
 from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, RowBlock, block_rows, block_scratch
 from einloom._backends.cpu.kernels.attention_decoding import FewRows, few_rows, rows_together
-from einloom._backends.cpu.kernels.attention_scores import finish, peak_of_sink, shift_for
+from einloom._backends.cpu.kernels.attention_scores import finish, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import Condition, Index, Val, Variable, larger, product
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma, rough_exp2
@@ -99,7 +99,7 @@ class _Tiled(RowBlock):
             self._peaks.store(self.number(-math.inf, self.height))
         else:
             for lane in self.code.range(0, self.height):
-                self._peaks.at(lane).store(peak_of_sink(self.locate(sinks, self.position(lane)).load()))
+                self._peaks.at(lane).store(self.peak_of_sink(sinks, self.position(lane)))
         self._masses.store(self.number(0 if sinks is None else 1, self.height))
         for place in self.vectors(self._sums, self.value_dim + self.tile):
             place.store(self.number(0, self.lanes))

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from einloom._backends.cpu.kernels.attention_scores import shaped
+from einloom._backends.cpu.kernels.attention_scores import peak_of_sink, shaped
 from einloom._backends.cpu.kernels.calling import KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import (
     I1,
@@ -84,6 +84,9 @@ class Addressing:
         if self.kernel.start is None:
             return 0
         return larger(smaller(self.locate(self.kernel.start, position).load(), self.keys), 0)
+
+    def peak_of_sink(self, sinks: Ref, position: list[Index]) -> Any:
+        return peak_of_sink(widened(self.locate(sinks, position).load(), self.dtype))
 
     def prefetch(self, matrix: Matrix, key: Index, feature: Index, width: Index) -> None:
         if isinstance(width, int) and width >= self.lanes and is_static(matrix.column_stride, 1):

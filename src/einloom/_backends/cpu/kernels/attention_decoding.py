@@ -11,7 +11,7 @@ import operator
 from functools import reduce
 
 from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, Addressing, block_rows
-from einloom._backends.cpu.kernels.attention_scores import finish, peak_of_sink, shaped, shift_for
+from einloom._backends.cpu.kernels.attention_scores import finish, shaped, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import (
     I32,
@@ -109,7 +109,7 @@ class FewRows(Addressing):
         row.mass.set(0)
         if self.kernel.sinks is not None:
             for _ in self.code.when(self.code.index(part).equals(0)):
-                row.peak.set(peak_of_sink(self.locate(self.kernel.sinks, position).load()))
+                row.peak.set(self.peak_of_sink(self.kernel.sinks, position))
                 row.mass.set(1)
 
     def _features(self, matrix: Matrix, key: Index, feature: Index, width: int) -> Val:

@@ -83,7 +83,7 @@ class _Problem:
         score = self._biased_score()
         logsumexp = None if kernel.logsumexp is None else source.pointer(kernel.logsumexp, self._row)
         start = "0" if kernel.start is None else f"clamped(*{source.pointer(kernel.start, self._row)}, keys() + 1)"
-        sink = "-INFINITE" if kernel.sinks is None else f"*{source.pointer(kernel.sinks, self._row)}"
+        sink = "-INFINITE" if kernel.sinks is None else f"load({source.pointer(kernel.sinks, self._row)})"
         methods = [
             f"i64 keys() const {{ return {source.size(kernel.keys)}; }}",
             f"i64 dim() const {{ return {source.size(kernel.dim)}; }}",

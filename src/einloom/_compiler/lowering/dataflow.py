@@ -9,7 +9,7 @@ from einloom._compiler.lowering.access import Access, Buffer, Uniform, fresh, wh
 from einloom._compiler.lowering.attention_nodes import add_attention, add_paged_attention
 from einloom._compiler.lowering.blocks import gather_rows
 from einloom._compiler.lowering.contractions import add_contraction, fits_integer_product
-from einloom._compiler.lowering.grouped import add_grouped_product
+from einloom._compiler.lowering.grouped import add_grouped_outer, add_grouped_product, fits_grouped_integer_product
 from einloom._compiler.lowering.nodes import (
     Copy,
     Region,
@@ -28,7 +28,7 @@ from einloom._ops import shapes
 from einloom._ops.attention import AttentionFamily
 from einloom._ops.contraction import Contract
 from einloom._ops.elementwise import Cast, Pointwise
-from einloom._ops.grouped import GroupedContract
+from einloom._ops.grouped import GroupedContract, GroupedOuter
 from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.mpi import MpiCall
 from einloom._ops.paged import PagedAttention
@@ -62,6 +62,15 @@ def _input(value: Value, encoding: Encoding | None) -> Access:
 def _filled(number: object, dtype: DType, shape: Shape) -> Access:
     bits = scalar(number, dtype).stored().read().tobytes()
     return Access(Uniform(dtype, bits), dtype, 0, shape, (0,) * len(shape))
+
+
+def _must_round_apart(primitive: Contract | GroupedContract, weight: Access) -> bool:
+    """Whether it is in "int8", but no kernel can read its weight in integers."""
+    if primitive.precision != "int8":
+        return False
+    if isinstance(primitive, Contract):
+        return not fits_integer_product(primitive, weight)
+    return not fits_grouped_integer_product(primitive, weight)
 
 
 class _Translator:
@@ -107,19 +116,8 @@ class _Translator:
             return [add_paged_attention(writer, primitive, operands)]
         if isinstance(primitive, Recurrence):
             return add_recurrence(writer, primitive, operands, operation.results)
-        if isinstance(primitive, GroupedContract):
-            if 0 in operands[1].shape:
-                return [_filled(0, result.dtype, result.shape)]
-            if primitive.precision == "int8":
-                in_floats = build(lambda *own: [primitive.with_rounding_apart(*own)], types_of(operation.operands))
-                return self._inline(in_floats, operands)
-            return [add_grouped_product(writer, primitive, *operands)]
-        if (
-            isinstance(primitive, Contract)
-            and primitive.precision == "int8"
-            and not fits_integer_product(primitive, operands[1])
-        ):
-            in_floats = build(lambda a, b: [primitive.with_rounding_apart(a, b)], types_of(operation.operands))
+        if isinstance(primitive, Contract | GroupedContract) and _must_round_apart(primitive, operands[1]):
+            in_floats = build(lambda *own: [primitive.with_rounding_apart(*own)], types_of(operation.operands))
             return self._inline(in_floats, operands)
         single = self._view(primitive, operands) or self._fusable(primitive, operands, result.dtype, result.shape)
         if single is not None:
@@ -179,10 +177,14 @@ class _Translator:
                 writer.add(Copy(), [_filled(0, dtype, shape)], result)
                 writer.add(Copy(), [operands[0], result], result.window(axis, start, operands[0].shape[axis], step))
                 return result
-            case Contract() if 0 in operands[0].shape:
+            case Contract() | GroupedContract() | GroupedOuter() if any(0 in own.shape for own in operands):
                 return _filled(0, dtype, shape)
             case Contract():
                 return add_contraction(writer, primitive, operands[0], operands[1], self._for_blas)
+            case GroupedContract():
+                return add_grouped_product(writer, primitive, *operands)
+            case GroupedOuter():
+                return add_grouped_outer(writer, primitive, *operands)
         return None
 
     def _scan(self, scan: Scan, operands: list[Access], results: Sequence[Value]) -> Sequence[Access]:

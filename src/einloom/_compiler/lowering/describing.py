@@ -20,6 +20,7 @@ from einloom._compiler.lowering.nodes import (
     Node,
     Product,
     RoundRows,
+    SortRows,
 )
 from einloom._compiler.lowering.recurrences import recurrence_kernel
 from einloom._compiler.lowering.steps import HostCall, Step, StepArguments
@@ -93,6 +94,8 @@ def _work(group: Group, packing: Packing, arguments: StepArguments) -> Kernel | 
             return _collective_kernel(node.primitive, node, arguments)
         case CumulativeSum() | TopIndices():
             return _row_kernel(node, arguments)
+        case SortRows():
+            return _sort_kernel(node, arguments)
         case RoundRows():
             return _rounding_kernel(node.primitive, node, arguments)
         case DequantiseRows():
@@ -140,14 +143,21 @@ def _merit(run: list[int], accesses: Sequence[Walked]) -> _Merit:
 def _product_kernel(group: Group, packing: Packing, arguments: StepArguments) -> kernels.ProductKernel:
     nodes = [node for node in group.nodes if isinstance(node.primitive, Product)]
     factors = tuple(_factors(node, packing, arguments) for node in nodes)
-    result, runs = nodes[0].writes[0], group.products()[0].runs
-    *batch, m, n = arguments.sizes(merged(result, runs).shape)
-    epilogue = BodyWriter(group, packing, arguments, runs).write()
-    return kernels.ProductKernel(result.dtype, tuple(batch), m, n, factors, epilogue, group.has(IntegerProduct))
+    (left, right, *_), result, primitive = nodes[0].reads, nodes[0].writes[0], group.products()[0]
+    *batch, m, n = arguments.sizes(merged(result, primitive.runs).shape)
+    epilogue = BodyWriter(group, packing, arguments, primitive.runs).write()
+    kernel = kernels.ProductKernel(result.dtype, tuple(batch), m, n, factors, epilogue, group.has(IntegerProduct))
+    if primitive.grouping is None:
+        return kernel
+    if primitive.grouping.along_depth:
+        return kernel._replace(grouping=kernels.GroupedDepth(arguments.ref(primitive.grouping.order.starts)))
+    order = kernels.RowOrder(*map(arguments.ref, primitive.grouping.order))
+    grouping = kernels.GroupedRows(order, arguments.sizes(left.shape[:-1]))
+    return kernel._replace(batch=arguments.sizes(right.shape[:1]), grouping=grouping)
 
 
 def _factors(node: Node, packing: Packing, arguments: StepArguments) -> kernels.Factors:
-    left, right = node.reads
+    left, right, *_ = node.reads
     paneled = packing.read(node, 1)
     return kernels.Factors(
         right=arguments.ref(right) if paneled is None else arguments.ref(paneled.access, paneled.axis),
@@ -162,6 +172,12 @@ def _grouped_product_kernel(node: Node, arguments: StepArguments) -> kernels.Gro
     count, k, n = arguments.sizes(matrices.shape)
     refs = map(arguments.ref, (rows, matrices, groups, output))
     return kernels.GroupedProductKernel(arguments.size(rows.shape[0]), k, n, count, *refs)
+
+
+def _sort_kernel(node: Node, arguments: StepArguments) -> kernels.SortKernel:
+    (groups,), (_, starts, _) = node.reads, node.writes
+    rows, count = arguments.sizes((groups.shape[0], starts.shape[0] - 1))
+    return kernels.SortKernel(rows, count, arguments.ref(groups), kernels.RowOrder(*map(arguments.ref, node.writes)))
 
 
 def _row_kernel(node: Node, arguments: StepArguments) -> kernels.RowKernel:

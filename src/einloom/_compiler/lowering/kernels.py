@@ -38,6 +38,34 @@ class Factors(NamedTuple):
     in_bfloat16: bool = False  # both are, in the program and not only in memory
 
 
+class RowOrder(NamedTuple):
+    """Rows sorted by their group. Those that have none come last."""
+
+    numbers: Ref  # of the rows, in that order
+    starts: Ref  # where each group's begin among them, and then where the last group's end
+    used: Ref  # how many groups have rows, and then those groups
+
+
+class SortKernel(NamedTuple):
+    rows: Size
+    choices: Size  # the number of groups
+    groups: Ref
+    order: RowOrder
+
+
+class GroupedRows(NamedTuple):
+    """Each entry of the batch is a group, and has only its own of the `m` rows. Left operands are `[*shape, k]`."""
+
+    order: RowOrder
+    shape: tuple[Size, ...]
+
+
+class GroupedDepth(NamedTuple):
+    """Each entry of the batch is a group, and sums only from its own start along `k` to the next one's."""
+
+    starts: Ref
+
+
 class ProductKernel(NamedTuple):
     """Matrix products of one shape, and an epilogue over `[*batch, m, n]` that combines and stores them.
 
@@ -51,6 +79,7 @@ class ProductKernel(NamedTuple):
     products: tuple[Factors, ...]
     body: Body
     in_integers: bool = False
+    grouping: GroupedRows | GroupedDepth | None = None
 
 
 class RoundingKernel(NamedTuple):
@@ -78,7 +107,7 @@ class DequantiseKernel(NamedTuple):
 
 
 class GroupedProductKernel(NamedTuple):
-    """See `GroupedContract`. The rows and the output are contiguous."""
+    """A `GroupedContract` in `one_chain`. The rows and the output are contiguous."""
 
     m: Size
     k: Size
@@ -136,6 +165,7 @@ Kernel: TypeAlias = (
     | GroupedProductKernel
     | RecurrenceKernel
     | RowKernel
+    | SortKernel
     | PackKernel
     | RoundingKernel
     | DequantiseKernel

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from einloom._compiler.lowering.access import Access, Buffer
 from einloom._compiler.lowering.fusion import Group
 from einloom._compiler.lowering.nodes import Node, Product
-from einloom._ir.extents import lower_bound
+from einloom._ir.extents import lower_bound, product, upper_bound
 from einloom._ops.indexing import Gather
 from einloom._storage.dtypes import BFLOAT16, DType
 from einloom._storage.layouts import Panels
@@ -34,10 +34,15 @@ class Paneled(NamedTuple):
 
 def in_panels(node: Node, position: int, layout: Panels, panel_width: PanelWidth) -> Paneled | None:
     """How the node reads an operand that is stored in `layout`, or None if it cannot."""
+    window = _stack_in_panels if _groups_rows(node) else _window_in_panels
     for across, down in _matrix_axes(node, position, layout, panel_width):
-        if paneled := _window_in_panels(node.reads[position], across, down, layout):
+        if paneled := window(node.reads[position], across, down, layout):
             return paneled
     return None
+
+
+def _groups_rows(node: Node) -> bool:
+    return isinstance(node.primitive, Product) and node.primitive.groups_rows
 
 
 def _matrix_axes(node: Node, position: int, layout: Panels, panel_width: PanelWidth) -> list[tuple[int, int]]:
@@ -77,6 +82,20 @@ def _window_in_panels(access: Access, across: int, down: int, layout: Panels) ->
     return Paneled(moved, across, layout.width)
 
 
+def _stack_in_panels(stack: Access, across: int, down: int, layout: Panels) -> Paneled | None:
+    """If each matrix along the first axis is such a window, and they are evenly spaced in the panels too."""
+    if not isinstance(count := stack.shape[0], int):
+        return None
+    numbers = 0, min(1, count - 1), count - 1
+    first, second, last = [_window_in_panels(stack.window(0, number, 1), across, down, layout) for number in numbers]
+    if first is None or second is None or last is None:
+        return None
+    start, step = first.access.offset, second.access.offset - first.access.offset
+    if last.access.offset != start + step * (count - 1):
+        return None
+    return first._replace(access=first.access.laid_out(stack.shape, (step, *first.access.strides[1:])))
+
+
 class Packing(NamedTuple):
     """Which of a program's buffers are in panels."""
 
@@ -114,7 +133,7 @@ class LayoutChooser:
         products = [(node, at) for node, at in self._reads.get(buffer, []) if isinstance(node.primitive, Product)]
         # A weight that is also read transposed is being trained through, and may be a new one each call.
         wanted = {self._natural(buffer, node, position) for node, position in products}
-        few_rows = any(lower_bound(node.reads[0].shape[-2]) <= _FEW_ROWS for node, _ in products)
+        few_rows = any(_fewest_rows(node) <= _FEW_ROWS for node, _ in products)
         return wanted.pop() if len(wanted) == 1 and few_rows else None
 
     def _natural(self, buffer: Buffer, node: Node, position: int) -> Panels | None:
@@ -129,6 +148,14 @@ class LayoutChooser:
             case (int(outputs), 1) if outputs >= width and size % outputs == 0:
                 return Panels(outputs, size // outputs, width, outputs_first=False, paired=paired)
         return None
+
+
+def _fewest_rows(node: Node) -> int:
+    """That may share a product's right operand."""
+    left, right, *_ = node.reads
+    if _groups_rows(node):
+        return lower_bound(product(left.shape[:-1])) // upper_bound(right.shape[0])
+    return lower_bound(left.shape[-2])
 
 
 def _all_reads(groups: Sequence[Group]) -> Iterator[tuple[Node, int, Access]]:

@@ -32,7 +32,7 @@ def has_kernel(composite: Composite) -> bool:
 
 
 def has_cpu_kernel(composite: Composite) -> bool:
-    return has_kernel(composite) or isinstance(composite, PagedAttention | GroupedContract | Recurrence)
+    return has_kernel(composite) or isinstance(composite, PagedAttention | GroupedContract | GroupedOuter | Recurrence)
 
 
 def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:

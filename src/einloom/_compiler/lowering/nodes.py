@@ -4,19 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Access, Buffer, fresh, whole
 from einloom._compiler.lowering.kernels import record_words
-from einloom._ir.extents import Extent, Shape, lower_bound, upper_bound
+from einloom._ir.extents import Extent, Shape, lower_bound, product, upper_bound
 from einloom._ir.primitive import Primitive
 from einloom._ops.block_rounding import RUN
 from einloom._ops.elementwise import Pointwise
 from einloom._storage.block_table import BlockFormat
-from einloom._storage.dtypes import FLOAT32, INT32
+from einloom._storage.dtypes import FLOAT32, INT32, INT64
 
 
 class Copy(Pointwise):
     name = "copy"
+
+
+class SortRows(Primitive):
+    """Reads each row's group, and writes the parts of a `SortedRows`."""
+
+    name = "sort_rows"
+
+
+class SortedRows(NamedTuple):
+    """See `kernels.RowOrder`."""
+
+    numbers: Access
+    starts: Access
+    used: Access
+
+
+class Grouping(NamedTuple):
+    """A product's one batch axis counts groups. Each has its own rows of `[*rows, k]`, or its stretch of the depth."""
+
+    order: SortedRows
+    along_depth: bool
 
 
 @dataclass(frozen=True)
@@ -25,6 +47,11 @@ class Product(Primitive):
 
     name = "product"
     runs: tuple[tuple[int, ...], ...]
+    grouping: Grouping | None = None  # whose order it then reads too
+
+    @property
+    def groups_rows(self) -> bool:
+        return self.grouping is not None and not self.grouping.along_depth
 
 
 @dataclass(frozen=True)
@@ -80,6 +107,7 @@ class RegionWriter:
         self._written: set[Buffer] = set()
         self._floats: dict[tuple[Buffer, range], Buffer] = {}  # some outputs of a quantised buffer
         self._rounded: dict[tuple[Access, BlockFormat], Access] = {}
+        self._sorted: dict[tuple[Access, Extent], SortedRows] = {}
 
     def add(self, primitive: Primitive, reads: Sequence[Access], *writes: Access) -> Access:
         """Gives the first of `writes`. What it reads of a quantised buffer, an earlier node dequantises."""
@@ -127,6 +155,15 @@ class RegionWriter:
             records = fresh(INT32, (*rows.shape[:-1], rows.shape[-1] // RUN * record_words(format_)))
             self._rounded[rows, format_] = self.add(RoundRows(format_), [rows], records)._replace(shape=rows.shape)
         return self._rounded[rows, format_]
+
+    def sorted_rows(self, groups: Access, count: Extent) -> SortedRows:
+        """Products with the same groups share it."""
+        if (groups, count) not in self._sorted:
+            rows = product(groups.shape)
+            order = SortedRows(*[fresh(INT64, (size,)) for size in (rows, count + 1, count + 1)])
+            self.add(SortRows(), [self.reshaped(self.stored(groups), (rows,))], *order)
+            self._sorted[groups, count] = order
+        return self._sorted[groups, count]
 
     def stored(self, access: Access, *, narrower: bool = False) -> Access:
         """`access` as memory, for kernels that read through a pointer. Repeated elements are stored once.

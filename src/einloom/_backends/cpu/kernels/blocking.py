@@ -32,7 +32,6 @@ class Blocking(NamedTuple):
     width: int
     panels: Any
     rows: Any  # in a block
-    row_blocks: Any
     depths: list[Any]  # of a block, for each product
     depth_blocks: Any
     block_panels: Any
@@ -89,7 +88,7 @@ def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, dep
 
     panels_in_cache = limits.bytes * density // (sum(block_depths) * (width * kernel.dtype.itemsize))
     block_panels = larger(smaller(smaller(panels_in_cache, limits.columns // width), panels), 1)
-    block_panels = select(m <= STREAMED_ROWS, ceil_div(block_panels, STREAMS) * STREAMS, block_panels)
+    block_panels = select(m <= STREAMED_ROWS, in_whole_streams(block_panels), block_panels)
 
     return Blocking(
         tile_rows=tile,
@@ -100,10 +99,13 @@ def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, dep
         depth_blocks=depth_blocks,
         block_panels=block_panels,
         result_rows=larger(select(depth_blocks > 1, rows, tile), STREAMED_ROWS),
-        result_columns=ceil_div(block_panels, STREAMS) * (STREAMS * width),
-        row_blocks=ceil_div(m, rows),
-        slices=larger(smaller(rows // _SLICE_ROWS, _MOST_SLICES), 1),
+        result_columns=in_whole_streams(block_panels) * width,
+        slices=1 if kernel.grouping else larger(smaller(rows // _SLICE_ROWS, _MOST_SLICES), 1),
     )
+
+
+def in_whole_streams(panels: Index) -> Any:
+    return ceil_div(panels, STREAMS) * STREAMS
 
 
 def block_size(total: Index, blocks: Index, step: int) -> Any:

@@ -19,6 +19,7 @@ from einloom._backends.cpu.kernels import (
     products,
     recurrences,
     rounded_rows,
+    row_sorting,
     rows,
 )
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
@@ -36,6 +37,7 @@ from einloom._compiler.lowering.kernels import (
     ProductKernel,
     RoundingKernel,
     RowKernel,
+    SortKernel,
 )
 from einloom._compiler.lowering.recurrence_kernels import RecurrenceKernel
 
@@ -55,6 +57,7 @@ _GENERATORS = {
     GroupedProductKernel: _KernelRules(grouped_products.generate, grouped_products.demand),
     CollectiveKernel: _KernelRules(collectives.generate, collectives.demand),
     RowKernel: _KernelRules(rows.generate, rows.demand),
+    SortKernel: _KernelRules(row_sorting.generate, row_sorting.demand),
     RoundingKernel: _KernelRules(rounded_rows.generate, rounded_rows.demand),
     DequantiseKernel: _KernelRules(dequantising.generate, dequantising.demand),
     InterleaveKernel: _KernelRules(dequantising.generate_interleaving, dequantising.interleaving_demand),

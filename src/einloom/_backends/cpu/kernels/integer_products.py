@@ -7,7 +7,6 @@ each piece of the depth, so that the rows stay in L2.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,9 +14,9 @@ from typing import Any, NamedTuple
 from einloom._backends.cpu.kernels.blocking import STREAMED_ROWS, block_size
 from einloom._backends.cpu.kernels.blocks import QuantisedMatrix
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
-from einloom._backends.cpu.kernels.code import Index, dot, larger, product, select, smaller
+from einloom._backends.cpu.kernels.code import Index, dot, larger, select, smaller
 from einloom._backends.cpu.kernels.elements import Pointer
-from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
+from einloom._backends.cpu.kernels.epilogues import Patch, finish, prefetch_epilogue
 from einloom._backends.cpu.kernels.integer_tiles import (
     Fetching,
     IntegerTile,
@@ -27,6 +26,7 @@ from einloom._backends.cpu.kernels.integer_tiles import (
     unpacked_words,
 )
 from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
+from einloom._backends.cpu.kernels.row_blocks import own_row_blocks, row_demand
 from einloom._backends.cpu.kernels.runs import rows_of_tile
 from einloom._backends.cpu.kernels.terms import cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
@@ -52,7 +52,6 @@ class _Patching(NamedTuple):
     piece_runs: int  # that are unpacked at once, at most
     panels: Any
     rows: Any  # in a patch
-    row_blocks: Any
     patch_panels: int
 
     @property
@@ -72,7 +71,6 @@ def _plan_patches(target: Target, m: Index, n: Index) -> _Patching:
         piece_runs=_UNPACKED_WEIGHTS // (width * RUN),
         panels=ceil_div(n, width),
         rows=rows,
-        row_blocks=ceil_div(m, rows),
         patch_panels=_MOST_COLUMNS // width,
     )
 
@@ -90,12 +88,14 @@ def _scratch_parts(kernel: ProductKernel, patching: _Patching) -> list[Any]:
 
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
-    m, n, entries = size(kernel.m), size(kernel.n), math.prod(map(size, kernel.batch))
-    patching, depth = _plan_patches(target, m, n), sum(size(factors.k) for factors in kernel.products)
+    n, depth = size(kernel.n), sum(size(factors.k) for factors in kernel.products)
+    patching = _plan_patches(target, size(kernel.m), n)
+    entries, m, for_rows = row_demand(kernel, size, patching.rows)
     multiplying = depth * (m + 6) / (4 * target.lanes(FLOAT32))
     cost = int(entries * n * (multiplying + m * cycles_per_element(kernel.body)))
-    units = entries * patching.row_blocks * patching.panels
-    return Demand(units, cost, scratch_bytes(FLOAT32, *_scratch_parts(kernel, patching)), streams=m <= STREAMED_ROWS)
+    units = entries * ceil_div(m, patching.rows) * patching.panels
+    scratch = scratch_bytes(FLOAT32, *_scratch_parts(kernel, patching)) + for_rows
+    return Demand(units, cost, scratch, streams=m <= STREAMED_ROWS)
 
 
 def generate(code: KernelCode, kernel: ProductKernel) -> None:
@@ -103,16 +103,14 @@ def generate(code: KernelCode, kernel: ProductKernel) -> None:
     patching = _plan_patches(code.target, m, n)
     unpacked, *results = [code.scratch(FLOAT32, elements) for elements in _scratch_parts(kernel, patching)]
     writers = [_Writer(code, patching, factors, unpacked, own) for factors, own in zip(kernel.products, results)]
-    grid = [*code.sizes(kernel.batch), patching.row_blocks, patching.panels]
-    for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
-        top = row_block * patching.rows
-        height = smaller(m - top, patching.rows)
+    for block, start, stop in own_row_blocks(code, kernel, patching.rows, patching.panels):
         patches = ceil_div(stop - start, patching.patch_panels)
         for panel, panels in code.blocks(start, stop, ceil_div(stop - start, patches)):
             left = panel * patching.width
-            patch = Patch(entry, top, height, panel, panels, left, smaller(panels * patching.width, n - left))
-            sums = [writer.multiply(patch, m) for writer in writers]
-            for row in code.range(0, height):
+            columns = smaller(panels * patching.width, n - left)
+            patch = Patch(block.entry, block.top, block.height, panel, panels, left, columns, block.numbers)
+            sums = [writer.multiply(patch, rows, block.sharing) for writer, rows in zip(writers, block.lefts)]
+            for row in code.range(0, block.height):
                 prefetch_epilogue(code, kernel, patch, row + _ROWS_AHEAD, 1)
                 finish(code, kernel, patch, row, 1, [own.at(row) for own in sums])
 
@@ -138,12 +136,12 @@ class _Writer:
         self._pieces = ceil_div(self._blocks * runs_in_block, patching.piece_runs)
         self._piece_blocks = ceil_div(self._blocks, self._pieces)
 
-    def multiply(self, patch: Patch, m: Index) -> Matrix:
+    def multiply(self, patch: Patch, left: Matrix, m: Index) -> Matrix:
         code, width = self._code, self._patching.width
         *batch, _, across = code.sizes(self._factors.right.strides)
         first = self._weights.block_at(dot(patch.entry, batch) + patch.left * across)
         window = _Window(first.start, ceil_div(first.lane + patch.columns, width))
-        rows = matrix_of(code, self._factors.left, patch.entry).at(patch.top)
+        rows = left.at(patch.top)
         for streamed in code.branches(m <= self._patching.heights[0]):
             if streamed:
                 self._stream(window, rows, m)

@@ -7,7 +7,6 @@ stored panels, several at once. Both add in the same order, so a row's result do
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from einloom._backends.cpu.kernels.blocking import (
@@ -16,6 +15,7 @@ from einloom._backends.cpu.kernels.blocking import (
     STRIP_LANES,
     Blocking,
     in_pairs,
+    in_whole_streams,
     packs_left,
     plan_blocking,
 )
@@ -29,7 +29,6 @@ from einloom._backends.cpu.kernels.code import (
     dot,
     is_static,
     larger,
-    product,
     select,
     smaller,
 )
@@ -44,10 +43,11 @@ from einloom._backends.cpu.kernels.packing import (
     widen_panel,
 )
 from einloom._backends.cpu.kernels.pairs import rows_per_word
+from einloom._backends.cpu.kernels.row_blocks import ProductRows, own_row_blocks, row_demand
 from einloom._backends.cpu.kernels.terms import cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix, Prefetch, Tile
 from einloom._backends.cpu.target import Target
-from einloom._compiler.lowering.kernels import ProductKernel
+from einloom._compiler.lowering.kernels import GroupedDepth, GroupedRows, ProductKernel
 from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div
 from einloom._storage.block_table import SMALLEST_GROUP
@@ -58,30 +58,56 @@ _SHORT_TILE = 4
 
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
-    m, n, entries = size(kernel.m), size(kernel.n), math.prod(map(size, kernel.batch))
-    depths = [size(factors.k) for factors in kernel.products]
-    blocking = plan_blocking(kernel, target, m, n, [*depths])
+    n, depths = size(kernel.n), [size(factors.k) for factors in kernel.products]
+    blocking = plan_blocking(kernel, target, size(kernel.m), n, [*depths])
+    entries, m, for_rows = row_demand(kernel, size, blocking.rows)
+    if isinstance(kernel.grouping, GroupedDepth):
+        depths = [ceil_div(depth, max(entries, 1)) for depth in depths]
     parts = [part for depth in blocking.depths for part in blocking.scratch_parts(depth)]
     multiplying = sum(depths) * (m + 6) / (2 * target.lanes(kernel.dtype))
     finishing = m * cycles_per_element(kernel.body)
     cost = int(entries * n * (multiplying + finishing))
-    units = entries * blocking.row_blocks * blocking.panels * blocking.slices
-    return Demand(units, cost, scratch_bytes(kernel.dtype, *parts), streams=m <= STREAMED_ROWS)
+    units = entries * ceil_div(m, blocking.rows) * blocking.panels * blocking.slices
+    return Demand(units, cost, scratch_bytes(kernel.dtype, *parts) + for_rows, streams=m <= STREAMED_ROWS)
 
 
 def generate(code: KernelCode, kernel: ProductKernel) -> None:
-    m, n, batch = code.size(kernel.m), code.size(kernel.n), code.sizes(kernel.batch)
-    blocking = plan_blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
-    products = [_ProductWriter(code, kernel, blocking, number) for number in range(len(kernel.products))]
-    streamed: Condition = m <= STREAMED_ROWS if all(p.packed_across for p in products) else False
-    grid = [*batch, blocking.row_blocks, blocking.panels * blocking.slices]
-    for (*entry, row_block), start, stop in code.runs(*code.share(product(grid)), grid):
-        top = row_block * blocking.rows
-        height = m if is_static(blocking.row_blocks, 1) else smaller(m - top, blocking.rows)
-        for panel, panels, first, rows in _pieces(code, blocking, start, stop, height, streamed):
+    m, n = code.size(kernel.m), code.size(kernel.n)
+    planned = plan_blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
+    scratch = [[code.scratch(kernel.dtype, part) for part in planned.scratch_parts(depth)] for depth in planned.depths]
+    packed = all(_is_packed_across(factors.right) for factors in kernel.products)
+    for rows, start, stop in own_row_blocks(code, kernel, planned.rows, planned.panels * planned.slices):
+        streamed: Condition = rows.sharing <= STREAMED_ROWS if packed else False
+        blocking = _for_group(code, kernel, planned, rows, streamed)
+        products = [_ProductWriter(code, kernel, blocking, number, own, rows) for number, own in enumerate(scratch)]
+        for panel, panels, first, height in _pieces(code, blocking, start, stop, rows.height, streamed):
             left = panel * blocking.width
-            block = Patch(entry, top + first, rows, panel, panels, left, smaller(panels * blocking.width, n - left))
+            columns = smaller(panels * blocking.width, n - left)
+            block = Patch(rows.entry, rows.top + first, height, panel, panels, left, columns, rows.numbers)
             _compute_block(code, kernel, blocking, products, block, streamed)
+
+
+def _is_packed_across(right: Ref) -> bool:
+    return right.panel_axis == len(right.strides) - 1
+
+
+def _for_group(
+    code: KernelCode, kernel: ProductKernel, planned: Blocking, rows: ProductRows, streamed: Condition
+) -> Blocking:
+    """A grouped product is planned as if one group had everything, which leaves room for any of them."""
+    if isinstance(kernel.grouping, GroupedRows):
+        panels = planned.block_panels
+        return planned._replace(block_panels=select(streamed, in_whole_streams(panels), panels))
+    if isinstance(kernel.grouping, GroupedDepth):
+        _, depth = _stretch_of_depth(code, kernel.grouping, rows)
+        return planned._replace(depth_blocks=larger(ceil_div(depth, planned.depths[0]), 1))
+    return planned
+
+
+def _stretch_of_depth(code: KernelCode, grouping: GroupedDepth, rows: ProductRows) -> tuple[Index, Index]:
+    """The start and the length of a group's."""
+    start, stop = [code.pointer(grouping.starts).at(rows.entry[0] + after).load() for after in range(2)]
+    return start, stop - start
 
 
 def _pieces(
@@ -130,7 +156,7 @@ def _compute_block(
 
 
 class _ProductWriter:
-    """One of a kernel's products."""
+    """One of a kernel's products, for one block of rows."""
 
     def __init__(
         self,
@@ -138,20 +164,22 @@ class _ProductWriter:
         kernel: ProductKernel,
         blocking: Blocking,
         number: int,
+        parts: list[Pointer],
+        rows: ProductRows,
     ) -> None:
         self._code, self._blocking, self._width = code, blocking, blocking.width
-        self._left, self._right, k, _ = kernel.products[number]
-        self._k, self._m, self._depth = code.size(k), code.size(kernel.m), blocking.depths[number]
-        parts = [code.scratch(kernel.dtype, elements) for elements in blocking.scratch_parts(self._depth)]
+        _, self._stored, k, _ = kernel.products[number]
+        self._k, self._m, self._depth = code.size(k), rows.sharing, blocking.depths[number]
+        self._left, self._right = rows.lefts[number], matrix_of(code, self._stored, rows.entry)
+        if isinstance(kernel.grouping, GroupedDepth):
+            first, self._k = _stretch_of_depth(code, kernel.grouping, rows)
+            self._left, self._right = self._left.at(0, first), self._right.at(first)
         self._in_pairs = in_pairs(kernel, kernel.products[number], code.target)
         self._block, self._strip = [part._replace(dtype=BFLOAT16) if self._in_pairs else part for part in parts[:2]]
         self.results = Matrix(parts[2], blocking.result_columns, 1)
-        self.packed_across = self._right.panel_axis == len(self._right.strides) - 1
-        self._ready = self.packed_across and self._right.dtype == self._block.dtype
+        self._packed_across = _is_packed_across(self._stored)
+        self._ready = self._packed_across and self._stored.dtype == self._block.dtype
         self._packs_left = packs_left(kernel, kernel.products[number], code.target)
-
-    def _matrix(self, ref: Ref, block: Patch) -> Matrix:
-        return matrix_of(self._code, ref, block.entry)
 
     def _depth_range(self, depth_block: Index) -> tuple[Index, Index]:
         """Where a block of the depth starts, and how deep it is."""
@@ -161,19 +189,19 @@ class _ProductWriter:
         return depth_block * depth, smaller(larger(k - depth_block * depth, 0), depth)
 
     def pack_block(self, block: Patch, depth_block: Index) -> None:
-        code, width, right = self._code, self._width, self._matrix(self._right, block)
+        code, width, right = self._code, self._width, self._right
         (start, depth), size = self._depth_range(depth_block), self._depth * width
         if self._ready:
             return
-        if self._right.blocks:
+        if self._stored.blocks:
             self._dequantise_block(block, start, depth)
             return
-        if self._right.panel_axis is None:
+        if self._stored.panel_axis is None:
             pack_matrix(code, self._block, width, right.at(start, block.left), depth, block.columns, size)
             return
         for panel in code.range(0, block.panels):
             target = self._block.at(panel * size)
-            if self.packed_across:
+            if self._packed_across:
                 widen_panel(code, target, width, right.at(start, block.panel + panel).start, depth)
             else:
                 left = panel * width
@@ -201,8 +229,8 @@ class _ProductWriter:
 
     def _dequantise_block(self, block: Patch, start: Index, depth: Index) -> None:
         """For the transposed product, in which the depth runs along the weight's outputs."""
-        code, width, weights = self._code, self._width, QuantisedMatrix(self._code, self._right)
-        *batch, down, _ = code.sizes(self._right.strides)
+        code, width, weights = self._code, self._width, QuantisedMatrix(self._code, self._stored)
+        *batch, down, _ = code.sizes(self._stored.strides)
         count, corner = min(width, SMALLEST_GROUP), dot(block.entry, batch) + start * down
         for column in code.range(0, block.panels * width, count):
             target = self._block.at(column // width * (self._depth * width) + column % width)
@@ -214,13 +242,13 @@ class _ProductWriter:
     def sweep(self, block: Patch, depth_block: Index, row: Index, rows: Index, result: Matrix) -> None:
         """One strip of rows times the whole block."""
         start, depth = self._depth_range(depth_block)
-        left = self._matrix(self._left, block).at(block.top + row, start)
+        left = self._left.at(block.top + row, start)
         if self._packs_left:
             left = self._pack_strip(left, rows, depth)
         panels = Matrix(self._block, self._width, self._depth * self._width)
         if self._ready:
-            panels = self._matrix(self._right, block).at(start, block.panel)
-        only_row = not self.packed_across and is_static(self._m, 1)
+            panels = self._right.at(start, block.panel)
+        only_row = not self._packed_across and is_static(self._m, 1)
         tile, streams = (1, STREAMS) if only_row else (self._blocking.tile_rows, 1)
         for panel in self._code.range(0, block.panels, streams):
             sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
@@ -229,14 +257,14 @@ class _ProductWriter:
 
     def _next_block(self, block: Patch, depth_block: Index, row: Index, panel: Index) -> Prefetch | None:
         """While the strips sweep a panel, they take turns to fetch the one that will be in its place."""
-        if not self.packed_across:
+        if not self._packed_across:
             return None
-        deeper, size = depth_block + 1 < self._blocking.depth_blocks, self._right.dtype.itemsize
+        deeper, size = depth_block + 1 < self._blocking.depth_blocks, self._stored.dtype.itemsize
         start = select(deeper, (depth_block + 1) * self._depth, 0)
         number = select(deeper, 0, block.panels) + block.panel
         rounds = self._depth // (Tile.unrolled(1) * rows_per_word(self._block.dtype))
         turn = row // self._blocking.tile_rows * rounds * (CACHE_LINE // size) % (self._depth * self._width)
-        return Prefetch([self._matrix(self._right, block).at(start, number + panel).start.at(turn)], 1)
+        return Prefetch([self._right.at(start, number + panel).start.at(turn)], 1)
 
     def _multiply(
         self,
@@ -288,7 +316,7 @@ class _ProductWriter:
                 self._stream(block, result, _SHORT_TILE if short else tall, 1)
 
     def _stream(self, block: Patch, result: Matrix, tile: int, streams: int) -> None:
-        code, left, right = self._code, self._matrix(self._left, block), self._matrix(self._right, block)
+        code, left, right = self._code, self._left, self._right
         for panel in code.range(0, block.panels, streams):
             for depth_block in code.range(0, self._blocking.depth_blocks):
                 start, depth = self._depth_range(depth_block)
@@ -304,8 +332,8 @@ class _ProductWriter:
 
     def _look_ahead(self, sources: list[Pointer], depth: Index, tile: int, row: Index) -> Prefetch:
         """One strip fetches just ahead of itself. Several share out the next panel, so that memory is never idle."""
-        size, strips = self._right.dtype.itemsize, ceil_div(self._m, tile) if tile > 1 else 1
-        lines = Tile.unrolled(len(sources)) * self._width * size * rows_per_word(self._right.dtype) // CACHE_LINE
+        size, strips = self._stored.dtype.itemsize, ceil_div(self._m, tile) if tile > 1 else 1
+        lines = Tile.unrolled(len(sources)) * self._width * size * rows_per_word(self._stored.dtype) // CACHE_LINE
         extent = depth * self._width
         distance = select(strips > 1, extent + row // tile * extent // strips, _LOOK_AHEAD_BYTES // size)
         return Prefetch([source.at(distance) for source in sources], lines, ceil_div(CACHE_LINE, strips))

@@ -16,6 +16,7 @@ from einloom._compiler.lowering.kernels import (
     LoopKernel,
     ProductKernel,
     RoundingKernel,
+    SortKernel,
 )
 from einloom._compiler.lowering.memory import in_order
 from einloom._compiler.lowering.steps import Step
@@ -87,6 +88,8 @@ class _Counter:
             return Measured("merging attention's parts", seconds, 0, 0)
         if isinstance(work, PagedAttentionKernel):
             return self._paged_attention(work, seconds)
+        if isinstance(work, SortKernel):
+            return Measured(f"sorting {self._count([work.rows])} rows by group", seconds, 0, 0)
         if isinstance(work, GroupedProductKernel):
             label = f"grouped product {self._show((work.m, work.k))} @ {self._show((work.k, work.n))}"
             return Measured(label, seconds, 2 * self._count((work.m, work.k, work.n)), 0)
@@ -94,15 +97,26 @@ class _Counter:
 
     def _product(self, kernel: ProductKernel, seconds: float) -> Measured:
         shape = (*kernel.batch, kernel.m, kernel.n)
+        if kernel.grouping is not None:
+            return self._grouped_product(kernel, seconds)
         nbytes, texts = self._body_bytes(kernel.body, shape), []
         for left, right, k, _ in kernel.products:
             nbytes += self._bytes(left, (*shape[:-1], k)) + self._bytes(right, (*kernel.batch, k, kernel.n))
             held_as = right.blocks.format if right.blocks else right.dtype
             texts.append(f"{self._show((*shape[:-1], k))} @ {self._show((k, kernel.n))} {held_as}")
         flops = 2 * self._count(shape) * sum(self._count([factors.k]) for factors in kernel.products)
-        repeated = f"{len(texts)} × " if len(texts) > 1 == len(set(texts)) else ""
-        label = f"product {repeated}{', '.join(dict.fromkeys(texts))} {_operations(kernel.body)}"
-        return Measured(label.rstrip(), seconds, flops, nbytes)
+        return Measured(_product_label(kernel, texts), seconds, flops, nbytes)
+
+    def _grouped_product(self, kernel: ProductKernel, seconds: float) -> Measured:
+        """Counted as if the rows were spread over as many groups as they can be."""
+        groups, shape = self._count(kernel.batch), (kernel.m, kernel.n)
+        nbytes, texts = self._body_bytes(kernel.body, (*kernel.batch, *shape)), []
+        for _, right, k, _ in kernel.products:
+            nbytes += self._bytes(right, (min(groups, self._count([kernel.m])), k, kernel.n))
+            held_as = right.blocks.format if right.blocks else right.dtype
+            texts.append(f"{self._show((kernel.m, k))} @ {self._show((k, kernel.n))} {held_as}")
+        flops = 2 * self._count(shape) * sum(self._count([factors.k]) for factors in kernel.products)
+        return Measured(f"{_product_label(kernel, texts)} in {groups} groups", seconds, flops, nbytes)
 
     def _attention(self, kernel: AttentionKernel, seconds: float) -> Measured:
         """Counted as if every query saw every key."""
@@ -136,6 +150,11 @@ class _Counter:
 
     def _show(self, shape: Sequence[Size]) -> str:
         return "[" + ", ".join(str(self._count([size])) for size in shape) + "]"
+
+
+def _product_label(kernel: ProductKernel, texts: Sequence[str]) -> str:
+    repeated = f"{len(texts)} × " if len(texts) > 1 == len(set(texts)) else ""
+    return f"product {repeated}{', '.join(dict.fromkeys(texts))} {_operations(kernel.body)}".rstrip()
 
 
 def _operations(body: Body) -> str:

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import einloom as el
-from einloom._engine.cache_size import size_cache
+from einloom._engine.cache_size import CacheSize, size_cache
+from einloom._engine.kinds import FULL_PAGES
 from einloom._engine.sampling import Sampler
 from tests.support.checkpoints import CONTEXT, random_ids, write_checkpoint
 from tests.support.engines import assert_same_answer, fresh, held_pages, page_tensors, record_steps
@@ -67,8 +68,8 @@ def test_a_bad_setting_is_named(options, message):
 
 
 def test_by_default_a_full_context_fits_but_old_prefixes_keep_to_four_gibibytes():
-    assert size_cache(None, page_bytes=2 << 20, context=131_072) == (8192, 2048, 131_072)
-    assert size_cache(None, page_bytes=1 << 20, context=2048) == (1024, 1024, 2048)
+    assert size_cache(None, {FULL_PAGES: 2 << 20}, 131_072) == CacheSize({FULL_PAGES: (8192, 2048)}, 131_072)
+    assert size_cache(None, {FULL_PAGES: 1 << 20}, 2048) == CacheSize({FULL_PAGES: (1024, 1024)}, 2048)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import einloom as el
-from einloom._engine import page_memory
+from einloom._engine import state_memory
 from tests.support.checkpoints import CONTEXT, VOCAB, random_ids, reciting_weights, write_checkpoint, write_json
 from tests.support.engines import fresh, page_tensors, record_steps
 from tests.support.models import tiny_folder, tiny_model
@@ -39,7 +39,7 @@ def test_cached_logits_match_uncached_around_the_edges_of_pages_and_chunks(model
 
 @pytest.mark.parametrize("shards", [1, 2])
 def test_the_cache_grows_by_doubling_and_keeps_its_contents(monkeypatch, shards):
-    monkeypatch.setattr(page_memory, "_FIRST_BYTES_ON_THE_HOST", 0)
+    monkeypatch.setattr(state_memory, "_FIRST_BYTES_ON_THE_HOST", 0)
     model = el.models.load(tiny_folder(), shards=shards)
     tokens = model.generate([5, 6], max_tokens=300, ignore_eos=True).tokens
     assert len(tokens) == 300 and tokens == greedy_without_cache(model, [5, 6], tokens)

@@ -11,7 +11,7 @@ from einloom._engine.engine import Engine, EngineSettings, Weighted
 from einloom._engine.layer_state import PagedState
 from einloom._engine.requests import Scoring
 from einloom._engine.scheduler import StepLimits
-from einloom._engine.stepper import Stepper
+from einloom._engine.stepper import Stepper, unit_bytes
 
 RNG = np.random.default_rng(0)
 
@@ -54,7 +54,7 @@ def test_layers_may_differ_and_share():
     network, table = Unlike(), el.tensor(RNG.standard_normal((24, 24), np.float32), ("id", "vocab"))
     stepper = Stepper(network, CPU)
     assert stepper.page_bytes == 2 * 16 * 24 * (4 + 2)
-    settings = EngineSettings(size_cache(None, stepper.page_bytes, 200), False, limits=StepLimits(prompt_tokens=37))
+    settings = EngineSettings(size_cache(None, unit_bytes(stepper), 200), False, limits=StepLimits(prompt_tokens=37))
     engine = Engine(Weighted(stepper, {"table": table}), settings, OneProcess(1))
     ids = RNG.integers(24, size=150).tolist()
     engine.submit(request := Scoring(ids, None))

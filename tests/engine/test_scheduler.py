@@ -4,8 +4,11 @@ from random import Random
 
 import pytest
 
-from einloom._engine.pages import PagePool
-from einloom._engine.scheduler import Scheduled, Scheduler, StepLimits
+from einloom._engine.cache import StateCache
+from einloom._engine.cache_size import CacheSize, PoolSize
+from einloom._engine.kinds import FULL_PAGES
+from einloom._engine.scheduler import Scheduler, StepLimits
+from einloom._engine.sequences import Scheduled
 from einloom._ops.paged import PAGE
 
 
@@ -20,7 +23,7 @@ class Job(Scheduled):
 class Machine:
     def __init__(self, pages=100, kept=None, **limits):
         self.pages, self.limits, self.slots = pages, StepLimits(**limits), {}
-        self.scheduler = Scheduler(PagePool(pages, kept or pages), self.limits)
+        self.scheduler = Scheduler(StateCache(CacheSize({FULL_PAGES: PoolSize(pages, kept or pages)}, 0)), self.limits)
 
     def add(self, *jobs):
         for job in jobs:
@@ -42,13 +45,13 @@ class Machine:
             job.first_wanted, job.left = job.first_wanted + chunk.rows, job.left - chunk.rows
             if chunk.rows and not job.scores:
                 job.tokens.append(sum(job.tokens) % 3)
-            self.scheduler.advance(job, chunk.stop)
+            self.scheduler.cache.advance(job, chunk.stop)
             if not job.left:
                 self.scheduler.remove(job)
         return {chunk.sequence: len(chunk.ids) for chunk in chunks}
 
     def place(self, job, position):
-        assert job.pages[position // PAGE] < self.scheduler.pool.used <= self.pages
+        assert job.pages[position // PAGE] < self.scheduler.cache.full_pages.used <= self.pages
         return job.pages[position // PAGE], position % PAGE
 
     def finish(self, job):
@@ -81,7 +84,7 @@ def test_every_job_that_fits_alone_ends_and_reads_only_its_own_past(seed):
         job.is_paused = False
     while any(job.left for job in jobs):
         assert machine.step()
-    assert machine.scheduler.pool.available == pages
+    assert machine.scheduler.cache.full_pages.available == pages
 
 
 def test_a_prefix_is_reused_in_whole_pages_within_its_scope():
@@ -105,9 +108,9 @@ def test_old_prefixes_do_not_fill_more_than_the_kept_pages():
     machine = Machine(pages=50, kept=6)
     for token in range(20):
         machine.finish(Job([token] * 40))
-    assert machine.scheduler.pool.used == 6
+    assert machine.scheduler.cache.full_pages.used == 6
     machine.finish(Job([99] * (30 * PAGE)))
-    assert machine.scheduler.pool.used == 30
+    assert machine.scheduler.cache.full_pages.used == 30
 
 
 def test_prompts_that_arrive_together_compute_what_they_share_once():

@@ -37,9 +37,9 @@ def fresh(model, **limits):
 
 
 def held_pages(model):
-    """Once the engine has heard of every departure."""
+    """And slots, once the engine has heard of every departure."""
     model.generate([5], 1)
-    return model._cache.pages - model._generator.engine._scheduler.pool.available
+    return sum(pool.held for pool in model._generator.engine._scheduler.cache.pools.values())
 
 
 def page_tensors(model):

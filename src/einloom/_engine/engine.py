@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.adapters import AdapterShelf
+from einloom._engine.cache import StateCache
 from einloom._engine.cache_size import CacheSize
 from einloom._engine.draft_model import DraftModel
-from einloom._engine.pages import PagePool
 from einloom._engine.requests import Request
 from einloom._engine.runner import Prediction, StepRunner
-from einloom._engine.scheduler import Chunk, Scheduler, StepLimits
+from einloom._engine.scheduler import Scheduler, StepLimits
+from einloom._engine.sequences import Chunk
 from einloom._engine.speculation import Speculator
 from einloom._engine.stepper import Params, Stepper
 from einloom._engine.turns import Turns
@@ -110,17 +111,18 @@ class Engine:
             if before:
                 before()
             self._step()
-            pool = self._scheduler.pool
+            pool = self._scheduler.cache.full_pages
             self.activity = self.activity._replace(held_pages=pool.held, idle_pages=pool.idle)
             self._is_sound = True
         finally:
             self._stepping_in = None
 
     def _start_afresh(self) -> None:
-        settings, cache = self._settings, self._settings.cache
-        self._scheduler: Scheduler[Request] = Scheduler(PagePool(cache.pages, cache.kept), settings.limits)
-        self._runner = StepRunner(*self._model, cache.pages)
-        draft = settings.draft and DraftModel(StepRunner(*settings.draft, cache.pages), settings.draft.stepper.network)
+        settings, cache = self._settings, StateCache(self._settings.cache)
+        self._scheduler: Scheduler[Request] = Scheduler(cache, settings.limits)
+        self._runner, draft = StepRunner(*self._model, cache), None
+        if settings.draft:
+            draft = DraftModel(StepRunner(*settings.draft, cache, is_draft_model=True), settings.draft.stepper.network)
         vocab = self._model.stepper.network.vocab
         self._speculator = Speculator(draft, vocab, self._processes) if settings.speculates else None
         for request in self._present:
@@ -162,7 +164,7 @@ class Engine:
         if speculator:
             chunks = speculator.with_drafts(chunks, scheduler)
         stack = self._adapters.stack_with(chunk.sequence.adapter for chunk in chunks)
-        prediction = self._runner.run(chunks, scheduler.pool.used, stack)
+        prediction = self._runner.run(chunks, stack)
 
         computed, first_row = {}, 0
         for chunk in chunks:
@@ -172,9 +174,9 @@ class Engine:
             if chunk.stop > real:
                 self._count_drafts(chunk.stop - real, computed[chunk.sequence] - real)
         if speculator:
-            speculator.after_step(computed, scheduler.pool.used)
+            speculator.after_step(computed)
         for request, count in computed.items():
-            scheduler.advance(request, count)
+            scheduler.cache.advance(request, count)
             if request.has_ended:
                 self._dismiss(request)
 
@@ -186,7 +188,7 @@ class Engine:
 def _hand_out(chunk: Chunk[Request], prediction: Prediction, first_row: int) -> int:
     """Give a request its rows for as long as they follow its real tokens. Gives how many of those are now computed."""
     request, position = chunk.sequence, chunk.stop - chunk.rows
-    request.is_taking_rows = True
+    real, request.is_taking_rows = min(chunk.stop, len(request.tokens)), True
     for row, token in enumerate(chunk.ids[len(chunk.ids) - chunk.rows :], first_row):
         if request.has_ended or token != request.tokens[position]:
             break
@@ -196,4 +198,4 @@ def _hand_out(chunk: Chunk[Request], prediction: Prediction, first_row: int) -> 
         except Exception as error:  # such as logits that are not finite, which concern no other request
             request.fail(error)
     request.is_taking_rows = False
-    return position
+    return max(position, real)

@@ -26,6 +26,7 @@ from einloom._ir.builder import eagerly
 from einloom._text.prompts import Prompt, PromptEncoder, check_token_range
 
 _PROMPTS_AT_ONCE = 48  # fewer than a step takes
+_DROPPED_FROM_HISTORY = 8  # tokens at a chat's end, such as an opened reasoning, that the next turn may leave out
 
 R = TypeVar("R", bound=Request)
 
@@ -72,7 +73,10 @@ class Generator:
         constraint = self.grammars.constraint(prompt, options, endings)
         call_watch = None if constraint else self.grammars.call_watch(prompt, options, endings)
         sampler = Sampler(options, prompt.ids, self.processes, constraint, sample)
-        return Generation(answer, sampler, self.adapter, call_watch, self._reasoning_budget(prompt), scores_prompt)
+        request = Generation(answer, sampler, self.adapter, call_watch, self._reasoning_budget(prompt), scores_prompt)
+        if prompt.is_chat:
+            request.expect_fork(len(prompt.ids) - _DROPPED_FROM_HISTORY)
+        return request
 
     def _reasoning_budget(self, prompt: Prompt) -> ReasoningBudget | None:
         if prompt.form is None or prompt.form.reasoning_budget is None:

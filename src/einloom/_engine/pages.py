@@ -1,4 +1,4 @@
-"""Who holds which page of the cache. Pure bookkeeping: a page is only a number here."""
+"""Who holds which page or slot of the cache. Pure bookkeeping: each is only a number here."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
+
+_MOST_PASSED = 64  # pages
+_LEAST_SNAPSHOTS = 4
 
 
 def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
@@ -44,13 +47,16 @@ class PagePool:
         """An empty page. One must be available."""
         if self._empty:
             page = self._empty.pop()
-        elif self._idle and self.used >= self._kept:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+        elif (evicted := self._next_to_evict()) is not None:
+            page = evicted
+            self._unpublish(page)
         else:
             page, self.used = self.used, self.used + 1
         self._holders[page] = 1
         return page
+
+    def page_of(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
 
     def find(self, keys: Sequence[bytes]) -> list[int]:
         """The pages of as many of the first keys as are here."""
@@ -89,3 +95,74 @@ class PagePool:
                 self._idle[page] = None
             else:
                 self._empty.append(page)
+
+    def _next_to_evict(self) -> int | None:
+        """Or None, to use a page that has never been used."""
+        return next(iter(self._idle), None) if self.used >= self._kept else None
+
+    def _unpublish(self, page: int) -> None:
+        self._idle.pop(page, None)
+        del self._page_of[self._key_of.pop(page)]
+
+
+class WindowPool(PagePool):
+    """Of the pages that windows have only passed over, it keeps the last few, and they are the first to go.
+
+    So a long text neither touches more memory than a short one, nor evicts the windows at which others ended.
+    """
+
+    def __init__(self, total: int, kept: int) -> None:
+        super().__init__(total, kept)
+        self._prized: set[int] = set()  # those that have been in a window where someone is likely to go on
+        self._passed: OrderedDict[int, None] = OrderedDict()  # the other idle ones
+
+    def take(self) -> int:
+        page = super().take()
+        self._prized.discard(page)
+        return page
+
+    def hold(self, page: int) -> None:
+        self._passed.pop(page, None)
+        super().hold(page)
+
+    def release(self, pages: Sequence[int]) -> None:
+        self._prized.update(pages)
+        super().release(pages)
+
+    def pass_over(self, page: int) -> None:
+        super().release([page])
+        if page in self._idle and page not in self._prized:
+            self._passed[page] = None
+
+    def _next_to_evict(self) -> int | None:
+        if self._passed and (len(self._passed) > _MOST_PASSED or self.used >= self._kept):
+            return self._passed.popitem(last=False)[0]
+        return super()._next_to_evict()
+
+
+class SlotPool(PagePool):
+    """Its pages are slots, and a published one is a snapshot, under the key of the page that it ends."""
+
+    def is_snapshot(self, slot: int) -> bool:
+        return slot in self._key_of
+
+    def withdraw(self, slot: int) -> bool:
+        """Make a snapshot its holder's to overwrite, unless it has another holder."""
+        if is_alone := self._holders[slot] == 1:
+            self._unpublish(slot)
+        return is_alone
+
+    def refresh(self, key: bytes) -> None:
+        if (slot := self._page_of.get(key)) is not None and slot in self._idle:
+            self._idle.move_to_end(slot)
+
+    def forget(self, key: bytes) -> None:
+        if (slot := self._page_of.get(key)) is not None and slot in self._idle:
+            self._unpublish(slot)
+            self._empty.append(slot)
+
+    def _next_to_evict(self) -> int | None:
+        """A few snapshots stay even when running sequences hold more than the `kept` slots."""
+        if len(self._idle) <= _LEAST_SNAPSHOTS and self.used < self._total:
+            return None
+        return super()._next_to_evict()

@@ -17,7 +17,7 @@ from einloom._engine.logprobs import RowLogprobs, ScoredToken
 from einloom._engine.reasoning_budget import ReasoningBudget
 from einloom._engine.runner import Prediction
 from einloom._engine.sampling import Sampler
-from einloom._engine.scheduler import Scheduled
+from einloom._engine.sequences import Scheduled
 from einloom._errors import Error
 
 _PIECES_AHEAD = 16  # of its reader, at which a stream pauses

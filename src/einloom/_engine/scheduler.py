@@ -1,18 +1,20 @@
-"""Which tokens run in the next step, and in which pages. It knows nothing of models.
+"""Which tokens run in the next step. It knows nothing of models.
 
-The oldest request comes first. It may take the pages of any other, which is computed again later, and nothing overtakes
-a request that waits for pages. So every request that would fit alone comes to its end.
+The oldest request comes first. It may take the memory of any other, which is computed again later, and nothing
+overtakes a request that waits for memory. So every request that would fit alone comes to its end.
 """
 
 from __future__ import annotations
 
 import itertools
-from bisect import insort
+from bisect import bisect_left, insort
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic
 
-from einloom._engine.pages import PagePool, page_key
+from einloom._engine.cache import StateCache
+from einloom._engine.cache_size import MOST_SEQUENCES
+from einloom._engine.sequences import Chunk, S
 from einloom._integers import ceil_div
 from einloom._ops.paged import PAGE
 
@@ -21,69 +23,25 @@ _by_age = attrgetter("number")
 
 @dataclass(frozen=True)
 class StepLimits:
-    sequences: int = 64
+    sequences: int = MOST_SEQUENCES
     prompt_tokens: int = 512
     prompt_tokens_beside_streams: int = 64  # someone is waiting for each of a stream's tokens
     prompt_rows: int = 128  # of logits
-
-
-class Scheduled:
-    """A sequence of tokens, as the scheduler sees it."""
-
-    def __init__(self, tokens: list[int], first_wanted: int, scope: bytes = b"") -> None:
-        """Only sequences of one `scope` share pages."""
-        self.tokens, self.scope, self.is_stream = tokens, scope, False
-        self.first_wanted = first_wanted  # the position from which on it needs logits
-        self.number = 0
-        self.pages: list[int] = []
-        self.computed = 0  # how many of the tokens are in the pages
-        self.published = 0  # how many of the pages others can find
-        self.reused: int | None = None  # the tokens that were in the cache when it first ran
-        self.read_by_draft_model = 0  # tokens
-        self.keys: list[bytes] = []
-
-    @property
-    def is_paused(self) -> bool:
-        """Another thread may end a pause at any time, but only a step begins one."""
-        return False
-
-    @property
-    def missing(self) -> int:
-        return len(self.tokens) - self.computed
-
-    def keys_of(self, pages: int) -> list[bytes]:
-        """Of at least so many of its first pages, which must be full."""
-        for start in range(len(self.keys) * PAGE, pages * PAGE, PAGE):
-            self.keys.append(page_key(self.keys[-1] if self.keys else self.scope, self.tokens[start : start + PAGE]))
-        return self.keys
-
-
-S = TypeVar("S", bound=Scheduled)
-
-
-class Chunk(NamedTuple, Generic[S]):
-    """One sequence's share of a step. The last `rows` of its ids want logits."""
-
-    sequence: S
-    start: int
-    ids: list[int]
-    rows: int
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.ids)
+    replayed_tokens: int = 64  # any more count as a prompt's
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, pool: PagePool, limits: StepLimits) -> None:
-        self.pool, self._limits = pool, limits
+    def __init__(self, cache: StateCache, limits: StepLimits) -> None:
+        self.cache, self._limits = cache, limits
         self._numbers = itertools.count()
-        # Both are in order of age. A running sequence has pages for its tokens, but perhaps not yet for the last.
+        # Both are in order of age.
         self._waiting: list[S] = []
         self._running: list[S] = []
 
     def add(self, sequence: S) -> None:
-        sequence.number, sequence.pages, sequence.computed, sequence.published = next(self._numbers), [], 0, 0
+        """It may have been in another scheduler, whose cache is lost."""
+        sequence.number, sequence.pages = next(self._numbers), []
+        sequence.computed = sequence.replayed = sequence.published = 0
         self._waiting.append(sequence)
 
     def remove(self, sequence: S) -> None:
@@ -91,44 +49,40 @@ class Scheduler(Generic[S]):
         self._waiting.remove(sequence)
 
     def suspend(self, sequence: S) -> None:
-        """Take its pages. It finds the full ones again, unless they are evicted meanwhile."""
+        """Take its memory. It goes on from its last full page, unless that is evicted meanwhile."""
         if sequence.pages:
-            self.pool.release(sequence.pages)
-            sequence.pages, sequence.computed, sequence.published = [], 0, 0
+            self.cache.release(sequence)
             self._running.remove(sequence)
             insort(self._waiting, sequence, key=_by_age)
 
     def plan(self) -> list[Chunk[S]]:
         """Never empty while some sequence is not paused."""
         active = [sequence for sequence in self._running if not sequence.is_paused][: self._limits.sequences]
-        ready = [sequence for sequence in active if sequence.pages and self._has_pages_for_all(sequence)]
+        ready = [sequence for sequence in active if sequence.pages and self._provide_for(sequence)]
         if self._waiting and len(ready) == len(active):
             ready += self._admit(self._limits.sequences - len(ready))
-        chunks = [Chunk(own, own.computed, own.tokens[-1:], 1) for own in ready if own.missing == 1]
-        if len(chunks) < len(ready):
-            beside_streams = any(chunk.sequence.is_stream for chunk in chunks)
-            chunks += self._prompt_chunks([sequence for sequence in ready if sequence.missing > 1], beside_streams)
+        chunks, prompts, replays_left = [], [], self._limits.replayed_tokens
+        for sequence in ready:
+            if sequence.missing == 1 or self._may_replay(sequence, replays_left):
+                chunks.append(Chunk(sequence, sequence.computed, sequence.tokens[sequence.computed :], 1))
+                replays_left -= sequence.replayed
+            else:
+                prompts.append(sequence)
+        if prompts:
+            chunks += self._prompt_chunks(prompts, beside_streams=any(chunk.sequence.is_stream for chunk in chunks))
         return chunks
 
     def room_for_drafts(self, sequence: S, wanted: int) -> int:
-        """How many of so many more tokens it has pages for. None are taken from another sequence."""
-        while len(sequence.pages) * PAGE < len(sequence.tokens) + wanted and self.pool.available:
-            sequence.pages.append(self.pool.take())
-        return min(wanted, len(sequence.pages) * PAGE - len(sequence.tokens))
+        """How many of so many more tokens it has memory for. None is taken from another sequence."""
+        return self.cache.room(sequence, len(sequence.tokens) + wanted) - len(sequence.tokens)
 
-    def advance(self, sequence: S, computed: int) -> None:
-        """Note that so many of its tokens are now in its pages."""
-        sequence.computed, full = computed, computed // PAGE
-        for number in range(sequence.published, full):
-            sequence.pages[number] = self.pool.publish(sequence.pages[number], sequence.keys_of(full)[number])
-        sequence.published = full
+    def _may_replay(self, sequence: S, most: int) -> bool:
+        return sequence.is_decoding and sequence.replayed <= most and self.room_for_drafts(sequence, 0) == 0
 
-    def _has_pages_for_all(self, sequence: S) -> bool:
+    def _provide_for(self, sequence: S) -> bool:
         """Gives it what a new token needs, if need be from a paused sequence or else from the youngest."""
-        while len(sequence.pages) * PAGE < len(sequence.tokens):
-            if self.pool.available:
-                sequence.pages.append(self.pool.take())
-            elif not (self._suspend_a_paused_one() or self._suspend_one_younger_than(sequence)):
+        while not self.cache.provide(sequence):
+            if not (self._suspend_a_paused_one() or self._suspend_one_younger_than(sequence)):
                 return False
         return True
 
@@ -148,37 +102,36 @@ class Scheduler(Generic[S]):
         admitted = []
         candidates = itertools.islice((sequence for sequence in self._waiting if not sequence.is_paused), places)
         for sequence in list(candidates):
-            reusable = sequence.first_wanted // PAGE
-            keys = sequence.keys_of(len(sequence.tokens) // PAGE)[:reusable]
-            found = self.pool.find(keys)
-            if len(found) < reusable and self._is_being_computed(len(found), keys[len(found)]):
+            keys = sequence.keys_of(len(sequence.tokens) // PAGE)[: sequence.first_wanted // PAGE]
+            pages = self.cache.resumable(keys)
+            if self._leave_to_another(keys, pages):
                 continue
-            if not self._make_room(sequence, found):
+            if not self._make_room(sequence, pages):
                 break
-            self._start(sequence, found)
+            self._start(sequence, keys, pages)
             admitted.append(sequence)
         return admitted
 
-    def _is_being_computed(self, number: int, key: bytes) -> bool:
-        """Prompts that arrive together wait for the first to compute what they share."""
-        return any(
-            other.published <= number < len(other.keys) and other.keys[number] == key and not other.is_paused
-            for other in self._running
-        )
+    def _leave_to_another(self, keys: list[bytes], resumable: int) -> bool:
+        """Prompts that arrive together wait for the first to compute what they share, and tell it where that ends."""
+        for other in self._running:
+            ahead, most = max(resumable, other.published), min(len(keys), len(other.keys))
+            if ahead < most and other.keys[ahead] == keys[ahead] and not other.is_paused:
+                other.expect_fork(_shared_pages(keys, other.keys) * PAGE)
+                return True
+        return False
 
-    def _make_room(self, sequence: S, found: list[int]) -> bool:
-        needed = ceil_div(len(sequence.tokens), PAGE) - len(found)
-        while self.pool.available - self.pool.count_idle(found) < needed:
+    def _make_room(self, sequence: S, pages: int) -> bool:
+        while not self.cache.has_room(sequence, pages):
             if not self._suspend_a_paused_one():
                 return False
         return True
 
-    def _start(self, sequence: S, found: list[int]) -> None:
-        for page in found:
-            self.pool.hold(page)
-        fresh = [self.pool.take() for _ in range(len(found), ceil_div(len(sequence.tokens), PAGE))]
-        sequence.pages, sequence.published, sequence.computed = found + fresh, len(found), len(found) * PAGE
-        sequence.read_by_draft_model = sequence.computed
+    def _start(self, sequence: S, keys: list[bytes], pages: int) -> None:
+        # Others are likely to go on from where it does, and from where it leaves the texts that have been seen.
+        sequence.expect_fork(pages * PAGE)
+        sequence.expect_fork(len(self.cache.full_pages.find(keys)) * PAGE)
+        self.cache.start(sequence, pages)
         if sequence.reused is None:
             sequence.reused = sequence.computed
         self._waiting.remove(sequence)
@@ -198,9 +151,14 @@ class Scheduler(Generic[S]):
         chunks, rows_left = [], self._limits.prompt_rows
         for sequence, share in shares.items():
             start = sequence.computed
-            stop = min(start + share, sequence.first_wanted + rows_left)
+            stop = self.cache.room(sequence, min(start + share, sequence.first_wanted + rows_left))
             rows = max(stop - sequence.first_wanted, 0)
             rows_left -= rows
             if stop > start:
                 chunks.append(Chunk(sequence, start, sequence.tokens[start:stop], rows))
         return chunks
+
+
+def _shared_pages(keys: list[bytes], others: list[bytes]) -> int:
+    """A key depends on all the pages before it, so once two differ, all later ones do."""
+    return bisect_left(range(min(len(keys), len(others))), True, key=lambda page: keys[page] != others[page])

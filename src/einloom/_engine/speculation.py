@@ -13,7 +13,8 @@ from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.draft_model import DraftModel
 from einloom._engine.lookup import HitRate, PastLookup
 from einloom._engine.requests import Generation, Request
-from einloom._engine.scheduler import Chunk, Scheduler
+from einloom._engine.scheduler import Scheduler
+from einloom._engine.sequences import Chunk
 
 _DRAFTS_IN_A_STEP, _LONGEST_DRAFT, _LONGEST_FROM_A_MODEL = 32, 17, 5
 # A drafted token must be likely enough to repay its row, which costs more the more rows a step has already.
@@ -62,8 +63,8 @@ class Speculator:
         drafts: dict[Request, list[int]] = {}
         for_model: dict[Generation, int] = {}
         room = _DRAFTS_IN_A_STEP
-        for request in (chunk.sequence for chunk in chunks):
-            if not (isinstance(request, Generation) and request.missing == 1):
+        for request, _, _, wanted_rows in chunks:
+            if not (isinstance(request, Generation) and request.is_decoding and wanted_rows):
                 continue
             most = min(room, _LONGEST_DRAFT, request.tokens_left - 1)
             if guesses := self._without_a_model(request, most, least_chance):
@@ -74,17 +75,17 @@ class Speculator:
                 if count := scheduler.room_for_drafts(request, min(worth, most)):
                     for_model[request] = count
                     room -= count
-        self._from_model = self._ask_model(for_model, scheduler.pool.used) if for_model else {}
+        self._from_model = self._ask_model(for_model) if for_model else {}
         drafts.update(self._from_model.items())
         return [_lengthened(chunk, drafts.get(chunk.sequence, [])) for chunk in chunks] if drafts else chunks
 
-    def after_step(self, computed: dict[Request, int], pages: int) -> None:
+    def after_step(self, computed: dict[Request, int]) -> None:
         """The requests have taken their tokens, but their `computed` is still that of before the step."""
         for request, drafts in self._from_model.items():
-            self._records[request].note(drafts, request.tokens[request.computed + 1 :])
+            self._records[request].note(drafts, request.tokens[request.computed + request.replayed + 1 :])
         self._from_model = {}
         if self._model:
-            self._model.follow(computed, pages)
+            self._model.follow(computed)
 
     def _without_a_model(self, request: Generation, most: int, least_chance: float) -> list[int]:
         if forced := request.forced_tokens():
@@ -95,9 +96,9 @@ class Speculator:
             least_chance = max(least_chance, _EXPECTED_OF_A_MODEL)
         return request.allowed_of(lookup.draft(most, least_chance))
 
-    def _ask_model(self, counts: dict[Generation, int], pages: int) -> dict[Generation, list[int]]:
+    def _ask_model(self, counts: dict[Generation, int]) -> dict[Generation, list[int]]:
         assert self._model is not None
-        own = self._model.draft(counts, pages)
+        own = self._model.draft(counts)
         agreed = self._processes.exchange("drafts", list(own.values()))[0]
         known = [list(takewhile(lambda token: token < self._vocab, drafts)) for drafts in agreed]
         return dict(zip(own, known))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 from einloom._engine.cache_size import CacheSize, size_cache
+from einloom._engine.kinds import CacheKind
 from einloom._engine.options import positive_count
 from einloom._errors import ArgumentError
 from einloom._text.prompts import MODELS_LIMIT
@@ -31,14 +33,14 @@ class EngineArguments:
         if given:
             raise ArgumentError(f"{given[0]} is for a language model, but {source} is {kind}; leave it out")
 
-    def cache(self, page_bytes: int, own_context: int) -> tuple[CacheSize, str]:
+    def cache(self, unit_bytes: Mapping[CacheKind, int], own_context: int) -> tuple[CacheSize, str]:
         """Also gives what messages should call the limit on a sequence's length."""
         if self.context is not None and self.context > own_context:
             raise ArgumentError(
                 f"context is {self.context:,}, but the model was made for {own_context:,} tokens at most"
             )
         context = self.context or own_context
-        cache = size_cache(self.cache_size, page_bytes, context)
+        cache = size_cache(self.cache_size, unit_bytes, context)
         if cache.longest < context:
             return cache, "the cache_size's context length"
         return cache, MODELS_LIMIT if context == own_context else "the chosen context length"

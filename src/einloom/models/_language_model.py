@@ -20,8 +20,8 @@ from einloom._engine.engine import Engine, EngineSettings, Weighted
 from einloom._engine.generator import Generator
 from einloom._engine.grammar import Grammars
 from einloom._engine.options import Options
-from einloom._engine.runner import StepRunner
-from einloom._engine.stepper import Params, Stepper
+from einloom._engine.runner import sample_calls
+from einloom._engine.stepper import Params, Stepper, unit_bytes
 from einloom._errors import ArgumentError, CheckpointError, DataError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
@@ -69,8 +69,8 @@ class LanguageModel(Model[Decoder]):
             checkpoint = with_chat_template(checkpoint, self._arguments.chat_template)
         super()._take_up(checkpoint, mapped)
         decoder, special = self._architecture, read_special_tokens(checkpoint)
-        page_bytes = self._stepper.page_bytes + (self._draft._stepper.page_bytes if self._draft else 0)
-        self._cache, limit_name = self._arguments.cache(page_bytes, decoder.context_length)
+        sizes = unit_bytes(self._stepper, self._draft._stepper if self._draft else None)
+        self._cache, limit_name = self._arguments.cache(sizes, decoder.context_length)
         template = read_chat_template(checkpoint)
         stop_tokens = read_stop_tokens(checkpoint, self._tokenizer, special, decoder.vocab)
         self._prompts = PromptEncoder(
@@ -89,9 +89,9 @@ class LanguageModel(Model[Decoder]):
         return model
 
     def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
-        adapter, runner = self._stackable_adapter(), StepRunner(*self._weighted(), self._cache.pages)
+        adapter, tokens = self._stackable_adapter(), min(tokens, self._cache.longest - 1)
         stack = AdapterStack([adapter], self._device) if adapter else None
-        return runner.sample_calls(min(tokens, self._cache.longest - 1), stack, adapter.scope if adapter else b"")
+        return sample_calls(*self._weighted(), tokens, stack, adapter.scope if adapter else b"")
 
     @property
     def _generator(self) -> Generator:

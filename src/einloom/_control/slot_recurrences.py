@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from einloom._control.delta_rule import DeltaOperands, labels_by_heads, operands_fit
+from einloom._control.delta_rule import labels_by_heads, operands_fit
 from einloom._control.scan import Scan
 from einloom._ir.builder import build, emit, emit_one
 from einloom._ir.primitive import Labels
@@ -23,7 +23,7 @@ from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops.indexing import Gather, Scatter
-from einloom._ops.recurrence import GOES_ON, Recurrence, stored_columns
+from einloom._ops.recurrence import GOES_ON, DeltaOperands, Recurrence, stored_columns
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import require
 from einloom._ops.shapes import broadcast, concat, expand, full, move_axis, narrow, rename, reshape

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from einloom import Tensor
-from einloom._control.delta_rule import DeltaOperands
 from einloom._control.slot_recurrences import DeltaRuleInSlots, RecurrenceInSlots, ShortConvInSlots
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.value import Value
 from einloom._ops.elementwise import CheckIndex
-from einloom._ops.recurrence import FRESH, GOES_ON, UNSAVED
+from einloom._ops.recurrence import FRESH, GOES_ON, UNSAVED, DeltaOperands
 from einloom.nn._recurrences import delta_operands
 
 __all__ = ["FRESH", "GOES_ON", "UNSAVED", "LayerSlots"]

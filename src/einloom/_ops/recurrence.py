@@ -1,5 +1,7 @@
 """What the operations that carry a state from token to token have in common. Their loops are in `_control`."""
 
+from typing import Generic, NamedTuple, TypeVar
+
 from einloom._ir.extents import Extent
 from einloom._ir.primitive import Composite
 
@@ -8,6 +10,18 @@ FRESH, GOES_ON = -1, -2
 UNSAVED = -1
 
 STATE_COLUMNS = 32  # of a delta rule's state, which stay in L1 while the tokens go by
+
+T = TypeVar("T")
+
+
+class DeltaOperands(NamedTuple, Generic[T]):
+    """Those of the gated delta rule: values, or anything else that each operand has one of."""
+
+    q: T
+    k: T
+    v: T
+    log_decay: T
+    beta: T
 
 
 class Recurrence(Composite):

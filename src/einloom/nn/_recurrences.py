@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from functools import reduce
 
-from einloom._control.delta_rule import DeltaOperands, DeltaRule
+from einloom._control.delta_rule import DeltaRule
 from einloom._ir.builder import emit_one
 from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
+from einloom._ops.recurrence import DeltaOperands
 from einloom._ops.rules import other_axes
 from einloom._ops.short_conv import ShortConv
 from einloom._storage import dtypes

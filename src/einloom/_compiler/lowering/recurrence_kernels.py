@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, TypeAlias
 
 from einloom._compiler.lowering.terms import Ref, Size
+from einloom._ops.recurrence import DeltaOperands
 
 
 class SlotRefs(NamedTuple):
@@ -23,13 +24,10 @@ class DeltaRuleKernel(NamedTuple):
     heads: tuple[Size, ...]
     dim: Size
     value_dim: Size
-    q: Ref
-    k: Ref
-    v: Ref
-    log_decay: Ref
-    beta: Ref
+    operands: DeltaOperands[Ref]
     output: Ref
     in_slots: SlotRefs | None
+    gradients: DeltaOperands[Ref] | None  # if it writes these, `output` is the cotangent that it reads
 
 
 class ShortConvKernel(NamedTuple):

@@ -42,6 +42,16 @@ def test_the_delta_rule_over_whole_sequences(dim, value_dim, dtype):
         assert_close(f(*named(*operands)), plain_delta_rule(*operands).astype(dtype), 16 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("dim", "value_dim", "dtype"), [(16, 64, "float32"), (11, 37, "float64")])
+def test_the_gradient_of_the_delta_rule(dim, value_dim, dtype):
+    def gradients(*operands):
+        return el.vjp(gated_delta_rule, *operands)[1](el.cos(operands[2]))
+
+    f = Checked(gradients, 128 * np.finfo(dtype).eps, dynamic={"seq": 1 << 18})
+    for tokens in (1, 16, 50):
+        f(*named(*delta_operands(RNG, tokens, 3, 2, dim, value_dim, dtype=dtype)))
+
+
 @pytest.mark.parametrize(("dim", "value_dim"), [(16, 64), (5, 43)])
 def test_the_delta_rule_in_slots(dim, value_dim):
     operands = named(*delta_operands(RNG, 10, 3, 2, dim, value_dim))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
@@ -83,7 +84,7 @@ def generate(code: KernelCode, kernel: DeltaRuleKernel) -> None:
                 )
                 operands = _operands(code, kernel, unravel(head, heads), side)
                 offset = head * dim * value_dim + (side * dim if _is_in_panels(kernel) else side)
-                part = StatePart(offset, unsaved, lambda block=block: code.outline(_clear, block, unsaved))  # type: ignore[misc]
+                part = StatePart(offset, unsaved, partial(code.outline, _clear, block, unsaved))
                 start = states.before(first, part)
                 code.outline(_recall, block, start, operands.k.at(first), recalled)
                 for token, before, after in states.walk((first, stop), start, part):
@@ -96,13 +97,15 @@ def _divides(divisor: int, count: Index) -> bool:
     return isinstance(count, int) and count % divisor == 0
 
 
-def _operands(code: KernelCode, kernel: DeltaRuleKernel, head: list[Index], side: Index) -> _TokenRows:
-    def of_head(ref: Ref) -> Matrix:
-        of_tokens, *strides = code.sizes(ref.strides)
-        of_features = strides[-1] if len(strides) > len(head) else 0
-        return Matrix(code.pointer(ref).at(dot(head, strides)), of_tokens, of_features)
+def rows_of_head(code: KernelCode, ref: Ref, head: list[Index]) -> Matrix:
+    """With a row for each token."""
+    of_tokens, *strides = code.sizes(ref.strides)
+    of_features = strides[-1] if len(strides) > len(head) else 0
+    return Matrix(code.pointer(ref).at(dot(head, strides)), of_tokens, of_features)
 
-    q, k, v, log_decay, beta, output = (of_head(getattr(kernel, name)) for name in _TokenRows._fields)
+
+def _operands(code: KernelCode, kernel: DeltaRuleKernel, head: list[Index], side: Index) -> _TokenRows:
+    q, k, v, log_decay, beta, output = (rows_of_head(code, ref, head) for ref in (*kernel.operands, kernel.output))
     return _TokenRows(q, k, v.at(0, side), log_decay, beta, output.at(0, side))
 
 

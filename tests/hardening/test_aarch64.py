@@ -11,6 +11,7 @@ from tests.backends.cpu.kernels.test_attention import *  # noqa: F403
 from tests.backends.cpu.kernels.test_functions import *  # noqa: F403
 from tests.backends.cpu.kernels.test_paged import *  # noqa: F403
 from tests.backends.cpu.kernels.test_products import *  # noqa: F403
+from tests.backends.cpu.kernels.test_recurrences import *  # noqa: F403
 from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.aarch64 import MISSING, Emulated
 from tests.support.checkpoints import random_ids

@@ -14,6 +14,7 @@ from einloom._storage.block_table import FORMATS
 from tests.backends.cpu.kernels.test_attention import *  # noqa: F403
 from tests.backends.cpu.kernels.test_paged import *  # noqa: F403
 from tests.backends.cpu.kernels.test_products import *  # noqa: F403
+from tests.backends.cpu.kernels.test_recurrences import *  # noqa: F403
 from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.guards import guard_every_buffer
 from tests.support.random_kernels import check_attention, check_blocks, check_product

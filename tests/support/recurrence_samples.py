@@ -4,7 +4,7 @@ import numpy as np
 
 import einloom as el
 from einloom._engine.slots import FRESH, GOES_ON, UNSAVED, LayerSlots
-from einloom.nn._recurrences import gated_delta_rule, short_conv
+from einloom.nn import gated_delta_rule, short_conv
 from tests.support.sample import on, wide
 
 # Three runs: from a slot into another, from zeros with a save in the middle, and in place.

@@ -3,9 +3,31 @@
 import numpy as np
 
 import einloom as el
+from einloom._engine.slots import FRESH, GOES_ON, UNSAVED, LayerSlots
+from tests.support.compiled import whole_numbers
 
 PER_TOKEN = "seq", "key_heads", "group"
 STATE = "slot", "key_heads", "group", "dim", "value_dim"
+DYNAMIC = {"seq": 1024, "slot": 1 << 20}
+
+# Runs that fork from one slot, start afresh, save several times, decode in place, and save into their own slot midway.
+LOADS = el.tensor(np.array([1, GOES_ON, 1, FRESH, GOES_ON, GOES_ON, 4, 5, GOES_ON, GOES_ON]), "seq")
+SAVES = el.tensor(np.array([UNSAVED, 0, UNSAVED, 2, 3, 2, 4, UNSAVED, 5, UNSAVED]), "seq")
+
+
+def delta_rule_in_slots(slots, loads, saves, *operands):
+    return slots.delta_rule(*operands, loads, saves)
+
+
+def convolved_in_slots(slots, loads, saves, x, weight):
+    return slots.convolved(x, weight, loads, saves)
+
+
+def some_slots(rng, names, *shape, dtype="float32"):
+    """Only those that are loaded hold numbers."""
+    store = np.full((7, *shape), np.nan, dtype)
+    store[[1, 4, 5]] = whole_numbers(rng, 3, *shape)
+    return LayerSlots(el.tensor(store, names))
 
 
 def delta_operands(rng, tokens, heads=2, group=1, dim=8, value_dim=8, strength=0.2, dtype="float32"):

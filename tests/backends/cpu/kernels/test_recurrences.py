@@ -7,31 +7,23 @@ import einloom as el
 from einloom._control.slot_recurrences import DeltaRuleInSlots, ShortConvInSlots
 from einloom._engine.slots import FRESH, GOES_ON, UNSAVED, LayerSlots
 from einloom._ir.builder import emit
-from einloom.nn._recurrences import gated_delta_rule
+from einloom.nn import gated_delta_rule
 from tests.support.compiled import Checked, assert_close, assert_same_bits, whole_numbers
-from tests.support.recurrences import STATE, delta_operands, named, plain_delta_rule, plain_short_conv
+from tests.support.recurrences import (
+    DYNAMIC,
+    LOADS,
+    SAVES,
+    STATE,
+    convolved_in_slots,
+    delta_operands,
+    delta_rule_in_slots,
+    named,
+    plain_delta_rule,
+    plain_short_conv,
+    some_slots,
+)
 
 RNG = np.random.default_rng(0)
-DYNAMIC = {"seq": 1024, "slot": 1 << 20}
-
-# Runs that fork from one slot, start afresh, save several times, decode in place, and save into their own slot midway.
-LOADS = el.tensor(np.array([1, GOES_ON, 1, FRESH, GOES_ON, GOES_ON, 4, 5, GOES_ON, GOES_ON]), "seq")
-SAVES = el.tensor(np.array([UNSAVED, 0, UNSAVED, 2, 3, 2, 4, UNSAVED, 5, UNSAVED]), "seq")
-
-
-def _delta_rule(slots, loads, saves, *operands):
-    return slots.delta_rule(*operands, loads, saves)
-
-
-def _convolved(slots, loads, saves, x, weight):
-    return slots.convolved(x, weight, loads, saves)
-
-
-def _slots(names, *shape, dtype="float32"):
-    """Only those that are loaded hold numbers."""
-    store = np.full((7, *shape), np.nan, dtype)
-    store[[1, 4, 5]] = whole_numbers(RNG, 3, *shape)
-    return LayerSlots(el.tensor(store, names))
 
 
 @pytest.mark.parametrize(("dim", "value_dim", "dtype"), [(16, 64, "float32"), (5, 43, "float32"), (3, 37, "float64")])
@@ -55,7 +47,9 @@ def test_the_gradient_of_the_delta_rule(dim, value_dim, dtype):
 @pytest.mark.parametrize(("dim", "value_dim"), [(16, 64), (5, 43)])
 def test_the_delta_rule_in_slots(dim, value_dim):
     operands = named(*delta_operands(RNG, 10, 3, 2, dim, value_dim))
-    Checked(_delta_rule, 4e-6, dynamic=DYNAMIC)(_slots(STATE, 3, 2, dim, value_dim), LOADS, SAVES, *operands)
+    Checked(delta_rule_in_slots, 4e-6, dynamic=DYNAMIC)(
+        some_slots(RNG, STATE, 3, 2, dim, value_dim), LOADS, SAVES, *operands
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,8 +59,8 @@ def test_the_delta_rule_in_slots(dim, value_dim):
 def test_the_convolution_in_slots(taps, dim, order, dtype):
     x, names = el.tensor(whole_numbers(RNG, 10, 3, dim), ("seq", "heads", "dim")), np.array(["heads", "dim", "tap"])
     weight = el.tensor(whole_numbers(RNG, 3, dim, taps, dtype=dtype).transpose(order), names[list(order)].tolist())
-    slots = _slots(("slot", "past", "heads", "dim"), taps - 1, 3, dim)
-    Checked(_convolved, dynamic=DYNAMIC)(slots, LOADS, SAVES, x, weight)
+    slots = some_slots(RNG, ("slot", "past", "heads", "dim"), taps - 1, 3, dim)
+    Checked(convolved_in_slots, dynamic=DYNAMIC)(slots, LOADS, SAVES, x, weight)
 
 
 def _in_random_steps(step, slots, operands, rng):
@@ -99,7 +93,7 @@ def _check_any_cuts(step, store, names, operands, wanted):
 
 @pytest.mark.parametrize("strength", [0.2, 60])
 def test_no_cut_changes_a_bit_of_the_delta_rule(strength):
-    f = el.jit(_delta_rule, dynamic=DYNAMIC, donate_argnums=0)
+    f = el.jit(delta_rule_in_slots, dynamic=DYNAMIC, donate_argnums=0)
     operands, store = delta_operands(RNG, 40, 3, 2, 16, 64, strength), np.full((2, 3, 2, 16, 64), np.nan, np.float32)
     _check_any_cuts(lambda *a: f(*a[:3], *named(*a[3:])), store, STATE, operands, plain_delta_rule(*operands))
 
@@ -108,7 +102,7 @@ def test_no_cut_changes_a_bit_of_the_convolution():
     def step(slots, loads, saves, x):
         return f(slots, loads, saves, el.tensor(x, ("seq", "channels")), el.tensor(weight, ("channels", "tap")))
 
-    f = el.jit(_convolved, dynamic=DYNAMIC, donate_argnums=0)
+    f = el.jit(convolved_in_slots, dynamic=DYNAMIC, donate_argnums=0)
     x, weight = RNG.standard_normal((40, 300), np.float32), RNG.standard_normal((300, 4), np.float32) / 2
     store = np.full((2, 3, 300), np.nan, np.float32)
     _check_any_cuts(step, store, ("slot", "past", "channels"), [x], plain_short_conv(x, weight))

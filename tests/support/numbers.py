@@ -7,7 +7,7 @@ import numpy as np
 
 import einloom as el
 from einloom import nn
-from tests.support.compiled import assert_close
+from tests.support.compiled import FLOATS, assert_close
 
 INF = np.inf
 # Each activation, with its values and its slopes at -inf and at +inf.
@@ -17,6 +17,8 @@ ACTIVATIONS = {
     "gelu": (nn.gelu, [0, INF], [0, 1]),
     "tanh gelu": (partial(nn.gelu, approximate=True), [0, INF], [0, 1]),
     "sigmoid": (nn.sigmoid, [0, 1], [0, 0]),
+    "softplus": (nn.softplus, [0, INF], [0, 1]),
+    "log_sigmoid": (nn.log_sigmoid, [-INF, 0], [1, 0]),
     "tanh": (el.tanh, [-1, 1], [0, 0]),
     "erf": (el.erf, [-1, 1], [0, 0]),
 }
@@ -34,7 +36,7 @@ def check_limits(name, dtype, transform, device=None):
         return activation(x), slope(x), forward, el.grad(lambda x: slope(x).sum())(x)
 
     value, backward, forward, curvature = map(np.asarray, transform(derivatives)(x))
-    assert_close(value, np.array([*values, *np.minimum(values, largest), np.nan]).astype(dtype))
+    assert_close(value, np.array([*values, *np.clip(values, -largest, largest), np.nan]).astype(dtype))
     assert_close(backward[:4], np.array(slopes * 2).astype(dtype))
     assert_close(forward[:4], np.array(slopes * 2).astype(dtype))
     assert_close(curvature[:4], np.zeros(4, dtype))
@@ -91,6 +93,19 @@ def check_summed_gradient(name, dtype, transform, device=None):
 def check_scatter_add(dtype, transform, device=None):
     table, updates = el.ones(2, dtype, device=device), el.tensor(TERMS, dtype=dtype)
     assert_close(transform(el.scatter_add)(table, _FIRST, updates), np.array([6, 1]).astype(dtype))
+
+
+def with_ties_and_extremes(rng, shape, dtype):
+    """What is hard to put in order."""
+    if dtype == "bool":
+        return rng.random(shape) < 0.5
+    if dtype in FLOATS:
+        limits = ml_dtypes.finfo(dtype)
+        extremes = [0.0, -0.0, INF, -INF, np.nan, -np.nan, float(limits.min), float(limits.smallest_subnormal)]
+    else:
+        extremes = [0, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    ordinary = rng.integers(-40, 40, shape).astype(dtype)
+    return np.where(rng.random(shape) < 0.2, rng.choice(extremes, shape).astype(dtype), ordinary)
 
 
 def eagerly(function):

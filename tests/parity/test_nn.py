@@ -28,6 +28,15 @@ def _cross_entropy(reduction):
     )
 
 
+def _convolution(of_x, of_weight, **options):
+    ours, theirs = (nn.conv1d, functional.conv1d) if len(of_x) == 3 else (nn.conv2d, functional.conv2d)
+    return (
+        lambda x, w, b: ours(x, w, b, **options),
+        lambda x, w, b: theirs(x.movedim(-1, 1), w, b, **options).movedim(1, -1),
+        [of_x, of_weight, of_weight[:1]],
+    )
+
+
 def _attend(q, k, v, mask=None, **options):
     return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
 
@@ -37,6 +46,10 @@ CASES = {
     "relu": (nn.relu, functional.relu, [(9,)]),
     "silu": (nn.silu, functional.silu, [(9,)]),
     "sigmoid": (nn.sigmoid, torch.sigmoid, [(9,)]),
+    "softplus": (nn.softplus, functional.softplus, [(9,)]),
+    "log_sigmoid": (nn.log_sigmoid, functional.logsigmoid, [(9,)]),
+    "one_hot": (lambda x: x * nn.one_hot([2, 0], 3), lambda x: x * functional.one_hot(torch.tensor([2, 0]), 3), [(3,)]),
+    "sort": (lambda x: el.sort(x, 0, descending=True), lambda x: x.sort(0, descending=True).values, [(9, 2)]),
     "gelu": (nn.gelu, functional.gelu, [(9,)]),
     "tanh gelu": (lambda x: nn.gelu(x, True), lambda x: functional.gelu(x, approximate="tanh"), [(9,)]),
     "softmax": (lambda x: nn.softmax(x * 500, 0), lambda x: torch.softmax(x * 500, 0), [(3, 4)]),
@@ -56,6 +69,11 @@ CASES = {
         lambda x, w, b: functional.conv2d(x.permute(0, 3, 1, 2), w, b, (2, 3), (1, 0)).permute(0, 2, 3, 1),
         [(2, 7, 8, 3), (4, 3, 3, 2), (4,)],
     ),
+    "conv2d in groups": _convolution((2, 7, 8, 6), (4, 3, 3, 2), groups=2, dilation=(2, 3), padding=(1, 2)),
+    "depthwise conv2d": _convolution((2, 9, 8, 3), (6, 1, 3, 2), groups=3, stride=(3, 2), dilation=(1, 2), padding=1),
+    "conv1d": _convolution((2, 9, 3), (4, 3, 3), stride=2, padding=2, dilation=3),
+    "conv1d in groups": _convolution((2, 9, 6), (9, 2, 3), groups=3),
+    "depthwise conv1d": _convolution((2, 10, 5), (5, 1, 4), groups=5, stride=4),
     "attention": (nn.attention, _attend, QKV),
     "masked attention": (lambda *a: nn.attention(*a, MASK), lambda *a: _attend(*a, torch.tensor(MASK)), QKV),
     "biased attention": (lambda *a: nn.attention(*a, scale=2), lambda *a: _attend(*a, scale=2), [*QKV, (6, 1, 6)]),

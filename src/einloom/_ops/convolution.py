@@ -31,8 +31,8 @@ class Sliding(NamedTuple):
         """From the first tap of a kernel to its last."""
         return (width - 1) * self.dilation + 1
 
-    def count(self, length: Extent, width: Extent) -> Extent:
-        """The places where the kernel fits."""
+    def places(self, length: Extent, width: Extent) -> Extent:
+        """At how many places the kernel fits."""
         return maximum(length - self.span(width) + self.stride, 0) // self.stride
 
 
@@ -84,7 +84,7 @@ class Convolution(Composite):
 
 def _windows(x: Value, axis: int, width: Extent, sliding: Sliding) -> Value:
     """Replace `axis` by two: the window, and the position within it."""
-    grid = sliding.count(x.shape[axis], width), width
+    grid = sliding.places(x.shape[axis], width), width
     shape = (*x.shape[:axis], *grid, *x.shape[axis + 1 :])
     if sliding.span(width) == width == sliding.stride and grid[0] * width == x.shape[axis]:
         return reshape(x, shape)
@@ -140,7 +140,7 @@ class DepthwiseConvolution(Composite):
         return emit_one(replace(self, slidings=everywhere), cotangent, kernel)
 
     def _counts(self, x: Shape, kernel: Shape) -> list[Extent]:
-        return [sliding.count(length, width) for sliding, length, width in zip(self.slidings, x[1:], kernel)]
+        return [sliding.places(length, width) for sliding, length, width in zip(self.slidings, x[1:], kernel)]
 
     def _taps(self, x: Value, kernel: Shape) -> Iterator[tuple[tuple[int, ...], Value]]:
         """Each position in the kernel, with the view of `x` that it meets."""

@@ -32,8 +32,7 @@ def conv1d(
     dilation: int = 1,
 ) -> Tensor:
     """`x` is NLC and `weight` OIK, by position. `padding` may be `(before, after)`. Names go as in `conv2d`."""
-    sides = [padding] if isinstance(padding, tuple | list) and len(padding) == 2 else padding
-    return _convolve("conv1d", x, weight, bias, stride, sides, groups, dilation)
+    return _convolve("conv1d", x, weight, bias, stride, [padding], groups, dilation)
 
 
 def conv2d(
@@ -87,7 +86,9 @@ def _per_axis(operation: str, what: str, given: Any) -> Sequence[Any]:
 
 
 def _sides(operation: str, given: Any) -> tuple[int, int]:
-    before, after = given if isinstance(given, tuple | list) and len(given) == 2 else (given, given)
+    if isinstance(given, str) or (isinstance(given, tuple | list) and len(given) != 2):
+        raise ArgumentError(f"{operation}: an axis's padding must be an int or (before, after), not {given!r}")
+    before, after = given if isinstance(given, tuple | list) else (given, given)
     return _whole(operation, "padding", before, 0), _whole(operation, "padding", after, 0)
 
 

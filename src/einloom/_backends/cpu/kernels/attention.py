@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, RowBlock, block_rows, block_scratch
+from einloom._backends.cpu.kernels.attention_blocks import RowBlock, block_height, block_scratch
 from einloom._backends.cpu.kernels.attention_decoding import FewRows, few_rows, rows_together
+from einloom._backends.cpu.kernels.attention_operands import KEY_BLOCK
 from einloom._backends.cpu.kernels.attention_scores import finish, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import Condition, Index, Val, Variable, larger, product
@@ -26,7 +27,7 @@ def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
     if _takes_few_rows(kernel, target, rows):
         units_per_entry = ceil_div(rows, rows_together(kernel, target)) * kernel.parts
     else:
-        units_per_entry = ceil_div(rows, block_rows(target, kernel.dtype))
+        units_per_entry = ceil_div(rows, block_height(kernel, target))
     # The added constants stand for the fixed cost of each loop.
     pairs = (rows + 2) * (size(kernel.keys) + 8)
     work_per_pair = size(kernel.dim) + size(kernel.value_dim) + 32
@@ -84,7 +85,7 @@ class _Tiled(RowBlock):
         self._step = min(self.height, code.target.tile_vectors * self.lanes)  # enough vectors to hide latencies
 
     def attend(self, entry: list[Index], first: Index) -> None:
-        self.begin(entry, first)
+        self.begin(entry, first, upcoming=first - self.height)
         self._reset_softmax()
         values = self.by_keys(self.kernel.v, entry)
         for start, count in self.key_blocks():

@@ -10,7 +10,8 @@ import math
 import operator
 from functools import reduce
 
-from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, Addressing, block_rows
+from einloom._backends.cpu.kernels.attention_blocks import block_rows
+from einloom._backends.cpu.kernels.attention_operands import KEY_BLOCK, Addressing
 from einloom._backends.cpu.kernels.attention_scores import finish, shaped, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import (

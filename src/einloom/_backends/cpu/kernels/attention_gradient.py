@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from einloom._backends.cpu.kernels.attention_blocks import KEY_BLOCK, RowBlock, block_scratch
+from einloom._backends.cpu.kernels.attention_blocks import RowBlock, block_scratch
+from einloom._backends.cpu.kernels.attention_operands import KEY_BLOCK
 from einloom._backends.cpu.kernels.attention_scores import slope
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import Index, Variable, product, select
@@ -60,7 +61,7 @@ class _Backward(RowBlock):
         self._clear(of_values, self.value_dim)
         keys, values = self.by_keys(kernel.k, entry), self.by_keys(kernel.v, entry)
         for first in self._row_blocks_while_wanted():
-            self.begin(entry, first)
+            self.begin(entry, first, upcoming=first + self.height)
             self._prepare()
             for start, count in self.key_blocks():
                 self.multiply(values.at(start), count, self.value_dim, self._seeds, self._of_scores, add=False)

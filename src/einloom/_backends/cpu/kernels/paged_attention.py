@@ -76,7 +76,7 @@ def _scratch_parts(kernel: PagedAttentionKernel, target: Target) -> list[int]:
 def demand(kernel: PagedAttentionKernel, target: Target, size: Resolve) -> Demand:
     tokens, heads, columns = size(kernel.tokens), size(kernel.heads), size(kernel.columns)
     scratch = scratch_bytes(kernel.dtype, *_scratch_parts(kernel, target))
-    scratch += scratch_bytes(INT64, _PART // PAGE, target.tile_rows, target.tile_rows)
+    scratch += scratch_bytes(INT64, _PART // PAGE, _PART // PAGE, target.tile_rows, target.tile_rows)
     parts, shares = _parts_of_a_token(kernel, columns), _shares_parts(kernel, tokens, columns)
     if kernel.only_folds:
         rows = tokens * heads * kernel.group if shares else 0
@@ -161,6 +161,7 @@ class _PartPages(NamedTuple):
     keys: Pointer
     values: Pointer
     offsets: Pointer  # of each page, from both of those
+    upcoming: Pointer  # the offsets of the pages that a task is likely to read next
     dim: int
 
     def start(self, store: Pointer, page: Index) -> Pointer:
@@ -175,7 +176,7 @@ class _PagedWriter:
         parts = [code.scratch(kernel.dtype, elements) for elements in _scratch_parts(kernel, code.target)]
         self._queries, self._running, self._scores, self._partials = parts
         tallest = code.target.tile_rows
-        self._offsets = code.scratch(INT64, _PART // PAGE)
+        self._offsets, self._upcoming = code.scratch(INT64, _PART // PAGE), code.scratch(INT64, _PART // PAGE)
         self._starts, self._stops = code.scratch(INT64, tallest), code.scratch(INT64, tallest)
         of_one_token = kernel.group % tallest
         self._heights = sorted({tallest, of_one_token if of_one_token > 1 else tallest // 2, 1}, reverse=True)
@@ -290,12 +291,19 @@ class _PagedWriter:
 
     def _pages(self, block: _TokenRun, head: Index, part: Index) -> _PartPages:
         code, kernel, owner = self._code, self._kernel, self._owner(block.first)
-        head_size = PAGE * kernel.dim
+        next_head = select(self._shares_parts, (head + 1) % self._heads, head)
+        next_part = select(code.index(next_head) > head, part, part + 1)
+        self._find_pages(owner, head, part, self._offsets)
+        self._find_pages(owner, next_head, next_part, self._upcoming)
+        keys, values = code.pointer(kernel.keys), code.pointer(kernel.values)
+        return _PartPages(keys, values, self._offsets, self._upcoming, kernel.dim)
+
+    def _find_pages(self, owner: Index, head: Index, part: Index, offsets: Pointer) -> None:
+        code, kernel = self._code, self._kernel
         for number in code.range(0, _PART // PAGE):
             column = smaller(part * (_PART // PAGE) + number, self._columns - 1)
             page = self._index(kernel.tables, code.size(kernel.pages), owner, column)
-            self._offsets.at(number).store((page * self._heads + head) * head_size)
-        return _PartPages(code.pointer(kernel.keys), code.pointer(kernel.values), self._offsets, kernel.dim)
+            offsets.at(number).store((page * self._heads + head) * PAGE * kernel.dim)
 
     def _seen_by(self, row: Index) -> _Seen:
         """Of a row of the current tile."""
@@ -321,6 +329,9 @@ class _PagedWriter:
         """The partial results of some rows."""
         code = self._code
         by_any, by_all = self._note_seen(block, part, top, height)
+        # Whole vectors, at fixed places. Those that a row does not see add exact zeros to its mass.
+        width = code.target.panel_width(self._kernel.dtype)
+        scored = _Seen(by_any.start // width * width, ceil_div(by_any.stop, width) * width)
 
         def scores(row: Index) -> Pointer:
             return self._scores.at(row * _PART)
@@ -330,12 +341,12 @@ class _PagedWriter:
 
         for rows in rows_of_tile(code, height, self._heights):
             queries = [self._queries.at((top + row) * pages.dim) for row in rows]
-            code.outline(_score, self._kernel.scoring, pages, queries, self._scores, by_any)
+            code.outline(_score, self._kernel.scoring, pages, queries, self._scores, scored)
         # In two loops, so that no row's weights have to wait for its peak.
         for row in code.range(0, height):
-            partial(row).peak.store(_find_peak(code, scores(row), self._seen_by(row)))
+            partial(row).peak.store(_find_peak(code, scores(row), self._seen_by(row), scored))
         for row in code.range(0, height):
-            partial(row).mass.store(_weigh(code, scores(row), partial(row).peak.load()))
+            partial(row).mass.store(_weigh(code, scores(row), partial(row).peak.load(), scored))
 
         def add_values(rows: Sequence[Index], keys: _Seen, goes_on: Condition) -> None:
             sums = [partial(row).sums for row in rows]
@@ -363,13 +374,13 @@ class _PagedWriter:
 
 
 def _score(
-    code: Code, scoring: Scoring, pages: _PartPages, queries: Sequence[Pointer], scores: Pointer, seen: _Seen
+    code: Code, scoring: Scoring, pages: _PartPages, queries: Sequence[Pointer], scores: Pointer, scored: _Seen
 ) -> None:
-    """Each query's scores for the `seen` keys, or a few more. Meanwhile their values are fetched."""
+    """Each query's scores for some of the part's keys. Meanwhile their values are fetched."""
     dtype = scores.dtype
     keys_at_once = code.target.panel_width(dtype)
     width = min(keys_at_once, PAGE)
-    for first in code.range(seen.start // keys_at_once * keys_at_once, seen.stop, keys_at_once):
+    for first in code.range(*scored, keys_at_once):
         starts = [first + offset for offset in range(0, keys_at_once, width)]
         keys = [pages.start(pages.keys, key // PAGE).at(key % PAGE) for key in starts]
         values = [pages.start(pages.values, key // PAGE) for key in starts]
@@ -383,28 +394,28 @@ def _score(
                 scores.at(row * _PART + key).store(shaped(scoring, total.get()))
 
 
-def _find_peak(code: Code, scores: Pointer, seen: _Seen) -> Val:
+def _find_peak(code: Code, scores: Pointer, seen: _Seen, scored: _Seen) -> Val:
     """Of the scores that a row sees. The others are hidden."""
     kind, lanes = IN_REGISTER[scores.dtype], code.target.lanes(scores.dtype)
     numbers = code.lane_numbers(lanes).convert("trunc", I32)
-    for key in code.range(0, seen.start, lanes):
+    for key in code.range(scored.start, smaller(seen.start, scored.stop), lanes):
         is_seen = numbers >= code.index(seen.start - key).convert("trunc", I32)
         scores.at(key).store(select(is_seen, scores.at(key).load(lanes), -math.inf))
-    for key in code.range(seen.stop // lanes * lanes, _PART, lanes):
+    for key in code.range(larger(seen.stop // lanes * lanes, scored.start), scored.stop, lanes):
         is_seen = numbers < code.index(seen.stop - key).convert("trunc", I32)
         scores.at(key).store(select(is_seen, scores.at(key).load(lanes), -math.inf))
     width = code.target.panel_width(scores.dtype)
     highest = Variable(code.constant(-math.inf, kind, width))
-    for key in code.range(0, _PART, width):
+    for key in code.range(*scored, width):
         highest.set(larger(scores.at(key).load(width), highest.get()))
     return highest.get().fold(larger)
 
 
-def _weigh(code: Code, scores: Pointer, peak: Val) -> Val:
+def _weigh(code: Code, scores: Pointer, peak: Val, scored: _Seen) -> Val:
     """Turn a row's scores into weights, and give their sum."""
     width = code.target.panel_width(scores.dtype)
     mass = Variable(code.constant(0, peak.kind, width))
-    for key in code.range(0, _PART, width):
+    for key in code.range(*scored, width):
         weights = exp_of_negative(scores.at(key).load(width) - shift_for(peak))
         scores.at(key).store(weights)
         mass.set(mass.get() + weights)
@@ -414,13 +425,13 @@ def _weigh(code: Code, scores: Pointer, peak: Val) -> Val:
 def _add_values(
     code: Code, pages: _PartPages, weights: Sequence[Pointer], sums: Sequence[Pointer], keys: _Seen, goes_on: Val
 ) -> None:
-    """Begin each row's weighted sums with `keys`, or go on with them. Meanwhile the next head's keys are fetched."""
+    """Begin each row's weighted sums with `keys`, or go on with them. Meanwhile the upcoming keys are fetched."""
     dtype, dim, (first, stop) = sums[0].dtype, pages.dim, keys
     widths = fitting([code.target.panel_width(dtype), code.target.lanes(dtype), 1], dim)
     for feature, width in code.spans(dim, widths):
         totals = [Variable(select(goes_on > 0, own.at(feature).load(width), 0)) for own in sums]
         for page in code.range(first // PAGE, ceil_div(stop, PAGE)):
-            values, upcoming = pages.start(pages.values, page), pages.start(pages.keys, page).at(PAGE * dim)
+            values, upcoming = pages.start(pages.values, page), pages.keys.at(pages.upcoming.at(page).load())
             for key in code.range(larger(first, page * PAGE), smaller(stop, (page + 1) * PAGE)):
                 place = (key - page * PAGE) * dim + feature
                 for offset in range(0, width, CACHE_LINE // values.dtype.itemsize):

@@ -97,7 +97,9 @@ class BlockMask(Addressing):
         for first, stop, segment in self._runs_of_segments(start, start + count):
             is_own = self._segments.load(self._height).equals(segment)
             all_see_in_run = all_see[0], select(is_own.fold(operator.and_), all_see[1], 0)
-            self._hide(scores, (first - start, stop - start), all_see_in_run, starts, select(is_own, limits, 0))
+            # A product, since LLVM would move a selection, and the wide comparison with it, into the loop.
+            own_limits = limits * is_own.convert("uitofp", limits.kind)
+            self._hide(scores, (first - start, stop - start), all_see_in_run, starts, own_limits)
 
     def _within_block(self, positions: Pointer, start: Index) -> Val:
         """These are small, so they compare exactly as floats, in vectors like those of the scores."""

@@ -40,7 +40,7 @@ from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div, round_up
 from einloom._ops.paged import PAGE
 from einloom._ops.scoring import Scoring
-from einloom._storage.dtypes import INT64
+from einloom._storage.dtypes import INT64, DType
 
 _PART = 128  # keys; changing it changes the bits
 _FEW_TOKENS = 32
@@ -373,14 +373,19 @@ class _PagedWriter:
             output.at(feature).store(running.sums.at(feature).load(width) * factor)
 
 
+def _tile_width(target: Target, dtype: DType, rows: int) -> int:
+    """One or two rows need more vectors to hide a multiply-add's latency. No chain of sums changes by that."""
+    return target.panel_width(dtype) * (2 if rows <= 2 else 1)
+
+
 def _score(
     code: Code, scoring: Scoring, pages: _PartPages, queries: Sequence[Pointer], scores: Pointer, scored: _Seen
 ) -> None:
     """Each query's scores for some of the part's keys. Meanwhile their values are fetched."""
     dtype = scores.dtype
-    keys_at_once = code.target.panel_width(dtype)
+    keys_at_once = _tile_width(code.target, dtype, len(queries))
     width = min(keys_at_once, PAGE)
-    for first in code.range(*scored, keys_at_once):
+    for first in code.range(scored.start // keys_at_once * keys_at_once, scored.stop, keys_at_once):
         starts = [first + offset for offset in range(0, keys_at_once, width)]
         keys = [pages.start(pages.keys, key // PAGE).at(key % PAGE) for key in starts]
         values = [pages.start(pages.values, key // PAGE) for key in starts]
@@ -427,7 +432,8 @@ def _add_values(
 ) -> None:
     """Begin each row's weighted sums with `keys`, or go on with them. Meanwhile the upcoming keys are fetched."""
     dtype, dim, (first, stop) = sums[0].dtype, pages.dim, keys
-    widths = fitting([code.target.panel_width(dtype), code.target.lanes(dtype), 1], dim)
+    target = code.target
+    widths = fitting([_tile_width(target, dtype, len(sums)), target.panel_width(dtype), target.lanes(dtype), 1], dim)
     for feature, width in code.spans(dim, widths):
         totals = [Variable(select(goes_on > 0, own.at(feature).load(width), 0)) for own in sums]
         for page in code.range(first // PAGE, ceil_div(stop, PAGE)):

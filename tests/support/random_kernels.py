@@ -4,7 +4,8 @@ import numpy as np
 
 import einloom as el
 from einloom._storage.block_table import FORMATS
-from tests.support.compiled import Checked, whole_numbers
+from tests.support.compiled import Checked, assert_same_bits, whole_numbers
+from tests.support.pages import paged_attention, random_pages
 from tests.support.quantised import CheckedProduct, lossless, random_blocks
 
 
@@ -33,16 +34,52 @@ def check_blocks(rng, format_):
     Checked(lambda y, ids, w: (el.contract(y, w, "n"), el.take(w, ids, "n")))(one_hot, ids, weight)
 
 
-def check_attention(rng):
-    dim, group, causal = _size(rng, 80), int(rng.integers(1, 5)), bool(rng.integers(2))
+def _window_and_cap(rng):
+    return {"window": _size(rng, 300) if rng.integers(3) else None, "softcap": 2.0 if rng.integers(2) else None}
 
-    def f(q, k, v, filled):
-        output, back = el.vjp(lambda *qkv: el.nn.attention(*qkv, causal=causal, kv_length=filled), q, k, v)
-        return output, back(q)
+
+def check_attention(rng):
+    dim, group = _size(rng, 80), int(rng.integers(1, 5))
+    options = {"causal": bool(rng.integers(2)), **_window_and_cap(rng)}
+    has_sinks, is_biased, is_packed = rng.integers(2, size=3)
+
+    def f(q, k, v, given):
+        output, back = el.vjp(lambda *qkv: el.nn.attention(*qkv, **given, **options), q, k, v)
+        return output, back(q), el.nn.attention(-q, k, v, **given, **options)
+
+    def normal(**axes):
+        return el.tensor(rng.standard_normal(tuple(axes.values()), np.float32), tuple(axes))
 
     checked = Checked(f, 1e-3, dynamic={"seq": 150, "key": 400})
     for queries in (1, _size(rng, 8), _size(rng, 150)):
-        keys = _size(rng, 400)
-        q = el.tensor(rng.standard_normal((2, group, queries, dim), np.float32), ("heads", "group", "seq", "dim"))
-        k, v = (el.tensor(x, ("heads", "key", "dim")) for x in rng.standard_normal((2, 2, keys, dim), np.float32))
-        checked(q, k, v, int(rng.choice([keys, rng.integers(keys + 1)])))
+        keys = max(_size(rng, 400), queries if is_packed else 1)
+        k, v = (normal(heads=2, key=keys, dim=dim) for _ in range(2))
+        given = {"kv_length": int(rng.choice([keys, rng.integers(keys + 1)]))}
+        if has_sinks:
+            given["sinks"] = normal(heads=2, group=group)
+        if is_biased:
+            given["mask"] = normal(group=group, seq=queries, key=keys)
+        if is_packed:
+            given["segments"] = el.tensor(np.cumsum(rng.random(keys) < 0.03) % 5, "key")
+        checked(normal(heads=2, group=group, seq=queries, dim=dim), k, v, given)
+
+
+def check_paged_attention(rng):
+    """Stretches of three sequences, and then some of those tokens alone, which must keep their bits."""
+    heads, group, dim, options = int(rng.integers(1, 3)), int(rng.integers(1, 9)), _size(rng, 80), _window_and_cap(rng)
+    lengths = [_size(rng, 400) for _ in range(3)]
+    pages = random_pages(rng, lengths, heads, dim, rng.choice(["float32", "float16"]))
+    sinks = [rng.standard_normal((heads, group), np.float32)] if rng.integers(2) else []
+    pairs = [(owner, limit) for owner, n in enumerate(lengths) for limit in range(n - _size(rng, min(n, 60)), n + 1)]
+    owners, limits = np.array(pairs).T
+    q = rng.standard_normal((len(pairs), heads, group, dim), np.float32)
+    checked = Checked(lambda *given: paged_attention(*given, **options), 1e-4, dynamic={"seq": 200})
+
+    def attend(rows):
+        indices = el.tensor(owners[rows], "seq"), el.tensor(limits[rows], "seq")
+        return checked(el.tensor(q[rows], ("seq", "heads", "group", "dim")), *pages, *indices, *sinks).numpy()
+
+    together = attend(np.arange(len(pairs)))
+    for count in (1, _size(rng, 32)):
+        rows = np.sort(rng.permutation(len(pairs))[:count])
+        assert_same_bits(attend(rows), together[rows])

@@ -28,7 +28,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops.contraction import contract
 from einloom._ops.reductions import reduce, reduce_sum
 from einloom._ops.rules import known, present, require
-from einloom._ops.scoring import Scoring
+from einloom._ops.scoring import ScoreFunction
 from einloom._ops.shapes import broadcast, expand, iota, map_all, or_zeros
 from einloom._ops.softmax import finite_or_zero
 from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, INT64, widens
@@ -88,7 +88,7 @@ class _Shapes(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionFamily(Composite):
-    scoring: Scoring
+    scoring: ScoreFunction
     windowed: bool = False
     has_sinks: bool = False
     biased: bool = False
@@ -145,7 +145,7 @@ class AttentionFamily(Composite):
         return TensorType(q.dtype, (*rows, v.shape[-1]))
 
 
-def attend(operands: AttentionOperands[Value], scoring: Scoring, rounds_weights: bool = False) -> Value:
+def attend(operands: AttentionOperands[Value], scoring: ScoreFunction, rounds_weights: bool = False) -> Value:
     primitive = Attention(
         scoring,
         windowed=operands.start is not None,

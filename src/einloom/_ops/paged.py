@@ -14,7 +14,7 @@ no token sees may name any page, and slots that no token sees may hold anything.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -28,7 +28,7 @@ from einloom._ops.attention import AttentionOperands, attend
 from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.reductions import reduce
 from einloom._ops.rules import require
-from einloom._ops.scoring import Scoring
+from einloom._ops.scoring import ScoreFunction
 from einloom._ops.shapes import broadcast, iota, permute, rename, reshape
 from einloom._storage.dtypes import FLOAT32, FLOAT64, INT64, widens
 
@@ -48,10 +48,7 @@ class PagedOperands(NamedTuple, Generic[T]):
 
     def in_order(self) -> list[T]:
         """As the primitive takes them."""
-        return [operand for operand in self[:] if operand is not None]
-
-    def __iter__(self) -> Iterator[T]:
-        return iter(self.in_order())
+        return [operand for operand in self if operand is not None]
 
 
 @dataclass(frozen=True)
@@ -62,11 +59,11 @@ class PagedAttention(Composite):
     softcap: float | None = None
 
     @property
-    def scoring(self) -> Scoring:
-        return Scoring(self.scale, self.softcap)
+    def scoring(self) -> ScoreFunction:
+        return ScoreFunction(self.scale, self.softcap)
 
     def infer(self, *operands: TensorType) -> TensorType:
-        q, keys, values, tables, owners, limits, sinks = PagedOperands(*operands)[:]
+        q, keys, values, tables, owners, limits, sinks = PagedOperands(*operands)
         (tokens, heads, group, dim), pages = q.shape, keys.shape[0]
         shapes_fit = keys.shape == (pages, heads, dim, PAGE) and values.shape == (pages, heads, PAGE, dim)
         shapes_fit &= isinstance(group, int) and isinstance(dim, int)
@@ -87,7 +84,7 @@ class PagedAttention(Composite):
 
     def decompose(self, *operands: Value) -> Sequence[Value]:
         """Gathers every sequence's pages into one row of keys, of which each token sees a stretch."""
-        q, keys, values, tables, owners, limits, sinks = PagedOperands(*(rename(x, None) for x in operands))[:]
+        q, keys, values, tables, owners, limits, sinks = PagedOperands(*(rename(x, None) for x in operands))
         (tokens, heads, group, _), (sequences, columns) = q.shape, tables.shape
         starts = ew.multiply(owners, columns * PAGE)
         stops = ew.add(starts, limits)

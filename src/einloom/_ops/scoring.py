@@ -8,7 +8,7 @@ from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 
 
-class Scoring(NamedTuple):
+class ScoreFunction(NamedTuple):
     """Primitives and kernels carry this whole, and each back end writes `shaped` and `slope` in one place."""
 
     scale: float

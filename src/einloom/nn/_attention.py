@@ -17,7 +17,7 @@ from einloom._ops import shapes
 from einloom._ops.attention import AttentionOperands, Segments, attend
 from einloom._ops.indexing import Gather
 from einloom._ops.layers import Rope
-from einloom._ops.scoring import Scoring
+from einloom._ops.scoring import ScoreFunction
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._tensor.indexing import per_row
@@ -102,7 +102,7 @@ def attention(
     if ids is not None:
         of_keys = problem.fit_segments(ids)
         operands = operands._replace(segments=Segments(_segments_of_queries(of_keys, limit.type, lengths), of_keys))
-    result = attend(operands, Scoring(factor, softcap), rounds_weights=rounded or dtype == BFLOAT16)
+    result = attend(operands, ScoreFunction(factor, softcap), rounds_weights=rounded or dtype == BFLOAT16)
     return Tensor(ew.cast(problem.restore(result), dtype))
 
 
@@ -122,7 +122,7 @@ def _checked_softcap(softcap: object) -> float | None:
     if isinstance(softcap, bool) or not isinstance(softcap, numbers.Real):
         raise dtype_error(f"attention: softcap must be a Python number that is not traced, not {_kind_of(softcap)}")
     least, most = _SOFTCAPS
-    if not least <= float(softcap) <= most:
+    if softcap < least or not softcap <= most:  # NaN fails the second
         raise ArgumentError(f"attention: softcap must be from {least} to {most}, or None for no cap, not {softcap}")
     return float(softcap)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from einloom._compiler.lowering.terms import Ref, Size
 from einloom._ops.attention import Segments
-from einloom._ops.scoring import Scoring
+from einloom._ops.scoring import ScoreFunction
 from einloom._storage.dtypes import DType
 
 MOST_ROWS_IN_PARTS = 16
@@ -31,7 +31,7 @@ class AttentionKernel(NamedTuple):
     dim: Size
     value_dim: Size
     dtype: DType
-    scoring: Scoring
+    scoring: ScoreFunction
     q: Ref
     k: Ref
     v: Ref
@@ -77,7 +77,7 @@ class PagedAttentionKernel(NamedTuple):
     sequences: Size
     columns: Size
     dtype: DType
-    scoring: Scoring
+    scoring: ScoreFunction
     window: int | None
     q: Ref
     keys: Ref

@@ -110,7 +110,7 @@ def paged_attention_kernel(primitive: PagedAttention, node: Node, arguments: Ste
         dtype=output.dtype,
         scoring=primitive.scoring,
         window=primitive.window,
-        **dict(zip(PagedOperands._fields, PagedOperands(*map(arguments.ref, reads))[:])),
+        **PagedOperands(*map(arguments.ref, reads))._asdict(),
         output=arguments.ref(output),
         partials=arguments.ref(partials),
         only_folds=only_folds,

@@ -8,6 +8,7 @@ from einloom._backends.cpu.device import CPU
 from einloom._ops.paged import PAGE
 from tests.support.compiled import assert_close, assert_same_bits, check, whole_numbers
 from tests.support.pages import paged_attention, random_pages, write_pages
+from tests.support.random_kernels import check_paged_attention
 
 RNG = np.random.default_rng(0)
 LENGTHS = [300, 1, 128, 129, 45]
@@ -113,6 +114,11 @@ def test_a_later_token_that_is_not_finite_leaves_earlier_rows_of_paged_attention
     got = f(q, keys, values, *others).numpy()
     assert_same_bits(got[:4], wanted[:4])
     assert np.isnan(got[4:]).all()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_paged_attention_of_seeded_sizes(seed):
+    check_paged_attention(np.random.default_rng(seed))
 
 
 def test_threads_change_no_bit_of_paged_attention():

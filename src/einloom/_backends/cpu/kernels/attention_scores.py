@@ -1,4 +1,4 @@
-"""A `Scoring` in vector code, and the ends of the running softmax that every attention kernel keeps.
+"""A `ScoreFunction` in vector code, and the ends of the running softmax that every attention kernel keeps.
 
 A row's peak is its largest score so far, and its mass the sum of its weights relative to that.
 """
@@ -12,10 +12,10 @@ import numpy as np
 
 from einloom._backends.cpu.kernels.code import F32, Val, select, smaller
 from einloom._backends.cpu.kernels.functions import FUNCTIONS
-from einloom._ops.scoring import Scoring
+from einloom._ops.scoring import ScoreFunction
 
 
-def shaped(scoring: Scoring, scaled: Val) -> Val:
+def shaped(scoring: ScoreFunction, scaled: Val) -> Val:
     """The scores, from products that have been scaled."""
     if scoring.softcap is None:
         return scaled
@@ -23,7 +23,7 @@ def shaped(scoring: Scoring, scaled: Val) -> Val:
     return scores
 
 
-def slope(scoring: Scoring, scores: Val) -> Val:
+def slope(scoring: ScoreFunction, scores: Val) -> Val:
     """The derivative of `shaped`, from its result."""
     if scoring.softcap is None:
         return scores.like(1)

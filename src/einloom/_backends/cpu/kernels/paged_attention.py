@@ -11,46 +11,41 @@ a second kernel folds them. Vectors run along the keys and then along the featur
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from einloom._backends.cpu.kernels.attention_scores import finish, peak_of_sink, shaped, shift_for
+from einloom._backends.cpu.kernels.attention_scores import finish, peak_of_sink, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import (
-    I32,
-    Code,
     Condition,
     Index,
     Val,
     Variable,
     dot,
-    fitting,
     larger,
     select,
     smaller,
 )
 from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, widened
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
-from einloom._backends.cpu.kernels.runs import add_outer_product, equal_runs, rows_of_tile
+from einloom._backends.cpu.kernels.paged_parts import PART, KeySpan, PartPages, add_values, find_peak, score, weigh
+from einloom._backends.cpu.kernels.runs import equal_runs, rows_of_tile
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.attention_kernels import PAGED_PARTIALS, PagedAttentionKernel
 from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div, round_up
 from einloom._ops.paged import PAGE
-from einloom._ops.scoring import Scoring
-from einloom._storage.dtypes import INT64, DType
+from einloom._storage.dtypes import INT64
 
-_PART = 128  # keys; changing it changes the bits
 _FEW_TOKENS = 32
 _BLOCK_ROWS = 48  # that visit a part while it is in the cache
 
 
 def _parts_of_a_token(kernel: PagedAttentionKernel, columns: Any) -> Any:
     """The most that one token can see."""
-    of_table = ceil_div(columns, _PART // PAGE)
-    return of_table if kernel.window is None else smaller(of_table, ceil_div(kernel.window - 1, _PART) + 1)
+    of_table = ceil_div(columns, PART // PAGE)
+    return of_table if kernel.window is None else smaller(of_table, ceil_div(kernel.window - 1, PART) + 1)
 
 
 def _shares_parts(kernel: PagedAttentionKernel, tokens: Index, columns: Index) -> Condition:
@@ -70,13 +65,13 @@ def _partial_stride(kernel: PagedAttentionKernel) -> int:
 def _scratch_parts(kernel: PagedAttentionKernel, target: Target) -> list[int]:
     """Elements for a block's queries and running results, and for a tile's scores and partial results."""
     rows, tile, stride = _block_tokens(kernel) * kernel.group, target.tile_rows, _partial_stride(kernel)
-    return [rows * kernel.dim, rows * stride, tile * _PART, tile * stride]
+    return [rows * kernel.dim, rows * stride, tile * PART, tile * stride]
 
 
 def demand(kernel: PagedAttentionKernel, target: Target, size: Resolve) -> Demand:
     tokens, heads, columns = size(kernel.tokens), size(kernel.heads), size(kernel.columns)
     scratch = scratch_bytes(kernel.dtype, *_scratch_parts(kernel, target))
-    scratch += scratch_bytes(INT64, _PART // PAGE, _PART // PAGE, target.tile_rows, target.tile_rows)
+    scratch += scratch_bytes(INT64, PART // PAGE, PART // PAGE, target.tile_rows, target.tile_rows)
     parts, shares = _parts_of_a_token(kernel, columns), _shares_parts(kernel, tokens, columns)
     if kernel.only_folds:
         rows = tokens * heads * kernel.group if shares else 0
@@ -148,26 +143,6 @@ class _TokenRun(NamedTuple):
     parts: Index  # from the first that a token sees to the last
 
 
-class _Seen(NamedTuple):
-    """Some of a part's keys."""
-
-    start: Index
-    stop: Index
-
-
-class _PartPages(NamedTuple):
-    """One head's keys and values in one part."""
-
-    keys: Pointer
-    values: Pointer
-    offsets: Pointer  # of each page, from both of those
-    upcoming: Pointer  # the offsets of the pages that a task is likely to read next
-    dim: int
-
-    def start(self, store: Pointer, page: Index) -> Pointer:
-        return store.at(self.offsets.at(page).load())
-
-
 class _PagedWriter:
     def __init__(self, code: KernelCode, kernel: PagedAttentionKernel) -> None:
         self._code, self._kernel = code, kernel
@@ -176,7 +151,7 @@ class _PagedWriter:
         parts = [code.scratch(kernel.dtype, elements) for elements in _scratch_parts(kernel, code.target)]
         self._queries, self._running, self._scores, self._partials = parts
         tallest = code.target.tile_rows
-        self._offsets, self._upcoming = code.scratch(INT64, _PART // PAGE), code.scratch(INT64, _PART // PAGE)
+        self._offsets, self._upcoming = code.scratch(INT64, PART // PAGE), code.scratch(INT64, PART // PAGE)
         self._starts, self._stops = code.scratch(INT64, tallest), code.scratch(INT64, tallest)
         of_one_token = kernel.group % tallest
         self._heights = sorted({tallest, of_one_token if of_one_token > 1 else tallest // 2, 1}, reverse=True)
@@ -204,7 +179,7 @@ class _PagedWriter:
         code, running = self._code, self._in_scratch(self._running, 0)
         for token, head, member in code.own_units([self._tokens, self._heads, self._kernel.group]):
             self._begin_softmax(running, head, member)
-            for part in code.range(self._start(token) // _PART, ceil_div(self._limit(token), _PART)):
+            for part in code.range(self._start(token) // PART, ceil_div(self._limit(token), PART)):
                 running.fold_in(self._shared(token, head, member, part))
             self._store_result(running, token, head, member)
 
@@ -230,7 +205,7 @@ class _PagedWriter:
         return _Partial(start.at(row * _partial_stride(self._kernel)), self._kernel.dim)
 
     def _shared(self, token: Index, head: Index, member: Index, part: Index) -> _Partial:
-        entry = token * _parts_of_a_token(self._kernel, self._columns) + part - self._start(token) // _PART
+        entry = token * _parts_of_a_token(self._kernel, self._columns) + part - self._start(token) // PART
         return _Partial(self._locate(self._kernel.partials, entry, head, member), self._kernel.dim)
 
     def _blocks(self) -> Iterator[_TokenRun]:
@@ -241,8 +216,8 @@ class _PagedWriter:
             for token in code.range(first, first + tokens):
                 earliest.set(smaller(earliest.get(), self._start(token)))
                 reach.set(larger(reach.get(), self._limit(token)))
-            first_part = earliest.get() // _PART
-            yield _TokenRun(first, tokens, first_part, ceil_div(reach.get(), _PART) - first_part)
+            first_part = earliest.get() // PART
+            yield _TokenRun(first, tokens, first_part, ceil_div(reach.get(), PART) - first_part)
 
     def _rows(self, block: _TokenRun, start: Index, stop: Index) -> Iterator[tuple[Index, Index, Index]]:
         """Each row's number in the block, its token, and its place in the group."""
@@ -289,159 +264,85 @@ class _PagedWriter:
             running.peak.store(peak)
             running.mass.store(peak.like(1))
 
-    def _pages(self, block: _TokenRun, head: Index, part: Index) -> _PartPages:
+    def _pages(self, block: _TokenRun, head: Index, part: Index) -> PartPages:
         code, kernel, owner = self._code, self._kernel, self._owner(block.first)
         next_head = select(self._shares_parts, (head + 1) % self._heads, head)
         next_part = select(code.index(next_head) > head, part, part + 1)
         self._find_pages(owner, head, part, self._offsets)
         self._find_pages(owner, next_head, next_part, self._upcoming)
         keys, values = code.pointer(kernel.keys), code.pointer(kernel.values)
-        return _PartPages(keys, values, self._offsets, self._upcoming, kernel.dim)
+        return PartPages(keys, values, self._offsets, self._upcoming, kernel.dim)
 
     def _find_pages(self, owner: Index, head: Index, part: Index, offsets: Pointer) -> None:
         code, kernel = self._code, self._kernel
-        for number in code.range(0, _PART // PAGE):
-            column = smaller(part * (_PART // PAGE) + number, self._columns - 1)
+        for number in code.range(0, PART // PAGE):
+            column = smaller(part * (PART // PAGE) + number, self._columns - 1)
             page = self._index(kernel.tables, code.size(kernel.pages), owner, column)
             offsets.at(number).store((page * self._heads + head) * PAGE * kernel.dim)
 
-    def _seen_by(self, row: Index) -> _Seen:
+    def _seen_by(self, row: Index) -> KeySpan:
         """Of a row of the current tile."""
-        return _Seen(0 if self._kernel.window is None else self._starts.at(row).load(), self._stops.at(row).load())
+        return KeySpan(0 if self._kernel.window is None else self._starts.at(row).load(), self._stops.at(row).load())
 
-    def _note_seen(self, block: _TokenRun, part: Index, top: Index, height: Index) -> tuple[_Seen, _Seen]:
+    def _note_seen(self, block: _TokenRun, part: Index, top: Index, height: Index) -> tuple[KeySpan, KeySpan]:
         """Fill in what `_seen_by` reads. Gives the keys that any row of the tile sees, and those that all do."""
         code = self._code
-        earliest, latest = Variable(code.index(_PART)), Variable(code.index(0))
-        shortest, longest = Variable(code.index(_PART)), Variable(code.index(0))
+        earliest, latest = Variable(code.index(PART)), Variable(code.index(0))
+        shortest, longest = Variable(code.index(PART)), Variable(code.index(0))
         for row, token, _ in self._rows(block, top, top + height):
             for edge, noted, least, most in (
                 (self._start(token), self._starts, earliest, latest),
                 (self._limit(token), self._stops, shortest, longest),
             ):
-                in_part = code.index(smaller(larger(edge - part * _PART, 0), _PART))
+                in_part = code.index(smaller(larger(edge - part * PART, 0), PART))
                 noted.at(row - top).store(in_part)
                 least.set(smaller(least.get(), in_part))
                 most.set(larger(most.get(), in_part))
-        return _Seen(earliest.get(), longest.get()), _Seen(latest.get(), larger(shortest.get(), latest.get()))
+        return KeySpan(earliest.get(), longest.get()), KeySpan(latest.get(), larger(shortest.get(), latest.get()))
 
-    def _tile(self, block: _TokenRun, pages: _PartPages, part: Index, top: Index, height: Index) -> None:
+    def _tile(self, block: _TokenRun, pages: PartPages, part: Index, top: Index, height: Index) -> None:
         """The partial results of some rows."""
         code = self._code
         by_any, by_all = self._note_seen(block, part, top, height)
         # Whole vectors, at fixed places. Those that a row does not see add exact zeros to its mass.
         width = code.target.panel_width(self._kernel.dtype)
-        scored = _Seen(by_any.start // width * width, ceil_div(by_any.stop, width) * width)
+        scored = KeySpan(by_any.start // width * width, ceil_div(by_any.stop, width) * width)
 
         def scores(row: Index) -> Pointer:
-            return self._scores.at(row * _PART)
+            return self._scores.at(row * PART)
 
         def partial(row: Index) -> _Partial:
             return self._in_scratch(self._partials, row)
 
         for rows in rows_of_tile(code, height, self._heights):
             queries = [self._queries.at((top + row) * pages.dim) for row in rows]
-            code.outline(_score, self._kernel.scoring, pages, queries, self._scores, scored)
+            code.outline(score, self._kernel.scoring, pages, queries, self._scores, scored)
         # In two loops, so that no row's weights have to wait for its peak.
         for row in code.range(0, height):
-            partial(row).peak.store(_find_peak(code, scores(row), self._seen_by(row), scored))
+            partial(row).peak.store(find_peak(code, scores(row), self._seen_by(row), scored))
         for row in code.range(0, height):
-            partial(row).mass.store(_weigh(code, scores(row), partial(row).peak.load(), scored))
+            partial(row).mass.store(weigh(code, scores(row), partial(row).peak.load(), scored))
 
-        def add_values(rows: Sequence[Index], keys: _Seen, goes_on: Condition) -> None:
+        def add(rows: Sequence[Index], keys: KeySpan, goes_on: Condition) -> None:
             sums = [partial(row).sums for row in rows]
             flag = code.index(select(goes_on, 1, 0))
-            code.outline(_add_values, pages, list(map(scores, rows)), sums, _Seen(*map(code.index, keys)), flag)
+            code.outline(add_values, pages, list(map(scores, rows)), sums, KeySpan(*map(code.index, keys)), flag)
 
         # A weight of zero would not hide another token's NaN, so each row takes its first and last few keys alone.
         starts_differ = False if self._kernel.window is None else by_any.start < by_all.start
         for _ in code.when(starts_differ):
             for row in code.range(0, height):
                 own = self._seen_by(row)
-                add_values([row], _Seen(own.start, smaller(own.stop, by_all.start)), goes_on=False)
+                add([row], KeySpan(own.start, smaller(own.stop, by_all.start)), goes_on=False)
         for rows in rows_of_tile(code, height, self._heights):
-            add_values(rows, by_all, goes_on=starts_differ)
+            add(rows, by_all, goes_on=starts_differ)
         for row in code.range(0, height):
             own = self._seen_by(row)
             for _ in code.when(own.stop > by_all.stop):
-                add_values([row], _Seen(by_all.stop, own.stop), goes_on=True)
+                add([row], KeySpan(by_all.stop, own.stop), goes_on=True)
 
     def _store_result(self, running: _Partial, token: Index, head: Index, member: Index) -> None:
         factor, _ = finish(running.peak.load(), running.mass.load())
         output = self._locate(self._kernel.output, token, head, member)
         for feature, width in running.vectors():
             output.at(feature).store(running.sums.at(feature).load(width) * factor)
-
-
-def _tile_width(target: Target, dtype: DType, rows: int) -> int:
-    """One or two rows need more vectors to hide a multiply-add's latency. No chain of sums changes by that."""
-    return target.panel_width(dtype) * (2 if rows <= 2 else 1)
-
-
-def _score(
-    code: Code, scoring: Scoring, pages: _PartPages, queries: Sequence[Pointer], scores: Pointer, scored: _Seen
-) -> None:
-    """Each query's scores for some of the part's keys. Meanwhile their values are fetched."""
-    dtype = scores.dtype
-    keys_at_once = _tile_width(code.target, dtype, len(queries))
-    width = min(keys_at_once, PAGE)
-    for first in code.range(scored.start // keys_at_once * keys_at_once, scored.stop, keys_at_once):
-        starts = [first + offset for offset in range(0, keys_at_once, width)]
-        keys = [pages.start(pages.keys, key // PAGE).at(key % PAGE) for key in starts]
-        values = [pages.start(pages.values, key // PAGE) for key in starts]
-        sums = [[Variable(code.constant(0, IN_REGISTER[dtype], width)) for _ in queries] for _ in starts]
-        for feature in code.range(0, pages.dim):
-            for of_keys, of_values, totals in zip(keys, values, sums):
-                of_values.at(feature * PAGE).prefetch(level=2)
-                add_outer_product(totals, queries, feature, widened(of_keys.at(feature * PAGE).load(width), dtype))
-        for key, totals in zip(starts, sums):
-            for row, total in enumerate(totals):
-                scores.at(row * _PART + key).store(shaped(scoring, total.get()))
-
-
-def _find_peak(code: Code, scores: Pointer, seen: _Seen, scored: _Seen) -> Val:
-    """Of the scores that a row sees. The others are hidden."""
-    kind, lanes = IN_REGISTER[scores.dtype], code.target.lanes(scores.dtype)
-    numbers = code.lane_numbers(lanes).convert("trunc", I32)
-    for key in code.range(scored.start, smaller(seen.start, scored.stop), lanes):
-        is_seen = numbers >= code.index(seen.start - key).convert("trunc", I32)
-        scores.at(key).store(select(is_seen, scores.at(key).load(lanes), -math.inf))
-    for key in code.range(larger(seen.stop // lanes * lanes, scored.start), scored.stop, lanes):
-        is_seen = numbers < code.index(seen.stop - key).convert("trunc", I32)
-        scores.at(key).store(select(is_seen, scores.at(key).load(lanes), -math.inf))
-    width = code.target.panel_width(scores.dtype)
-    highest = Variable(code.constant(-math.inf, kind, width))
-    for key in code.range(*scored, width):
-        highest.set(larger(scores.at(key).load(width), highest.get()))
-    return highest.get().fold(larger)
-
-
-def _weigh(code: Code, scores: Pointer, peak: Val, scored: _Seen) -> Val:
-    """Turn a row's scores into weights, and give their sum."""
-    width = code.target.panel_width(scores.dtype)
-    mass = Variable(code.constant(0, peak.kind, width))
-    for key in code.range(*scored, width):
-        weights = exp_of_negative(scores.at(key).load(width) - shift_for(peak))
-        scores.at(key).store(weights)
-        mass.set(mass.get() + weights)
-    return mass.get().fold(operator.add)
-
-
-def _add_values(
-    code: Code, pages: _PartPages, weights: Sequence[Pointer], sums: Sequence[Pointer], keys: _Seen, goes_on: Val
-) -> None:
-    """Begin each row's weighted sums with `keys`, or go on with them. Meanwhile the upcoming keys are fetched."""
-    dtype, dim, (first, stop) = sums[0].dtype, pages.dim, keys
-    target = code.target
-    widths = fitting([_tile_width(target, dtype, len(sums)), target.panel_width(dtype), target.lanes(dtype), 1], dim)
-    for feature, width in code.spans(dim, widths):
-        totals = [Variable(select(goes_on > 0, own.at(feature).load(width), 0)) for own in sums]
-        for page in code.range(first // PAGE, ceil_div(stop, PAGE)):
-            values, upcoming = pages.start(pages.values, page), pages.keys.at(pages.upcoming.at(page).load())
-            for key in code.range(larger(first, page * PAGE), smaller(stop, (page + 1) * PAGE)):
-                place = (key - page * PAGE) * dim + feature
-                for offset in range(0, width, CACHE_LINE // values.dtype.itemsize):
-                    upcoming.at(place + offset).prefetch(level=2)
-                add_outer_product(totals, weights, key, widened(values.at(place).load(width), dtype))
-        for own, total in zip(sums, totals):
-            own.at(feature).store(total.get())

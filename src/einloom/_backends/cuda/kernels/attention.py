@@ -113,7 +113,7 @@ class _Problem:
         ]
 
     def _scoring(self) -> list[str]:
-        """The methods of a `Scoring`."""
+        """The methods of a `ScoreFunction`."""
         real, (scale, softcap) = self._real, self._kernel.scoring
         shaped, slope = "scaled", "1"
         if softcap is not None:

@@ -8,8 +8,8 @@ import warnings
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-# The built-in models are written like a user's, so their lines are worth quoting too.
-_MODELS = _PACKAGE + "models" + os.sep
+# The built-in families are written like a user's, so their lines are worth quoting too.
+_FAMILIES = os.path.join(_PACKAGE, "models", "_families", "")
 
 Location = tuple[str, int]
 
@@ -19,7 +19,7 @@ def caller_location() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if not path.startswith(_PACKAGE) or path.startswith(_MODELS):
+        if not path.startswith(_PACKAGE) or path.startswith(_FAMILIES):
             return path, frame.f_lineno
         frame = frame.f_back
     return None

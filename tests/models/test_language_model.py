@@ -129,9 +129,9 @@ def test_save_works_over_the_source_and_after_it_is_gone(tmp_path):
 
 
 def test_an_error_in_a_family_quotes_the_line_of_that_family(model):
-    weights = model._architecture.weights(model.params) / "model" / "norm"
+    params = model._params | {"model.norm.weight": el.ones(3, names=("embed",))}
     with pytest.raises(el.ShapeError, match=r"at llama\.py:\d+$"):
-        model._architecture.norm(weights, el.ones(3, names=("other",)))
+        model._architecture.logits(params, el.ones((1, 2), "int32", names=("batch", "seq")))
 
 
 def test_options_go_by_position_or_by_name(model):

@@ -25,7 +25,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_f
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rope_parameters.partial_rotary_factor = 0.5"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters.full_attention = "),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, 'rope_parameters.rope_type = "yarn"'),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 0}}, "rope_parameters.factor must be a positive"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, 'rope_scaling.type = "dynamic"'),
         ({"rope_scaling": {"type": "linear"}}, "lacks rope_scaling.factor"),
         ({"rope_scaling": LLAMA3}, "high_freq_factor must be above"),

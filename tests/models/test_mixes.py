@@ -7,8 +7,8 @@ import pytest
 
 import einloom as el
 from einloom._formats.config import Settings
-from einloom.models._families.registry import read_architecture
 from einloom.models._quantising import choose_formats, quantised_as
+from einloom.models._registry import read_architecture
 from tests.support.checkpoints import CONFIG, write_json
 
 WIDE = CONFIG | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8}

@@ -1,6 +1,7 @@
 """A tiny random checkpoint of each family, written by Transformers."""
 
 import atexit
+import copy
 import json
 import shutil
 import tempfile
@@ -20,6 +21,36 @@ CONTEXT = 80
 _SIZES = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TEXT = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS}
 _DECODER = _SIZES | _TEXT | {"max_position_embeddings": CONTEXT}
+_GROUPED = _DECODER | {"num_key_value_heads": 2, "pad_token_id": None}
+_HYBRID = _GROUPED | {
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_NEAR, _FAR = "sliding_attention", "full_attention"
+_WINDOWED = _GROUPED | {"head_dim": 32, "sliding_window": 12, "layer_types": [_NEAR, _FAR]}
+_GEMMA4 = _WINDOWED | {
+    "num_hidden_layers": 4,
+    "layer_types": [_NEAR, _FAR, _NEAR, _FAR],
+    "global_head_dim": 64,
+    "num_kv_shared_layers": 2,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 32,
+    "final_logit_softcapping": 3.0,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+_GRANITE = _GROUPED | {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 1.5,
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": CONTEXT // 4, "truncate": False}
 # The class, and its config.
 FAMILIES = {
     "llama": ("LlamaForCausalLM", _DECODER | {"num_key_value_heads": 2}),
@@ -27,21 +58,36 @@ FAMILIES = {
     "qwen3": ("Qwen3ForCausalLM", _DECODER | {"num_key_value_heads": 2, "head_dim": 48}),
     "gpt_neox": ("GPTNeoXForCausalLM", _DECODER),
     "gpt2": ("GPT2LMHeadModel", _TEXT | {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
+    "qwen3_5": ("Qwen3_5ForCausalLM", _HYBRID),
+    "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "gemma3": ("Gemma3ForCausalLM", _WINDOWED | {"query_pre_attn_scalar": 32}),
+    "gemma4": ("Gemma4ForCausalLM", _GEMMA4),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _GROUPED | _EXPERTS | {"norm_topk_prob": True}),
+    "gpt_oss": ("GptOssForCausalLM", _WINDOWED | _LOCAL_EXPERTS | {"rope_parameters": _YARN}),
+    "mistral": ("MistralForCausalLM", _GROUPED | {"sliding_window": 12}),
+    "phi3": ("Phi3ForCausalLM", _GROUPED | {"original_max_position_embeddings": CONTEXT}),
+    "smollm3": ("SmolLM3ForCausalLM", _GROUPED | {"no_rope_layer_interval": 2}),
+    "granite": ("GraniteForCausalLM", _GRANITE),
+    "granitemoe": ("GraniteMoeForCausalLM", _GRANITE | _LOCAL_EXPERTS),
+    "lfm2": ("Lfm2ForCausalLM", _GROUPED | {"layer_types": ["conv", _FAR], "block_multiple_of": 32}),
     "bert": ("BertModel", _SIZES | {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "pad_token_id": None}),
     "vit": ("ViTForImageClassification", _SIZES | {"image_size": 24, "patch_size": 8, "num_labels": 7}),
 }
-DECODERS = list(FAMILIES)[:5]
+DECODERS = [family for family, (kind, _) in FAMILIES.items() if kind.endswith(("CausalLM", "LMHeadModel"))]
 
 
 def write_family(folder, family, class_name=None, **changes):
     usual_class, config = FAMILIES[family]
     kind = getattr(transformers, class_name or usual_class)
     torch.manual_seed(0)
-    model = kind(kind.config_class(**(config | changes))).requires_grad_(False)
+    model = kind(kind.config_class(**copy.deepcopy(config | changes))).requires_grad_(False)
     # Fresh norms and biases are all ones or zeros, which would hide a mix-up among them.
     for name, weight in model.named_parameters():
         is_scale = weight.ndim == 1 and name.endswith("weight")
         weight.uniform_(0.5, 1.5) if is_scale else weight.normal_(0, 0.1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder)
     if family == "vit":
         write_json(folder / "preprocessor_config.json", {"image_processor_type": "ViTImageProcessor", "size": 24})

@@ -31,9 +31,9 @@ def convert(
     """
     from einloom._formats.sources import open_config
     from einloom.models import load
-    from einloom.models._families.registry import read_architecture
     from einloom.models._gguf.hyperparameters import require_writable
     from einloom.models._quantising import check_format
+    from einloom.models._registry import read_architecture
 
     check_format(quantize)
     if not (out := out.expanduser()).name.lower().endswith(".gguf"):

@@ -17,6 +17,7 @@ from einloom._formats.files import is_same_folder, parse_object
 from einloom._formats.overlay import DocumentSet, overlay, with_only_template
 from einloom._formats.peft import StoredAdapter, set_adapter_aside
 from einloom._formats.safetensors import StoredTensor, fingerprint, read_tensor_file, write_tensor_file
+from einloom._storage.dtypes import BYTE
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,11 @@ class Checkpoint:
         Each file is replaced in one step, the config last, and nothing is removed before the weights are written.
         """
         config = {**self.settings(file_names.CONFIG).values, **config_changes}
+        in_floats = [weight for weight in weights.values() if weight.dtype != BYTE]
+        if len(in_floats) == len(weights):
+            config.pop("quantization_config", None)
         # Transformers loads in the dtype that the config names, under either key. Only float32 holds any mixture.
-        dtypes = {weight.dtype.name for weight in weights.values()}
+        dtypes = {weight.dtype.name for weight in in_floats}
         dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
         documents = {name: content for name, content in self.documents.items() if name != file_names.CONFIG}

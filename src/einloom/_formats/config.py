@@ -31,6 +31,13 @@ class Settings:
             self.invalid(key, "a positive 32-bit integer")
         return value
 
+    def count(self, key: str, default: int | None = None) -> int:
+        """A size that may be 0."""
+        value = self._get(key, default)
+        if type(value) is not int or not 0 <= value <= _MAX_INTEGER:
+            self.invalid(key, "a 32-bit integer, 0 or more")
+        return value
+
     def layer_count(self, key: str) -> int:
         """Bounded, since a plan is made from the config alone."""
         if (count := self.size(key)) > _MAX_LAYERS:
@@ -101,6 +108,10 @@ class Settings:
     def with_defaults(self, **defaults: object) -> Settings:
         """For keys that are absent. A null stays, since Transformers does not read it as the default either."""
         return Settings({**defaults, **self.values}, self._origin, self._prefix)
+
+    def with_values(self, **values: object) -> Settings:
+        """In place of these keys' own. None removes one."""
+        return Settings({**self.values, **values}, self._origin, self._prefix)
 
     def allow_only(self, key: str, *implemented: object) -> None:
         """Refuse an option that changes the mathematics, unless it is absent or has an implemented value."""

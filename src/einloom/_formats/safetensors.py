@@ -35,7 +35,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()} | {np.dtype(np.uint8): "U8"}  # bytes hold blocks
 _DATA_ALIGNMENT = 64
 _HASHED_AT_ONCE = 16 << 20
 _MAPPED_AT_ONCE = 2 << 20  # touching one page of a file can make this much around it resident

@@ -11,7 +11,8 @@ from typing import Any, cast
 from einloom._formats.config import Settings
 from einloom._formats.peft import ALL_LINEAR
 from einloom._text import sandbox
-from einloom.models._architecture.lora import Layer, LowRank
+from einloom.families._layer import Layer
+from einloom.models._architecture.lora import LowRank
 from einloom.models._architecture.naming import Naming
 
 _PLAIN_NAME = re.compile(r"[\w.]+")

@@ -48,7 +48,7 @@ def sort_tensors(stored: StoredAdapter, architecture: Architecture) -> AdapterTe
         bare, parts = _bare(key), key.split(".")
         if _COPY in parts and stored.settings.texts("modules_to_save"):
             continue  # PEFT writes a copy under its plain key too, and reads only that
-        if architecture.is_other_head(bare) or key.endswith(_TRAINING_STATE):
+        if architecture.names.is_unused(bare) or key.endswith(_TRAINING_STATE):
             found.unused.append(tensor)
             continue
         if not key.startswith(PREFIX):

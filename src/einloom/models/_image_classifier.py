@@ -14,14 +14,15 @@ from einloom._backends.device import Prepared
 from einloom._engine.options import positive_count
 from einloom._errors import CheckpointError, DTypeError, NotFiniteError, ShapeError
 from einloom._formats import file_names
-from einloom.models._families.vit import Vit
+from einloom.families._family import ImageFamily
+from einloom.models._architecture.image import ImageArchitecture
 from einloom.models._images import ImageSource, Preprocessor, read_preprocessor
 from einloom.models._model import MAX_BATCH, Model
 
 _AXES = ("batch", "channel", "height", "width")
 
 
-class ImageClassifier(Model[Vit]):
+class ImageClassifier(Model[ImageArchitecture]):
     _KIND = "an image model"
     _DOCUMENTS = (file_names.PREPROCESSOR,)
     _ADAPTER_TASKS = ()
@@ -31,7 +32,7 @@ class ImageClassifier(Model[Vit]):
         self._hidden_states = self._jit(self._architecture.hidden_states, batch=MAX_BATCH)
 
     def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
-        pixels = self._named(np.zeros((1, self._architecture.channels, *self._architecture.image), np.float32))
+        pixels = self._named(np.zeros((1, self._family.channels, *self._family.image_size), np.float32))
         yield "an image", self._hidden_states.call((self._running_params, pixels), {})[1]
 
     def classify(self, image: ImageSource, top: int = 5) -> list[tuple[str, float]]:
@@ -74,9 +75,13 @@ class ImageClassifier(Model[Vit]):
         self._require_head()
         return nn.cross_entropy(self.apply(params, pixels).unnamed(), el.tensor(labels).unnamed())
 
+    @property
+    def _family(self) -> ImageFamily:
+        return self._architecture.family
+
     @cached_property
     def _preprocessor(self) -> Preprocessor:
-        return read_preprocessor(self._checkpoint, self._architecture.channels, self._architecture.image)
+        return read_preprocessor(self._checkpoint, self._family.channels, self._family.image_size)
 
     def _require_head(self) -> None:
         if not self._architecture.classes:
@@ -87,7 +92,7 @@ class ImageClassifier(Model[Vit]):
     def _named(self, pixels: Tensor | ArrayLike) -> Tensor:
         tensor = pixels if isinstance(pixels, Tensor) else el.tensor(pixels)
         tensor = tensor.transpose(*_AXES) if set(tensor.names or ()) == set(_AXES) else tensor
-        wanted = self._architecture.channels, *self._architecture.image
+        wanted = self._family.channels, *self._family.image_size
         if tensor.shape[1:] != wanted or tensor.shape[0] == 0:
             raise ShapeError(
                 f"pixels must be [batch, channel={wanted[0]}, height={wanted[1]}, width={wanted[2]}], not of shape "

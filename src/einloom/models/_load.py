@@ -10,23 +10,22 @@ from typing import Any, cast
 from einloom._backends.registry import find_device
 from einloom._distributed.job import processes_for
 from einloom._distributed.process_group import OneProcess
-from einloom._errors import ArgumentError, CheckpointError
+from einloom._errors import ArgumentError, CheckpointError, warn
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.peft import open_adapter
 from einloom._formats.safetensors import fingerprint
 from einloom._formats.sources import open_checkpoint
 from einloom._ir.sharding import shard_count
-from einloom.models._adapter_tensors import resized_for
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
+from einloom.models._architecture.encoder import Encoder
 from einloom.models._engine_arguments import EngineArguments
-from einloom.models._families.bert import Bert
-from einloom.models._families.registry import read_architecture
 from einloom.models._image_classifier import ImageClassifier
 from einloom.models._language_model import LanguageModel
 from einloom.models._model import Model
 from einloom.models._quantising import check_format
+from einloom.models._registry import read_architecture
 from einloom.models._text_encoder import TextEncoder
 
 _PRECISIONS = ("float32", "bfloat16")
@@ -81,9 +80,10 @@ def load(
         checkpoint = checkpoint.with_adapter(stored_adapter)
     if processes.is_distributed:
         processes.agree(f"loads the checkpoint {_identity(checkpoint)} with {quantize=} and {precision=}")
-    architecture = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
-    if stored_adapter is not None:
-        architecture = resized_for(stored_adapter, architecture)
+    config = checkpoint.settings(file_names.CONFIG)
+    architecture = replace(read_architecture(config), precision=precision, chosen_context=arguments.context)
+    if architecture.is_multimodal:
+        warn(f"{source} is a multimodal {config.text('model_type')} model; einloom loads its text model alone")
     if not isinstance(architecture, Decoder):
         kind = _kind(architecture)
         arguments.refuse_for(checkpoint.source, kind._KIND)
@@ -115,7 +115,7 @@ def _draft_model(source: str | os.PathLike[str], quantize: str | None, precision
 def _kind(architecture: Architecture) -> type[Model[Any]]:
     if isinstance(architecture, Decoder):
         return LanguageModel
-    return TextEncoder if isinstance(architecture, Bert) else ImageClassifier
+    return TextEncoder if isinstance(architecture, Encoder) else ImageClassifier
 
 
 def _identity(checkpoint: Checkpoint) -> str:

@@ -5,14 +5,16 @@ The K-quant mixes are those of llama.cpp's quantiser, tensor for tensor.
 
 from __future__ import annotations
 
+import math
 import re
 from typing import NamedTuple
 
 from einloom._storage.block_table import FORMATS, BlockFormat
+from einloom.families._layer import Layer
 from einloom.models._architecture.base import Architecture
-from einloom.models._architecture.lora import Layer
+from einloom.models._architecture.roles import OUTPUT, role_of
 from einloom.models._families.llama import Llama
-from einloom.models._families.qwen import Qwen2
+from einloom.models._families.qwen2 import Qwen2
 
 
 class _Mix(NamedTuple):
@@ -41,10 +43,10 @@ def mixed_formats(architecture: Architecture, quantize: str | None) -> dict[str,
         return {}
     formats = {}
     for layer in architecture.matrices():
-        name = f"{layer.name}.weight"
-        (depth,) = (layer.outputs if layer.is_embedding else layer.inputs).values()
+        name, depth = layer.weight, math.prod((layer.outputs if layer.is_embedding else layer.inputs).values())
         format_ = fitting(_wanted(MIXES[quantize], architecture, layer), depth)
-        if format_ is not None and name not in architecture.aliases:
+        is_matrix = len(layer.inputs) == len(layer.outputs) == 1
+        if format_ is not None and is_matrix and name not in architecture.aliases:
             formats[name] = format_
     return formats
 
@@ -56,10 +58,10 @@ def fitting(name: str, depth: int) -> BlockFormat | None:
 
 
 def _wanted(mix: _Mix, architecture: Architecture, layer: Layer) -> str:
-    if (found := _ROLE_IN_BLOCK.fullmatch(layer.role)) is None:
+    if (found := _ROLE_IN_BLOCK.fullmatch(role_of(layer))) is None:
         return mix.embedding if layer.is_embedding and _has_own_head(architecture) else mix.head
     block, role = int(found[1]), found[2]
-    if role in (*_VALUES, "ffn_down") and _gets_more_bits(block, architecture.layers):
+    if role in (*_VALUES, "ffn_down", "ffn_down_exps") and _gets_more_bits(block, architecture.blocks):
         return mix.sensitive
     if role in _VALUES and mix.usual == "q4_k" and _is_70b(architecture):
         return "q5_k"  # eight query heads share each value head there, so the bit costs next to nothing
@@ -67,8 +69,7 @@ def _wanted(mix: _Mix, architecture: Architecture, layer: Layer) -> str:
 
 
 def _has_own_head(architecture: Architecture) -> bool:
-    _, after = architecture.outer_layers()
-    return any(f"{layer.name}.weight" not in architecture.aliases for layer in after)
+    return any(role_of(layer) == OUTPUT and not layer.tied_to for layer in architecture.matrices())
 
 
 def _gets_more_bits(block: int, blocks: int) -> bool:
@@ -79,5 +80,6 @@ def _gets_more_bits(block: int, blocks: int) -> bool:
 
 def _is_70b(architecture: Architecture) -> bool:
     """llama.cpp goes by the number of blocks, and tells it from the older 65B Llama by the shared heads."""
-    family = type(architecture)
-    return architecture.layers == 80 and (family is Qwen2 or (family is Llama and architecture.group > 1))
+    family = architecture.family
+    is_grouped_llama = type(family) is Llama and family.heads.group > 1
+    return architecture.blocks == 80 and (type(family) is Qwen2 or is_grouped_llama)

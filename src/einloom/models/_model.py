@@ -21,7 +21,6 @@ from einloom._errors import CheckpointError, warn
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Config
-from einloom._formats.deferred import Deferred
 from einloom._formats.files import as_path
 from einloom._ir.sharding import Sharding
 from einloom._ir.value import Value
@@ -32,6 +31,7 @@ from einloom._transforms.jit import Jitted
 from einloom.models._adapter import Adapter, attach_new, fold
 from einloom.models._architecture.base import Architecture
 from einloom.models._params import WEIGHT_DTYPES, Mapped, conform_params, map_params
+from einloom.models._saving import save_folder
 from einloom.models._stored_adapter import map_adapted_params
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Model(ABC, Generic[A]):
             mapped = map_params(checkpoint, architecture, quantize)
         else:
             stored.settings.allow_only("task_type", *self._ADAPTER_TASKS)
-            self._adapter, checkpoint, mapped = map_adapted_params(checkpoint, stored, quantize, architecture.precision)
+            self._adapter, checkpoint, mapped = map_adapted_params(checkpoint, stored, architecture, quantize)
         self._processes, self._quantize, self._device = processes, quantize, device
         if mapped.architecture.weights_per_block > 1 and not device.reads_block_formats:
             warn(f"{device.name} has no kernels for quantised weights, so it holds their values as float32")
@@ -119,7 +119,7 @@ class Model(ABC, Generic[A]):
 
     def __repr__(self) -> str:
         adapted = " with an adapter" if self._adapter else ""
-        return f"<{type(self._architecture).__name__} model from {self._checkpoint.folder}{adapted}>"
+        return f"<{type(self._architecture.family).__name__} model from {self._checkpoint.folder}{adapted}>"
 
     if not TYPE_CHECKING:
 
@@ -155,7 +155,7 @@ class Model(ABC, Generic[A]):
     def _running_params(self) -> Params:
         """With the matrices rounded once, if each product would round them. `_params` stay as they are stored."""
         architecture = self._architecture
-        names = [f"{layer.name}.weight" for layer in architecture.matrices() if not layer.is_embedding]
+        names = [layer.weight for layer in architecture.matrices() if not layer.is_embedding]
         matrices = {name: self._params[name] for name in map(architecture.aliases.get, names, names)}
         wide = {name: matrix for name, matrix in matrices.items() if matrix.dtype != "bfloat16"}
         if not (wide and architecture.rounds_products):
@@ -173,13 +173,11 @@ class Model(ABC, Generic[A]):
         return model
 
     def _save(self, folder: Path, dtype: np.dtype[Any] | None = None) -> None:
-        plain, folded = fold(self._architecture, self._params)
-        weights = {name: Deferred(head.shape, head.dtype, head.array) for name, head in self._other_heads.items()}
-        weights |= {self._stored_names.get(name, name): weight for name, weight in folded.items()}
-        if dtype is not None:
-            weights = {name: weight.astype(dtype) for name, weight in weights.items()}
-        ties = {"tie_word_embeddings": plain.tied_head} if hasattr(plain, "tied_head") else {}
-        self._checkpoint.save(folder, weights, **ties)
+        save_folder(self._checkpoint, folder, self._mapped, dtype)
+
+    @property
+    def _mapped(self) -> Mapped:
+        return Mapped(self._architecture, self._params, self._stored_names, self._other_heads)
 
     def _as_gguf(self, quantize: str | None = None) -> GgufExport:
         from einloom.models._gguf.export import prepare_export  # the gguf package is slow to import

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from einloom import Tensor
 from einloom._engine.stepper import Params
 from einloom._errors import ArgumentError, CheckpointError, DTypeError, ShapeError, warn
 from einloom._formats.checkpoint import Checkpoint
+from einloom._formats.experts import StackedTensor, with_stacks
 from einloom._formats.safetensors import StoredTensor
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -38,7 +40,9 @@ class Mapped(NamedTuple):
 
 
 def map_params(checkpoint: Checkpoint, architecture: Architecture, quantize: str | None) -> Mapped:
-    stored = checkpoint.map_weights()
+    stored = with_stacks(checkpoint.map_weights())
+    is_stacked = any(isinstance(tensor, StackedTensor) for tensor in stored.values())
+    architecture = replace(architecture, stores_experts_apart=is_stacked)
     architecture = _settle_ties(architecture, stored)
     found, stored_names = {}, {}
     for name, axes in architecture.param_shapes():
@@ -59,8 +63,9 @@ def map_params(checkpoint: Checkpoint, architecture: Architecture, quantize: str
         message = f"{checkpoint.folder}: its {', '.join(converted)} tensors are converted to float32 {outcome}"
         warn(message)
 
-    heads = {name: tensor for name, tensor in stored.items() if architecture.is_other_head(name)}
-    if unused := [name for name in stored if name not in heads and not name.endswith(architecture.LEFTOVERS)]:
+    leftovers = architecture.family.leftovers
+    heads = {name: tensor for name, tensor in stored.items() if architecture.names.is_unused(name)}
+    if unused := [name for name in stored if name not in heads and not name.endswith(leftovers)]:
         message = f"{checkpoint.folder}: its config has no use for {len(unused)} stored tensors, such as {unused[0]!r}"
         warn(message)
     return Mapped(quantised_as(architecture, formats), params, stored_names, heads)
@@ -109,7 +114,7 @@ def _check(weight: StoredTensor, axes: Mapping[str, int], authority: str, way_ou
 
 
 def _floats(weight: StoredTensor, axes: Mapping[str, int]) -> Tensor:
-    array = weight.array()
+    array = np.ascontiguousarray(weight.array())
     if array.nbytes >= _SMALLEST_MAPPED:
         return adopt(array, names=tuple(axes), release=weight.release)
     copy = el.tensor(array, names=tuple(axes))
@@ -119,20 +124,21 @@ def _floats(weight: StoredTensor, axes: Mapping[str, int]) -> Tensor:
 
 def _quantised(weight: StoredTensor, axes: Mapping[str, int], how: Quantised) -> Tensor:
     format_, pager = FORMATS[how.format], weight.release
-    encoding = Encoding(format_, axes=(1,) if how.depth_last else (0,))
+    depth_axis = len(axes) - (1 if how.depth_last else 2)
+    encoding, depth = Encoding(format_, axes=(depth_axis,)), weight.shape[depth_axis]
     if weight.block_format == how.format:
-        source = weight.raw().reshape(weight.shape[0], -1, format_.bytes)
-        storage = QuantisedStorage(source, weight.shape, encoding, pager, origin=f"{weight.path}: {weight.name!r}")
+        rows = weight.raw().reshape(-1, depth // format_.block, format_.bytes)
+        storage = QuantisedStorage(rows, weight.shape, encoding, pager, origin=f"{weight.path}: {weight.name!r}")
     else:
-        source = weight.array()
-        storage = QuantisedStorage(source if how.depth_last else source.T, weight.shape, encoding, pager, quantise)
+        source = np.moveaxis(weight.array(), depth_axis, -1).reshape(-1, depth)
+        storage = QuantisedStorage(source, weight.shape, encoding, pager, quantise)
         if source.flags.writeable:
             storage.host_bytes()  # a converted copy must not wait in memory with all the others
     return Tensor(Value(TensorType(FLOAT32, weight.shape, tuple(axes)), None, storage))
 
 
 def _spelling(architecture: Architecture, name: str, stored: Mapping[str, StoredTensor]) -> str | None:
-    return next((spelling for spelling in architecture.spellings(name) if spelling in stored), None)
+    return next((spelling for spelling in architecture.names.spellings(name) if spelling in stored), None)
 
 
 def _settle_ties(architecture: Architecture, stored: dict[str, StoredTensor]) -> Architecture:

@@ -30,7 +30,7 @@ def choose_formats(
     """By parameter. A matrix that is stored in blocks may be narrowed, but is never widened."""
     wanted, chosen = mixed_formats(architecture, quantize), {}
     for layer in architecture.matrices():
-        name = f"{layer.name}.weight"
+        name = layer.weight
         own = stored[name].block_format if name in stored and name not in architecture.aliases else None
         # Of two that are equally wide, the stored one comes first, since quantising again would only add error.
         formats = [format_ for format_ in (FORMATS[own] if own else None, wanted.get(name)) if format_]
@@ -44,6 +44,6 @@ def quantised_as(architecture: Architecture, formats: Mapping[str, Quantised]) -
     """Shards divide a layer's inputs unless those are the hidden state, and must not cut through their blocks."""
     if not formats:
         return replace(architecture, weights_per_block=1)
-    divided = [f"{layer.name}.weight" for layer in architecture.matrices() if "embed" not in layer.inputs]
+    divided = [layer.weight for layer in architecture.matrices() if "embed" not in layer.inputs]
     blocks = [FORMATS[formats[name].format].block for name in divided if name in formats]
     return replace(architecture, weights_per_block=max(blocks, default=SHORTEST_BLOCK))

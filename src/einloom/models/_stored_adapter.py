@@ -17,8 +17,17 @@ from einloom.models._adapter_config import AdapterConfig
 from einloom.models._adapter_tensors import OTHER_BASE, AdapterTensors, refuse_tensor, resized_for, sort_tensors
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.lora import LowRank
-from einloom.models._families.registry import read_architecture
 from einloom.models._params import Mapped, map_params, same_values, stored_weight
+
+# The weights of an encoder's other heads that no longer fit once its vocabulary is resized.
+_OF_EACH_TOKEN = (
+    "decoder.weight",
+    "decoder.bias",
+    "predictions.bias",
+    "lm_head.bias",
+    "projector.weight",
+    "projector.bias",
+)
 
 
 class _Reading(NamedTuple):
@@ -34,10 +43,9 @@ class _Reading(NamedTuple):
 
 
 def map_adapted_params(
-    checkpoint: Checkpoint, stored: StoredAdapter, quantize: str | None, precision: str
+    checkpoint: Checkpoint, stored: StoredAdapter, base: Architecture, quantize: str | None
 ) -> tuple[Adapter, Checkpoint, Mapped]:
     """The base model's weights with the adapter's on top, and the checkpoint with a config that describes them."""
-    base = replace(read_architecture(checkpoint.settings(file_names.CONFIG)), precision=precision)
     return adapt_params(checkpoint, stored, map_params(checkpoint, base, quantize))
 
 
@@ -46,8 +54,8 @@ def adapt_params(checkpoint: Checkpoint, stored: StoredAdapter, mapped: Mapped) 
     adapter, architecture, params = _attach(stored, mapped.architecture, mapped.params)
     heads = mapped.other_heads
     if architecture.resizable_rows != mapped.architecture.resizable_rows:
-        checkpoint = checkpoint.with_config(architecture.size_settings())
-        heads = {name: head for name, head in heads.items() if not name.startswith(architecture.RESIZED_HEADS)}
+        checkpoint = checkpoint.with_config(architecture.size_settings(checkpoint.settings(file_names.CONFIG)))
+        heads = {name: head for name, head in heads.items() if not name.endswith(_OF_EACH_TOKEN)}
     return adapter, checkpoint, Mapped(architecture, params, mapped.stored_names, heads)
 
 

@@ -19,7 +19,7 @@ from einloom._tensor.borrowing import adopt, borrowed
 from einloom._text.prompts import check_token_range
 from einloom._text.tokenizer import require_tokenizer
 from einloom._text.truncation import CutText, Truncator
-from einloom.models._families.bert import Bert
+from einloom.models._architecture.encoder import Encoder
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._pooling import pool, pooled_width
 from einloom.models._sentence_settings import SentenceSettings, read_sentence_settings
@@ -35,7 +35,7 @@ class Embedded(NamedTuple):
     cut: int  # how many of the texts were longer than the model takes
 
 
-class TextEncoder(Model[Bert]):
+class TextEncoder(Model[Encoder]):
     _KIND = "a text encoder"
     _DOCUMENTS = (file_names.TOKENIZER, file_names.TOKENIZER_CONFIG, *file_names.SENTENCE_DOCUMENTS)
     _ADAPTER_TASKS = ("FEATURE_EXTRACTION",)

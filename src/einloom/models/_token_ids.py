@@ -9,13 +9,13 @@ from einloom import Tensor
 from einloom._errors import DTypeError, ShapeError
 from einloom._text.prompts import check_length, check_token_range
 from einloom.models._architecture.decoder import Decoder
-from einloom.models._families.bert import Bert
+from einloom.models._architecture.text import TextArchitecture
 
 _AXES = ("batch", "seq")
 _IGNORED_LABEL = -100
 
 
-def named_ids(ids: object, network: Decoder | Bert) -> Tensor:
+def named_ids(ids: object, network: TextArchitecture) -> Tensor:
     named = _named(ids, "ids", network.vocab, ignored=None)
     if isinstance(length := named.sizes["seq"], int):
         check_length(length, network.context_length)

@@ -20,11 +20,12 @@ from einloom._storage.dtypes import as_dtype
 from einloom._storage.layouts import Cut
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
-from einloom.models._families.bert import Bert
-from einloom.models._families.registry import read_architecture
-from einloom.models._families.vit import Vit
+from einloom.models._architecture.encoder import Encoder
+from einloom.models._architecture.image import ImageArchitecture, one_image
+from einloom.models._architecture.roles import role_of
 from einloom.models._params import WEIGHT_DTYPES
 from einloom.models._quantising import check_format, choose_formats, quantised_as
+from einloom.models._registry import read_architecture
 
 
 class SplitLayer(NamedTuple):
@@ -55,11 +56,11 @@ def split_model(source: str | os.PathLike[str], shards: int, quantize: str | Non
 
     layers = []
     for layer in architecture.matrices():
-        name = f"{layer.name}.weight"
+        name = layer.weight
         weight = weights[architecture.aliases.get(name, name)]
         if (cut := axes.cut(weight)) and weight.names:
             axis = weight.names[cut.axis]
-            layers.append(SplitLayer(layer.role, "column" if axis in layer.outputs else "row", axis, cut.sizes))
+            layers.append(SplitLayer(role_of(layer), "column" if axis in layer.outputs else "row", axis, cut.sizes))
     matrix_formats = {held_as[name] for name, shape in shapes.items() if len(shape) > 1}
     return ModelSplit(
         dtype=" and ".join(sorted(matrix_formats)),
@@ -98,9 +99,8 @@ def _trace(architecture: Architecture, params: dict[str, Any]) -> tuple[Graph, S
     """The program that the model runs, with the weights as its first inputs, and the inputs that are one page."""
     if isinstance(architecture, Decoder):
         return trace_step(architecture, params)
-    if isinstance(architecture, Bert):
+    if isinstance(architecture, Encoder):
         return el.trace(architecture.hidden_states, params, el.spec("int32", batch=1, seq=1))._graph, ()
-    assert isinstance(architecture, Vit)
-    height, width = architecture.image
-    pixels = el.spec("float32", batch=1, channel=architecture.channels, height=height, width=width)
+    assert isinstance(architecture, ImageArchitecture)
+    pixels: Any = el.spec("float32", **one_image(architecture.family))
     return el.trace(architecture.hidden_states, params, pixels)._graph, ()

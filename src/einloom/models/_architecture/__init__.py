@@ -1,1 +1,1 @@
-"""What families are built from: the stacks of blocks that they fill in, and the layers that they share."""
+"""A family with its sizes: what it is found to consist of, and its code as functions of the weights."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,34 +12,7 @@ import einloom as el
 from einloom import Tensor
 from einloom._engine.adapters import RANK
 from einloom._formats.peft import PREFIX
-
-# A layer's two factors among the engine's params, with those of all its adapters stacked.
-STACKED_DOWN, STACKED_UP = "adapters.down", "adapters.up"
-
-# A parameter's name in the checkpoint, and its axes in their stored order.
-ParamShape = tuple[str, dict[str, int]]
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A matrix that an adapter can update: that of a linear layer or a convolution, or an embedding table."""
-
-    name: str
-    role: str  # its name in a plan, which is the same in every family
-    outputs: Mapping[str, int]
-    inputs: Mapping[str, int]
-    bias: bool = False
-    inputs_first: bool = False  # in a linear layer's stored matrix
-    in_block: bool = True
-    is_embedding: bool = False
-
-    def shapes(self) -> Iterator[ParamShape]:
-        first, second = (
-            (self.inputs, self.outputs) if self.inputs_first or self.is_embedding else (self.outputs, self.inputs)
-        )
-        yield f"{self.name}.weight", {**first, **second}
-        if self.bias:
-            yield f"{self.name}.bias", dict(self.outputs)
+from einloom.families._layer import Layer
 
 
 def factor_names(layer: Layer) -> tuple[str, str]:
@@ -48,6 +21,11 @@ def factor_names(layer: Layer) -> tuple[str, str]:
     if layer.is_embedding:
         return f"{start}.lora_embedding_A", f"{start}.lora_embedding_B"
     return f"{start}.lora_A.weight", f"{start}.lora_B.weight"
+
+
+def stacked_names(layer: Layer) -> tuple[str, str]:
+    """Those of A and B among the engine's params, where the factors of all its adapters are stacked."""
+    return f"{layer.name}.adapters.down", f"{layer.name}.adapters.up"
 
 
 @dataclass(frozen=True)
@@ -82,11 +60,15 @@ class LowRank:
             for (name, axes), array in zip(self.shapes().items(), arrays)
         }
 
-    def folded_into(self, weight: Tensor, params: Mapping[str, Tensor]) -> Tensor:
-        """In float32 at least: rounding to 16 bits would erase much of a small update."""
-        down, up = widened(params[self.down]), widened(params[self.up])
+    def factors(self, params: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        up = params[self.up]
         for axis in self._unit_axes:
             up = up[{axis: 0}]
+        return params[self.down], up
+
+    def folded_into(self, weight: Tensor, params: Mapping[str, Tensor]) -> Tensor:
+        """In float32 at least: rounding to 16 bits would erase much of a small update."""
+        down, up = map(widened, self.factors(params))
         return widened(weight) + el.contract(up, down, RANK) * self.scale
 
     def stackable(self, params: Mapping[str, Tensor], dtype: str) -> dict[str, Tensor]:
@@ -94,7 +76,7 @@ class LowRank:
         layer = self.layer
         down = (widened(params[self.down]) * self.scale).transpose(*layer.inputs, RANK)
         up = params[self.up].transpose(RANK, *layer.outputs)
-        return {f"{layer.name}.{STACKED_DOWN}": down.astype(dtype), f"{layer.name}.{STACKED_UP}": up.astype(dtype)}
+        return dict(zip(stacked_names(layer), (down.astype(dtype), up.astype(dtype))))
 
     @property
     def _unit_axes(self) -> list[str]:

@@ -1,11 +1,18 @@
-"""What Transformers calls a model's modules, which depends on its version and on the class that holds them."""
+"""What checkpoints and Transformers call a model's weights, which depends on the version and on the class."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from einloom.families._family import Family
+
 # Runs of whole parts of a dotted name, each with what replaces it, in the order in which they are tried.
 Renamings = tuple[tuple[str, str], ...]
+
+_OLD_ENDINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+# Where a multimodal checkpoint has its text model. The last is from before Transformers 4.52.
+_TEXT_ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "model.language_model.model.")
+_TOWERS = ("visual.", "vision_tower.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio.")
 
 
 @dataclass(frozen=True)
@@ -21,3 +28,34 @@ class Naming:
             dotted = dotted.replace(f".{old}.", f".{new}.")
         name = dotted[1:-1]
         return name.removeprefix(self.root) if name.startswith(self.root) else self.root + name
+
+
+@dataclass(frozen=True)
+class WeightNames:
+    family: Family
+    is_multimodal: bool
+
+    @property
+    def namings(self) -> list[Naming]:
+        """The ways in which an adapter may name the modules. Adapters are written in the first."""
+        own = self.family.renamings
+        usual = [Naming(own), Naming()] if own else [Naming()]
+        if not self.is_multimodal:
+            return usual
+        older = ("model", "language_model.model"), ("lm_head", "language_model.lm_head")
+        return [Naming((*own, ("model", "model.language_model"))), *usual, Naming((*own, *older))]
+
+    def spellings(self, name: str) -> list[str]:
+        """The names that a parameter may be stored under, the usual one first."""
+        root, names = self.family.root, []
+        for current in dict.fromkeys([name, Naming(self.family.renamings)(name)]):
+            bare = current.removeprefix(root)
+            names += [current, bare, root + bare, *(start + bare for start in _TEXT_ROOTS)]
+        older = [n.removesuffix(new) + old for new, old in _OLD_ENDINGS.items() for n in names if n.endswith(new)]
+        return names + older
+
+    def is_unused(self, name: str) -> bool:
+        """Whether a stored weight belongs to another head or to a tower, and so is saved again but never run."""
+        bare_names = [name.removeprefix(start) for start in (self.family.root, *_TEXT_ROOTS)]
+        starts = self.family.unused + (_TOWERS if self.is_multimodal else ())
+        return any(bare.startswith(starts) for bare in bare_names)

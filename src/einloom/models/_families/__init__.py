@@ -1,1 +1,1 @@
-"""A file for each family of models, written in the public language on the parts in `_architecture`."""
+"""A file for each built-in family. They are written with public names alone, as a user's would be."""

@@ -1,77 +1,63 @@
-"""The GPT-NeoX family, which Pythia belongs to."""
+"""GPT-NeoX, which Pythia belongs to. Only the first features of a head turn, and the MLP may run beside attention."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 from einloom import Tensor
-from einloom._formats.config import Settings
-from einloom.models._architecture.base import HEAD_AXES, read_equal_heads
-from einloom.models._architecture.decoder import Decoder, SelfAttention
-from einloom.models._architecture.layers import Activation, Weights, layer_norm, linear, mlp, read_activation
-from einloom.models._architecture.lora import Layer, ParamShape
-from einloom.models._architecture.rope import read_partial_rope
+from einloom.families import DecoderFamily, Module, Settings, read_rope
+from einloom.models._families.parts import layer_norm, read_activation, read_equal_heads
 
 
-@dataclass(frozen=True)
-class GptNeoX(Decoder):
-    ROOT = "gpt_neox."
-    EMBEDDING = "gpt_neox.embed_in"
-    BLOCKS = "gpt_neox.layers"
-    FINAL_NORM = "gpt_neox.final_layer_norm"
-    HEAD = "embed_out"
-    LEFTOVERS = (".rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
-    RENAMINGS = (("embed_out", "lm_head"),)
+class GptNeoX(DecoderFamily):
+    root = "gpt_neox."
+    leftovers = (".rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
+    renamings = (("embed_out", "lm_head"),)
 
-    activation: Activation
-    attention_bias: bool
-    parallel_residual: bool
+    def __init__(self, config: Settings) -> None:
+        config = config.with_defaults(max_position_embeddings=2048)
+        self.heads = read_equal_heads(config, "hidden_size", "num_attention_heads")
+        self.vocab = {"vocab": config.size("vocab_size")}
+        self.embed = {"embed": config.size("hidden_size")}
+        self.mlp = {"mlp": config.size("intermediate_size")}
+        self.layers = config.layer_count("num_hidden_layers")
+        self.context_length = config.size("max_position_embeddings", 2048)
+        self.tied_head = config.flag("tie_word_embeddings", False)
+        self.norm_eps = config.number("layer_norm_eps", 1e-5)
+        self.activation = read_activation(config, "hidden_act", "gelu")
+        self.attention_bias = config.flag("attention_bias", True)
+        self.parallel_residual = config.flag("use_parallel_residual", True)
+        self.read_positions(config)
 
-    def block(self, p: Weights, x: Tensor, attend: SelfAttention) -> Tensor:
-        fused = linear(p / "attention.query_key_value", self.norm(p / "input_layernorm", x), "embed")
+    def read_positions(self, config: Settings) -> None:
+        """It has older names for RoPE's settings."""
+        dim, share, theta = self.heads.dim, config.number("rotary_pct", 0.25), config.number("rotary_emb_base", 1e4)
+        newer = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+        newer.allow_only("mrope_section")
+        if "partial_rotary_factor" not in newer and (share > 1 or int(dim * share) % 2 or not int(dim * share)):
+            config.invalid("rotary_pct", f"a share of the head's {dim} features that is an even number of them")
+        # Transformers ignores these two at the top of such a config, where some of its versions wrote copies.
+        config.allow_only("partial_rotary_factor", newer.number("partial_rotary_factor", share))
+        config.allow_only("rope_theta", newer.number("rope_theta", theta))
+        self.rope = read_rope(config.with_values(rope_theta=theta), dim, share=share)
+
+    def hidden_states(self, p: Module, ids: Tensor) -> Tensor:
+        p = p / "gpt_neox"
+        x = p.embedding("embed_in", ids, self.vocab, self.embed)
+        for layer in range(self.layers):
+            x = self.block(p / "layers" / layer, x)
+        return layer_norm(p / "final_layer_norm", x, self.norm_eps)
+
+    def head(self, p: Module, x: Tensor) -> Tensor:
+        return p.linear("embed_out", x, self.embed, self.vocab, tied_to="gpt_neox.embed_in" if self.tied_head else None)
+
+    def block(self, p: Module, x: Tensor) -> Tensor:
+        attended = x + self.attention(p / "attention", layer_norm(p / "input_layernorm", x, self.norm_eps))
+        h = layer_norm(p / "post_attention_layernorm", x if self.parallel_residual else attended, self.norm_eps)
+        hidden = self.activation(p.linear("mlp.dense_h_to_4h", h, self.embed, self.mlp, bias=True))
+        return attended + p.linear("mlp.dense_4h_to_h", hidden, self.mlp, self.embed, bias=True)
+
+    def attention(self, p: Module, x: Tensor) -> Tensor:
+        by_head = {"qkv_dim": {"kv_heads": self.heads.kv_heads, "qkv": 3, "dim": self.heads.dim}}
+        fused = p.linear("query_key_value", x, self.embed, by_head, bias=self.attention_bias)
         q, k, v = (fused[{"qkv": part}] for part in range(3))
-        attended = x + linear(p / "attention.dense", attend(q.expand(group=1), k, v), HEAD_AXES)
-        h = self.norm(p / "post_attention_layernorm", x if self.parallel_residual else attended)
-        return attended + mlp(p / "mlp.dense_h_to_4h", p / "mlp.dense_4h_to_h", h, self.activation)
-
-    def norm(self, p: Weights, x: Tensor) -> Tensor:
-        return layer_norm(p, x, self.norm_eps)
-
-    @property
-    def merged_axes(self) -> dict[str, dict[str, int]]:
-        return super().merged_axes | {"qkv_dim": {"kv_heads": self.kv_heads, "qkv": 3, "dim": self.dim}}
-
-    def block_linears(self) -> Iterator[Layer]:
-        embed, hidden = {"embed": self.embed}, {"mlp": self.mlp}
-        yield Layer("attention.query_key_value", "attn_qkv", {"qkv_dim": 3 * self.embed}, embed, self.attention_bias)
-        yield Layer("attention.dense", "attn_output", embed, self.q_dim, self.attention_bias)
-        yield Layer("mlp.dense_h_to_4h", "ffn_up", hidden, embed, bias=True)
-        yield Layer("mlp.dense_4h_to_h", "ffn_down", embed, hidden, bias=True)
-
-    def block_norms(self) -> Iterator[ParamShape]:
-        return self.layer_norms("input_layernorm", "post_attention_layernorm")
-
-    def outer_shapes(self) -> Iterator[ParamShape]:
-        return self.layer_norms(self.FINAL_NORM)
-
-    def spellings(self, name: str) -> list[str]:
-        return [name, "lm_head.weight"] if name == f"{self.HEAD}.weight" else super().spellings(name)
-
-
-def read_gpt_neox(config: Settings) -> GptNeoX:
-    heads = read_equal_heads(config, "hidden_size", "num_attention_heads")
-    context_length = config.size("max_position_embeddings", 2048)
-    return GptNeoX(
-        **heads,
-        layers=config.layer_count("num_hidden_layers"),
-        mlp=config.size("intermediate_size"),
-        norm_eps=config.number("layer_norm_eps", 1e-5),
-        vocab=config.size("vocab_size"),
-        context_length=context_length,
-        tied_head=config.flag("tie_word_embeddings", False),
-        rope=read_partial_rope(config, heads["dim"], context_length),
-        activation=read_activation(config, "hidden_act", "gelu"),
-        attention_bias=config.flag("attention_bias", True),
-        parallel_residual=config.flag("use_parallel_residual", True),
-    )
+        attended = p.attend(p.rotate(q.expand(group=1), self.rope), p.rotate(k, self.rope), v)
+        return p.linear("dense", attended, self.heads.q, self.embed, bias=self.attention_bias)

@@ -1,92 +1,98 @@
-"""The Llama family, which SmolLM and TinyLlama belong to."""
+"""Llama, which SmolLM and TinyLlama belong to, and from which most later families differ in a step or two."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
-
 from einloom import Tensor, nn
-from einloom._formats.config import Settings
-from einloom.models._architecture.base import HEAD_AXES
-from einloom.models._architecture.decoder import Decoder, SelfAttention
-from einloom.models._architecture.layers import Weights, gated_mlp, linear
-from einloom.models._architecture.lora import Layer, ParamShape
-from einloom.models._architecture.rope import read_rope
+from einloom.families import DecoderFamily, Module, Settings, read_rope
+from einloom.models._families.parts import Activation, read_grouped_heads
 
 
-@dataclass(frozen=True)
-class Llama(Decoder):
-    ROOT = "model."
-    EMBEDDING = "model.embed_tokens"
-    BLOCKS = "model.layers"
-    FINAL_NORM = "model.norm"
-    HEAD = "lm_head"
-    LEFTOVERS = (".rotary_emb.inv_freq",)
+class LlamaLike(DecoderFamily):
+    """Absent options take Transformers' defaults for Llama, unless a relative has given the config its own."""
 
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
+    root = "model."
+    leftovers = (".rotary_emb.inv_freq",)
 
-    def block(self, p: Weights, x: Tensor, attend: SelfAttention) -> Tensor:
-        q, k, v = self.project(p / "self_attn", self.norm(p / "input_layernorm", x))
-        x = x + linear(p / "self_attn" / "o_proj", attend(q, k, v), HEAD_AXES)
-        return x + gated_mlp(p / "mlp", self.norm(p / "post_attention_layernorm", x))
+    qkv_bias = output_bias = mlp_bias = False
+    scale: float | None = None  # of attention's scores
 
-    def project(self, p: Weights, x: Tensor) -> list[Tensor]:
-        return [linear(p / name, x, "embed") for name in ("q_proj", "k_proj", "v_proj")]
+    def __init__(self, config: Settings) -> None:
+        config = config.with_defaults(max_position_embeddings=2048)
+        self.vocab = {"vocab": config.size("vocab_size")}
+        self.embed = {"embed": config.size("hidden_size")}
+        self.mlp = {"mlp": config.size("intermediate_size")}
+        self.layers = config.layer_count("num_hidden_layers")
+        self.context_length = config.size("max_position_embeddings", 2048)
+        self.tied_head = config.flag("tie_word_embeddings", False)
+        self.norm_eps = config.number("rms_norm_eps", 1e-6)
+        self.activation = self.read_activation(config)
+        self.heads = read_grouped_heads(config)
+        self.windows: list[int | None] = [None] * self.layers
+        self.read_positions(config)
 
-    def norm(self, p: Weights, x: Tensor) -> Tensor:
-        return nn.rms_norm(x, p["weight"], axis="embed", eps=self.norm_eps)
+    def read_activation(self, config: Settings) -> Activation:
+        config.allow_only("hidden_act", "silu", "swish")
+        return nn.silu
 
-    def block_linears(self) -> Iterator[Layer]:
-        embed, mlp = {"embed": self.embed}, {"mlp": self.mlp}
-        yield Layer("self_attn.q_proj", "attn_q", self.q_dim, embed, bias=self.qkv_bias)
-        yield Layer("self_attn.k_proj", "attn_k", self.kv_dim, embed, bias=self.qkv_bias)
-        yield Layer("self_attn.v_proj", "attn_v", self.kv_dim, embed, bias=self.qkv_bias)
-        yield Layer("self_attn.o_proj", "attn_output", embed, self.q_dim, bias=self.output_bias)
-        yield Layer("mlp.gate_proj", "ffn_gate", mlp, embed, bias=self.mlp_bias)
-        yield Layer("mlp.up_proj", "ffn_up", mlp, embed, bias=self.mlp_bias)
-        yield Layer("mlp.down_proj", "ffn_down", embed, mlp, bias=self.mlp_bias)
+    def read_positions(self, config: Settings) -> None:
+        for section in ("rope_scaling", "rope_parameters"):
+            config.section(section).allow_only("mrope_section")
+        self.rope = read_rope(config, self.heads.dim)
 
-    def block_norms(self) -> Iterator[ParamShape]:
-        yield "input_layernorm.weight", {"embed": self.embed}
-        yield "post_attention_layernorm.weight", {"embed": self.embed}
+    def hidden_states(self, p: Module, ids: Tensor) -> Tensor:
+        x = self.embed_tokens(p, ids)
+        for layer in range(self.layers):
+            x = self.block(p / "model.layers" / layer, x, layer)
+        return self.final_norm(p / "model", x)
 
-    def outer_shapes(self) -> Iterator[ParamShape]:
-        yield f"{self.FINAL_NORM}.weight", {"embed": self.embed}
+    def head(self, p: Module, x: Tensor) -> Tensor:
+        return p.linear("lm_head", x, self.embed, self.vocab, tied_to="model.embed_tokens" if self.tied_head else None)
+
+    def embed_tokens(self, p: Module, ids: Tensor) -> Tensor:
+        return p.embedding("model.embed_tokens", ids, self.vocab, self.embed)
+
+    def block(self, p: Module, x: Tensor, layer: int) -> Tensor:
+        x = x + self.attention(p / "self_attn", self.norm(p / "input_layernorm", x), layer)
+        return x + self.feed_forward(p / "mlp", self.norm(p / "post_attention_layernorm", x), layer)
+
+    def attention(self, p: Module, x: Tensor, layer: int) -> Tensor:
+        q, k, v = self.project(p, x)
+        q, k = self.rotate(p, q, layer), self.rotate(p, k, layer)
+        attended = p.attend(q, k, v, scale=self.scale, window=self.windows[layer], sinks=self.sinks(p))
+        return p.linear("o_proj", attended, self.heads.q, self.embed, bias=self.output_bias)
+
+    def project(self, p: Module, x: Tensor) -> list[Tensor]:
+        outputs = {"q_proj": self.heads.q, "k_proj": self.heads.kv, "v_proj": self.heads.kv}
+        return [p.linear(name, x, self.embed, axes, bias=self.qkv_bias) for name, axes in outputs.items()]
+
+    def rotate(self, p: Module, x: Tensor, layer: int) -> Tensor:
+        return p.rotate(x, self.rope)
+
+    def sinks(self, p: Module) -> Tensor | None:
+        return None
+
+    def feed_forward(self, p: Module, x: Tensor, layer: int) -> Tensor:
+        return self.gated_mlp(p, x, self.mlp)
+
+    def gated_mlp(self, p: Module, x: Tensor, mlp: dict[str, int]) -> Tensor:
+        gate = self.activation(p.linear("gate_proj", x, self.embed, mlp, bias=self.mlp_bias))
+        up = p.linear("up_proj", x, self.embed, mlp, bias=self.mlp_bias)
+        return p.linear("down_proj", gate * up, mlp, self.embed, bias=self.mlp_bias)
+
+    def norm(self, p: Module, x: Tensor, axis: str = "embed") -> Tensor:
+        return nn.rms_norm(x, self.norm_weight(p, {axis: x.sizes[axis]}), axis=axis, eps=self.norm_eps)
+
+    def norm_weight(self, p: Module, axes: dict[str, int]) -> Tensor:
+        return p.weight("weight", axes)
+
+    def final_norm(self, p: Module, x: Tensor) -> Tensor:
+        return self.norm(p / "norm", x)
 
 
-def read_llama(config: Settings) -> Llama:
-    shared, biased = read_llama_like(config), config.flag("attention_bias", False)
-    if config.size("sliding_window", shared["context_length"]) < shared["context_length"]:
-        config.unsupported("sliding_window", "einloom attends to the whole context")
-    return Llama(**shared, qkv_bias=biased, output_bias=biased, mlp_bias=config.flag("mlp_bias", False))
-
-
-def read_llama_like(config: Settings) -> dict[str, Any]:
-    """The fields that Llama's relatives read alike. Absent options take Transformers' defaults for Llama."""
-    config.allow_only("hidden_act", "silu", "swish")
-    embed, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    kv_heads = config.size("num_key_value_heads", heads)
-    if heads % kv_heads:
-        config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    if "head_dim" not in config and embed % (2 * heads):
-        config.invalid("hidden_size", f"an even multiple of num_attention_heads ({heads})")
-    dim = config.size("head_dim", embed // heads)
-    if dim % 2:
-        config.invalid("head_dim", "even")
-    context_length = config.size("max_position_embeddings", 2048)
-    return {
-        "vocab": config.size("vocab_size"),
-        "embed": embed,
-        "layers": config.layer_count("num_hidden_layers"),
-        "kv_heads": kv_heads,
-        "group": heads // kv_heads,
-        "dim": dim,
-        "mlp": config.size("intermediate_size"),
-        "context_length": context_length,
-        "tied_head": config.flag("tie_word_embeddings", False),
-        "rope": read_rope(config, dim, context_length),
-        "norm_eps": config.number("rms_norm_eps", 1e-6),
-    }
+class Llama(LlamaLike):
+    def __init__(self, config: Settings) -> None:
+        super().__init__(config)
+        self.qkv_bias = self.output_bias = config.flag("attention_bias", False)
+        self.mlp_bias = config.flag("mlp_bias", False)
+        if config.size("sliding_window", self.context_length) < self.context_length:
+            config.unsupported("sliding_window", 'a Llama attends to its whole context; a "mistral" has a window')

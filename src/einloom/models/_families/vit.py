@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
-
 import einloom as el
-from einloom import Tensor, nn
-from einloom._formats.config import Settings
-from einloom.models._architecture.encoder import Encoder, read_encoder_fields
-from einloom.models._architecture.layers import Weights, linear, updated_weight
-from einloom.models._architecture.lora import Layer, ParamShape
+from einloom import Tensor
+from einloom.families import ImageFamily, Module, Settings
+from einloom.models._families.bert_layers import BertLayers
 
 
-@dataclass(frozen=True)
-class Vit(Encoder):
-    ROOT = "vit."
-    BLOCKS = "vit.encoder.layer"
-    PROJECTIONS = "attention.attention"
-    OTHER_HEADS = ("pooler.", "decoder.", "embeddings.mask_token")
-    RENAMINGS = (
+class Vit(ImageFamily):
+    root = "vit."
+    unused = ("pooler.", "decoder.", "embeddings.mask_token")
+    renamings = (
         ("encoder.layer", "layers"),
         ("attention.attention.query", "attention.q_proj"),
         ("attention.attention.key", "attention.k_proj"),
@@ -30,90 +21,40 @@ class Vit(Encoder):
         ("output.dense", "mlp.fc2"),
     )
 
-    channels: int
-    image: tuple[int, int]
-    patch: tuple[int, int]
-    classes: int  # 0 without a classifier
+    def __init__(self, config: Settings) -> None:
+        self.image_size = config.height_and_width("image_size", 224)
+        self.patch = config.height_and_width("patch_size", 16)
+        self.grid = [side // patch for side, patch in zip(self.image_size, self.patch)]
+        if 0 in self.grid:
+            config.invalid("patch_size", "no larger than image_size")
+        self.layers = BertLayers(config, config.flag("qkv_bias", True))
+        self.context_length = self.grid[0] * self.grid[1] + 1
+        self.channels = config.size("num_channels", 3)
+        names = config.texts("architectures")
+        classifies = not names or any(name.endswith("ForImageClassification") for name in names)
+        self.labels = (len(config.section("id2label").values) or config.size("num_labels", 2)) if classifies else 0
 
-    def hidden_states(self, params: Mapping[str, Tensor], pixels: Tensor) -> Tensor:
-        p = self.weights(params)
-        return self.norm(p / "vit.layernorm", self._blocks(p, pixels))
+    def hidden_states(self, p: Module, pixels: Tensor) -> Tensor:
+        layers, x = self.layers, self.embed_patches(p / "vit.embeddings", pixels)
+        for layer in range(layers.count):
+            block = p / "vit.encoder.layer" / layer
+            x = x + layers.attention(block / "attention", layers.norm(block / "layernorm_before", x), "attention")
+            x = x + layers.feed_forward(block, layers.norm(block / "layernorm_after", x))
+        return layers.norm(p / "vit.layernorm", x)
 
-    def logits(self, params: Mapping[str, Tensor], pixels: Tensor) -> Tensor:
-        p = self.weights(params)
-        return linear(p / "classifier", self.norm(p / "vit.layernorm", self._blocks(p, pixels)[{"seq": 0}]), "embed")
+    def head(self, p: Module, x: Tensor) -> Tensor:
+        return p.linear("classifier", x[{"seq": 0}], self.layers.embed, {"label": self.labels}, bias=True)
 
-    def _blocks(self, root: Weights, pixels: Tensor) -> Tensor:
-        x = self._embed_patches(root / "vit.embeddings", pixels)
-        for layer in range(self.layers):
-            p = root / self.BLOCKS / layer
-            x = x + self.attention(p, self.norm(p / "layernorm_before", x))
-            x = x + self.feed_forward(p, self.norm(p / "layernorm_after", x))
-        return x
+    def embed_patches(self, p: Module, pixels: Tensor) -> Tensor:
+        (rows, columns), (height, width), embed = self.grid, self.patch, self.layers.embed
+        whole = pixels[{"height": slice(rows * height), "width": slice(columns * width)}]
+        cut = whole.split_axis("height", row=rows, patch_height=height)
+        cut = cut.split_axis("width", column=columns, patch_width=width)
+        window = {"channel": self.channels, "patch_height": height, "patch_width": width}
+        patches = cut.transpose("batch", "row", "column", *window).merge_axes(("row", "column"), "seq")
+        x = p.linear("patch_embeddings.projection", patches, window, embed, bias=True, exact=True)
 
-    def _embed_patches(self, p: Weights, pixels: Tensor) -> Tensor:
-        projection, images = p / "patch_embeddings.projection", pixels.transpose("batch", "height", "width", "channel")
-        patches = nn.conv2d(images, updated_weight(projection), projection["bias"], stride=self.patch)
-        patches = patches.merge_axes(("height", "width"), "seq")
-        first = p["cls_token"][{"one": 0}].astype(patches.dtype).expand(batch=pixels.sizes["batch"])
-        return (
-            el.concat([first.transpose("batch", "seq", "embed"), patches], "seq") + p["position_embeddings"][{"one": 0}]
-        )
-
-    def block_norms(self) -> Iterator[ParamShape]:
-        return self.layer_norms("layernorm_before", "layernorm_after")
-
-    def outer_layers(self) -> tuple[list[Layer], list[Layer]]:
-        head = Layer("classifier", "output", {"label": self.classes}, {"embed": self.embed}, bias=True, in_block=False)
-        return [], [head] if self.classes else []
-
-    def plain_layers(self) -> list[Layer]:
-        name, embed = "vit.embeddings.patch_embeddings.projection", {"embed": self.embed}
-        window = {"channel": self.channels, "patch_height": self.patch[0], "patch_width": self.patch[1]}
-        return [Layer(name, "patch_embd", embed, window, bias=True, in_block=False)]
-
-    def outer_shapes(self) -> Iterator[ParamShape]:
-        embed = {"embed": self.embed}
-        yield "vit.embeddings.cls_token", {"one": 1, "seq": 1, **embed}
-        yield "vit.embeddings.position_embeddings", {"one": 1, "seq": self.context_length, **embed}
-        for layer in self.plain_layers():
-            yield from layer.shapes()
-        yield from self.layer_norms("vit.layernorm")
-
-    @property
-    def resizable_weights(self) -> tuple[str, ...]:
-        return ("classifier.weight",)
-
-    @property
-    def resizable_rows(self) -> int:
-        return self.classes
-
-    def resized(self, rows: int) -> Vit:
-        return replace(self, classes=rows)
-
-    def size_settings(self) -> dict[str, Any]:
-        """An adapter does not name its labels, and the base model's no longer apply."""
-        labels = [f"LABEL_{number}" for number in range(self.classes)]
-        return {
-            "architectures": ["ViTForImageClassification"],
-            "num_labels": self.classes,
-            "id2label": {str(number): label for number, label in enumerate(labels)},
-            "label2id": {label: number for number, label in enumerate(labels)},
-        }
-
-
-def read_vit(config: Settings) -> Vit:
-    image, patch = config.height_and_width("image_size", 224), config.height_and_width("patch_size", 16)
-    if image[0] < patch[0] or image[1] < patch[1]:
-        config.invalid("patch_size", "no larger than image_size")
-    names = config.texts("architectures")
-    classifies = not names or any(name.endswith("ForImageClassification") for name in names)
-    return Vit(
-        **read_encoder_fields(config),
-        qkv_bias=config.flag("qkv_bias", True),
-        context_length=(image[0] // patch[0]) * (image[1] // patch[1]) + 1,
-        channels=config.size("num_channels", 3),
-        image=image,
-        patch=patch,
-        classes=(len(config.section("id2label").values) or config.size("num_labels", 2)) if classifies else 0,
-    )
+        first = p.weight("cls_token", {"one": 1, "seq": 1, **embed})[{"one": 0}].astype(x.dtype)
+        first = first.expand(batch=pixels.sizes["batch"]).transpose("batch", "seq", "embed")
+        placed = p.weight("position_embeddings", {"one": 1, "seq": self.context_length, **embed})[{"one": 0}]
+        return el.concat([first, x], "seq") + placed

@@ -20,7 +20,7 @@ from einloom._formats.gguf.writer import Metadata, OnWritten, PendingTensor, wri
 from einloom._formats.sampling import sampling_for_gguf
 from einloom._text.tokenizer import Tokenizer
 from einloom.models._architecture.base import Architecture
-from einloom.models._families.llama import Llama
+from einloom.models._architecture.decoder import Decoder
 from einloom.models._gguf.hyperparameters import FAMILY_NAMES, hyperparameters, require_writable
 from einloom.models._gguf.tensors import pending_tensors
 from einloom.models._gguf.tokens import tokenizer_metadata
@@ -67,7 +67,7 @@ def prepare_export(
         general[_FILE_TYPE] = kept[_FILE_TYPE]
     elif (file_type := _file_type(plain, matrices, quantize)) is not None:
         general[_FILE_TYPE] = file_type
-    return GgufExport(FAMILY_NAMES[type(plain)], general | hyperparameters(plain) | of_tokenizer, tensors)
+    return GgufExport(FAMILY_NAMES[type(plain.family)], general | hyperparameters(plain) | of_tokenizer, tensors)
 
 
 def _name(checkpoint: Checkpoint) -> Metadata:
@@ -81,7 +81,7 @@ def _has_same_types(source: GgufCheckpoint, matrices: dict[str, PendingTensor]) 
     return all(before.get(name, tensor.dtype_code) == tensor.dtype_code for name, tensor in matrices.items())
 
 
-def _file_type(decoder: Llama, matrices: dict[str, PendingTensor], quantize: str | None) -> int | None:
+def _file_type(decoder: Decoder, matrices: dict[str, PendingTensor], quantize: str | None) -> int | None:
     """The label that tools show: the mix that the matrices follow, or else the type that most of the weights have."""
     weights: Counter[str] = Counter()
     for tensor in matrices.values():

@@ -21,8 +21,9 @@ from einloom._storage.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
 from einloom._storage.quantised_storage import QuantisedStorage
 from einloom._storage.storage import Storage
 from einloom.models._adapter import fold
+from einloom.models._architecture.decoder import Decoder
 from einloom.models._families.llama import Llama
-from einloom.models._gguf.hyperparameters import rope_divisors
+from einloom.models._gguf.hyperparameters import llama_like, rope_divisors
 from einloom.models._mixes import fitting, mixed_formats
 
 FLOAT_CODES = {FLOAT32: "F32", FLOAT16: "F16", BFLOAT16: "BF16"}
@@ -36,11 +37,11 @@ class _Content(NamedTuple):
 
 
 def pending_tensors(
-    decoder: Llama, params: Params, stored: Mapping[str, StoredTensor], quantize: str | None
-) -> tuple[Llama, list[PendingTensor]]:
+    decoder: Decoder, params: Params, stored: Mapping[str, StoredTensor], quantize: str | None
+) -> tuple[Decoder, list[PendingTensor]]:
     """With any adapter folded in, and the architecture that results. `stored` are the tensors of a GGUF source."""
     plain, weights = fold(decoder, params)
-    assert isinstance(plain, Llama)
+    assert isinstance(plain, Decoder)
     wanted, tensors = mixed_formats(plain, quantize), []
     if (divisors := rope_divisors(plain)) is not None:
         tensors.append(PendingTensor(ROPE_DIVISORS, "F32", divisors.shape, divisors.copy))
@@ -53,7 +54,11 @@ def pending_tensors(
             blocks = _own_blocks(name, storage, stored.get(held_as))
             is_adapted = name.removesuffix(".weight") in decoder.updates
             content = _matrix(name, weight, blocks, is_adapted, wanted.get(name), quantize is not None)
-        read = partial(_in_rotary_pairs, content.read, plain.dim) if _is_paired(plain, name) else content.read
+        read = (
+            partial(_in_rotary_pairs, content.read, llama_like(plain).heads.dim)
+            if _is_paired(plain, name)
+            else content.read
+        )
         tensors.append(PendingTensor(gguf_name(name), content.dtype_code, weight.shape, read, storage.drop_pages))
     return plain, tensors
 
@@ -128,9 +133,9 @@ def _unrepresented(name: str, format_name: str, output: int, weights: Array) -> 
     )
 
 
-def _is_paired(decoder: Llama, name: str) -> bool:
+def _is_paired(decoder: Decoder, name: str) -> bool:
     """For a Llama, llama.cpp rotates neighbouring features, where Transformers rotates a head's two halves."""
-    return type(decoder) is Llama and name.split(".")[-2] in ("q_proj", "k_proj")
+    return type(decoder.family) is Llama and name.split(".")[-2] in ("q_proj", "k_proj")
 
 
 def _in_rotary_pairs(read: Callable[[], Array], dim: int) -> Array:

@@ -1,0 +1,48 @@
+"""A model's matrices, as loading, quantising, sharding and adapters know them, whatever the family."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+EXPERT = "expert"
+
+# A parameter's name in the checkpoint, and its axes in their stored order.
+ParamShape = tuple[str, dict[str, int]]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The matrix of a linear layer, an embedding table, or a stack of matrices with one for each expert."""
+
+    name: str
+    outputs: Mapping[str, int]
+    inputs: Mapping[str, int]
+    bias: bool = False
+    inputs_first: bool = False  # in a linear layer's stored matrix
+    is_embedding: bool = False
+    is_exact: bool = False  # never quantised or rounded
+    experts: int = 0
+    tied_to: str | None = None  # the layer whose matrix this one uses
+
+    @property
+    def weight(self) -> str:
+        """The matrix's name among the parameters."""
+        return self.name if self.experts else f"{self.name}.weight"
+
+    @property
+    def block(self) -> int | None:
+        """The first number in its name."""
+        return next((int(part) for part in self.name.split(".") if part.isdecimal()), None)
+
+    @property
+    def in_block(self) -> bool:
+        return self.block is not None
+
+    def shapes(self) -> Iterator[ParamShape]:
+        first, second = (
+            (self.inputs, self.outputs) if self.inputs_first or self.is_embedding else (self.outputs, self.inputs)
+        )
+        yield self.weight, {**({EXPERT: self.experts} if self.experts else {}), **first, **second}
+        if self.bias:
+            yield f"{self.name}.bias", dict(self.outputs)

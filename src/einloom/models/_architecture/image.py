@@ -1,0 +1,72 @@
+"""The architecture of a model that looks at images."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import einloom as el
+from einloom import Tensor
+from einloom._formats.config import Settings
+from einloom.families._family import ImageFamily
+from einloom.families._module import Module
+from einloom.models._architecture.base import Architecture
+from einloom.models._architecture.encoder import with_and_without_root
+from einloom.models._architecture.inventory import MakeSample, require_axes, take_inventory
+from einloom.models._architecture.mixers import WholeSequences
+from einloom.models._architecture.naming import Naming
+
+
+@dataclass(frozen=True)
+class ImageArchitecture(Architecture):
+    RESIZABLE = "label"
+
+    family: ImageFamily
+
+    @classmethod
+    def of(cls, family: ImageFamily) -> ImageArchitecture:
+        def run(p: Module, placeholder: MakeSample) -> Tensor:
+            name, states = type(family).__name__, family.hidden_states(p, placeholder("float32", one_image(family)))
+            require_axes(f"{name}.hidden_states", states, "batch", "seq", "embed")
+            if family.labels:
+                require_axes(f"{name}.head", family.head(p, states), "batch", "label")
+            return states
+
+        return cls(family, take_inventory(run))
+
+    @property
+    def classes(self) -> int:
+        """0 without a classifier."""
+        return self.resizable_rows
+
+    def hidden_states(self, params: Mapping[str, Tensor], pixels: Tensor) -> Tensor:
+        return self.family.hidden_states(self._module(params), pixels)
+
+    def logits(self, params: Mapping[str, Tensor], pixels: Tensor) -> Tensor:
+        p = self._module(params)
+        return self.family.head(p, self.family.hidden_states(p, pixels))
+
+    @property
+    def namings(self) -> list[Naming]:
+        return with_and_without_root(super().namings, self.family.root)
+
+    def size_settings(self, config: Settings) -> dict[str, Any]:
+        """An adapter does not name its labels, and the base model's no longer apply."""
+        labels = [f"LABEL_{number}" for number in range(self.classes)]
+        classes = config.texts("architectures") or ["ViTModel"]
+        return {
+            "architectures": [classes[0].partition("For")[0].removesuffix("Model") + "ForImageClassification"],
+            "num_labels": self.classes,
+            "id2label": {str(number): label for number, label in enumerate(labels)},
+            "label2id": {label: number for number, label in enumerate(labels)},
+        }
+
+    def _module(self, params: Mapping[str, Tensor]) -> Module:
+        positions = el.arange(self.context_length, dtype="int32", names=("seq",))
+        return Module(self._weights(params), WholeSequences(positions, self.precision, self.context_length, False))
+
+
+def one_image(family: ImageFamily) -> dict[str, int]:
+    height, width = family.image_size
+    return {"batch": 1, "channel": family.channels, "height": height, "width": width}

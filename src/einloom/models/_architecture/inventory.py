@@ -1,0 +1,146 @@
+"""What a family consists of, found by running its code on tensors that have only a shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import einloom as el
+from einloom import Tensor
+from einloom._engine.layer_state import DeclaredState, PagedState, RecurrentState
+from einloom._errors import ArgumentError, ShapeError
+from einloom._ir.builder import Builder, eagerly
+from einloom.families._axes import WeightView
+from einloom.families._layer import Layer, ParamShape
+from einloom.families._module import Module
+from einloom.families._rope import RotaryPositions
+from einloom.families._services import AttentionOptions
+from einloom.models._architecture.mixers import SharedKeys
+
+HEAD_AXES = ("kv_heads", "key_heads")
+
+# Makes a tensor of a dtype and named extents.
+MakeSample = Callable[[str, Mapping[str, int]], Tensor]
+
+
+@dataclass(eq=False)
+class Inventory:
+    parts: dict[str, Layer | dict[str, int]] = field(default_factory=dict)  # layers and small weights, as they run
+    states: list[DeclaredState] = field(default_factory=list)
+    head_steps: dict[str, int] = field(default_factory=dict)  # for an axis that merges heads, the extent of one
+    width: int = 0  # of the hidden states
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [part for part in self.parts.values() if isinstance(part, Layer)]
+
+    def shapes(self) -> Iterator[ParamShape]:
+        for name, part in self.parts.items():
+            if isinstance(part, Layer):
+                yield from (shape for shape in part.shapes() if not (part.tied_to and shape[0] == part.weight))
+            else:
+                yield name, part
+
+    def with_layers(self, changed: list[Layer]) -> Inventory:
+        return replace(self, parts=self.parts | {layer.weight: layer for layer in changed})
+
+
+def take_inventory(run: Callable[[Module, MakeSample], Tensor], is_cached: bool = False) -> Inventory:
+    """`run` makes its inputs, calls all of the family's code, and gives the hidden states."""
+    with eagerly(), Builder() as builder:
+        recorder = _Recorder(builder, is_cached)
+        states = run(Module(recorder, recorder), recorder.placeholder)
+    recorder.found.width = states.sizes["embed"]
+    return recorder.found
+
+
+def require_axes(what: str, result: object, *wanted: str) -> Tensor:
+    if not (isinstance(result, Tensor) and set(result.names or ()) == set(wanted)):
+        found = list(result.names or ()) if isinstance(result, Tensor) else type(result).__name__
+        raise ShapeError(f"{what} must give a tensor with the axes {list(wanted)}, not {found}")
+    return result
+
+
+class _Recorder:
+    """Notes each call, and answers it with a result of the right shape. Tracing the real work would take far longer."""
+
+    def __init__(self, builder: Builder, is_cached: bool) -> None:
+        self.found, self._builder, self._is_cached = Inventory(), builder, is_cached
+        self._shared: SharedKeys[None] = SharedKeys()
+
+    def placeholder(self, dtype: str, sizes: Mapping[str, int]) -> Tensor:
+        return Tensor(self._builder.add_inputs([el.spec(dtype, tuple(sizes.values()), tuple(sizes))])[0])
+
+    def weight(self, name: str, sizes: dict[str, int], view: WeightView) -> Tensor:
+        self._note(name, sizes, view)
+        return view(self.placeholder("float32", sizes))
+
+    def linear(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor:
+        self._note_product(layer, x, inputs, outputs)
+        if layer.tied_to is not None:
+            self._check_tie(layer)
+        rows = {name: extent for name, extent in x.sizes.items() if name not in inputs.sizes}
+        return self.placeholder("float32", {**rows, **outputs.sizes})
+
+    def embedding(self, layer: Layer, ids: Tensor, outputs: WeightView) -> Tensor:
+        self._note(layer.weight, layer, outputs)
+        return self.placeholder("float32", {**ids.sizes, **outputs.sizes})
+
+    def experts(self, layer: Layer, x: Tensor, chosen: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor:
+        self._note_product(layer, x, inputs, outputs)
+        return self.placeholder("float32", {**chosen.sizes, **outputs.sizes})
+
+    @property
+    def positions(self) -> Tensor:
+        return self.placeholder("int32", {"seq": 1})
+
+    @property
+    def token_types(self) -> Tensor | None:
+        return None
+
+    def rotate(self, x: Tensor, rope: RotaryPositions, interleaved: bool) -> Tensor:
+        return self.placeholder("float32", x.sizes)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        if self._is_cached and options.bias is not None:
+            raise ArgumentError("attend takes a bias only in an encoder, since the cache's attention has none")
+        if dict(k.sizes) != dict(v.sizes):
+            raise ShapeError(f"attend: k and v must have one shape, not {dict(k.sizes)} and {dict(v.sizes)}")
+        state = PagedState(k.sizes["kv_heads"], k.sizes["dim"], "float32", options.window)
+        self._shared.once(k, v, options.window, lambda: self.found.states.append(state))
+        return self.placeholder("float32", q.sizes)
+
+    def short_conv(self, x: Tensor, weight: Tensor) -> Tensor:
+        features = [(name, extent) for name, extent in x.sizes.items() if name in weight.sizes]
+        self.found.states.append(RecurrentState((("past", weight.sizes["tap"] - 1), *features)))
+        return self.placeholder("float32", x.sizes)
+
+    def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        sizes = {**k.sizes, **v.sizes}
+        axes = tuple((name, sizes[name]) for name in ("key_heads", "group", "dim", "value_dim"))
+        self.found.states.append(RecurrentState(axes))
+        return self.placeholder("float32", v.sizes)
+
+    def _note_product(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightView) -> None:
+        if any(x.sizes.get(name) != extent for name, extent in inputs.sizes.items()):
+            raise ShapeError(f"{layer.name} takes the axes {dict(inputs.sizes)}, but its input is {dict(x.sizes)}")
+        if both := [name for name in (*layer.outputs, *outputs.sizes) if name in layer.inputs or name in x.sizes]:
+            raise ShapeError(f'{layer.name} has "{both[0]}" among both its inputs and its outputs; rename one')
+        self._note(layer.weight, layer, inputs, outputs)
+
+    def _check_tie(self, layer: Layer) -> None:
+        table = self.found.parts.get(f"{layer.tied_to}.weight")
+        if not (
+            isinstance(table, Layer) and list(next(table.shapes())[1].items()) == [*next(layer.shapes())[1].items()]
+        ):
+            raise ShapeError(f"{layer.name} is tied to {layer.tied_to}, which is no earlier matrix with the same axes")
+
+    def _note(self, name: str, part: Layer | dict[str, int], *views: WeightView) -> None:
+        if self.found.parts.setdefault(name, part) != part:
+            raise ShapeError(f"the weight {name!r} is used in two ways: {self.found.parts[name]} and {part}")
+        steps = self.found.head_steps
+        for axis, merged in (item for view in views for item in view.merged.items()):
+            outermost, *others = merged
+            if outermost in HEAD_AXES:
+                steps[axis] = math.lcm(steps.get(axis, 1), math.prod(merged[other] for other in others))

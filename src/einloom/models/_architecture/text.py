@@ -1,0 +1,78 @@
+"""What the architectures that read tokens share: their hidden states over whole texts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import einloom as el
+from einloom import Tensor
+from einloom._engine.layer_state import RecurrentState
+from einloom._errors import ShapeError
+from einloom.families._family import DecoderFamily, EncoderFamily
+from einloom.families._module import Module
+from einloom.models._architecture.base import Architecture
+from einloom.models._architecture.inventory import MakeSample, require_axes
+from einloom.models._architecture.mixers import WholeSequences
+
+
+@dataclass(frozen=True)
+class TextArchitecture(Architecture):
+    family: DecoderFamily | EncoderFamily
+
+    def __post_init__(self) -> None:
+        if not self.vocab:
+            name = type(self.family).__name__
+            raise ShapeError(f'{name} must look its tokens up with p.embedding, from "vocab" to "embed"')
+
+    @property
+    def vocab(self) -> int:
+        return self.resizable_rows
+
+    @property
+    def packs_texts(self) -> bool:
+        """Whether `packed_states` can keep several texts apart."""
+        return not any(isinstance(state, RecurrentState) for state in self.inventory.states)
+
+    def hidden_states(self, params: Mapping[str, Tensor], ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        p = self._whole(params, positions_of(ids), mask=None if mask is None else mask.rename(seq="key"))
+        return self.family.hidden_states(p, ids)
+
+    def packed_states(
+        self,
+        params: Mapping[str, Tensor],
+        ids: Tensor,
+        positions: Tensor,
+        texts: Tensor,
+        token_types: Tensor | None = None,
+    ) -> Tensor:
+        """For texts laid end to end along `seq`. A token attends to those with the same number in `texts`."""
+        return self.family.hidden_states(self._whole(params, positions, None, texts, token_types), ids)
+
+    def _whole(
+        self,
+        params: Mapping[str, Tensor],
+        positions: Tensor,
+        mask: Tensor | None = None,
+        segments: Tensor | None = None,
+        token_types: Tensor | None = None,
+    ) -> Module:
+        causal = self.family.causal
+        mixer = WholeSequences(
+            positions, self.precision, self._context, causal, mask, segments, token_types=token_types
+        )
+        return Module(self._weights(params), mixer)
+
+    @property
+    def _context(self) -> int:
+        return self.chosen_context or self.context_length
+
+
+def sample_states(family: DecoderFamily | EncoderFamily, p: Module, placeholder: MakeSample) -> Tensor:
+    """The hidden states of one made-up token, for an inventory."""
+    states = family.hidden_states(p, placeholder("int32", {"seq": 1}))
+    return require_axes(f"{type(family).__name__}.hidden_states", states, "seq", "embed")
+
+
+def positions_of(ids: Tensor) -> Tensor:
+    return el.arange(ids.sizes["seq"], dtype="int32", names=("seq",))

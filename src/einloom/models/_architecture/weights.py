@@ -1,0 +1,72 @@
+"""A family's calls on real weights, with any adapters on them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import einloom as el
+from einloom import Tensor
+from einloom._engine.adapters import RANK, by_own_adapter
+from einloom._engine.stepper import ADAPTER_AXIS
+from einloom._ops.contraction import Precision
+from einloom._tensor.contraction import contract_by_name
+from einloom._tensor.grouped import grouped_contract_by_name
+from einloom.families._axes import WeightView
+from einloom.families._layer import EXPERT, Layer
+from einloom.models._architecture.lora import LowRank, stacked_names, widened
+from einloom.models._architecture.mixers import other_calls
+
+
+@dataclass(frozen=True)
+class GivenWeights:
+    """A matrix keeps its dtype, since the compiler widens it in registers."""
+
+    params: Mapping[str, Tensor]
+    aliases: Mapping[str, str]  # from the name of a tied weight to the parameter that holds it
+    updates: Mapping[str, LowRank]
+    precision: Precision
+    adapters: Tensor | None = None  # in a step of the engine, each row's place among the stacked adapters
+
+    def weight(self, name: str, sizes: dict[str, int], view: WeightView) -> Tensor:
+        return view(widened(self._param(name)))
+
+    def linear(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor:
+        contract, over = partial(contract_by_name, precision=self._precision_of(layer)), tuple(inputs.sizes)
+        y = contract(x, outputs(inputs(self._param(layer.weight))), over)
+        if layer.bias:
+            y = y + outputs(self._param(f"{layer.name}.bias"))
+        if update := self.updates.get(layer.name):
+            down, up = update.factors(self.params)
+            y = y + contract(contract(x, inputs(down), over) * update.scale, outputs(up), RANK)
+        down_name, up_name = stacked_names(layer)
+        if self.adapters is not None and down_name in self.params:
+            low = by_own_adapter(x, inputs(self.params[down_name]), over, self.adapters)
+            y = y + by_own_adapter(low, outputs(self.params[up_name]), RANK, self.adapters)
+        return y
+
+    def embedding(self, layer: Layer, ids: Tensor, outputs: WeightView) -> Tensor:
+        (rows,) = layer.inputs
+        x = widened(el.take(self._param(layer.weight), ids, axis=rows))
+        if update := self.updates.get(layer.name):
+            down, up = update.factors(self.params)
+            x = x + el.contract(widened(el.take(down, ids, axis=rows)) * update.scale, up, RANK)
+        down_name, up_name = stacked_names(layer)
+        if self.adapters is not None and down_name in self.params:
+            of_every_adapter = el.take(self.params[down_name], ids, axis=rows)
+            low = widened(el.take(of_every_adapter, el.maximum(self.adapters, 0), axis=ADAPTER_AXIS))
+            x = x + by_own_adapter(low, self.params[up_name], RANK, self.adapters)
+        return outputs(x)
+
+    def experts(self, layer: Layer, x: Tensor, chosen: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor:
+        stack = outputs(inputs(self._param(layer.weight)))
+        return grouped_contract_by_name(x, stack, chosen, tuple(inputs.sizes), EXPERT, self._precision_of(layer))
+
+    def _precision_of(self, layer: Layer) -> Precision:
+        return None if layer.is_exact else self.precision
+
+    def _param(self, name: str) -> Tensor:
+        if (param := self.params.get(self.aliases.get(name, name))) is None:
+            raise other_calls()
+        return param

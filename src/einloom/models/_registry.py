@@ -1,0 +1,107 @@
+"""From a config to the architecture of its family."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from einloom._errors import ArgumentError
+from einloom._formats.config import Settings
+from einloom.families._family import DecoderFamily, EncoderFamily, Family, ImageFamily
+from einloom.families._registered import installed_family, registered_family
+from einloom.models._architecture.base import Architecture
+from einloom.models._architecture.decoder import Decoder
+from einloom.models._architecture.encoder import Encoder
+from einloom.models._architecture.image import ImageArchitecture
+from einloom.models._families.bert import Bert
+from einloom.models._families.gemma3 import Gemma3
+from einloom.models._families.gemma4 import Gemma4
+from einloom.models._families.gpt2 import Gpt2
+from einloom.models._families.gpt_neox import GptNeoX
+from einloom.models._families.gpt_oss import GptOss
+from einloom.models._families.granite import Granite, GraniteMoe
+from einloom.models._families.lfm2 import Lfm2
+from einloom.models._families.llama import Llama
+from einloom.models._families.mistral import Mistral
+from einloom.models._families.phi3 import Phi3
+from einloom.models._families.qwen2 import Qwen2
+from einloom.models._families.qwen3 import Qwen3, Qwen3Moe
+from einloom.models._families.qwen3_5 import Qwen35, Qwen35Moe
+from einloom.models._families.smollm3 import SmolLm3
+from einloom.models._families.vit import Vit
+
+# By the config's model_type.
+_BUILT_IN: dict[str, type[Family]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
+    "gpt_oss": GptOss,
+    "phi3": Phi3,
+    "smollm3": SmolLm3,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
+    "lfm2": Lfm2,
+    "gpt_neox": GptNeoX,
+    "gpt2": Gpt2,
+    "bert": Bert,
+    "vit": Vit,
+}
+# Those whose text model computes for a text what the whole does, with the type that it has unless it names one.
+_MULTIMODAL = {
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "mistral",
+    "lfm2_vl": "lfm2",
+}
+_PREDICTS_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def read_architecture(config: Settings) -> Architecture:
+    model_type = config.text("model_type")
+    is_multimodal = model_type in _MULTIMODAL and registered_family(model_type) is None
+    own = _text_config(config, _MULTIMODAL[model_type]) if is_multimodal else config
+    family = _read_family(own)
+    if "quantization_config" in config and config.section("quantization_config").values.get("quant_method") != "mxfp4":
+        config.unsupported("quantization_config", "use a checkpoint without it, or a GGUF file")
+    return replace(_architecture_of(family, config), is_multimodal=is_multimodal)
+
+
+def _text_config(config: Settings, usual_type: str) -> Settings:
+    """A head that turns out to be stored, and to differ from the embedding, is untied later."""
+    text = config.section("text_config").with_defaults(model_type=usual_type)
+    is_tied = config.flag("tie_word_embeddings", True) or text.flag("tie_word_embeddings", False)
+    return text.with_values(tie_word_embeddings=is_tied)
+
+
+def _read_family(config: Settings) -> Family:
+    model_type = config.text("model_type")
+    kind = registered_family(model_type) or _BUILT_IN.get(model_type) or installed_family(model_type)
+    if kind is None:
+        known = ", ".join(f'"{name}"' for name in _BUILT_IN | _MULTIMODAL)
+        config.unsupported("model_type", f"einloom implements {known}; el.families.register adds another")
+    if kind is not Gemma4 and kind in _BUILT_IN.values():
+        config.allow_only("per_layer_config", {})
+    family = kind(config)
+    if not (isinstance(length := getattr(family, "context_length", None), int) and length > 0):
+        raise ArgumentError(f"{kind.__name__} must set context_length to a positive integer, not {length!r:.80}")
+    return family
+
+
+def _architecture_of(family: Family, config: Settings) -> Architecture:
+    if isinstance(family, ImageFamily):
+        return ImageArchitecture.of(family)
+    if isinstance(family, EncoderFamily):
+        return Encoder.of(family)
+    assert isinstance(family, DecoderFamily)
+    names = config.texts("architectures")
+    if not family.causal or (names and not any(name.endswith(_PREDICTS_TEXT) for name in names)):
+        config.unsupported("architectures", "use a checkpoint that predicts text (...ForCausalLM)")
+    config.allow_only("is_causal", True)
+    return Decoder.of(family)

@@ -10,7 +10,7 @@ from einloom import (
 )
 
 if _typing.TYPE_CHECKING:
-    from einloom import models, nn, optim, parallel, random, tree
+    from einloom import families, models, nn, optim, parallel, random, tree
     from einloom._api import *  # noqa: F403
     from einloom._formats.tree_file import load, save
 
@@ -51,6 +51,7 @@ __all__ = [
     "erf",
     "exp",
     "eye",
+    "families",
     "floor",
     "full",
     "grad",
@@ -112,7 +113,7 @@ __all__ = [
     "zeros_like",
 ]
 
-_SUBMODULES = ("models", "nn", "optim", "parallel", "random", "tree")
+_SUBMODULES = ("families", "models", "nn", "optim", "parallel", "random", "tree")
 
 _launcher.end_job_on_uncaught_exceptions()
 

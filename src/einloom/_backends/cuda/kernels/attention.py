@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch
-from einloom._backends.cuda.kernels.source import IN_MEMORY, IN_REGISTER, CudaSource, Module
+from einloom._backends.cuda.kernels.source import IN_MEMORY, IN_REGISTER, CudaModule, CudaSource
 from einloom._backends.cuda.kernels.terms import literal
 from einloom._compiler.lowering.attention_kernels import AttentionKernel
 from einloom._compiler.lowering.terms import Ref
@@ -34,7 +34,7 @@ def attention_launches(kernel: AttentionKernel, frame: Frame) -> list[Work]:
 
 
 @lru_cache(maxsize=256)
-def _tiled(kernel: AttentionKernel, drifts: Ref | None, function: str, general: bool) -> Module:
+def _tiled(kernel: AttentionKernel, drifts: Ref | None, function: str, general: bool) -> CudaModule:
     source = _with_problem(kernel, drifts, general)
     lines, features = {
         "attend": ("p.rows()", "p.value_dim()"),
@@ -53,7 +53,7 @@ def _tiled(kernel: AttentionKernel, drifts: Ref | None, function: str, general: 
 
 
 @lru_cache(maxsize=256)
-def _drifts(kernel: AttentionKernel, drifts: Ref, general: bool) -> Module:
+def _drifts(kernel: AttentionKernel, drifts: Ref, general: bool) -> CudaModule:
     source = _with_problem(kernel, drifts, general)
     rows = source.product(kernel.rows)
     with source.loop("thread_number()", f"{source.product(kernel.shared)} * {rows}", "thread_count()") as row:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from einloom._backends.cuda.kernels.source import Module
+from einloom._backends.cuda.kernels.source import CudaModule
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.steps import StepArgument
 from einloom._compiler.lowering.terms import Argument, Ref, Size
@@ -23,7 +23,7 @@ _MOST_BLOCKS = 1 << 20  # kernels stride over the rest
 
 
 class Launch(NamedTuple):
-    module: Module
+    module: CudaModule
     blocks: int
     threads: int
 
@@ -66,11 +66,11 @@ def aligned(nbytes: int) -> int:
     return round_up(nbytes, ALIGNMENT)
 
 
-def launch(module: Module, blocks: int, threads: int = THREADS) -> list[Work]:
+def launch(module: CudaModule, blocks: int, threads: int = THREADS) -> list[Work]:
     return [Launch(module, min(blocks, _MOST_BLOCKS), threads)] if blocks else []
 
 
-def for_threads(module: Module, count: int) -> list[Work]:
+def for_threads(module: CudaModule, count: int) -> list[Work]:
     return launch(module, ceil_div(count, THREADS), min(THREADS, round_up(count, _WARP)))
 
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch, team_size
-from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaSource, Module
+from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaModule, CudaSource
 from einloom._backends.cuda.kernels.terms import CudaEvaluation, convert, literal
 from einloom._compiler.lowering.kernels import LoopKernel
 from einloom._compiler.lowering.terms import (
@@ -31,7 +31,7 @@ def loop_launches(kernel: LoopKernel, frame: Frame) -> list[Work]:
 
 
 @lru_cache(maxsize=1024)
-def _module(kernel: LoopKernel, in_teams: bool, general: bool) -> Module:
+def _module(kernel: LoopKernel, in_teams: bool, general: bool) -> CudaModule:
     source = CudaSource(general)
     first, step = ("blockIdx.x", "gridDim.x") if in_teams else ("thread_number()", "thread_count()")
     with source.loop(first, source.product(kernel.kept), step) as row:

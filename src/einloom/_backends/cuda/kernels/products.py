@@ -11,7 +11,7 @@ from typing import Any
 
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Gemm, GemmOperand, Work, for_threads
 from einloom._backends.cuda.kernels.loops import loop_launches
-from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaSource, Module
+from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaModule, CudaSource
 from einloom._backends.cuda.kernels.terms import CudaEvaluation
 from einloom._compiler.lowering.access import mergeable_runs
 from einloom._compiler.lowering.kernels import Factors, LoopKernel, ProductKernel
@@ -127,7 +127,7 @@ def _operand(frame: Frame, ref: Ref, shape: tuple[Size, ...], even: bool) -> Gem
 
 
 @lru_cache(maxsize=1024)
-def _dots(kernel: ProductKernel, general: bool) -> Module:
+def _dots(kernel: ProductKernel, general: bool) -> CudaModule:
     """A warp for each element of the result."""
     source, real, shape = CudaSource(general), IN_REGISTER[kernel.dtype], (*kernel.batch, kernel.m, kernel.n)
     with source.loop("thread_number() / 32", source.product(shape), "thread_count() / 32") as element:

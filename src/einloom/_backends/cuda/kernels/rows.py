@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch, team_size
-from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaSource, Module
+from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaModule, CudaSource
 from einloom._backends.cuda.kernels.terms import convert
 from einloom._compiler.lowering.kernels import RowKernel
 from einloom._ops.reducing import accumulator
@@ -26,7 +26,7 @@ def row_launches(kernel: RowKernel, frame: Frame) -> list[Work]:
 
 
 @lru_cache(maxsize=256)
-def _running_sum(kernel: RowKernel, general: bool) -> Module:
+def _running_sum(kernel: RowKernel, general: bool) -> CudaModule:
     source, dtype = CudaSource(general), kernel.target.dtype
     with source.loop("thread_number()", source.product(kernel.rows), "thread_count()") as row:
         position, wide = source.position(row, kernel.rows), accumulator(dtype)
@@ -39,7 +39,7 @@ def _running_sum(kernel: RowKernel, general: bool) -> Module:
 
 
 @lru_cache(maxsize=256)
-def _select_few(kernel: RowKernel, general: bool) -> Module:
+def _select_few(kernel: RowKernel, general: bool) -> CudaModule:
     source = CudaSource(general, "rows")
     with source.loop("blockIdx.x", source.product(kernel.rows), "gridDim.x") as row:
         source.line(f"select_few({_row(source, kernel, source.position(row, kernel.rows))});")
@@ -47,7 +47,7 @@ def _select_few(kernel: RowKernel, general: bool) -> Module:
 
 
 @lru_cache(maxsize=256)
-def _place_by_rank(kernel: RowKernel, general: bool) -> Module:
+def _place_by_rank(kernel: RowKernel, general: bool) -> CudaModule:
     source, grid = CudaSource(general, "rows"), (*kernel.rows, kernel.length)
     with source.loop("thread_number()", source.product(grid), "thread_count()") as element:
         *row, i = source.position(element, grid)

@@ -19,7 +19,7 @@ IN_REGISTER |= dict.fromkeys((FLOAT16, BFLOAT16, FLOAT32), "float")
 IN_MEMORY = IN_REGISTER | {FLOAT16: "Half", BFLOAT16: "BFloat"}
 
 
-class Module(NamedTuple):
+class CudaModule(NamedTuple):
     text: str
     words: tuple[Size, ...]
 
@@ -90,9 +90,9 @@ class CudaSource:
         with self.block(f"for (i64 {name} = {first}; {name} < {stop}; {name} += {step})"):
             yield name
 
-    def finish(self, threads: int) -> Module:
+    def finish(self, threads: int) -> CudaModule:
         """`threads` is the most that a block will have, which bounds the registers that each may use."""
         words = f"struct Words {{ i64 at[{max(len(self._words), 1)}]; }};"
         header = f'extern "C" __global__ void __launch_bounds__({threads}) {KERNEL_NAME}(const Words w) {{'
         parts = [*map(_library, self._libraries), words, *self.declarations, header, *self._lines, "}\n"]
-        return Module("\n".join(parts), tuple(self._words) or (0,))
+        return CudaModule("\n".join(parts), tuple(self._words) or (0,))

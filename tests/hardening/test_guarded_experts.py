@@ -6,7 +6,14 @@ import pytest
 import einloom as el
 from einloom._storage.block_table import FORMATS
 from tests.hardening.test_guard_pages import guards  # noqa: F401
-from tests.support.experts import block_stack, by_expert, check_blocks_of_experts, check_floats, float_stack
+from tests.support.experts import (
+    assert_rows_stand_alone,
+    block_stack,
+    by_expert,
+    check_blocks_of_experts,
+    check_floats,
+    float_stack,
+)
 from tests.support.quantised import lossless
 
 
@@ -16,8 +23,10 @@ def test_floats_and_their_gradients(seed):
 
 
 @pytest.mark.parametrize("format_", FORMATS)
-def test_a_block_format(format_):
-    check_blocks_of_experts(np.random.default_rng(FORMATS[format_].ggml_type), format_)
+def test_a_block_format(format_, monkeypatch):
+    rng = np.random.default_rng(FORMATS[format_].ggml_type)
+    check_blocks_of_experts(rng, format_)
+    assert_rows_stand_alone(rng, block_stack(rng, format_, 5, 40, 1280), monkeypatch)
 
 
 @pytest.mark.parametrize("group", [3, 2**62])

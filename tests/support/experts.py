@@ -5,7 +5,7 @@ import numpy as np
 import einloom as el
 from einloom._storage.block_table import FORMATS
 from einloom._tensor.grouped import grouped_contract
-from tests.support.compiled import Checked, assert_close, whole_numbers
+from tests.support.compiled import Checked, assert_close, assert_same_bits, whole_numbers
 from tests.support.quantised import lossless, random_blocks
 
 
@@ -33,6 +33,18 @@ def assert_near_reference(got, x, stack, groups):
     """To what two orders of adding in float32 may differ by."""
     largest_sum = np.abs(x.numpy()).sum(-1).max() * np.abs(stack.numpy()).max()
     assert_close(got, by_expert(x, stack, groups), 4 * np.finfo(np.float32).eps * largest_sum)
+
+
+def assert_rows_stand_alone(rng, stack, monkeypatch):
+    """With few or many rows for an expert, and on other threads, a row's result has the same bits."""
+    x = el.tensor(rng.standard_normal((700, stack.sizes["k"]), np.float32), ("m", "k"))
+    groups = uneven_groups(rng, 700, 2, stack.sizes["expert"])
+    whole = el.jit(by_expert, dynamic={"m": 700})(x, stack, groups)
+    assert_near_reference(whole, x, stack, groups)
+    monkeypatch.setenv("EINLOOM_THREADS", "3")
+    f = el.jit(by_expert, dynamic={"m": 700})
+    for m in (1, 2, 5, 13, 60):
+        assert_same_bits(f(x[-m:], stack, groups[-m:]), whole[-m:], f"{m} rows")
 
 
 def with_both_gradients(x, w, groups, cotangent):

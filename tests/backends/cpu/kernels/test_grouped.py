@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import einloom as el
-from einloom._storage.block_table import FORMATS
 from tests.support.compiled import Checked, assert_close, assert_same_bits, check, whole_numbers
 from tests.support.experts import (
-    assert_near_reference,
+    assert_rows_stand_alone,
     block_stack,
     by_expert,
     float_stack,
@@ -24,22 +23,11 @@ def layout(stack):
     return stack._value.stored().host_bytes().layout
 
 
-def assert_rows_stand_alone(stack, monkeypatch):
-    """With few or many rows for an expert, and on other threads, a row's result has the same bits."""
-    x = el.tensor(RNG.standard_normal((700, stack.sizes["k"]), np.float32), ("m", "k"))
-    groups = uneven_groups(RNG, 700, 2, stack.sizes["expert"])
-    whole = el.jit(by_expert, dynamic={"m": 700})(x, stack, groups)
-    assert_near_reference(whole, x, stack, groups)
-    monkeypatch.setenv("EINLOOM_THREADS", "3")
-    f = el.jit(by_expert, dynamic={"m": 700})
-    for m in (1, 2, 5, 13, 60):
-        assert_same_bits(f(x[-m:], stack, groups[-m:]), whole[-m:], f"{m} rows")
-
-
-@pytest.mark.parametrize("format_", FORMATS)
+@pytest.mark.parametrize("format_", ["q6_k", "mxfp4"])
 def test_a_stack_in_blocks(format_, monkeypatch):
+    """The tests with guard pages take every format."""
     stack = block_stack(RNG, format_, 5, 40, 1280, outputs_first=format_ != "mxfp4")
-    assert_rows_stand_alone(stack, monkeypatch)
+    assert_rows_stand_alone(RNG, stack, monkeypatch)
     assert layout(stack).width > 1
 
 
@@ -49,7 +37,7 @@ def test_a_stack_in_blocks(format_, monkeypatch):
 )
 def test_a_stack_of_floats(dtype, n, outputs_first, packed, monkeypatch):
     stack = float_stack(RNG, 5, n, 802, dtype, outputs_first)
-    assert_rows_stand_alone(stack, monkeypatch)
+    assert_rows_stand_alone(RNG, stack, monkeypatch)
     assert (layout(stack) is not None) == packed
 
 

@@ -12,21 +12,31 @@ _MOST_IN_16_BITS = 2**15 - 1
 _ROUNDER_BITS = 0x4B400000
 
 
+def _fit_16_bits(terms: int, largest_weight: int) -> bool:
+    return terms * largest_weight * LARGEST_CODE <= _MOST_IN_16_BITS
+
+
 class IntegerDot:
     """Multiplies a format's codes by rounded rows. What it takes for a weight's level is `offset` too much."""
 
     def __init__(self, target: Target, format_: BlockFormat) -> None:
-        self.kind, self._format, self._fuses = target.integer_dot, format_, target.fuses_multiply_add
+        self.kind, self._format = target.integer_dot, format_
         codes, table = format_.codes, format_.table
         if table is None and not codes.signed:
             self.offset, self.largest = codes.zero, 2**codes.bits - 1
             self.signed = False
-            return
-        lowest, highest = (min(table), max(table)) if table else (-128, 127)
-        # x86 wants one side unsigned. Its older instruction saturates unless that side is also small.
-        self.signed = not (self.kind == "vnni" or (self.kind == "pairs" and highest - lowest < 128))
-        self.offset = 0 if self.signed else -lowest
-        self.largest = -lowest if self.signed else highest - lowest
+        else:
+            lowest, highest = (min(table), max(table)) if table else (-128, 127)
+            # x86 wants one side unsigned. Its older instruction saturates unless that side is also small.
+            self.signed = not (self.kind == "vnni" or (self.kind == "pairs" and highest - lowest < 128))
+            self.offset = 0 if self.signed else -lowest
+            self.largest = -lowest if self.signed else highest - lowest
+        # AVX2 adds half of a group in each 16-bit lane. If only the offset makes that overflow, the lane starts from
+        # what makes up for it, and may wrap on its way.
+        terms, largest_level = format_.group // 2, max(self.offset, self.largest - self.offset)
+        only_offset_overflows = _fit_16_bits(terms, largest_level) and not _fit_16_bits(terms, self.largest)
+        self.wraps = self.kind == "pairs" and only_offset_overflows
+        self._starts_from_rounder = target.fuses_multiply_add and not self.wraps
 
     def prepare(self, codes: Val) -> Val:
         """From a block's codes to the bytes that are multiplied."""
@@ -38,7 +48,7 @@ class IntegerDot:
     @property
     def start(self) -> int:
         """Of each sum. From the rounder's bits, a sum's own bits are a float, and need no converting."""
-        return _ROUNDER_BITS if self._fuses else 0
+        return _ROUNDER_BITS if self._starts_from_rounder else 0
 
     def bias(self, factor: Val) -> Val:
         """What takes the rounder out of a scaled sum. It is exact, since the rounder has two significant bits."""
@@ -46,17 +56,22 @@ class IntegerDot:
 
     def scaled(self, total: Val, factor: Val, bias: Val) -> Val:
         """A sum times a factor, rounded once either way."""
-        if self._fuses:
+        if self._starts_from_rounder:
             return total.convert("bitcast", F32).intrinsic("fma", factor, bias)
         return total.convert("sitofp", F32) * factor
 
 
 class DotSum:
-    """A running sum. AVX2's products come in 16 bits, and are added there for as long as they cannot overflow."""
+    """A running sum. AVX2's products come in 16 bits, and are added there for as long as they cannot overflow.
+
+    Those additions are fenced. LLVM would regroup them, and spill the products that it then has to keep.
+    """
 
     def __init__(self, dot: IntegerDot, start: Val) -> None:
         self._dot, self._total, self._code = dot, start, start.code
         self._narrow: list[Val] = []  # the 16-bit sum after each of its terms
+        if dot.wraps:
+            self._total, self._narrow = start.like(0), [start.viewed_as(I16)]
 
     def add(self, weights: Val, row: Val) -> None:
         code, total, kind = self._code, self._total, self._dot.kind
@@ -86,14 +101,13 @@ class DotSum:
             weights, row = abs(weights), code.call("llvm.x86.avx2.psign.b", I8, row.lanes, [row, weights])
         name = "avx512.pmaddubs.w.512" if wide else "avx2.pmadd.ub.sw"
         pairs = code.call(f"llvm.x86.{name}", I16, row.lanes // 2, [weights, row])
-        self._narrow.append(self._narrow[-1] + pairs if self._narrow else pairs)
-        if (len(self._narrow) + 1) * 2 * self._dot.largest * LARGEST_CODE > _MOST_IN_16_BITS:
+        self._narrow.append((self._narrow[-1] + pairs if self._narrow else pairs).fenced())
+        if not self._dot.wraps and not _fit_16_bits(2 * (len(self._narrow) + 1), self._dot.largest):
             self._widen()
 
     def _widen(self) -> None:
         if self._narrow:
             pairs, self._narrow = self._narrow[-1], []
             name = "avx512.pmaddw.d.512" if pairs.lanes == 32 else "avx2.pmadd.wd"
-            self._total = self._total + self._code.call(
-                f"llvm.x86.{name}", I32, pairs.lanes // 2, [pairs, pairs.like(1)]
-            )
+            wide = self._code.call(f"llvm.x86.{name}", I32, pairs.lanes // 2, [pairs, pairs.like(1)])
+            self._total = (self._total + wide).fenced()

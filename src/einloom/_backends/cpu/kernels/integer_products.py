@@ -20,6 +20,7 @@ from einloom._backends.cpu.kernels.epilogues import Patch, finish, prefetch_epil
 from einloom._backends.cpu.kernels.integer_tiles import (
     Fetching,
     IntegerTile,
+    floats_in_memory,
     multiply_tile,
     stream_rows,
     unpack,
@@ -49,6 +50,7 @@ class _Patching(NamedTuple):
 
     width: int
     heights: tuple[int, ...]  # of the tiles, the tallest first
+    streamed_heights: tuple[int, ...]
     piece_runs: int  # that are unpacked at once, at most
     panels: Any
     rows: Any  # in a patch
@@ -60,14 +62,23 @@ class _Patching(NamedTuple):
         return (self.patch_panels + 1) * self.width
 
 
+def _tile_heights(target: Target) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """For sweeping and for streaming. Each sum takes a register for its integers, and one for its floats if it can."""
+    if floats_in_memory(target):
+        return (4, 2), (4, 2, 1)
+    if target.registers == 32 and target.integer_dot in ("vnni", "sdot"):
+        return (6, 4, 2), (6, 4, 1)
+    return (3, 2), (3, 1)
+
+
 def _plan_patches(target: Target, m: Index, n: Index) -> _Patching:
     width = target.block_panel_width
-    # Each sum takes a register for its integers and one for its floats. Without a dot instruction it takes three.
-    heights = (6, 4, 2) if target.registers == 32 and target.integer_dot in ("vnni", "sdot") else (3, 2)
+    heights, streamed_heights = _tile_heights(target)
     rows = block_size(m, blocks=larger(ceil_div(m, _MOST_ROWS), 1), step=heights[0])
     return _Patching(
         width=width,
         heights=heights,
+        streamed_heights=streamed_heights,
         piece_runs=_UNPACKED_WEIGHTS // (width * RUN),
         panels=ceil_div(n, width),
         rows=rows,
@@ -153,7 +164,7 @@ class _Writer:
         code = self._code
         for panel in code.range(0, window.panels):
             result = self._results.at(0, panel * self._patching.width)
-            for tile_rows in self._tile_rows(rows, height, (*self._patching.heights[:-1], 1)):
+            for tile_rows in self._tile_rows(rows, height, self._patching.streamed_heights):
                 code.outline(stream_rows, tile_rows, self._piece(window, panel, 0), self._blocks, result)
 
     def _tile_rows(self, rows: Matrix, count: Index, heights: Sequence[int]) -> Iterator[tuple[RoundedRun, ...]]:

@@ -20,6 +20,7 @@ from einloom._backends.cpu.kernels.functions import fma
 from einloom._backends.cpu.kernels.integer_dots import DotSum, IntegerDot
 from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
+from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import CODE_WORDS
 from einloom._integers import ceil_div
 from einloom._ops.block_rounding import RUN
@@ -76,6 +77,24 @@ class _UnpackedRun(NamedTuple):
         return self.start.at(number * self.lanes)
 
 
+class _InMemory(NamedTuple):
+    """Like a `Variable`, but it stays where it is."""
+
+    place: Pointer
+    lanes: int
+
+    def get(self) -> Val:
+        return self.place.load(self.lanes)
+
+    def set(self, value: Val) -> None:
+        self.place.store(value)
+
+
+def floats_in_memory(target: Target) -> bool:
+    """AVX2 touches a tile's floats once for every 16 instructions or more, so the registers go to another row."""
+    return target.integer_dot == "pairs" and target.registers == 16
+
+
 def _term_count(format_: BlockFormat) -> int:
     return 2 if format_.minimum is None else 3
 
@@ -98,7 +117,9 @@ def _unpacked_runs(code: Code, format_: BlockFormat, unpacked: Pointer, number: 
 
 
 def _add_run(
-    rows: Sequence[RoundedRun], vectors: Sequence[_StoredRun | _UnpackedRun], sums: Sequence[Sequence[Variable]]
+    rows: Sequence[RoundedRun],
+    vectors: Sequence[_StoredRun | _UnpackedRun],
+    sums: Sequence[Sequence[Variable | _InMemory]],
 ) -> None:
     format_, code = rows[0].format, rows[0].start.address.code
     lanes, dot, words = code.target.lanes(FLOAT32), IntegerDot(code.target, format_), format_.group // WORD_BYTES
@@ -199,13 +220,14 @@ def multiply_tile(code: Code, tile: IntegerTile) -> None:
     format_, lanes = tile.rows[0].format, code.target.lanes(FLOAT32)
     columns = range(0, code.target.block_panel_width, lanes)
     places = [[tile.result.at(row, column).start for column in columns] for row in range(len(tile.rows))]
-    sums = [[Variable(code.constant(0, F32, lanes)) for _ in own] for own in places]
+    zero, in_memory = code.constant(0, F32, lanes), floats_in_memory(code.target)
+    sums = [[_InMemory(place, lanes) if in_memory else Variable(zero) for place in own] for own in places]
     pairs = [pair for own in zip(places, sums) for pair in zip(*own)]
-    for _ in code.when(tile.accumulate):
+    for accumulating in code.branches(tile.accumulate):
         for place, total in pairs:
-            total.set(place.load(lanes))
+            total.set(place.load(lanes) if accumulating else zero)
     for run in code.range(0, tile.runs):
         tile.fetching.in_run(run)
         _add_run([row.later(run) for row in tile.rows], _unpacked_runs(code, format_, tile.unpacked, run), sums)
-    for place, total in pairs:
+    for place, total in () if in_memory else pairs:
         place.store(total.get())

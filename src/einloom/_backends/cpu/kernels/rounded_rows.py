@@ -2,7 +2,7 @@
 
 Each run becomes a record: its codes, its step, and a word for each of the format's groups. For a format with minimums
 that word is the sum of the group's rounded values. For any other it is the integer from which the group's sums start,
-which makes up for the offset in the weights' codes.
+which makes up for the offset in the weights' codes; if the sums wrap in 16 bits, it is one for each of the two.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ import operator
 from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import F32, I8, Index, Val, dot, larger, select
+from einloom._backends.cpu.kernels.code import F32, I8, I16, Index, Val, dot, larger, select
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.integer_dots import IntegerDot
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import CODE_WORDS, RoundingKernel, record_words
 from einloom._ops.block_rounding import LARGEST_CODE, ROUNDER, RUN, SMALLEST_PEAK
-from einloom._storage.block_table import BlockFormat
+from einloom._storage.block_table import WORD_BYTES, BlockFormat
 
 
 class RoundedRun(NamedTuple):
@@ -69,8 +69,12 @@ def _round(values: Val, record: RoundedRun) -> None:
 
     format_, integers = record.format, IntegerDot(values.code.target, record.format)
     for group, first in enumerate(range(0, RUN, format_.group)):
-        total = codes.shuffle(range(first, first + format_.group)).fold(operator.add)
-        if format_.minimum is None:
+        by_byte = codes.shuffle(range(first, first + format_.group)).fold(operator.add, lanes=WORD_BYTES)
+        total = by_byte.fold(operator.add)
+        if integers.wraps:
+            by_half_word = by_byte.shuffle([0, 2]) + by_byte.shuffle([1, 3])
+            word = (by_half_word * -integers.offset).convert("trunc", I16)
+        elif format_.minimum is None:
             word = total * -integers.offset + integers.start
         else:
             word = total.convert("sitofp", F32) * step

@@ -39,7 +39,8 @@ def demand(kernel: DeltaRuleKernel, target: Target, size: Resolve) -> Demand:
     units = math.prod(map(size, kernel.heads)) * ceil_div(value_dim, STATE_COLUMNS)
     scratch = scratch_bytes(dtype, dim * (STATE_COLUMNS if _is_in_panels(kernel) else value_dim), STATE_COLUMNS)
     # The added token stands for reading a slot.
-    return Demand(units, units * (tokens + 1) * (2 * dim * STATE_COLUMNS // target.lanes(dtype) + 50), scratch)
+    cost = units * (tokens + 1) * (2 * dim * STATE_COLUMNS // target.lanes(dtype) + 50)
+    return Demand(units, cost, scratch, streams=True)
 
 
 class _StateBlock(NamedTuple):

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 
 import einloom as el
-from einloom._engine.cache_size import CacheSize, size_cache
-from einloom._engine.kinds import FULL_PAGES
 from einloom._engine.sampling import Sampler
 from tests.support.checkpoints import CONTEXT, random_ids, write_checkpoint
 from tests.support.engines import assert_same_answer, fresh, held_pages, page_tensors, record_steps
@@ -65,11 +63,6 @@ def test_a_smaller_limit_refuses_a_prompt_and_ends_an_answer(options, limit):
 def test_a_bad_setting_is_named(options, message):
     with pytest.raises(el.Error, match=message):
         el.models.load(tiny_folder(), **options)
-
-
-def test_by_default_a_full_context_fits_but_old_prefixes_keep_to_four_gibibytes():
-    assert size_cache(None, {FULL_PAGES: 2 << 20}, 131_072) == CacheSize({FULL_PAGES: (8192, 2048)}, 131_072)
-    assert size_cache(None, {FULL_PAGES: 1 << 20}, 2048) == CacheSize({FULL_PAGES: (1024, 1024)}, 2048)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")

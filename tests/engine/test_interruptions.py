@@ -3,42 +3,18 @@
 import os
 import sys
 import threading
-from itertools import count
 
 import pytest
 
 import einloom as el
-from einloom._engine import engine
 from einloom._engine.options import Options
 from einloom._engine.penalties import Penalties
 from einloom._engine.runner import StepRunner
 from tests.support.checkpoints import random_ids, random_weights, write_checkpoint
-from tests.support.engines import fresh, held_pages
+from tests.support.engines import fresh, held_pages, interrupt_at_line
 from tests.support.models import tiny_model
 
 ASK = {"max_tokens": 24, "temperature": 1.0, "seed": 0, "ignore_eos": True}
-
-
-def interrupt_at_line(number):
-    """A tracer that raises at the so-manieth line of the engine's own code within a step."""
-    lines, folder = count(), os.path.dirname(engine.__file__)
-
-    def on_line(frame, event, _):
-        if event == "line" and next(lines) == number:
-            raise KeyboardInterrupt
-        return on_line
-
-    def on_call(frame, *_):
-        return on_line if frame.f_code.co_filename.startswith(folder) and _is_in_a_step(frame) else None
-
-    return on_call
-
-
-def _is_in_a_step(frame):
-    while frame := frame.f_back:
-        if frame.f_code.co_name == "_guarded_step":
-            return True
-    return False
 
 
 def test_ctrl_c_at_any_line_leaves_another_stream_right_or_plainly_lost():

@@ -61,8 +61,9 @@ class DraftModel:
             self._runner.run(together)
 
     def _without_rejected_drafts(self, request: Request, accepted: int) -> int:
+        real = max(accepted, len(request.tokens) - 1)  # it may be ahead of a model that is replaying
         routes = self._runner.routes
-        return routes.rewind(request, accepted) if routes else min(request.read_by_draft_model, accepted)
+        return routes.rewind(request, real) if routes else min(request.read_by_draft_model, real)
 
     def _unread(self, request: R, stop: int, rows: int) -> Chunk[R]:
         """Models of one family pad their vocabularies to different sizes."""

@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 _MOST_PASSED = 64  # pages
-_LEAST_SNAPSHOTS = 4
 
 
 def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
@@ -160,9 +159,3 @@ class SlotPool(PagePool):
         if (slot := self._page_of.get(key)) is not None and slot in self._idle:
             self._unpublish(slot)
             self._empty.append(slot)
-
-    def _next_to_evict(self) -> int | None:
-        """A few snapshots stay even when running sequences hold more than the `kept` slots."""
-        if len(self._idle) <= _LEAST_SNAPSHOTS and self.used < self._total:
-            return None
-        return super()._next_to_evict()

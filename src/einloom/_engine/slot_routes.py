@@ -26,6 +26,7 @@ class SlotRoute(NamedTuple):
 @dataclass
 class _Held:
     states: dict[int, int]  # by the count of tokens in them. Between steps there is one
+    shared: list[int]  # the snapshot that it began at, if others do too: their own would soon evict a system prompt's
     blank: list[int] = field(default_factory=list)  # set aside for saves that the next step cannot do without
     latest: int | None = None  # the count of pages in the last snapshot that it made
 
@@ -42,14 +43,16 @@ class SlotRoutes:
         return pages
 
     def has_room(self, sequence: Scheduled, pages: int) -> bool:
-        return len(self._held) < self._most_running and self.pool.available > 0
+        """Alone, it may overwrite the snapshot that it starts from."""
+        others = self.pool.available - self.pool.count_idle(self._found(sequence, pages))
+        return not self._held or (len(self._held) < self._most_running and others > 0)
 
     def start(self, sequence: Scheduled) -> None:
-        slot, pages = FRESH, sequence.published
-        if self._needs_snapshot(pages):
-            [slot] = self.pool.find([sequence.keys[pages - 1]])
+        found = self._found(sequence, sequence.published)
+        shared = found if found and self._is_fork_of_another(sequence, sequence.published) else []
+        for slot in found + shared:
             self.pool.hold(slot)
-        self._held[sequence] = _Held({pages * PAGE: slot})
+        self._held[sequence] = _Held({sequence.computed: found[0] if found else FRESH}, shared)
 
     def provide(self, sequence: Scheduled) -> bool:
         held = self._held[sequence]
@@ -71,7 +74,7 @@ class SlotRoutes:
         for pages in range(stop // PAGE, start // PAGE, -1):
             is_wanted = pages in sequence.forks or pages >= min(stop, real) // PAGE
             if is_wanted and pages * PAGE not in saves and self.pool.available:
-                saves[pages * PAGE] = self._take(sequence)
+                saves[pages * PAGE] = self.pool.take()
         held.states |= saves
         return SlotRoute(load, saves)
 
@@ -97,8 +100,9 @@ class SlotRoutes:
 
     def release(self, sequence: Scheduled) -> None:
         held = self._held.pop(sequence)
-        self._refresh(sequence, [*sequence.forks, held.latest or 0])
-        self._release([*held.blank, *held.states.values()])
+        for pages in sorted({*sequence.forks, held.latest or 0} - {0}):
+            self.pool.refresh(sequence.keys[pages - 1])
+        self._release([*held.blank, *held.states.values(), *held.shared])
 
     def _needs_snapshot(self, pages: int) -> bool:
         """A draft model does not run beyond its own context."""
@@ -113,7 +117,7 @@ class SlotRoutes:
         [slot] = held.states.values()
         needed = spares if self._is_writable(slot) else spares + 1
         while len(held.blank) < needed and self.pool.available:
-            held.blank.append(self._take(sequence))
+            held.blank.append(self.pool.take())
         return len(held.blank) >= needed
 
     def _slot_after(self, sequence: Scheduled, start: int) -> int:
@@ -122,18 +126,14 @@ class SlotRoutes:
         if not self._is_writable(held.states[start]) or start == len(sequence.tokens):
             return held.blank.pop()
         if start % PAGE == 0 and self.pool.available:  # a draft model runs several times before it publishes
-            return self._take(sequence)
+            return self.pool.take()
         return held.states.pop(start)
 
-    def _take(self, sequence: Scheduled) -> int:
-        """The snapshot of a shared system prompt is refreshed by all who share it, and so is the last to go."""
-        self._refresh(sequence, sequence.forks)
-        return self.pool.take()
+    def _found(self, sequence: Scheduled, pages: int) -> list[int]:
+        return self.pool.find([sequence.keys[pages - 1]]) if self._needs_snapshot(pages) else []
 
-    def _refresh(self, sequence: Scheduled, counts_of_pages: Iterable[int]) -> None:
-        for pages in sorted(counts_of_pages):
-            if 0 < pages <= len(sequence.keys):
-                self.pool.refresh(sequence.keys[pages - 1])
+    def _is_fork_of_another(self, sequence: Scheduled, pages: int) -> bool:
+        return any(pages in other.forks and other.keys[pages - 1] == sequence.keys[pages - 1] for other in self._held)
 
     def _release(self, slots: Iterable[int]) -> None:
         self.pool.release([slot for slot in slots if slot != FRESH])

@@ -15,6 +15,7 @@ from tests.backends.cpu.kernels.test_recurrences import *  # noqa: F403
 from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.aarch64 import MISSING, Emulated
 from tests.support.checkpoints import random_ids
+from tests.support.experts import check_blocks_of_experts, check_floats
 from tests.support.models import tiny_folder
 from tests.support.random_kernels import check_blocks, check_product
 from tests.support.random_programs import RandomProgram
@@ -44,6 +45,12 @@ def test_products_of_seeded_sizes():
 @pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a72"], indirect=True)
 def test_block_formats_with_the_dot_instruction_and_without(cpu, format_):
     check_blocks(np.random.default_rng(FORMATS[format_].ggml_type), format_)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_grouped_products(seed):
+    check_floats(np.random.default_rng(seed))
+    check_blocks_of_experts(np.random.default_rng(seed), ["q4_k", "q6_k", "mxfp4"][seed])
 
 
 def test_a_model_decodes_and_an_index_error_comes_back():

@@ -4,13 +4,12 @@ import numpy as np
 
 import einloom as el
 from einloom._storage.block_table import FORMATS
-from einloom._tensor.grouped import grouped_contract
 from tests.support.compiled import Checked, assert_close, assert_same_bits, whole_numbers
 from tests.support.quantised import lossless, random_blocks
 
 
 def by_expert(x, w, groups):
-    return grouped_contract(x, w, groups, "k")
+    return el.grouped_contract(x, w, groups, "k")
 
 
 def uneven_groups(rng, tokens, choices, experts):

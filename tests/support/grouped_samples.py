@@ -4,7 +4,6 @@ import numpy as np
 
 import einloom as el
 from einloom._ops.grouped import GroupedContract, GroupedOuter
-from einloom._tensor.grouped import grouped_contract
 from tests.support.pages import apply
 from tests.support.sample import on, wide
 
@@ -19,7 +18,7 @@ def in_one_chain(rows, matrices, groups):
 def _by_choice(x_names, w_names, over):
     def function(x, w):
         groups = el.tensor(_CHOICES, ("seq", "choice"))
-        return grouped_contract(x.named(*x_names.split()), w.named(*w_names.split()), groups, over).unnamed()
+        return el.grouped_contract(x.named(*x_names.split()), w.named(*w_names.split()), groups, over).unnamed()
 
     return function
 

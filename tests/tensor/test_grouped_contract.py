@@ -9,7 +9,6 @@ from einloom._compiler.lowering.kernels import DequantiseKernel, ProductKernel, 
 from einloom._ir.builder import decomposition, replay
 from einloom._ir.value import types_of
 from einloom._ops.grouped import GroupedContract, GroupedOuter
-from einloom._tensor.grouped import grouped_contract
 from tests.support.compiled import assert_close, check, whole_numbers
 from tests.support.experts import block_stack, by_expert, float_stack, uneven_groups, with_both_gradients
 from tests.support.pages import apply
@@ -35,7 +34,7 @@ def test_each_row_takes_its_own_matrix_and_a_negative_group_gives_zeros():
     x, w = whole_numbers(RNG, 4, 2, 5), whole_numbers(RNG, 5, 3, 6, 2)
     groups = RNG.integers(-3, 3, (2, 4, 3)).astype(np.int32)
     operands = el.tensor(x, ("seq", "batch", "k")), el.tensor(w, ("k", "mix", "a", "b"))
-    got = check(lambda *own: grouped_contract(*own, "k", "mix"), *operands, el.tensor(groups, ("batch", "seq", "c")))
+    got = check(lambda *own: el.grouped_contract(*own, "k", "mix"), *operands, el.tensor(groups, ("batch", "seq", "c")))
     assert got.names == ("batch", "seq", "c", "a", "b")
     assert_close(got, np.einsum("sbk,kbscxy->bscxy", x, w[:, groups]) * (groups >= 0)[..., None, None])
 

@@ -30,10 +30,10 @@ def add_grouped_product(
     add = _in_integers if primitive.precision == "int8" else _in_floats
     left, its_axes = _distinct_rows(writer, rows, groups.shape, right.shape[1])
     grouping = Grouping(writer.sorted_rows(groups, right.shape[0]), along_depth=False)
-    return add(writer, _Factors(left, (*groups.shape, right.shape[1]), its_axes, right, grouping), result)
+    return add(writer, _GroupedOperands(left, (*groups.shape, right.shape[1]), its_axes, right, grouping), result)
 
 
-class _Factors(NamedTuple):
+class _GroupedOperands(NamedTuple):
     distinct_rows: Access
     left_shape: Shape  # `[*rows, k]`
     distinct_axes: Sequence[int]  # in that
@@ -47,27 +47,27 @@ class _Factors(NamedTuple):
         return _runs(result.shape, first_row=0, first_column=len(self.left_shape) - 1)
 
 
-def _in_floats(writer: RegionWriter, factors: _Factors, result: Access) -> Access:
-    left, right = factors.distinct_rows, factors.right
+def _in_floats(writer: RegionWriter, operands: _GroupedOperands, result: Access) -> Access:
+    left, right = operands.distinct_rows, operands.right
     left = writer.dequantised(left) if left.strides[-1] == 1 or left.shape[-1] == 1 else writer.copy(left)
     transposes_blocks = result.dtype == FLOAT32 and in_whole_blocks(right, along=2)
-    reads = factors.reads(left, right if transposes_blocks else writer.dequantised(right))
-    return writer.add_as_it_is(Product(factors.runs(result), factors.grouping), reads, result)
+    reads = operands.reads(left, right if transposes_blocks else writer.dequantised(right))
+    return writer.add_as_it_is(Product(operands.runs(result), operands.grouping), reads, result)
 
 
-def _in_integers(writer: RegionWriter, factors: _Factors, result: Access) -> Access:
-    right, step = factors.right, _step_between_outputs(factors.right)
+def _in_integers(writer: RegionWriter, operands: _GroupedOperands, result: Access) -> Access:
+    right, step = operands.right, _step_between_outputs(operands.right)
     assert right.blocks is not None and step is not None
-    rounded = writer.rounded(factors.distinct_rows, right.blocks.format)
+    rounded = writer.rounded(operands.distinct_rows, right.blocks.format)
 
     def multiply(matrices: Access, target: Access) -> Access:
-        primitive = IntegerProduct(factors.runs(target), factors.grouping)
-        return writer.add_as_it_is(primitive, factors.reads(rounded, matrices), target)
+        primitive = IntegerProduct(operands.runs(target), operands.grouping)
+        return writer.add_as_it_is(primitive, operands.reads(rounded, matrices), target)
 
     if step == 1:
         return multiply(right, result)
     # A panel's outputs are neighbours, so those in between are computed too. That costs far less than dequantising.
-    (count, k, n), grid = right.shape, factors.left_shape[:-1]
+    (count, k, n), grid = right.shape, operands.left_shape[:-1]
     spanned = right.laid_out((count, k, (n - 1) * step + 1), (*right.strides[:2], right.blocks.depth))
     every_output = multiply(spanned, fresh(FLOAT32, (*grid, spanned.shape[2])))
     return writer.reshaped(every_output.window(len(grid), 0, n, step), result.shape)

@@ -19,6 +19,7 @@ from einloom._compiler.lowering.kernels import (
     SortKernel,
 )
 from einloom._compiler.lowering.memory import in_order
+from einloom._compiler.lowering.recurrence_kernels import DeltaRuleKernel, ShortConvKernel
 from einloom._compiler.lowering.steps import Step
 from einloom._compiler.lowering.terms import (
     Applied,
@@ -88,6 +89,10 @@ class _Counter:
             return Measured("merging attention's parts", seconds, 0, 0)
         if isinstance(work, PagedAttentionKernel):
             return self._paged_attention(work, seconds)
+        if isinstance(work, DeltaRuleKernel):
+            return self._delta_rule(work, seconds)
+        if isinstance(work, ShortConvKernel):
+            return self._short_convolution(work, seconds)
         if isinstance(work, SortKernel):
             return Measured(f"sorting {self._count([work.rows])} rows by group", seconds, 0, 0)
         if isinstance(work, GroupedProductKernel):
@@ -136,6 +141,19 @@ class _Counter:
         label = f"attention {self._show(queries)} over {keys} keys"
         nbytes = 2 * (stored + self._bytes(kernel.q, queries))
         return Measured(label, seconds, 4 * self._count(queries) * keys, nbytes)
+
+    def _delta_rule(self, kernel: DeltaRuleKernel, seconds: float) -> Measured:
+        """Counted as if the tokens were one run, which reads a state and writes it."""
+        state = (*kernel.heads, kernel.dim, kernel.value_dim)
+        name, per_element = ("delta rule's gradient", 23) if kernel.gradients else ("delta rule", 7)
+        flops = per_element * self._count((kernel.tokens, *state))
+        nbytes = 2 * kernel.output.dtype.itemsize * self._count(state)
+        return Measured(f"{name} {self._show((kernel.tokens, *state))}", seconds, flops, nbytes)
+
+    def _short_convolution(self, kernel: ShortConvKernel, seconds: float) -> Measured:
+        shape = kernel.tokens, kernel.channels
+        nbytes = self._bytes(kernel.x, shape) + self._bytes(kernel.output, shape)
+        return Measured(f"short convolution {self._show(shape)}", seconds, 2 * kernel.taps * self._count(shape), nbytes)
 
     def _body_bytes(self, body: Body, shape: Sequence[Size]) -> float:
         refs = body.loads() + [term.table for term in body.terms if isinstance(term, Lookup)]

@@ -109,6 +109,17 @@ def test_a_draft_model_that_agrees_is_always_accepted_also_after_a_cached_prefix
     assert sum(sum(step.tokens) for step in own) == 70 + 99 + 11 + 99  # so nothing was replayed
 
 
+@pytest.mark.parametrize(
+    ("name", "pages", "usage"), [("mixed", 7, 4 / 10), ("windowed", 3, 3 / 20), ("recurrent", 7, 1 / 4)]
+)
+def test_the_activity_counts_pages_that_hold_something_and_names_the_scarcest_share(name, pages, usage):
+    totals = {"page": 99, "page_of_20": 20, "page_of_49": 10, "slot": 6}
+    generator = toy_generator(name, pools=lambda kind: PoolSize(totals[kind.axis], 0))
+    generator.engine.submit(generator.begin(IDS[:100], Options()))
+    generator.engine.step()
+    assert (generator.engine.activity.held_pages, generator.engine.activity.usage) == (pages, usage)
+
+
 def test_ctrl_c_at_any_line_leaves_another_answer_right_or_plainly_lost():
     options = {"max_tokens": 30, "temperature": 1.0, "seed": 0, "logprobs": 0}
     wanted = [generate(toy_generator("mixed"), IDS[:length], **options) for length in (60, 79)]

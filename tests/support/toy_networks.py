@@ -1,6 +1,6 @@
 """Small networks with any mix of layer states, and engines for them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 import einloom as el
 from einloom._backends.cpu.device import CPU
 from einloom._distributed.process_group import OneProcess
-from einloom._engine.cache_size import CacheSize, size_cache
+from einloom._engine.cache_size import size_cache
 from einloom._engine.engine import Engine, EngineSettings, Weighted
 from einloom._engine.generator import Generator
 from einloom._engine.grammar import Grammars
@@ -119,7 +119,7 @@ def toy_generator(name, speculate=False, pools=None, device=CPU, shards=1, share
     draft = Weighted(stepper(speculate, device, shards), toy_params()) if speculate in TOYS else None
     size = size_cache(None, unit_bytes(model.stepper, draft and draft.stepper), CONTEXT)
     if pools:
-        size = CacheSize({kind: pools(kind) for kind in size.pools}, CONTEXT)
+        size = replace(size, pools={kind: pools(kind) for kind in size.pools})
     processes = OneProcess(shards)
     engine = Engine(model, EngineSettings(size, bool(speculate), draft, StepLimits(**limits)), processes)
     prompts = PromptEncoder(None, None, {}, StopTokens(frozenset(), None), VOCAB, CONTEXT)

@@ -37,6 +37,9 @@ class Keeper(Protocol):
 
     def release(self, sequence: Scheduled) -> None: ...
 
+    def usage(self) -> float:
+        """From 0, to 1 when no further sequence has room."""
+
 
 class StateCache:
     def __init__(self, size: CacheSize) -> None:
@@ -52,7 +55,7 @@ class StateCache:
                 self.tables[kind] = PageTables(PagePool(*units))
         self.pools: dict[CacheKind, PagePool] = {kind: tables.pool for kind, tables in self.tables.items()}
         self.pools.update((kind, routes.pool) for kind, routes in self.routes.items())
-        self.full_pages = self.pools[FULL_PAGES]
+        self.full_pages, self.counted_pages = self.pools[FULL_PAGES], self.pools[size.counted]
         self._keepers: list[Keeper] = [*self.tables.values(), *self.routes.values()]
         self._own_routes = next((routes for kind, routes in self.routes.items() if not kind.of_draft_model), None)
 
@@ -60,6 +63,10 @@ class StateCache:
     def replays(self) -> bool:
         """Whether the accepted drafts before a rejected one must run again."""
         return self._own_routes is not None
+
+    def usage(self) -> float:
+        """The share that running sequences hold of the kind that is nearest to running out."""
+        return max([keeper.usage() for keeper in self._keepers])
 
     def resumable(self, keys: Sequence[bytes]) -> int:
         """The most of these pages after which every kind can go on."""

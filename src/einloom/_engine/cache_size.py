@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from einloom._engine.kinds import FULL_PAGES, CacheKind, RecurrentSlots, WindowPages
+from einloom._engine.kinds import FULL_PAGES, CacheKind, PageKind, RecurrentSlots, WindowPages
 from einloom._errors import ArgumentError
 from einloom._integers import ceil_div
 from einloom._ops.paged import PAGE
@@ -37,10 +37,11 @@ class PoolSize(NamedTuple):
 class CacheSize:
     pools: Mapping[CacheKind, PoolSize]
     longest: int  # tokens in a prompt and its answer
+    counted: PageKind = FULL_PAGES  # the pages that `pages` and the engine's activity count
 
     @property
     def pages(self) -> int:
-        return self.pools[FULL_PAGES].total
+        return self.pools[self.counted].total
 
 
 def size_cache(cache_bytes: int | None, unit_bytes: Mapping[CacheKind, int], context: int) -> CacheSize:
@@ -59,7 +60,12 @@ def size_cache(cache_bytes: int | None, unit_bytes: Mapping[CacheKind, int], con
     for kind, own in budget.divided(total, longest).items():
         units = min(own // unit_bytes[kind], MOST_UNITS)
         pools[kind] = PoolSize(units, min(own * kept_bytes // total // unit_bytes[kind], units))
-    return CacheSize(pools, min(context, longest * PAGE))
+    return CacheSize(pools, min(context, longest * PAGE), _furthest_reaching(unit_bytes))
+
+
+def _furthest_reaching(unit_bytes: Mapping[CacheKind, int]) -> PageKind:
+    windows = [kind.window for kind in unit_bytes if isinstance(kind, WindowPages)]
+    return WindowPages(max(windows)) if windows and not unit_bytes[FULL_PAGES] else FULL_PAGES
 
 
 class _Budget:

@@ -48,6 +48,7 @@ class EngineActivity(NamedTuple):
     idle_pages: int = 0  # kept for reuse
     drafted: int = 0
     accepted: int = 0
+    usage: float = 0.0  # the share that requests hold of the pages, windowed pages or slots, whichever is the largest
 
 
 class Engine:
@@ -111,8 +112,7 @@ class Engine:
             if before:
                 before()
             self._step()
-            pool = self._scheduler.cache.full_pages
-            self.activity = self.activity._replace(held_pages=pool.held, idle_pages=pool.idle)
+            self._note_activity()
             self._is_sound = True
         finally:
             self._stepping_in = None
@@ -179,6 +179,11 @@ class Engine:
             scheduler.cache.advance(request, count)
             if request.has_ended:
                 self._dismiss(request)
+
+    def _note_activity(self) -> None:
+        cache, so_far = self._scheduler.cache, self.activity
+        pool = cache.counted_pages
+        self.activity = EngineActivity(pool.held, pool.idle, so_far.drafted, so_far.accepted, cache.usage())
 
     def _count_drafts(self, drafted: int, accepted: int) -> None:
         so_far = self.activity

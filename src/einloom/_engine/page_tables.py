@@ -61,6 +61,9 @@ class PageTables:
         self.pool.release(table[self.first_held(sequence.published) :])
         table.clear()
 
+    def usage(self) -> float:
+        return self.pool.held / (self.pool.held + self.pool.available)
+
     def _found(self, sequence: Scheduled, pages: int) -> list[int]:
         return self.pool.find(sequence.keys[self.first_held(pages) : pages])
 

@@ -104,6 +104,9 @@ class SlotRoutes:
             self.pool.refresh(sequence.keys[pages - 1])
         self._release([*held.blank, *held.states.values(), *held.shared])
 
+    def usage(self) -> float:
+        return len(self._held) / self._most_running
+
     def _needs_snapshot(self, pages: int) -> bool:
         """A draft model does not run beyond its own context."""
         return 0 < pages * PAGE < self._context_length

@@ -19,6 +19,7 @@ from einloom._engine.sequences import Chunk
 _DRAFTS_IN_A_STEP, _LONGEST_DRAFT, _LONGEST_FROM_A_MODEL = 32, 17, 5
 # A drafted token must be likely enough to repay its row, which costs more the more rows a step has already.
 _LEAST_CHANCE, _FOR_EACH_ROW, _FOR_A_MODEL, _ALWAYS_ENOUGH = 0.15, 0.05, 0.25, 0.85
+_FOR_A_REPLAY = 0.1  # with recurrent layers it also costs a saved state, and may make the drafts before it run again
 _EXPECTED_OF_A_MODEL = 0.7
 _FIRST_REST, _LONGEST_REST = 4, 64  # in steps
 
@@ -59,7 +60,8 @@ class Speculator:
 
     def with_drafts(self, chunks: list[Chunk[Request]], scheduler: Scheduler[Request]) -> list[Chunk[Request]]:
         rows = sum(len(chunk.ids) for chunk in chunks)
-        least_chance = min(_LEAST_CHANCE + _FOR_EACH_ROW * (rows - 1), _ALWAYS_ENOUGH)
+        alone = _LEAST_CHANCE + (_FOR_A_REPLAY if scheduler.cache.replays else 0)
+        least_chance = min(alone + _FOR_EACH_ROW * (rows - 1), _ALWAYS_ENOUGH)
         drafts: dict[Request, list[int]] = {}
         for_model: dict[Generation, int] = {}
         room = _DRAFTS_IN_A_STEP

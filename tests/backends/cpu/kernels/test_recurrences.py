@@ -54,7 +54,7 @@ def test_the_delta_rule_in_slots(dim, value_dim):
 
 @pytest.mark.parametrize(
     ("taps", "dim", "order", "dtype"),
-    [(4, 96, (0, 1, 2), "bfloat16"), (3, 91, (2, 0, 1), "float32"), (2, 1, (1, 2, 0), "float16")],
+    [(4, 192, (0, 1, 2), "bfloat16"), (3, 181, (2, 0, 1), "float32"), (2, 1, (1, 2, 0), "float16")],
 )
 def test_the_convolution_in_slots(taps, dim, order, dtype):
     x, names = el.tensor(whole_numbers(RNG, 10, 3, dim), ("seq", "heads", "dim")), np.array(["heads", "dim", "tap"])

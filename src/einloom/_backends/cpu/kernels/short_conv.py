@@ -12,8 +12,8 @@ from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.recurrence_kernels import ShortConvKernel
 from einloom._integers import ceil_div
 
-_BLOCK = 256  # channels
-_TOKENS_AHEAD = 4  # whose inputs are fetched
+_BLOCK = 512  # channels
+_TOKENS_AHEAD = 4  # whose rows are fetched
 
 
 def demand(kernel: ShortConvKernel, target: Target, size: Resolve) -> Demand:
@@ -50,7 +50,8 @@ def generate(code: KernelCode, kernel: ShortConvKernel) -> None:
         for run in states.runs():
             for token, before, after in states.walk(run, states.before(run[0], part), part):
                 for channel, width in code.spans(count, widths):
-                    x.at(token + _TOKENS_AHEAD, side + channel).start.prefetch(level=2)
+                    for matrix in (x, output):
+                        matrix.at(token + _TOKENS_AHEAD, side + channel).start.prefetch(level=2)
                     window = [before.at(row * channels + channel).load(width) for row in range(past)]
                     window.append(widened(x.at(token, side + channel).start.load(width, x.column_stride), dtype))
                     total = window[0] * factors.at(0, channel).start.load(width)

@@ -75,6 +75,17 @@ def test_forward_mode_along_a_dynamic_axis():
         assert_close(f(*operands), slope(*operands), 4e-6)
 
 
+def test_one_head_whose_widths_are_dynamic():
+    def both(*operands):
+        return nn.gated_delta_rule(*operands), _gradients(*operands)
+
+    f = el.jit(both, dynamic={"seq": 100, "dim": 100, "value_dim": 100})
+    for tokens, dim, value_dim in ((1, 1, 1), (20, 19, 75)):
+        operands = named(*delta_operands(RNG, tokens, 1, 1, dim, value_dim))
+        alone = [x.sum([name for name in x.names if name in ("key_heads", "group")]) for x in operands]
+        el.tree.map(lambda a, b: assert_close(a, b, 1e-5), f(*alone), both(*alone))
+
+
 def test_the_caller_gets_subnormal_numbers_back():
     tiny = np.float32([1e-40])
     _, after = el.jit(lambda x, *xs: (_gradients(*xs), x * 2))(tiny, *named(*delta_operands(RNG, 3)))

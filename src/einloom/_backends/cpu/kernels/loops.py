@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
-from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
+from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import Index, Val, Variable, fitting, product, smaller
-from einloom._backends.cpu.kernels.elements import IN_REGISTER, convert, rounded
+from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, convert, rounded
 from einloom._backends.cpu.kernels.functions import maximum, minimum
+from einloom._backends.cpu.kernels.row_terms import worth_keeping
 from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import LoopKernel
@@ -18,6 +20,7 @@ from einloom._compiler.lowering.terms import (
 from einloom._integers import ceil_div
 from einloom._ops.reducing import Kind, identity
 from einloom._storage import dtypes
+from einloom._storage.dtypes import DType
 
 _COMBINE: dict[Kind, Callable[[Val, Val], Val]] = {"sum": lambda a, b: a + b, "max": maximum, "min": minimum}
 
@@ -32,27 +35,36 @@ def _chunk(kernel: LoopKernel) -> int:
 def demand(kernel: LoopKernel, _: Target, size: Resolve) -> Demand:
     *outer, last = kept = [size(extent) for extent in kernel.kept]
     elements = math.prod(kept) * max(math.prod(map(size, kernel.reduced)), 1)
-    return Demand(math.prod(outer) * ceil_div(last, _chunk(kernel)), int(elements * cycles_per_element(kernel.body)))
+    numbers, length = worth_keeping(kernel)
+    scratch = sum(scratch_bytes(_kept_as(kernel, number), length) for number in numbers)
+    units = math.prod(outer) * ceil_div(last, _chunk(kernel))
+    return Demand(units, int(elements * cycles_per_element(kernel.body)), scratch)
+
+
+def _kept_as(kernel: LoopKernel, number: int) -> DType:
+    return dtypes.arithmetic(kernel.body.terms[number].dtype)
 
 
 def generate(code: KernelCode, kernel: LoopKernel) -> None:
     *outer, last = code.sizes(kernel.kept)
     chunk, widths = _chunk(kernel), _widths(kernel, code.target)
     grid = [*outer, ceil_div(last, chunk)]
+    numbers, length = worth_keeping(kernel)
+    places = {number: code.scratch(_kept_as(kernel, number), length) for number in numbers}
     if kernel.along_rows or (isinstance(last, int) and last <= chunk):
         # A unit is a whole row, so runs can follow the axis before it.
         rows = code.sizes(kernel.kept) if kernel.along_rows else outer or [1]
         for indices, start, stop in code.runs(*code.share(product(rows)), rows):
             for row in code.range(start, stop):
                 if kernel.along_rows:
-                    _Row(code, kernel, [*indices, row], 1, widths).run()
+                    _Row(code, kernel, [*indices, row], 1, widths, places).run()
                     continue
                 for column, lanes in code.spans(last, widths):
-                    _Row(code, kernel, [*[*indices, row][: len(outer)], column], lanes, widths).run()
+                    _Row(code, kernel, [*[*indices, row][: len(outer)], column], lanes, widths, places).run()
         return
     for indices, start, stop in code.runs(*code.share(product(grid)), grid):
         for column, lanes in code.spans(smaller(stop * chunk, last) - start * chunk, fitting(widths, last)):
-            _Row(code, kernel, [*indices, start * chunk + column], lanes, widths).run()
+            _Row(code, kernel, [*indices, start * chunk + column], lanes, widths, places).run()
 
 
 def _widths(kernel: LoopKernel, target: Target) -> list[int]:
@@ -64,7 +76,17 @@ def _widths(kernel: LoopKernel, target: Target) -> list[int]:
 class _Row:
     """The work for one position on the kept axes, or for `lanes` neighbouring ones."""
 
-    def __init__(self, code: KernelCode, kernel: LoopKernel, kept: list[Index], lanes: int, widths: list[int]) -> None:
+    def __init__(
+        self,
+        code: KernelCode,
+        kernel: LoopKernel,
+        kept: list[Index],
+        lanes: int,
+        widths: list[int],
+        places: Mapping[int, Pointer],
+    ) -> None:
+        """`places` are for the terms that are worth keeping from one walk to the next."""
+        self._places, self._stored = places, set[int]()
         self._code, self._kernel, self._kept, self._lanes, self._widths = code, kernel, kept, lanes, widths
         position = [*kept, *[0] * len(kernel.reduced)]
         self._row = Evaluation(code, kernel.body, position, len(kept) - 1, lanes, lambda _: None)
@@ -84,10 +106,20 @@ class _Row:
             for indices in code.grid(sizes):
                 yield Evaluation(code, body, self._kept + indices, len(self._kept) - 1, self._lanes, known), self._lanes
             return
+        earlier = frozenset(self._stored)
+
+        def supplied(last: Index, lanes: int, number: int) -> Val | None:
+            return self._places[number].at(last).load(lanes) if number in earlier else known(number)
+
         for indices in code.grid(sizes[:-1]):
             for last, lanes in code.spans(sizes[-1], self._widths):
                 position = [*self._kept, *indices, last]
-                yield Evaluation(code, body, position, len(position) - 1, lanes, known), lanes
+                evaluation = Evaluation(code, body, position, len(position) - 1, lanes, partial(supplied, last, lanes))
+                yield evaluation, lanes
+                for number, place in self._places.items():
+                    if number in evaluation.values and number not in earlier:
+                        place.at(last).store(evaluation.values[number])
+                        self._stored.add(number)
 
     def _reduce(self, terms: dict[int, Reduction]) -> None:
         widths = [self._lanes]

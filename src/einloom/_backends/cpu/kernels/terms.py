@@ -30,6 +30,10 @@ _COSTLY = {"exp": 2, "sigmoid": 3, "silu": 3, "log": 3, "log1p": 4, "tanh": 4, "
 _COSTLY |= dict.fromkeys(["sin", "cos", "power", "floor_divide", "remainder"], 20)
 
 
+def is_costly(term: Term) -> bool:
+    return term.operation in _COSTLY
+
+
 def cycles_per_element(body: Body) -> float:
     return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores)
 

@@ -17,7 +17,8 @@ NAMED = (
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_window_of_one_gives_each_query_its_own_value(causal):
-    assert_close(nn.attention(Q, K, V, causal=causal, window=np.int64(1)), V.repeat(3, 0), 1e-6)
+    got = check(lambda *qkv: nn.attention(*qkv, causal=causal, window=np.int64(1)), Q, K, V, tolerance=1e-6)
+    assert_close(got, V.repeat(3, 0), 1e-6)
 
 
 def test_a_window_that_hides_nothing_changes_nothing():

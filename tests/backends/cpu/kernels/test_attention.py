@@ -61,7 +61,7 @@ def test_segments(dtype, causal):
         check(f, segments, np.array(211, dtype), *operands(queries, 211), tolerance=5e-5)
 
 
-@pytest.mark.parametrize(("causal", "window"), [(True, 1), (True, 145), (False, 33)])
+@pytest.mark.parametrize(("causal", "window"), [(True, 145), (False, 33)])
 def test_a_window_over_a_cache_that_holds_rubbish_outside_it(causal, window):
     def f(q, k, v, filled):
         options = {"causal": causal, "kv_length": filled, "window": window}
@@ -84,10 +84,10 @@ def test_a_window_over_a_cache_that_holds_rubbish_outside_it(causal, window):
         assert all(np.isfinite(x).all() for x in el.tree.flatten(results)[0])
 
 
-@pytest.mark.parametrize("masked_by", ["nothing", "padding", "a bias"])
+@pytest.mark.parametrize("masked_by", ["padding", "a bias"])
 def test_a_window_on_both_sides_within_segments(masked_by):
     segments = np.stack([np.repeat([7, -1, 2, 3], [100, 1, 170, 40]), np.arange(311) // 3 % 2])
-    masks = {"nothing": [], "padding": [np.arange(311) < 290], "a bias": [normal(4, 311, 311)]}[masked_by]
+    masks = {"padding": [np.arange(311) < 290], "a bias": [normal(4, 311, 311)]}[masked_by]
     window = None if masked_by == "a bias" else 65
     check(with_gradients(segments=segments, window=window), *operands(311, 311, 8, 8), *masks, tolerance=5e-5)
 

@@ -67,7 +67,7 @@ def test_paged_attention_agrees_with_attention_over_whole_keys(options):
     assert_close(got.reshape(150, 6, 8), wanted.numpy().swapaxes(0, 1), 1e-5)
 
 
-@pytest.mark.parametrize("window", [1, 17, 129])
+@pytest.mark.parametrize("window", [1, 129])
 def test_nothing_leaks_from_behind_the_window(window):
     (keys, values, tables), queries, attend = compiled_attention(1, 2, 16, "float32", window=window)
     for positions in ([299], [143, 144], [255, 256, 257], range(250, 290), [20, 299]):

@@ -134,7 +134,7 @@ class FewRows(Addressing):
                     for query, totals in zip(queries, sums[width]):
                         totals[i].set(fma(element, query, totals[i].get()))
             for number, row in enumerate(self._rows):
-                by_width = [_sum_of_each([total.get() for total in sums[width][number]]) for width in widths]
+                by_width = [sum_of_each([total.get() for total in sums[width][number]]) for width in widths]
                 row.scores.at(first).store(reduce(operator.add, by_width))
 
     def _shape_scores(self, row: _Row, count: Index) -> None:
@@ -216,7 +216,7 @@ class FewRows(Addressing):
         target.at(self.value_dim + 1).store(row.mass.get())
 
 
-def _sum_of_each(vectors: list[Val]) -> Val:
+def sum_of_each(vectors: list[Val]) -> Val:
     """A lane for each vector. Adding neighbours across two vectors at a time keeps the lanes full."""
     count = len(vectors)
     if vectors[0].lanes == 1:

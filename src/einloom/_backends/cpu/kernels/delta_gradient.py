@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from einloom._backends.cpu.kernels.attention_decoding import _sum_of_each as sum_of_each
+from einloom._backends.cpu.kernels.attention_decoding import sum_of_each
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import Code, Index, Val, Variable, fitting, select, smaller
 from einloom._backends.cpu.kernels.delta_rule import rows_of_head

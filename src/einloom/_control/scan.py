@@ -18,6 +18,7 @@ from einloom._ir.value import Value, constant, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops.attention import AttentionFamily
 from einloom._ops.contraction import Contract
+from einloom._ops.grouped import GroupedContract, GroupedOuter
 from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.rules import known, require
 from einloom._ops.shapes import broadcast, full, map_all, move_axis, or_zeros
@@ -218,4 +219,4 @@ class Scan(Separable):
 
 def _is_costly(primitive: Primitive) -> bool:
     """Worth storing for each iteration, rather than computing again on the way back."""
-    return isinstance(primitive, Contract | AttentionFamily) or not primitive.foldable
+    return isinstance(primitive, Contract | GroupedContract | GroupedOuter | AttentionFamily) or not primitive.foldable

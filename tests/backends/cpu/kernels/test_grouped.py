@@ -48,7 +48,7 @@ def test_gradients_to_rows_and_matrices():
         f(x, stack, uneven_groups(RNG, m, 2, 5), el.tensor(whole_numbers(RNG, m, 2, 37), ("m", "choice", "n")))
 
 
-def test_the_gradient_to_rows_reads_the_blocks():
+def test_the_gradient_to_rows_reads_blocks_that_start_anywhere_in_a_panel():
     def of_rows(x, w, groups, cotangent):
         return with_both_gradients(x, w, groups, cotangent)[1][0]
 

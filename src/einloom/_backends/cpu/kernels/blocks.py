@@ -50,12 +50,27 @@ class Block(NamedTuple):
 
     def weights(self, position: Index, count: int) -> Val:
         """Of a single output, within one group."""
-        format_, code, group = self.format, self.start.address.code, position // self.format.group
-        codes = code.vector([self.codes(position + i) for i in range(0, count, WORD_BYTES)]).viewed_as(I8)
-        levels = codes - format_.codes.zero if format_.table is None else look_up(format_.table, codes)
-        floats, factor = levels.convert("sext", I32).convert("sitofp", F32), self.factor(group)
-        # The product is exact, so fusing changes nothing.
-        return floats * factor if format_.minimum is None else fma(floats, factor, self.addend(group))
+        codes = self.start.address.code.vector([self.codes(position + i) for i in range(0, count, WORD_BYTES)])
+        (weights,) = self._scaled([self._levels(codes).convert("sext", I32)], position)
+        return weights
+
+    def weights_across(self, position: Index, count: int) -> list[Val]:
+        """For each of `count` positions within one group, the weights of all its outputs."""
+        words = [self._levels(self.codes(position + i)).viewed_as(I32) for i in range(0, count, WORD_BYTES)]
+        return self._scaled([word << 24 - 8 * byte >> 24 for word in words for byte in range(WORD_BYTES)], position)
+
+    def _levels(self, words: Val) -> Val:
+        """As signed bytes."""
+        codes, table = words.viewed_as(I8), self.format.table
+        return codes - self.format.codes.zero if table is None else look_up(table, codes)
+
+    def _scaled(self, levels: Sequence[Val], position: Index) -> list[Val]:
+        group = position // self.format.group
+        floats, factor = [own.convert("sitofp", F32) for own in levels], self.factor(group)
+        if self.format.minimum is None:
+            return [own * factor for own in floats]
+        addend = self.addend(group)
+        return [fma(own, factor, addend) for own in floats]  # the product is exact, so fusing changes nothing
 
     def _cell(self, start: int, number: Index) -> Val:
         """Of those that follow each other from the byte `start`."""
@@ -116,13 +131,13 @@ class QuantisedMatrix:
 
     def __init__(self, code: KernelCode, ref: Ref) -> None:
         assert ref.blocks is not None
-        self.format, self._depth = ref.blocks
+        self.format, self.depth = ref.blocks
         self._start, self._offset = code.pointer(ref._replace(offset=0, dtype=BYTE)), code.size(ref.offset)
         self._width = code.target.block_panel_width
         self.block_bytes = self._width * self.format.bytes
-        self.panel_bytes = self._depth // self.format.block * self.block_bytes
+        self.panel_bytes = self.depth // self.format.block * self.block_bytes
 
     def block_at(self, position: Index) -> Block:
-        output, depth = (self._offset + position) // self._depth, (self._offset + position) % self._depth
+        output, depth = (self._offset + position) // self.depth, (self._offset + position) % self.depth
         start = output // self._width * self.panel_bytes + depth // self.format.block * self.block_bytes
         return Block(self.format, self._start.at(start), output % self._width, 1)

@@ -6,16 +6,18 @@ import math
 import operator
 from functools import reduce
 
-from einloom._backends.cpu.kernels.blocks import EACH_BYTE, QuantisedMatrix
+from einloom._backends.cpu.kernels.blocks import EACH_BYTE, Block, QuantisedMatrix
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import I64, Val, dot, larger, smaller
+from einloom._backends.cpu.kernels.code import I64, Code, Index, Val, dot, is_static, larger, select, smaller
+from einloom._backends.cpu.kernels.packing import transposed
+from einloom._backends.cpu.kernels.tiles import Matrix
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import DequantiseKernel, InterleaveKernel
 from einloom._compiler.lowering.terms import Argument, Ref
 from einloom._integers import ceil_div
 from einloom._storage.block_panels import cells_of
 from einloom._storage.block_table import SMALLEST_GROUP, WORD_BYTES
-from einloom._storage.dtypes import BYTE
+from einloom._storage.dtypes import BYTE, FLOAT32
 
 
 def demand(kernel: DequantiseKernel, _: Target, size: Resolve) -> Demand:
@@ -39,6 +41,30 @@ def generate(code: KernelCode, kernel: DequantiseKernel) -> None:
                 target.at(first + within).store(stored.weights(within, SMALLEST_GROUP))
 
 
+def dequantise_outputs(
+    code: Code, weights: QuantisedMatrix, first: Index, stride: Index, outputs: Index, count: int, target: Matrix
+) -> None:
+    """For each of some outputs, `stride` apart from the position `first` on, a row of `count` weights of one group.
+
+    Neighbours that fill a vector of their panel are decoded together.
+    """
+    lanes, position = code.target.lanes(FLOAT32), first % weights.format.block
+    starts_a_vector = (code.index(weights.block_at(first).lane) % lanes).equals(0)
+    together = select(starts_a_vector, outputs // lanes * lanes, 0) if is_static(stride, weights.depth) else 0
+    for output in code.range(0, together, lanes):
+        vector = weights.block_at(first + output * stride)._replace(lanes=lanes)
+        code.outline(_dequantise_vector, vector, position, count, target.at(output))
+    for output in code.range(together, outputs):
+        target.at(output).start.store(weights.block_at(first + output * stride).weights(position, count))
+
+
+def _dequantise_vector(code: Code, outputs: Block, position: Index, count: int, target: Matrix) -> None:
+    across = outputs.weights_across(position, count)
+    for column in range(0, count, outputs.lanes):
+        for row, weights in enumerate(transposed(across[column : column + outputs.lanes])):
+            target.at(row, column).start.store(weights)
+
+
 def interleaving_demand(kernel: InterleaveKernel, target: Target, size: Resolve) -> Demand:
     outputs = size(kernel.outputs)
     return Demand(ceil_div(outputs, target.block_panel_width), outputs * size(kernel.blocks) * kernel.format.bytes)
@@ -53,10 +79,10 @@ def generate_interleaving(code: KernelCode, kernel: InterleaveKernel) -> None:
         for block, lane in code.grid([blocks, width]):
             source = rows.at((smaller(panel * width + lane, outputs - 1) * blocks + block) * format_.bytes)
             target = panels.at((panel * blocks + block) * (width * format_.bytes))
-            for start, stop, size, transposed in cells_of(format_).values():
+            for start, stop, size, has_bits_moved in cells_of(format_).values():
                 for byte in range(start, stop, size):
                     cell = code.load(source.at(byte).address, f"i{8 * size}")
-                    target.at(byte * width + lane * size).store_bits(_transposed(cell) if transposed else cell)
+                    target.at(byte * width + lane * size).store_bits(_transposed(cell) if has_bits_moved else cell)
 
 
 def _transposed(word: Val) -> Val:

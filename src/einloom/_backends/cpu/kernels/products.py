@@ -32,6 +32,7 @@ from einloom._backends.cpu.kernels.code import (
     select,
     smaller,
 )
+from einloom._backends.cpu.kernels.dequantising import dequantise_outputs
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
 from einloom._backends.cpu.kernels.packing import (
@@ -233,11 +234,9 @@ class _ProductWriter:
         *batch, down, _ = code.sizes(self._stored.strides)
         count, corner = min(width, SMALLEST_GROUP), dot(block.entry, batch) + start * down
         for column in code.range(0, block.panels * width, count):
-            target = self._block.at(column // width * (self._depth * width) + column % width)
-            source = block.left + smaller(column, block.columns - count)
-            for k in code.range(0, depth):
-                stored = weights.block_at(corner + k * down + source)
-                target.at(k * width).store(stored.weights(source % weights.format.block, count))
+            target = Matrix(self._block.at(column // width * (self._depth * width) + column % width), width, 1)
+            first = corner + block.left + smaller(column, block.columns - count)
+            dequantise_outputs(code, weights, first, down, depth, count, target)
 
     def sweep(self, block: Patch, depth_block: Index, row: Index, rows: Index, result: Matrix) -> None:
         """One strip of rows times the whole block."""

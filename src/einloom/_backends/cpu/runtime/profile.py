@@ -135,8 +135,9 @@ class _Counter:
         return Measured(label, seconds, flops, nbytes)
 
     def _paged_attention(self, kernel: PagedAttentionKernel, seconds: float) -> Measured:
-        """Counted as if every token saw all the pages of its table."""
+        """Counted as if every token saw all the pages of its table, or a full window."""
         queries, keys = (kernel.tokens, kernel.heads, kernel.group, kernel.dim), self._count([kernel.columns, PAGE])
+        keys = min(keys, kernel.window or keys)
         stored = self._count([kernel.sequences, kernel.heads, keys, kernel.dim]) * kernel.keys.dtype.itemsize
         label = f"attention {self._show(queries)} over {keys} keys"
         nbytes = 2 * (stored + self._bytes(kernel.q, queries))

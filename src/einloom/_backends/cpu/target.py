@@ -88,9 +88,11 @@ class Target(NamedTuple):
         return "avx512bf16" in self.present and self.vector_bytes == 64 and not is_xeon
 
     @property
-    def pages_fetched_at_once(self) -> int:
-        """A Xeon's core reaches its bandwidth only with several pages on the move. Zen reads one stream fastest."""
-        return 8 if self.vector_bytes == 64 and not self.cpu.startswith("znver") else 1
+    def stretches_fetched_at_once(self) -> tuple[int, int]:
+        """How many stretches of memory a core must have on the move to reach its bandwidth, and the bytes in each."""
+        if self.cpu == "znver3":
+            return 2, 16 << 10
+        return 8 if self.vector_bytes == 64 and not self.cpu.startswith("znver") else 1, 4 << 10
 
     @property
     def l2_bytes(self) -> int:

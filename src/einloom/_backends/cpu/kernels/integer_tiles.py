@@ -27,9 +27,6 @@ from einloom._ops.block_rounding import RUN
 from einloom._storage.block_table import WORD_BYTES, BlockFormat
 from einloom._storage.dtypes import FLOAT32
 
-_LOOK_AHEAD_BYTES = 4096
-_PAGE = 4096
-
 
 class _StoredRun(NamedTuple):
     """One run of a vector of outputs, decoded from its block as it is needed."""
@@ -145,18 +142,18 @@ def _add_run(
 def _fetch_ahead(reached: Pointer, size: int, block_bytes: int) -> None:
     """For a stream that is about to read `size` bytes: fetch as many from further on.
 
-    Where the CPU wants several pages on the move, the stream's progress through one window of that many pages is the
-    progress through each page of the next.
+    Where the CPU wants several stretches on the move, the stream's progress through one window of that many is the
+    progress through each stretch of the next.
     """
-    pages = reached.address.code.target.pages_fetched_at_once
-    if pages == 1:
-        ahead = reached.at(block_bytes + _LOOK_AHEAD_BYTES)  # a block's first run may need its last bytes
+    stretches, length = reached.address.code.target.stretches_fetched_at_once
+    if stretches == 1:
+        ahead = reached.at(block_bytes + length)  # a block's first run may need its last bytes
     else:
-        window, address = pages * _PAGE, reached.address.convert("ptrtoint", I64)
-        ahead = reached.at(window - address % window + address % window // pages)
-    for line in range(ceil_div(size, pages * CACHE_LINE)):
-        for page in range(pages):
-            ahead.at(page * _PAGE + line * CACHE_LINE).prefetch(level=2)
+        window, address = stretches * length, reached.address.convert("ptrtoint", I64)
+        ahead = reached.at(window - address % window + address % window // stretches)
+    for line in range(ceil_div(size, stretches * CACHE_LINE)):
+        for stretch in range(stretches):
+            ahead.at(stretch * length + line * CACHE_LINE).prefetch(level=2)
 
 
 def stream_rows(code: Code, rows: Sequence[RoundedRun], panel: Pointer, blocks: Index, result: Matrix) -> None:

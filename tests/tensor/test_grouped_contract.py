@@ -9,7 +9,7 @@ from einloom._compiler.lowering.kernels import DequantiseKernel, ProductKernel, 
 from einloom._ir.builder import decomposition, replay
 from einloom._ir.value import types_of
 from einloom._ops.grouped import GroupedContract, GroupedOuter
-from tests.support.compiled import assert_close, check, whole_numbers
+from tests.support.compiled import Checked, assert_close, check, whole_numbers
 from tests.support.experts import block_stack, by_expert, float_stack, uneven_groups, with_both_gradients
 from tests.support.pages import apply
 from tests.support.quantised import lossless
@@ -112,3 +112,19 @@ def test_each_axis_of_a_stack_can_be_sharded(format_, axis, planned):
         sizes = {"expert": kernel.batch[0], "n": kernel.n, "k": kernel.products[0].k}
         assert sizes == {**stack.sizes, axis: stack.sizes[axis] // 2}
     assert sum(len(kernel.products) for kernel in planned(ProductKernel)) == 2 and not planned(DequantiseKernel)
+
+
+def test_one_group_for_one_row_and_a_dynamic_number_of_matrices():
+    f = Checked(by_expert, dynamic={"expert": 9})
+    for experts in (1, 4):
+        f(el.tensor(whole_numbers(RNG, 70), "k"), float_stack(RNG, experts, 64, 70), el.tensor(experts - 1))
+
+
+@pytest.mark.parametrize("mapped", [(0, None, None), (None, 0, None), (None, None, 0), (0, 0, 0)])
+def test_vmap_over_any_operand_keeps_the_blocks(mapped, planned):
+    x = lossless(RNG, 6, 32).split_axis("m", b=2, m=3)
+    stack = block_stack(RNG, "q4_0", 6, 5, 32).split_axis("expert", b=2, expert=3)
+    operands = x, stack, uneven_groups(RNG, 6, 2, 3).split_axis("m", b=2, m=3)
+    got = check(el.vmap(by_expert, mapped), *[x if axis == 0 else x[0] for x, axis in zip(operands, mapped)])
+    assert_close(got[1], by_expert(*[x[int(axis == 0)] for x, axis in zip(operands, mapped)]))
+    assert not planned(DequantiseKernel)

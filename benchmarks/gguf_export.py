@@ -53,14 +53,15 @@ def export(
     return path
 
 
-def requantise(source: Path, path: Path, kind: str) -> Path:
+def requantise(source: Path, path: Path, kind: str, again: bool = False) -> Path:
     """With llama.cpp's own quantiser, which gives the embedding and the head a wider type than `kind`."""
     import ctypes
 
     import llama_cpp
 
     settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    settings.ftype = getattr(llama_cpp, "LLAMA_FTYPE_ALL_F32" if kind == "F32" else f"LLAMA_FTYPE_MOSTLY_{kind}")
+    settings.allow_requantize = again
     llama_cpp._logger.set_verbose(False)
     if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
         raise RuntimeError(f"llama.cpp cannot quantise {source} as {kind}")

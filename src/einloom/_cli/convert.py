@@ -27,7 +27,7 @@ def convert(
 ) -> None:
     """Write a GGUF file for llama.cpp or Ollama.
 
-    MODEL is a Hugging Face id, a folder or a GGUF file, of the llama, qwen2 or qwen3 family.
+    MODEL is a Hugging Face id, a folder or a GGUF file, of a language model that llama.cpp has.
     """
     from einloom._formats.sources import open_config
     from einloom.models import load

@@ -14,6 +14,7 @@ from einloom._engine.stepper import Params
 from einloom._errors import ArgumentError, CheckpointError, DTypeError, ShapeError, warn
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.experts import StackedTensor, with_stacks
+from einloom._formats.gguf.presenting import PresentedTensor, refuse_unknown
 from einloom._formats.safetensors import StoredTensor
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -27,7 +28,11 @@ from einloom.models._architecture.base import Architecture
 from einloom.models._quantising import Quantised, choose_formats, quantised_as
 
 WEIGHT_DTYPES = ("float16", "bfloat16", "float32")
+# The blocks of Qwen3.5's out_proj in a GGUF file run along its inputs in an order that two axes cannot express. So that
+# matrix is held with its inputs split as the family splits them, and with its blocks along these axes.
+SWAPPED_DEPTH = (2, 1, 3)
 
+_SPLIT_INPUTS = {("embed", "values_dim"): ("embed", "key_heads", "group", "value_dim")}
 _SMALLEST_MAPPED = 64 << 10  # a norm's weight, left in the file, would keep megabytes around it resident
 _SAME_MODEL = "the weights and the config must come from the same model"
 
@@ -66,6 +71,8 @@ def map_params(checkpoint: Checkpoint, architecture: Architecture, quantize: str
     leftovers = architecture.family.leftovers
     heads = {name: tensor for name, tensor in stored.items() if architecture.names.is_unused(name)}
     if unused := [name for name in stored if name not in heads and not name.endswith(leftovers)]:
+        if isinstance(tensor := stored[unused[0]], PresentedTensor):  # llama.cpp would use it, or refuse it
+            refuse_unknown(tensor)
         message = f"{checkpoint.folder}: its config has no use for {len(unused)} stored tensors, such as {unused[0]!r}"
         warn(message)
     return Mapped(quantised_as(architecture, formats), params, stored_names, heads)
@@ -93,12 +100,13 @@ def conform_params(
         weight = params[key] if isinstance(params[key], Tensor) else el.tensor(params[key])
         if weight.names is None and weight.shape == tuple(axes.values()):
             weight = weight.named(*axes)
-        if weight.names is None or dict(weight.sizes) != axes:
+        is_split = weight.names is not None and weight.names == _SPLIT_INPUTS.get(tuple(axes))
+        if not is_split and (weight.names is None or dict(weight.sizes) != axes):
             found = list(weight.shape) if weight.names is None else _describe(weight.sizes)
             raise ShapeError(f"params[{key!r}] is {found}, but the model needs {_describe(axes)}")
         if weight.dtype.name not in dtypes:
             raise DTypeError(f"params[{key!r}] is {weight.dtype}; convert it to one of {', '.join(dtypes)}")
-        conformed[name] = weight if weight.names == tuple(axes) else weight.transpose(*axes)
+        conformed[name] = weight if is_split or weight.names == tuple(axes) else weight.transpose(*axes)
     return conformed
 
 
@@ -126,15 +134,20 @@ def _quantised(weight: StoredTensor, axes: Mapping[str, int], how: Quantised) ->
     format_, pager = FORMATS[how.format], weight.release
     depth_axis = len(axes) - (1 if how.depth_last else 2)
     encoding, depth = Encoding(format_, axes=(depth_axis,)), weight.shape[depth_axis]
+    shape, names = weight.shape, tuple(axes)
     if weight.block_format == how.format:
+        if isinstance(weight, PresentedTensor) and weight.keeps_column_order:
+            key_heads, group, value_dim, _ = weight.link.columns
+            shape, names = (shape[0], key_heads, group, value_dim), _SPLIT_INPUTS[names]
+            encoding = Encoding(format_, SWAPPED_DEPTH)
         rows = weight.raw().reshape(-1, depth // format_.block, format_.bytes)
-        storage = QuantisedStorage(rows, weight.shape, encoding, pager, origin=f"{weight.path}: {weight.name!r}")
+        storage = QuantisedStorage(rows, shape, encoding, pager, origin=f"{weight.path}: {weight.name!r}")
     else:
         source = np.moveaxis(weight.array(), depth_axis, -1).reshape(-1, depth)
         storage = QuantisedStorage(source, weight.shape, encoding, pager, quantise)
         if source.flags.writeable:
             storage.host_bytes()  # a converted copy must not wait in memory with all the others
-    return Tensor(Value(TensorType(FLOAT32, weight.shape, tuple(axes)), None, storage))
+    return Tensor(Value(TensorType(FLOAT32, shape, names), None, storage))
 
 
 def _spelling(architecture: Architecture, name: str, stored: Mapping[str, StoredTensor]) -> str | None:

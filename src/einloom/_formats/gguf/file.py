@@ -41,8 +41,6 @@ _FLOATS = ("F32", "F16", "BF16")
 
 @dataclass(frozen=True)
 class GgufTensor(StoredTensor):
-    interleaved_heads: int = 0  # if each head's rows are stored as rotary pairs, and are to be read as two halves
-
     @property
     def dtype(self) -> np.dtype[Any]:
         return super().dtype if self.dtype_code in _FLOATS else FLOAT32
@@ -55,11 +53,9 @@ class GgufTensor(StoredTensor):
     def is_converted(self) -> bool:
         return self.dtype_code not in _FLOATS and self.block_format is None
 
-    def raw(self) -> NDArray[np.uint8]:
-        stored = super().raw()
-        if not (heads := self.interleaved_heads):
-            return stored
-        return stored.reshape(heads, self.shape[0] // heads // 2, 2, -1).swapaxes(1, 2).reshape(-1)
+    def contents(self) -> NDArray[Any]:
+        """Its floats, or its blocks as bytes in place of its last axis."""
+        return self.array() if self.dtype_code in _FLOATS else self.raw().reshape(*self.shape[:-1], -1)
 
     def array(self) -> NDArray[Any]:
         if self.dtype_code in _FLOATS:

@@ -15,13 +15,12 @@ from einloom._engine.stepper import Params
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.gguf.checkpoint import GgufCheckpoint
-from einloom._formats.gguf.tensor_names import gguf_name
 from einloom._formats.gguf.writer import Metadata, OnWritten, PendingTensor, write_gguf_file
 from einloom._formats.sampling import sampling_for_gguf
 from einloom._text.tokenizer import Tokenizer
 from einloom.models._architecture.base import Architecture
-from einloom.models._architecture.decoder import Decoder
-from einloom.models._gguf.hyperparameters import FAMILY_NAMES, hyperparameters, require_writable
+from einloom.models._gguf.grouping import regrouped
+from einloom.models._gguf.hyperparameters import require_writable
 from einloom.models._gguf.tensors import pending_tensors
 from einloom.models._gguf.tokens import tokenizer_metadata
 from einloom.models._mixes import MIXES, mixed_formats
@@ -53,21 +52,24 @@ def prepare_export(
     quantize: str | None,
 ) -> GgufExport:
     """`quantize` narrows the weights on their way to the file, after an adapter has been folded into them."""
-    decoder = require_writable(architecture, checkpoint.settings(file_names.CONFIG), checkpoint.source)
+    layout = require_writable(architecture, checkpoint.settings(file_names.CONFIG), checkpoint.source)
+    layout.warn_of_lost_window(checkpoint.source)
     source = checkpoint if isinstance(checkpoint, GgufCheckpoint) else None
     kept: Metadata = dict(source.read_metadata()) if source else {}
-    of_tokenizer = tokenizer_metadata(checkpoint, tokenizer, decoder.vocab, kept)
-    plain, tensors = pending_tensors(decoder, params, source.tensors if source else {}, quantize)
+    of_tokenizer = tokenizer_metadata(checkpoint, tokenizer, layout.decoder.vocab, kept)
+    plain, weights = pending_tensors(layout, params, source.tensors if source else {}, quantize)
 
     general = _name(checkpoint) | sampling_for_gguf(checkpoint.settings(file_names.GENERATION_CONFIG).values)
     general |= {key: value for key, value in kept.items() if key.startswith("general.") and key not in _NOT_KEPT}
     general |= {"general.type": "model", "general.quantization_version": gguf.GGML_QUANT_VERSION}
-    matrices = {tensor.name: tensor for tensor in tensors if len(tensor.shape) == 2}
+    matrices = {layer.weight: weights[layer.weight] for layer in plain.matrices() if layer.weight in weights}
     if _FILE_TYPE in kept and source and _has_same_types(source, matrices):
         general[_FILE_TYPE] = kept[_FILE_TYPE]
     elif (file_type := _file_type(plain, matrices, quantize)) is not None:
         general[_FILE_TYPE] = file_type
-    return GgufExport(FAMILY_NAMES[type(plain.family)], general | hyperparameters(plain) | of_tokenizer, tensors)
+    tensors = [PendingTensor(name, "F32", array.shape, array.copy) for name, array in layout.rope_tensors.items()]
+    tensors += regrouped(list(weights.values()), layout.architecture)
+    return GgufExport(layout.architecture.name, general | layout.metadata | of_tokenizer, tensors)
 
 
 def _name(checkpoint: Checkpoint) -> Metadata:
@@ -77,11 +79,11 @@ def _name(checkpoint: Checkpoint) -> Metadata:
 
 
 def _has_same_types(source: GgufCheckpoint, matrices: dict[str, PendingTensor]) -> bool:
-    before = {tensor.name: tensor.dtype_code for tensor in source.tensors.values()}
+    before = {name: tensor.dtype_code for name, tensor in source.tensors.items()}
     return all(before.get(name, tensor.dtype_code) == tensor.dtype_code for name, tensor in matrices.items())
 
 
-def _file_type(decoder: Decoder, matrices: dict[str, PendingTensor], quantize: str | None) -> int | None:
+def _file_type(model: Architecture, matrices: dict[str, PendingTensor], quantize: str | None) -> int | None:
     """The label that tools show: the mix that the matrices follow, or else the type that most of the weights have."""
     weights: Counter[str] = Counter()
     for tensor in matrices.values():
@@ -89,9 +91,10 @@ def _file_type(decoder: Decoder, matrices: dict[str, PendingTensor], quantize: s
     commonest = weights.most_common(1)[0][0]
 
     def follows(mix: str) -> bool:
-        formats = mixed_formats(decoder, mix)
-        return bool(formats) and all(matrices[gguf_name(n)].dtype_code == f.name.upper() for n, f in formats.items())
+        formats = mixed_formats(model, mix)
+        return bool(formats) and all(matrices[n].dtype_code == f.name.upper() for n, f in formats.items())
 
     mixes = [mix.upper() for mix in ([quantize] if quantize else []) + list(MIXES) if follows(mix)]
     labels = {kind.name.partition("_")[2]: int(kind) for kind in gguf.LlamaFileType}
-    return next((labels[name] for name in (*mixes, commonest, f"{commonest}_M") if name in labels), None)
+    names = *mixes, commonest, f"{commonest}_M", f"{commonest}_MOE"
+    return next((labels[name] for name in names if name in labels), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -11,20 +12,20 @@ import numpy as np
 from einloom._engine.stepper import Params
 from einloom._errors import CheckpointError
 from einloom._formats.deferred import Deferred
-from einloom._formats.gguf.tensor_names import ROPE_DIVISORS, gguf_name
+from einloom._formats.gguf.links import TensorLink, row_axis_of
+from einloom._formats.gguf.presenting import PresentedTensor
 from einloom._formats.gguf.writer import PendingTensor, bits_per_weight
-from einloom._formats.safetensors import StoredTensor
 from einloom._quantisers.rows import WRITABLE, quantise
 from einloom._storage.block_panels import first_unrepresented
 from einloom._storage.block_table import FORMATS, BlockFormat
 from einloom._storage.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
 from einloom._storage.quantised_storage import QuantisedStorage
 from einloom._storage.storage import Storage
-from einloom.models._adapter import fold
-from einloom.models._architecture.decoder import Decoder
-from einloom.models._families.llama import Llama
-from einloom.models._gguf.hyperparameters import llama_like, rope_divisors
-from einloom.models._mixes import fitting, mixed_formats
+from einloom.models._adapter import fold, untied
+from einloom.models._architecture.base import Architecture
+from einloom.models._gguf.hyperparameters import FileLayout
+from einloom.models._mixes import fitting, is_mixed, mixed_formats
+from einloom.models._params import SWAPPED_DEPTH
 
 FLOAT_CODES = {FLOAT32: "F32", FLOAT16: "F16", BFLOAT16: "BF16"}
 # For a matrix that has changed, and whose own format we can only read. Narrowest first.
@@ -33,45 +34,102 @@ _STAND_INS = ("q4_k", "q5_k", "q6_k", "q8_0")
 
 class _Content(NamedTuple):
     dtype_code: str
-    read: Callable[[], Array]  # with a row of the array for each of the tensor's
+    read: Callable[[], Array]  # floats, or bytes in place of the last axis
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """A parameter on its way to the file."""
+
+    name: str
+    values: Deferred  # with any adapter folded in
+    storage: Storage  # without
+    is_adapted: bool
+    source: PresentedTensor | None  # in the file that the model came from
+    link: TensorLink
+    stored_name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.link.stored_shape(self.values.shape)
+
+    def floats(self) -> Array:
+        return self.link.rows_for_file(self.values.read())
+
+    def content(self, dtype_code: str, read_rows: Callable[[], Array]) -> _Content:
+        """Puts the rows in the file's order."""
+
+        def read() -> Array:
+            rows = read_rows().reshape(*self.shape[:-1], -1)
+            return self.link.rows.applied(rows, row_axis_of(self.stored_name, rows.ndim))
+
+        return _Content(dtype_code, read)
+
+    def as_in_source(self) -> _Content | None:
+        """If loading has only converted it."""
+        source = self.source
+        if source is None or not source.has_one_type or source.shape != self.storage.shape:
+            return None
+        is_same = np.array_equal(self.storage.peek(), source.array())
+        return _Content(source.dtype_code, source.in_file_form) if is_same else None
 
 
 def pending_tensors(
-    decoder: Decoder, params: Params, stored: Mapping[str, StoredTensor], quantize: str | None
-) -> tuple[Decoder, list[PendingTensor]]:
-    """With any adapter folded in, and the architecture that results. `stored` are the tensors of a GGUF source."""
-    plain, weights = fold(decoder, params)
-    assert isinstance(plain, Decoder)
-    wanted, tensors = mixed_formats(plain, quantize), []
-    if (divisors := rope_divisors(plain)) is not None:
-        tensors.append(PendingTensor(ROPE_DIVISORS, "F32", divisors.shape, divisors.copy))
-    for name, weight in weights.items():
-        held_as = decoder.aliases.get(name, name)  # folding may have untied the head
-        storage = params[held_as]._value.stored()
-        if len(weight.shape) == 1:
-            content = _Content("F32", weight.astype(FLOAT32).read)
+    layout: FileLayout, params: Params, stored: Mapping[str, PresentedTensor], quantize: str | None
+) -> tuple[Architecture, dict[str, PendingTensor]]:
+    """By parameter, with any adapter folded in, and the architecture that results. `stored` is of a GGUF source."""
+    model: Architecture = layout.decoder
+    if layout.architecture.needs_head:
+        model, params = untied(model, params)
+    plain, weights = fold(model, params)
+    wanted, matrices, tensors = mixed_formats(plain, quantize), {layer.weight: layer for layer in plain.matrices()}, {}
+    for name, values in weights.items():
+        held_as = model.aliases.get(name, name)  # folding may have untied the head
+        stored_name, link = layout.architecture.stored_as(name)
+        storage, is_adapted = params[held_as]._value.stored(), name.removesuffix(".weight") in model.updates
+        weight = _Weight(name, values, storage, is_adapted, stored.get(held_as), link, stored_name)
+        if name in matrices:
+            content = _matrix(weight, wanted.get(name), quantize is not None and is_mixed(matrices[name]))
         else:
-            blocks = _own_blocks(name, storage, stored.get(held_as))
-            is_adapted = name.removesuffix(".weight") in decoder.updates
-            content = _matrix(name, weight, blocks, is_adapted, wanted.get(name), quantize is not None)
-        read = (
-            partial(_in_rotary_pairs, content.read, llama_like(plain).heads.dim)
-            if _is_paired(plain, name)
-            else content.read
-        )
-        tensors.append(PendingTensor(gguf_name(name), content.dtype_code, weight.shape, read, storage.drop_pages))
+            content = _small(weight)
+        tensors[name] = PendingTensor(stored_name, content.dtype_code, weight.shape, content.read, storage.drop_pages)
     return plain, tensors
 
 
-def _own_blocks(name: str, storage: Storage, stored: StoredTensor | None) -> _Content | None:
-    """The blocks that a matrix is held in, or else those of its file, if it has only been converted from them."""
-    if isinstance(storage, QuantisedStorage) and storage.encoding.axes == (1,):
-        return _Content(storage.format.name.upper(), partial(_held_rows, name, storage))
-    if stored is None or stored.dtype_code in FLOAT_CODES.values() or stored.shape != storage.shape:
-        return None
-    if not np.array_equal(storage.peek(), stored.array()):
-        return None
-    return _Content(stored.dtype_code, lambda: stored.raw().reshape(stored.shape[0], -1))
+def _small(weight: _Weight) -> _Content:
+    """A logarithm and its inverse would not give the source's last bits back."""
+    if weight.link.values and (original := weight.as_in_source()) and original.dtype_code == "F32":
+        return original
+    return weight.content("F32", lambda: weight.floats().astype(FLOAT32, copy=False))
+
+
+def _matrix(weight: _Weight, wanted: BlockFormat | None, narrows: bool) -> _Content:
+    own_code, blocks = _own_blocks(weight)
+    if own_code is not None and (wanted is None or bits_per_weight(own_code) <= wanted.bits_per_weight):
+        if blocks is not None and not weight.is_adapted:
+            return blocks
+        wanted = _writable_like(own_code, weight.shape[-1])
+    if wanted is not None:
+        return weight.content(wanted.name.upper(), partial(_quantised, weight, wanted))
+    if narrows:  # its rows fit no block
+        return weight.content("F16", partial(_as_float16, weight))
+    return weight.content(FLOAT_CODES[weight.values.dtype], weight.floats)
+
+
+def _own_blocks(weight: _Weight) -> tuple[str | None, _Content | None]:
+    """The type of the blocks that a matrix is held in, or was converted from, and those if a file can take them."""
+    storage, link = weight.storage, weight.link
+    if not isinstance(storage, QuantisedStorage):
+        original = weight.as_in_source() if weight.source and weight.source.is_converted else None
+        return original.dtype_code if original else None, original
+    code, rank = storage.format.name.upper(), len(storage.shape)
+    if not link.columns.is_idle and storage.encoding.axes == SWAPPED_DEPTH:
+        return code, weight.content(code, partial(_held_rows, weight.name, storage))
+    if storage.shape != weight.values.shape or storage.encoding.axes != (rank - (2 if link.is_transposed else 1),):
+        return None, None
+    if (columns := link.columns.of_blocks(storage.format.block, 1)) is None:
+        return code, None
+    return code, weight.content(code, lambda: columns.applied(_held_rows(weight.name, storage), 1))
 
 
 def _held_rows(name: str, storage: QuantisedStorage) -> Array:
@@ -84,20 +142,6 @@ def _held_rows(name: str, storage: QuantisedStorage) -> Array:
     return rows
 
 
-def _matrix(
-    name: str, weight: Deferred, blocks: _Content | None, is_adapted: bool, wanted: BlockFormat | None, narrows: bool
-) -> _Content:
-    if blocks is not None and (wanted is None or bits_per_weight(blocks.dtype_code) <= wanted.bits_per_weight):
-        if not is_adapted:
-            return blocks
-        wanted = _writable_like(blocks.dtype_code, weight.shape[1])
-    if wanted is not None:
-        return _Content(wanted.name.upper(), partial(_quantised, name, weight, wanted))
-    if narrows:  # its rows fit no block
-        return _Content("F16", partial(_as_float16, name, weight))
-    return _Content(FLOAT_CODES[weight.dtype], weight.read)
-
-
 def _writable_like(dtype_code: str, depth: int) -> BlockFormat | None:
     if dtype_code.lower() in WRITABLE:
         return FORMATS[dtype_code.lower()]
@@ -105,23 +149,23 @@ def _writable_like(dtype_code: str, depth: int) -> BlockFormat | None:
     return fitting(next(wide_enough, _STAND_INS[-1]), depth)
 
 
-def _quantised(name: str, weight: Deferred, format_: BlockFormat) -> Array:
-    matrix = weight.read()
+def _quantised(weight: _Weight, format_: BlockFormat) -> Array:
+    matrix = weight.floats().reshape(-1, weight.shape[-1])
     rows = quantise(matrix, format_)
     if (place := first_unrepresented(rows, format_)) is not None:
         output, block = place
         run = matrix[output, block * format_.block :][: format_.block]
-        raise _unrepresented(name, format_.name, output, run)
+        raise _unrepresented(weight.name, format_.name, output, run)
     return rows
 
 
-def _as_float16(name: str, weight: Deferred) -> Array:
-    matrix = weight.read()
+def _as_float16(weight: _Weight) -> Array:
+    matrix = weight.floats().reshape(-1, weight.shape[-1])
     with np.errstate(over="ignore"):
         narrowed = matrix.astype(FLOAT16)
     if not (finite := np.isfinite(narrowed).all(axis=1)).all():
         output = int(finite.argmin())
-        raise _unrepresented(name, "float16", output, matrix[output])
+        raise _unrepresented(weight.name, "float16", output, matrix[output])
     return narrowed
 
 
@@ -131,13 +175,3 @@ def _unrepresented(name: str, format_name: str, output: int, weights: Array) -> 
     return CheckpointError(
         f"{name!r} has the weight {worst:g} in row {output}, which {format_name} cannot hold; {way_out}"
     )
-
-
-def _is_paired(decoder: Decoder, name: str) -> bool:
-    """For a Llama, llama.cpp rotates neighbouring features, where Transformers rotates a head's two halves."""
-    return type(decoder.family) is Llama and name.split(".")[-2] in ("q_proj", "k_proj")
-
-
-def _in_rotary_pairs(read: Callable[[], Array], dim: int) -> Array:
-    rows = read()
-    return rows.reshape(len(rows) // dim, 2, dim // 2, -1).swapaxes(1, 2)

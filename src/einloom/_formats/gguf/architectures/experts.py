@@ -1,0 +1,27 @@
+"""What the architectures with experts share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from einloom._formats.gguf.architectures.base import GgufArchitecture, JsonObject, LinkTable
+from einloom._formats.gguf.links import FusedTensor
+
+GATE_UP, GATE, UP = "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"
+EXPERT_SIZE = "expert_feed_forward_length"
+
+
+def expert_keys(family: Any) -> JsonObject:
+    return {"expert_count": family.experts.count, "expert_used_count": family.experts.chosen}
+
+
+def expert_counts(architecture: GgufArchitecture, count_key: str, chosen_key: str) -> JsonObject:
+    return {count_key: architecture.keys.size("expert_count"), chosen_key: architecture.uniform("expert_used_count")}
+
+
+def expert_tensors(gate_up: str, down: str) -> LinkTable:
+    return {f"{GATE_UP}.weight": gate_up, "ffn_down_exps.weight": down}
+
+
+def fused_gate_up(size: int, is_written_whole: bool = False) -> FusedTensor:
+    return FusedTensor(GATE_UP, {GATE: size, UP: size}, is_written_whole)

@@ -10,7 +10,7 @@ import tempfile
 
 NAMES = (
     *("headline", "batching", "engines", "generation", "encoder", "gradients", "training", "matmul", "kernels"),
-    *("startup", "growth", "sharding", "accuracy", "converting", "serving", "soak", "families"),
+    *("startup", "growth", "sharding", "accuracy", "converting", "serving", "soak", "families", "own_family"),
 )
 # Some machines set these to work around old OpenBLAS builds. They would slow the peer down.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")

@@ -78,7 +78,7 @@ DECODERS = [family for family, (kind, _) in FAMILIES.items() if kind.endswith(("
 
 def write_family(folder, family, class_name=None, **changes):
     usual_class, config = FAMILIES[family]
-    kind = getattr(transformers, class_name or usual_class)
+    kind, config = getattr(transformers, class_name or usual_class), {} if "text_config" in changes else config
     torch.manual_seed(0)
     model = kind(kind.config_class(**copy.deepcopy(config | changes))).requires_grad_(False)
     # Fresh norms and biases are all ones or zeros, which would hide a mix-up among them.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from einloom._cli.options import chat_template_option, debug_option, revision_option
+from einloom._cli.options import chat_template_option, debug_option, family_option, revision_option
 from einloom._cli.terminal import note
 from einloom._errors import CheckpointError
 
@@ -21,6 +21,7 @@ from einloom._errors import CheckpointError
     help="Store every weight in this.  [default: adapted ones in float32, the others as they are]",
 )
 @revision_option
+@family_option
 @chat_template_option
 @debug_option
 def merge(

@@ -40,6 +40,25 @@ quantize_option = click.option(
 revision_option = click.option("--revision", metavar="REV", help="The branch, tag or commit of a model on the hub.")
 
 
+def _run_family_files(_: click.Context, __: click.Parameter, paths: tuple[Path, ...]) -> None:
+    if paths:
+        from einloom.families._registered import register_from
+
+        for path in paths:
+            register_from(path)
+
+
+family_option = click.option(
+    "--family",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    expose_value=False,
+    callback=_run_family_files,
+    metavar="FILE.py",
+    help="Run this file first, to register a family of your own.",
+)
+
+
 def _template_text(_: click.Context, __: click.Parameter, path: Path | None) -> str | None:
     return None if path is None else read_text(path.expanduser())
 
@@ -155,6 +174,7 @@ def running_options(command: Command) -> Command:
     return decorate(
         with_loaders,
         revision_option,
+        family_option,
         click.option(
             "--threads", type=click.IntRange(min=1), metavar="N", help="Worker threads; by default all cores."
         ),

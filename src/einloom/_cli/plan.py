@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from einloom._cli.options import debug_option, quantize_option, revision_option
+from einloom._cli.options import debug_option, family_option, quantize_option, revision_option
 from einloom._cli.terminal import aligned
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print every layer, as JSON.")
 @quantize_option
 @revision_option
+@family_option
 @debug_option
 def plan(
     model: str, shards: int, context: int | None, as_json: bool, quantize: str | None, revision: str | None

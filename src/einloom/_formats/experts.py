@@ -132,8 +132,11 @@ def _stacked(
     parts: list[StoredTensor] = []
     for expert in range(len(tensors)):
         names = [f"{owner}.{expert}.{layer}.weight" for layer in layers]
-        if not all(name in tensors for name in names):
+        if not any(name in tensors for name in names):
             break
+        if missing := [name for name in names if name not in tensors]:
+            path = tensors[min(set(names) - set(missing))].path
+            raise CheckpointError(f"{path.parent} lacks the tensor {missing[0]!r}; fetch the checkpoint again")
         parts += map(tensors.pop, names)
     if not parts:
         return {}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from einloom import Tensor
-from einloom._errors import ArgumentError, ShapeError
+from einloom._errors import ArgumentError
+from einloom._tensor.values.operands import shape_error
 from einloom.families._axes import WeightAxes, stored_sizes, view_of, views_of_parts
 from einloom.families._layer import EXPERT, Layer
 from einloom.families._rope import RotaryPositions
@@ -154,4 +155,4 @@ class Module:
 def _require_axes(operation: str, operands: dict[str, Tensor], *wanted: str) -> None:
     for name, operand in operands.items():
         if set(operand.names or ()) - {"batch"} != set(wanted):
-            raise ShapeError(f"{operation}: {name} must have the axes {list(wanted)}, not {list(operand.names or ())}")
+            raise shape_error(f"{operation}: {name} must have the axes {list(wanted)}, not {list(operand.names or ())}")

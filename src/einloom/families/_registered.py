@@ -1,8 +1,12 @@
-"""The families that users have added, by a call or by an installed package's entry point."""
+"""The families that users have added, by a call, from a file or by an installed package's entry point."""
 
 from __future__ import annotations
 
 import inspect
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
 from typing import cast
 
 from einloom._errors import ArgumentError, CheckpointError
@@ -18,6 +22,16 @@ def register(model_type: str, family: type[DecoderFamily | EncoderFamily | Image
     if not (isinstance(model_type, str) and model_type):
         raise ArgumentError(f"register takes a config's model_type first, as a string, not {model_type!r:.80}")
     _registered[model_type] = _checked(family, "register's family")
+
+
+def register_from(path: Path) -> None:
+    """Run a user's Python file as a module. Its own errors keep their traceback."""
+    loader, before = SourceFileLoader(f"einloom_family_{len(_registered)}", str(path)), dict(_registered)
+    module = sys.modules[loader.name] = ModuleType(loader.name)
+    module.__file__ = loader.path
+    loader.exec_module(module)
+    if _registered == before:
+        raise ArgumentError(f"{path} registers no family; end it with el.families.register(model_type, TheClass)")
 
 
 def registered_family(model_type: str) -> type[Family] | None:

@@ -21,6 +21,7 @@ from einloom._formats.safetensors import StoredTensor
 from einloom.models._adapter_config import AdapterConfig
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.lora import LowRank
+from einloom.models._architecture.naming import IN_A_TOWER
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ def attach_new(
     layers, current = architecture.adaptable_layers(), architecture.namings[0]
     ends = sorted({end for target in targets for end in _current_ends(architecture, target)})
     inputs_first = any(layer.inputs_first for layer in layers)
-    config = AdapterConfig(new_config(base, rank, alpha, ends, fan_in_fan_out=inputs_first), current)
+    settings = new_config(base, rank, alpha, ends, fan_in_fan_out=inputs_first)
+    if architecture.is_multimodal:  # PEFT would look for the towers' factors too
+        settings = settings.with_values(exclude_modules=IN_A_TOWER)
+    config = AdapterConfig(settings, current)
     updates = config.updates(layers)
     rng = np.random.default_rng(seed)
     factors = {name: factor for update in updates.values() for name, factor in update.initial(rng).items()}

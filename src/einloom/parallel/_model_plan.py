@@ -24,7 +24,7 @@ from einloom.models._architecture.encoder import Encoder
 from einloom.models._architecture.image import ImageArchitecture, one_image
 from einloom.models._architecture.roles import role_of
 from einloom.models._params import WEIGHT_DTYPES
-from einloom.models._quantising import check_format, choose_formats, quantised_as
+from einloom.models._quantising import Quantised, check_format, choose_formats, quantised_as
 from einloom.models._registry import read_architecture
 
 
@@ -82,6 +82,8 @@ def _read_formats(
     config.allow_only(key, *WEIGHT_DTYPES)
     stored = file.map_weights() if file else {}
     formats = choose_formats(architecture, quantize, stored)
+    if "quantization_config" in config:  # only experts in MXFP4 get this far
+        formats |= {layer.weight: Quantised("mxfp4", False) for layer in architecture.matrices() if layer.experts}
     architecture = quantised_as(architecture, formats)
     usual = config.text(key, "float32")
     held_as = {name: stored[name].dtype.name if name in stored else usual for name, _ in architecture.param_shapes()}

@@ -63,9 +63,10 @@ class Architecture:
         for update in self.updates.values():
             yield from update.shapes().items()
 
-    @property
+    @cached_property
     def names(self) -> WeightNames:
-        return WeightNames(self.family, self.is_multimodal)
+        modules = dict.fromkeys(name.split(".")[1] for name in self.inventory.parts if name.startswith("model."))
+        return WeightNames(self.family, tuple(modules) if self.is_multimodal else None)
 
     @property
     def namings(self) -> list[Naming]:

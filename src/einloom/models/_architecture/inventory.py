@@ -11,6 +11,7 @@ from einloom import Tensor
 from einloom._engine.layer_state import DeclaredState, PagedState, RecurrentState
 from einloom._errors import ArgumentError, ShapeError
 from einloom._ir.builder import Builder, eagerly
+from einloom._tensor.values.operands import shape_error
 from einloom.families._axes import WeightView
 from einloom.families._layer import Layer, ParamShape
 from einloom.families._module import Module
@@ -106,7 +107,7 @@ class _Recorder:
         if self._is_cached and options.bias is not None:
             raise ArgumentError("attend takes a bias only in an encoder, since the cache's attention has none")
         if dict(k.sizes) != dict(v.sizes):
-            raise ShapeError(f"attend: k and v must have one shape, not {dict(k.sizes)} and {dict(v.sizes)}")
+            raise shape_error(f"attend: k and v must have one shape, not {dict(k.sizes)} and {dict(v.sizes)}")
         state = PagedState(k.sizes["kv_heads"], k.sizes["dim"], "float32", options.window)
         self._shared.once(k, v, options.window, lambda: self.found.states.append(state))
         return self.placeholder("float32", q.sizes)
@@ -124,9 +125,9 @@ class _Recorder:
 
     def _note_product(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightView) -> None:
         if any(x.sizes.get(name) != extent for name, extent in inputs.sizes.items()):
-            raise ShapeError(f"{layer.name} takes the axes {dict(inputs.sizes)}, but its input is {dict(x.sizes)}")
+            raise shape_error(f"{layer.name} takes the axes {dict(inputs.sizes)}, but its input is {dict(x.sizes)}")
         if both := [name for name in (*layer.outputs, *outputs.sizes) if name in layer.inputs or name in x.sizes]:
-            raise ShapeError(f'{layer.name} has "{both[0]}" among both its inputs and its outputs; rename one')
+            raise shape_error(f'{layer.name} has "{both[0]}" among both its inputs and its outputs; rename one')
         self._note(layer.weight, layer, inputs, outputs)
 
     def _check_tie(self, layer: Layer) -> None:
@@ -134,11 +135,11 @@ class _Recorder:
         if not (
             isinstance(table, Layer) and list(next(table.shapes())[1].items()) == [*next(layer.shapes())[1].items()]
         ):
-            raise ShapeError(f"{layer.name} is tied to {layer.tied_to}, which is no earlier matrix with the same axes")
+            raise shape_error(f"{layer.name} is tied to {layer.tied_to}, which is no earlier matrix with the same axes")
 
     def _note(self, name: str, part: Layer | dict[str, int], *views: WeightView) -> None:
         if self.found.parts.setdefault(name, part) != part:
-            raise ShapeError(f"the weight {name!r} is used in two ways: {self.found.parts[name]} and {part}")
+            raise shape_error(f"the weight {name!r} is used in two ways: {self.found.parts[name]} and {part}")
         steps = self.found.head_steps
         for axis, merged in (item for view in views for item in view.merged.items()):
             outermost, *others = merged

@@ -10,9 +10,10 @@ from einloom.families._family import Family
 Renamings = tuple[tuple[str, str], ...]
 
 _OLD_ENDINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
-# Where a multimodal checkpoint has its text model. The last is from before Transformers 4.52.
+# Where a multimodal checkpoint has its text model. That differs between families and versions of Transformers.
 _TEXT_ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "model.language_model.model.")
 _TOWERS = ("visual.", "vision_tower.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio.")
+IN_A_TOWER = rf"(.*\.)?({'|'.join(tower[:-1] for tower in _TOWERS)})\..*"
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,20 @@ class Naming:
 @dataclass(frozen=True)
 class WeightNames:
     family: Family
-    is_multimodal: bool
+    text_modules: tuple[str, ...] | None  # of a multimodal checkpoint, what its text model consists of
 
     @property
     def namings(self) -> list[Naming]:
-        """The ways in which an adapter may name the modules. Adapters are written in the first."""
+        """The ways in which an adapter may name the modules. The first, in which adapters are written, takes any."""
         own = self.family.renamings
         usual = [Naming(own), Naming()] if own else [Naming()]
-        if not self.is_multimodal:
+        if self.text_modules is None:
             return usual
-        older = ("model", "language_model.model"), ("lm_head", "language_model.lm_head")
-        return [Naming((*own, ("model", "model.language_model"))), *usual, Naming((*own, *older))]
+        older = [(f"model.{name}", f"language_model.model.{name}") for name in self.text_modules]
+        older.append(("lm_head", "language_model.lm_head"))
+        current = [("language_model.model", "model.language_model"), ("language_model.lm_head", "lm_head")]
+        current += [(f"model.{name}", f"model.language_model.{name}") for name in self.text_modules]
+        return [Naming((*own, *current)), *usual, Naming((*own, *older))]
 
     def spellings(self, name: str) -> list[str]:
         """The names that a parameter may be stored under, the usual one first."""
@@ -57,5 +61,5 @@ class WeightNames:
     def is_unused(self, name: str) -> bool:
         """Whether a stored weight belongs to another head or to a tower, and so is saved again but never run."""
         bare_names = [name.removeprefix(start) for start in (self.family.root, *_TEXT_ROOTS)]
-        starts = self.family.unused + (_TOWERS if self.is_multimodal else ())
+        starts = self.family.unused + (() if self.text_modules is None else _TOWERS)
         return any(bare.startswith(starts) for bare in bare_names)

@@ -11,20 +11,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
+import einloom as el
 from einloom import Tensor
 from einloom._errors import ArgumentError
 
 WeightAxes: TypeAlias = Mapping[str, "int | Mapping[str, int] | Sequence[WeightAxes]"]
-
-
-class _Stretch(NamedTuple):
-    """Some of a fused axis, which is seen under a name of its own."""
-
-    axis: str
-    span: slice
-    name: str
 
 
 @dataclass(frozen=True)
@@ -33,15 +26,29 @@ class WeightView:
 
     merged: Mapping[str, Mapping[str, int]]
     sizes: Mapping[str, int]  # of the axes as they are seen
-    stretch: _Stretch | None = None
 
     def __call__(self, weight: Tensor) -> Tensor:
-        if (own := self.stretch) and own.axis in weight.sizes:
-            weight = weight[{own.axis: own.span}].rename(**{own.axis: own.name})
         for axis in weight.names or ():
             if axis in self.merged:
                 weight = weight.split_axis(axis, **self.merged[axis])
         return weight
+
+
+@dataclass(frozen=True)
+class WeightParts:
+    """A view of each of the weights that lie one after another along the axis `fused`, or of the only one."""
+
+    views: Sequence[WeightView]
+    fused: str | None = None
+    stretches: Sequence[tuple[str, int]] = ()  # each one's name for that axis, and its extent
+
+    def __call__(self, weight: Tensor) -> list[Tensor]:
+        if self.fused is None:
+            return [view(weight) for view in self.views]
+        names, extents = zip(*self.stretches)
+        # One split, since the gradient of separate slices would fill the whole weight with zeros for each.
+        pieces = el.split(weight, list(accumulate(extents[:-1])), self.fused)
+        return [view(piece.rename(**{self.fused: name})) for view, piece, name in zip(self.views, pieces, names)]
 
 
 def stored_sizes(axes: WeightAxes) -> dict[str, int]:
@@ -50,7 +57,7 @@ def stored_sizes(axes: WeightAxes) -> dict[str, int]:
     return {name: _extent(name, given) for name, given in axes.items()}
 
 
-def view_of(axes: WeightAxes, stretch: _Stretch | None = None) -> WeightView:
+def view_of(axes: WeightAxes) -> WeightView:
     merged: dict[str, Mapping[str, int]] = {}
     sizes: dict[str, int] = {}
     for name, given in axes.items():
@@ -59,21 +66,21 @@ def view_of(axes: WeightAxes, stretch: _Stretch | None = None) -> WeightView:
         if isinstance(given, Mapping):
             merged[name] = given
         sizes.update(given if isinstance(given, Mapping) else {name: given})
-    return WeightView(merged, sizes, stretch)
+    return WeightView(merged, sizes)
 
 
-def views_of_parts(axes: WeightAxes) -> list[WeightView]:
+def one_part(axes: WeightAxes) -> WeightParts:
+    return WeightParts([view_of(axes)])
+
+
+def listed_parts(axes: WeightAxes) -> WeightParts:
     fused = {name: given for name, given in axes.items() if isinstance(given, Sequence)}
     if len(fused) != 1:
         raise ArgumentError(f'a fused weight has one axis in parts, as in {{"qkv_dim": [q, k, v]}}, not {axes!r:.80}')
     ((axis, parts),) = fused.items()
     others = {name: given for name, given in axes.items() if name != axis}
-    extents = [_extent(axis, [part]) for part in parts]
-    views = []
-    for part, extent, stop in zip(parts, extents, accumulate(extents)):
-        (name,) = part
-        views.append(view_of({**others, **part}, _Stretch(axis, slice(stop - extent, stop), name)))
-    return views
+    stretches = [stretch for part in parts for stretch in stored_sizes(part).items()]
+    return WeightParts([view_of({**others, **part}) for part in parts], axis, stretches)
 
 
 def _extent(name: str, given: Any) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from einloom import Tensor
 from einloom._errors import ArgumentError
 from einloom._tensor.values.operands import shape_error
-from einloom.families._axes import WeightAxes, stored_sizes, view_of, views_of_parts
+from einloom.families._axes import WeightAxes, listed_parts, one_part, stored_sizes, view_of
 from einloom.families._layer import EXPERT, Layer
 from einloom.families._rope import RotaryPositions
 from einloom.families._services import AttentionOptions, TokenMixer, WeightSource
@@ -26,12 +26,12 @@ class Module:
     def weight(self, name: str, axes: WeightAxes) -> Tensor:
         """A small parameter, such as a norm's, in at least float32. It is never quantised."""
         sizes = stored_sizes(axes)
-        return self._weights.weight(self._prefix + name, sizes, view_of(axes))
+        return self._weights.weight(self._prefix + name, sizes, one_part(axes))[0]
 
     def fused_weight(self, name: str, axes: WeightAxes) -> list[Tensor]:
         """The same, in the parts that one of its axes lists."""
         sizes = stored_sizes(axes)
-        return [self._weights.weight(self._prefix + name, sizes, part) for part in views_of_parts(axes)]
+        return self._weights.weight(self._prefix + name, sizes, listed_parts(axes))
 
     def linear(
         self,
@@ -51,7 +51,7 @@ class Module:
         """
         sizes = stored_sizes(outputs), stored_sizes(inputs)
         layer = Layer(self._prefix + name, *sizes, bias, inputs_first, is_exact=exact, tied_to=tied_to)
-        return self._weights.linear(layer, x, view_of(inputs), view_of(outputs))
+        return self._weights.linear(layer, x, view_of(inputs), one_part(outputs))[0]
 
     def fused_linear(
         self,
@@ -65,7 +65,7 @@ class Module:
     ) -> list[Tensor]:
         """Several layers that are stored as one, with a result for each part that `outputs` lists."""
         layer = Layer(self._prefix + name, stored_sizes(outputs), stored_sizes(inputs), bias, inputs_first)
-        return [self._weights.linear(layer, x, view_of(inputs), part) for part in views_of_parts(outputs)]
+        return self._weights.linear(layer, x, view_of(inputs), listed_parts(outputs))
 
     def embedding(self, name: str, ids: Tensor, rows: WeightAxes, outputs: WeightAxes) -> Tensor:
         """The rows `ids` of the table `name.weight`. Only a table whose rows are "vocab" is ever quantised."""
@@ -86,14 +86,14 @@ class Module:
     ) -> Tensor:
         """`x` times the `chosen` among the `count` matrices in the stack `name`. The result has `chosen`'s axes."""
         layer = self._stack(name, count, inputs, outputs, inputs_first)
-        return self._weights.experts(layer, x, chosen, view_of(inputs), view_of(outputs))
+        return self._weights.experts(layer, x, chosen, view_of(inputs), one_part(outputs))[0]
 
     def fused_experts(
         self, name: str, x: Tensor, chosen: Tensor, count: int, inputs: WeightAxes, outputs: WeightAxes
     ) -> list[Tensor]:
         """The same, with a result for each part that `outputs` lists."""
         layer = self._stack(name, count, inputs, outputs, inputs_first=False)
-        return [self._weights.experts(layer, x, chosen, view_of(inputs), part) for part in views_of_parts(outputs)]
+        return self._weights.experts(layer, x, chosen, view_of(inputs), listed_parts(outputs))
 
     @property
     def positions(self) -> Tensor:

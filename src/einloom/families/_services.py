@@ -5,21 +5,23 @@ from __future__ import annotations
 from typing import NamedTuple, Protocol
 
 from einloom import Tensor
-from einloom.families._axes import WeightView
+from einloom.families._axes import WeightParts, WeightView
 from einloom.families._layer import Layer
 from einloom.families._rope import RotaryPositions
 
 
 class WeightSource(Protocol):
-    """A layer's `inputs` and `outputs` are views of those of its axes."""
+    """A layer's `inputs` and `outputs` are views of those of its axes. There is a result for each part."""
 
-    def weight(self, name: str, sizes: dict[str, int], view: WeightView) -> Tensor: ...
+    def weight(self, name: str, sizes: dict[str, int], parts: WeightParts) -> list[Tensor]: ...
 
-    def linear(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor: ...
+    def linear(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightParts) -> list[Tensor]: ...
 
     def embedding(self, layer: Layer, ids: Tensor, outputs: WeightView) -> Tensor: ...
 
-    def experts(self, layer: Layer, x: Tensor, chosen: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor: ...
+    def experts(
+        self, layer: Layer, x: Tensor, chosen: Tensor, inputs: WeightView, outputs: WeightParts
+    ) -> list[Tensor]: ...
 
 
 class AttentionOptions(NamedTuple):

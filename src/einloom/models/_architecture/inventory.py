@@ -12,7 +12,7 @@ from einloom._engine.layer_state import DeclaredState, PagedState, RecurrentStat
 from einloom._errors import ArgumentError, ShapeError
 from einloom._ir.builder import Builder, eagerly
 from einloom._tensor.values.operands import shape_error
-from einloom.families._axes import WeightView
+from einloom.families._axes import WeightParts, WeightView
 from einloom.families._layer import Layer, ParamShape
 from einloom.families._module import Module
 from einloom.families._rope import RotaryPositions
@@ -73,24 +73,26 @@ class _Recorder:
     def placeholder(self, dtype: str, sizes: Mapping[str, int]) -> Tensor:
         return Tensor(self._builder.add_inputs([el.spec(dtype, tuple(sizes.values()), tuple(sizes))])[0])
 
-    def weight(self, name: str, sizes: dict[str, int], view: WeightView) -> Tensor:
-        self._note(name, sizes, view)
-        return view(self.placeholder("float32", sizes))
+    def weight(self, name: str, sizes: dict[str, int], parts: WeightParts) -> list[Tensor]:
+        self._note(name, sizes, *parts.views)
+        return parts(self.placeholder("float32", sizes))
 
-    def linear(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor:
+    def linear(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightParts) -> list[Tensor]:
         self._note_product(layer, x, inputs, outputs)
         if layer.tied_to is not None:
             self._check_tie(layer)
         rows = {name: extent for name, extent in x.sizes.items() if name not in inputs.sizes}
-        return self.placeholder("float32", {**rows, **outputs.sizes})
+        return [self.placeholder("float32", {**rows, **view.sizes}) for view in outputs.views]
 
     def embedding(self, layer: Layer, ids: Tensor, outputs: WeightView) -> Tensor:
         self._note(layer.weight, layer, outputs)
         return self.placeholder("float32", {**ids.sizes, **outputs.sizes})
 
-    def experts(self, layer: Layer, x: Tensor, chosen: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor:
+    def experts(
+        self, layer: Layer, x: Tensor, chosen: Tensor, inputs: WeightView, outputs: WeightParts
+    ) -> list[Tensor]:
         self._note_product(layer, x, inputs, outputs)
-        return self.placeholder("float32", {**chosen.sizes, **outputs.sizes})
+        return [self.placeholder("float32", {**chosen.sizes, **view.sizes}) for view in outputs.views]
 
     @property
     def positions(self) -> Tensor:
@@ -123,12 +125,13 @@ class _Recorder:
         self.found.states.append(RecurrentState(axes))
         return self.placeholder("float32", v.sizes)
 
-    def _note_product(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightView) -> None:
+    def _note_product(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightParts) -> None:
         if any(x.sizes.get(name) != extent for name, extent in inputs.sizes.items()):
             raise shape_error(f"{layer.name} takes the axes {dict(inputs.sizes)}, but its input is {dict(x.sizes)}")
-        if both := [name for name in (*layer.outputs, *outputs.sizes) if name in layer.inputs or name in x.sizes]:
+        made = [*layer.outputs, *(name for view in outputs.views for name in view.sizes)]
+        if both := [name for name in made if name in layer.inputs or name in x.sizes]:
             raise shape_error(f'{layer.name} has "{both[0]}" among both its inputs and its outputs; rename one')
-        self._note(layer.weight, layer, inputs, outputs)
+        self._note(layer.weight, layer, inputs, *outputs.views)
 
     def _check_tie(self, layer: Layer) -> None:
         table = self.found.parts.get(f"{layer.tied_to}.weight")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import einloom as el
 from einloom import Tensor
@@ -13,7 +14,7 @@ from einloom._engine.stepper import ADAPTER_AXIS
 from einloom._ops.contraction import Precision
 from einloom._tensor.contraction import contract_by_name
 from einloom._tensor.grouped import grouped_contract_by_name
-from einloom.families._axes import WeightView
+from einloom.families._axes import WeightParts, WeightView
 from einloom.families._layer import EXPERT, Layer
 from einloom.models._architecture.lora import LowRank, stacked_names, widened
 from einloom.models._architecture.mixers import other_calls
@@ -29,22 +30,23 @@ class GivenWeights:
     precision: Precision
     adapters: Tensor | None = None  # in a step of the engine, each row's place among the stacked adapters
 
-    def weight(self, name: str, sizes: dict[str, int], view: WeightView) -> Tensor:
-        return view(widened(self._param(name)))
+    def weight(self, name: str, sizes: dict[str, int], parts: WeightParts) -> list[Tensor]:
+        return parts(widened(self._param(name)))
 
-    def linear(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor:
+    def linear(self, layer: Layer, x: Tensor, inputs: WeightView, outputs: WeightParts) -> list[Tensor]:
         contract, over = partial(contract_by_name, precision=self._precision_of(layer)), tuple(inputs.sizes)
-        y = contract(x, outputs(inputs(self._param(layer.weight))), over)
+        terms = [[contract(x, part, over) for part in outputs(inputs(self._param(layer.weight)))]]
         if layer.bias:
-            y = y + outputs(self._param(f"{layer.name}.bias"))
+            terms.append(outputs(self._param(f"{layer.name}.bias")))
         if update := self.updates.get(layer.name):
             down, up = update.factors(self.params)
-            y = y + contract(contract(x, inputs(down), over) * update.scale, outputs(up), RANK)
+            low = contract(x, inputs(down), over) * update.scale
+            terms.append([contract(low, part, RANK) for part in outputs(up)])
         down_name, up_name = stacked_names(layer)
         if self.adapters is not None and down_name in self.params:
             low = by_own_adapter(x, inputs(self.params[down_name]), over, self.adapters)
-            y = y + by_own_adapter(low, outputs(self.params[up_name]), RANK, self.adapters)
-        return y
+            terms.append([by_own_adapter(low, part, RANK, self.adapters) for part in outputs(self.params[up_name])])
+        return [reduce(operator.add, of_one_part) for of_one_part in zip(*terms)]
 
     def embedding(self, layer: Layer, ids: Tensor, outputs: WeightView) -> Tensor:
         (rows,) = layer.inputs
@@ -59,9 +61,11 @@ class GivenWeights:
             x = x + by_own_adapter(low, self.params[up_name], RANK, self.adapters)
         return outputs(x)
 
-    def experts(self, layer: Layer, x: Tensor, chosen: Tensor, inputs: WeightView, outputs: WeightView) -> Tensor:
-        stack = outputs(inputs(self._param(layer.weight)))
-        return grouped_contract_by_name(x, stack, chosen, tuple(inputs.sizes), EXPERT, self._precision_of(layer))
+    def experts(
+        self, layer: Layer, x: Tensor, chosen: Tensor, inputs: WeightView, outputs: WeightParts
+    ) -> list[Tensor]:
+        stacks, over = outputs(inputs(self._param(layer.weight))), tuple(inputs.sizes)
+        return [grouped_contract_by_name(x, own, chosen, over, EXPERT, self._precision_of(layer)) for own in stacks]
 
     def _precision_of(self, layer: Layer) -> Precision:
         return None if layer.is_exact else self.precision

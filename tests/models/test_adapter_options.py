@@ -20,7 +20,6 @@ QUERY = "model.layers.0.self_attn.q_proj"
         *((key, True) for key in ("use_dora", "use_qalora", "lora_bias", "a_later_switch")),
         *((key, [1]) for key in ("alora_invocation_tokens", "trainable_token_indices")),
         ("layer_replication", [[0, 2], [1, 2]]),
-        ("target_parameters", ["up_proj.weight"]),
         ("megatron_config", {"tensor_model_parallel_size": 2}),
         ("bias", "some"),
         ("peft_type", "ADALORA"),

@@ -23,7 +23,7 @@ ALL_LINEAR = "all-linear"
 _SET_ASIDE = "replaced-adapter"
 
 _UNIMPLEMENTED = (
-    "alora_invocation_tokens", "layer_replication", "lora_bias", "megatron_config", "target_parameters",
+    "alora_invocation_tokens", "layer_replication", "lora_bias", "megatron_config",
     "trainable_token_indices", "use_dora", "use_qalora",
 )  # fmt: skip
 # Even an empty object turns one of these on, with its defaults.
@@ -33,7 +33,8 @@ _INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 _FOLD_IT = "fold the adapter in with PEFT's merge_and_unload(), and load the result"
 _UNDERSTOOD = (
     "alpha_pattern", "ensure_weight_tying", "exclude_modules", "init_lora_weights", "layers_pattern",
-    "layers_to_transform", "modules_to_save", "rank_pattern", "target_modules", "use_rslora",
+    "layers_to_transform", "modules_to_save", "rank_pattern", "target_modules", "target_parameters",
+    "use_rslora",
     # These leave a trained adapter's mathematics alone. The factors' shapes do not depend on fan_in_fan_out.
     "astra_config", "auto_mapping", "corda_config", "eva_config", "fan_in_fan_out", "inference_mode", "loftq_config",
     "lora_ga_config", "runtime_config", "velora_config",

@@ -32,7 +32,8 @@ def read_stop_tokens(
     own = tokenizer._id_of(spelling) if tokenizer and spelling else None
     if own is not None and own >= vocab_size:  # a tokenizer class adds its usual EOS, whether the model has it or not
         own = None
-    for name in (file_names.GENERATION_CONFIG, file_names.CONFIG):
-        if ids := checkpoint.settings(name).token_ids("eos_token_id"):
+    config = checkpoint.settings(file_names.CONFIG)
+    for settings in (checkpoint.settings(file_names.GENERATION_CONFIG), config, config.section("text_config")):
+        if ids := settings.token_ids("eos_token_id"):
             return StopTokens(frozenset(ids), own)
     return StopTokens(frozenset(() if own is None else [own]), own)

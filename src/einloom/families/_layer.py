@@ -39,6 +39,11 @@ class Layer:
     def in_block(self) -> bool:
         return self.block is not None
 
+    @property
+    def is_bare(self) -> bool:
+        """Transformers holds experts and most routers as bare parameters, which PEFT adapts only when told to."""
+        return bool(self.experts) or (self.is_exact and self.in_block)
+
     def shapes(self) -> Iterator[ParamShape]:
         first, second = (
             (self.inputs, self.outputs) if self.inputs_first or self.is_embedding else (self.outputs, self.inputs)

@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from einloom._engine.stepper import Params
-from einloom._errors import ArgumentError
 from einloom._formats.deferred import Deferred, deferred
 from einloom._formats.documents import Documents
-from einloom._formats.peft import ALL_LINEAR, new_config, write_adapter
+from einloom._formats.peft import new_config, write_adapter
 from einloom._formats.safetensors import StoredTensor
 from einloom.models._adapter_config import AdapterConfig
+from einloom.models._adapter_stacks import stored_keys
+from einloom.models._adapter_targets import listed_targets
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.lora import LowRank
 from einloom.models._architecture.naming import IN_A_TOWER
@@ -53,18 +54,21 @@ class Adapter:
 def attach_new(
     base: str, architecture: Architecture, params: Params, rank: int, alpha: float, targets: Sequence[str], seed: int
 ) -> tuple[Adapter, Architecture, Params]:
-    """An adapter that changes nothing yet. `targets` are ends of layers' names, or "all-linear" for the blocks'."""
+    """An adapter that changes nothing yet."""
     layers, current = architecture.adaptable_layers(), architecture.namings[0]
-    ends = sorted({end for target in targets for end in _current_ends(architecture, target)})
-    inputs_first = any(layer.inputs_first for layer in layers)
-    settings = new_config(base, rank, alpha, ends, fan_in_fan_out=inputs_first)
+    modules, parameters = listed_targets(architecture, targets)
+    inputs_first = any(layer.inputs_first and not layer.experts for layer in layers)
+    settings = new_config(base, rank, alpha, modules, fan_in_fan_out=inputs_first)
+    if parameters:
+        settings = settings.with_values(target_parameters=parameters)
     if architecture.is_multimodal:  # PEFT would look for the towers' factors too
         settings = settings.with_values(exclude_modules=IN_A_TOWER)
     config = AdapterConfig(settings, current)
     updates = config.updates(layers)
     rng = np.random.default_rng(seed)
     factors = {name: factor for update in updates.values() for name, factor in update.initial(rng).items()}
-    adapter = Adapter(config, config.settings.values, {current(name): name for name in factors})
+    keys = {name: current(name) for name in factors} | stored_keys(updates.values(), current)
+    adapter = Adapter(config, config.settings.values, {key: name for name, key in keys.items()})
     return adapter, dataclasses.replace(architecture, updates=updates), params | factors
 
 
@@ -78,8 +82,8 @@ def fold(architecture: Architecture, params: Params) -> tuple[Architecture, dict
     def folded(name: str, update: LowRank) -> NDArray[np.float32]:
         return update.folded_into(params[name], params).numpy()
 
-    for layer, update in architecture.updates.items():
-        name = f"{layer}.weight"
+    for update in architecture.updates.values():
+        name = update.layer.weight
         weights[name] = Deferred(weights[name].shape, np.dtype(np.float32), partial(folded, name, update))
     return plain, weights
 
@@ -91,17 +95,3 @@ def tied_layers(architecture: Architecture) -> set[str]:
 def untied(architecture: Architecture, params: Params) -> tuple[Architecture, Params]:
     copies = {alias: params[name] for alias, name in architecture.aliases.items()}
     return architecture.untied(), params | copies
-
-
-def _current_ends(architecture: Architecture, target: str) -> list[str]:
-    """A target as PEFT will look for it. It may be given as the checkpoint spells it."""
-    layers, current = architecture.adaptable_layers(), architecture.namings[0]
-    last_parts = {layer.name: current(layer.name).rpartition(".")[2] for layer in layers}
-    if target == ALL_LINEAR:
-        return [last_parts[layer.name] for layer in layers if layer.in_block]
-    if any(f".{current(layer.name)}".endswith(f".{target}") for layer in layers):
-        return [target]
-    if renamed := [current(layer.name) for layer in layers if f".{layer.name}".endswith(f".{target}")]:
-        return renamed
-    choices = ", ".join(dict.fromkeys(last_parts.values()))
-    raise ArgumentError(f"the LoRA target {target!r} names no layer of this model; choose among {choices}")

@@ -15,6 +15,7 @@ from einloom.families._layer import Layer
 from einloom.models._architecture.lora import LowRank
 from einloom.models._architecture.naming import Naming
 
+_PARAMETERS = "target_parameters"
 _PLAIN_NAME = re.compile(r"[\w.]+")
 
 
@@ -50,29 +51,48 @@ class AdapterConfig:
             return values
         if (updates := self.updates(layers)) != other.updates(layers):
             values |= dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
-            values["target_modules"] = sorted(map(naming, updates))
+            bare = [update.layer for update in updates.values() if update.layer.is_bare]
+            values["target_modules"] = sorted(naming(name) for name in updates if updates[name].layer not in bare)
+            if bare:
+                values[_PARAMETERS] = sorted(naming(layer.weight) for layer in bare)
             for key in ("rank_pattern", "alpha_pattern"):
-                overrides = {naming(layer): self._override(key, self.naming(layer)) for layer in updates}
+                overrides = {
+                    other._name_of(x.layer): self._override(key, self._name_of(x.layer)) for x in updates.values()
+                }
                 values[key] = {re.escape(name): table.values[end] for name, (table, end) in overrides.items() if end}
         if (whole := set(filter(self.saves_whole, weights))) != set(filter(other.saves_whole, weights)):
             values["modules_to_save"] = sorted(set(map(other._module_of, whole)))
         return values
 
     def _update(self, layer: Layer) -> LowRank:
-        name = self.naming(layer.name)
+        name = self._name_of(layer)
         ranks, key = self._override("rank_pattern", name)
         rank = self.settings.size("r", 8) if key is None else ranks.size(key)
         alphas, key = self._override("alpha_pattern", name)
         alpha = self.settings.real("lora_alpha", 8) if key is None else alphas.real(key)
         return LowRank(layer, rank, alpha / (math.sqrt(rank) if self.settings.flag("use_rslora", False) else rank))
 
+    def _name_of(self, layer: Layer) -> str:
+        """That which PEFT matches its patterns with."""
+        return self.naming(layer.weight if self._targets_parameter(layer) else layer.name)
+
+    def _targets_parameter(self, layer: Layer) -> bool:
+        name = f".{self.naming(layer.weight)}"
+        return not layer.is_embedding and any(name.endswith(f".{end}") for end in self.settings.texts(_PARAMETERS))
+
     def _targets(self, layer: Layer) -> bool:
+        if (as_parameter := self._targets_parameter(layer)) or layer.experts:
+            return as_parameter
         name = self.naming(layer.name)
         if self._lists("exclude_modules", name) or self._is_kept_for_saving(layer):
             return False
         wanted = self.settings.values.get("target_modules")
         if isinstance(wanted, str):
-            return layer.in_block if wanted.lower() == ALL_LINEAR else self._lists("target_modules", name)
+            return (
+                layer.in_block and not layer.is_bare
+                if wanted.lower() == ALL_LINEAR
+                else self._lists("target_modules", name)
+            )
         if not self._lists("target_modules", name):
             return False
         return name in self.settings.texts("target_modules") or self._is_in_chosen_block(name)

@@ -14,6 +14,7 @@ from einloom._formats.peft import PREFIX, StoredAdapter
 from einloom._formats.safetensors import StoredTensor
 from einloom.models._adapter import Adapter, tied_layers, untied
 from einloom.models._adapter_config import AdapterConfig
+from einloom.models._adapter_stacks import stored_keys, with_plain_keys
 from einloom.models._adapter_tensors import OTHER_BASE, AdapterTensors, refuse_tensor, resized_for, sort_tensors
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.lora import LowRank
@@ -61,6 +62,7 @@ def adapt_params(checkpoint: Checkpoint, stored: StoredAdapter, mapped: Mapped) 
 
 def _attach(stored: StoredAdapter, architecture: Architecture, params: Params) -> tuple[Adapter, Architecture, Params]:
     """Whole weights that the adapter carries, such as `modules_to_save`, take the place of the base model's."""
+    stored = with_plain_keys(stored, architecture)
     base, architecture = architecture, resized_for(stored, architecture)
     tensors = sort_tensors(stored, architecture)
     reading = _best_reading(stored, architecture, tensors)
@@ -160,13 +162,15 @@ def _adapter(stored: StoredAdapter, architecture: Architecture, reading: _Readin
     biases = [name for name in tensors.weights if name.endswith(".bias")]
     trained = {*reading.factors, *reading.copies, *biases} - frozen
     held = tensors.factors | tensors.weights
-    carried = [tensor for name, tensor in held.items() if name not in trained]
-    carried += [*tensors.originals.values(), *tensors.unused]
+    others = {current(tensor.name): tensor for tensor in (*tensors.originals.values(), *tensors.unused)}
+    keys = {name: current(tensor.name) for name, tensor in held.items()} | stored_keys(
+        reading.updates.values(), current
+    )
     return Adapter(
         config=config,
         written_config=config.values_for(current, architecture.adaptable_layers(), _weight_names(architecture)),
-        param_names={current(held[name].name): name for name in trained},
-        carried={current(tensor.name): tensor for tensor in carried},
+        param_names={keys[name]: name for name in trained},
+        carried={keys[name]: tensor for name, tensor in held.items() if name not in trained} | others,
         documents=stored.documents,
     )
 

@@ -55,8 +55,7 @@ class Architecture:
         return [layer for layer in self.inventory.layers if not layer.is_exact]
 
     def adaptable_layers(self) -> list[Layer]:
-        layers = [layer for layer in self.inventory.layers if not layer.experts]
-        return sorted(layers, key=lambda layer: layer.is_exact)
+        return sorted(self.inventory.layers, key=lambda layer: layer.is_exact)
 
     def param_shapes(self) -> Iterator[ParamShape]:
         yield from self.inventory.shapes()

@@ -12,7 +12,10 @@ import einloom as el
 from einloom import Tensor
 from einloom._engine.adapters import RANK
 from einloom._formats.peft import PREFIX
-from einloom.families._layer import Layer
+from einloom.families._layer import EXPERT, Layer
+
+_BY_EXPERT, _BY_RANK = "expert_rank", "rank_expert"
+STACKED_EXPERT = "own_expert"  # among the engine's factors, which no shard divides
 
 
 def factor_names(layer: Layer) -> tuple[str, str]:
@@ -45,6 +48,9 @@ class LowRank:
         return factor_names(self.layer)[1]
 
     def shapes(self) -> dict[str, dict[str, int]]:
+        if experts := self.layer.experts:  # PEFT has the factors of all experts in one pair
+            down = {_BY_EXPERT: experts * self.rank, **self.layer.inputs}
+            return {self.down: down, self.up: {**self.layer.outputs, _BY_RANK: self.rank * experts}}
         up = {**self.layer.outputs, RANK: self.rank, **dict.fromkeys(self._unit_axes, 1)}
         return {self.down: {RANK: self.rank, **self.layer.inputs}, self.up: up}
 
@@ -61,10 +67,15 @@ class LowRank:
         }
 
     def factors(self, params: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        up = params[self.up]
+        down, up = params[self.down], params[self.up]
+        if experts := self.layer.experts:
+            down = down.split_axis(_BY_EXPERT, **{EXPERT: experts, RANK: self.rank})
+            up = up.split_axis(_BY_RANK, **{RANK: self.rank, EXPERT: experts}).transpose(
+                EXPERT, *self.layer.outputs, RANK
+            )
         for axis in self._unit_axes:
             up = up[{axis: 0}]
-        return params[self.down], up
+        return down, up
 
     def folded_into(self, weight: Tensor, params: Mapping[str, Tensor]) -> Tensor:
         """In float32 at least: rounding to 16 bits would erase much of a small update."""
@@ -73,9 +84,12 @@ class LowRank:
 
     def stackable(self, params: Mapping[str, Tensor], dtype: str) -> dict[str, Tensor]:
         """The factors as the engine stacks them: the scale is in the first, and the depth comes before the columns."""
-        layer = self.layer
-        down = (widened(params[self.down]) * self.scale).transpose(*layer.inputs, RANK)
-        up = params[self.up].transpose(RANK, *layer.outputs)
+        layer, (down, up) = self.layer, self.factors(params)
+        outer = [STACKED_EXPERT] if layer.experts else []
+        if outer:
+            down, up = (factor.rename(**{EXPERT: STACKED_EXPERT}) for factor in (down, up))
+        down = (widened(down) * self.scale).transpose(*outer, *layer.inputs, RANK)
+        up = up.transpose(*outer, RANK, *layer.outputs)
         return dict(zip(stacked_names(layer), (down.astype(dtype), up.astype(dtype))))
 
     @property

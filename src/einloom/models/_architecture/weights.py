@@ -16,7 +16,7 @@ from einloom._tensor.contraction import contract_by_name
 from einloom._tensor.grouped import grouped_contract_by_name
 from einloom.families._axes import WeightParts, WeightView
 from einloom.families._layer import EXPERT, Layer
-from einloom.models._architecture.lora import LowRank, stacked_names, widened
+from einloom.models._architecture.lora import STACKED_EXPERT, LowRank, stacked_names, widened
 from einloom.models._architecture.mixers import other_calls
 
 
@@ -46,7 +46,7 @@ class GivenWeights:
         if self.adapters is not None and down_name in self.params:
             low = by_own_adapter(x, inputs(self.params[down_name]), over, self.adapters)
             terms.append([by_own_adapter(low, part, RANK, self.adapters) for part in outputs(self.params[up_name])])
-        return [reduce(operator.add, of_one_part) for of_one_part in zip(*terms)]
+        return _sums(terms)
 
     def embedding(self, layer: Layer, ids: Tensor, outputs: WeightView) -> Tensor:
         (rows,) = layer.inputs
@@ -64,8 +64,21 @@ class GivenWeights:
     def experts(
         self, layer: Layer, x: Tensor, chosen: Tensor, inputs: WeightView, outputs: WeightParts
     ) -> list[Tensor]:
-        stacks, over = outputs(inputs(self._param(layer.weight))), tuple(inputs.sizes)
-        return [grouped_contract_by_name(x, own, chosen, over, EXPERT, self._precision_of(layer)) for own in stacks]
+        def grouped(rows: Tensor, stack: Tensor, over: tuple[str, ...]) -> Tensor:
+            return grouped_contract_by_name(rows, stack, chosen, over, EXPERT, self._precision_of(layer))
+
+        over = tuple(inputs.sizes)
+        terms = [[grouped(x, part, over) for part in outputs(inputs(self._param(layer.weight)))]]
+        if update := self.updates.get(layer.name):
+            down, up = update.factors(self.params)
+            low = grouped(x, inputs(down), over) * update.scale
+            terms.append([grouped(low, part, (RANK,)) for part in outputs(up)])
+        down_name, up_name = stacked_names(layer)
+        if (adapters := self.adapters) is not None and down_name in self.params:
+            low = _by_own_expert(x, inputs(self.params[down_name]), over, adapters, chosen)
+            ups = outputs(self.params[up_name])
+            terms.append([_by_own_expert(low, part, (RANK,), adapters, chosen) for part in ups])
+        return _sums(terms)
 
     def _precision_of(self, layer: Layer) -> Precision:
         return None if layer.is_exact else self.precision
@@ -74,3 +87,18 @@ class GivenWeights:
         if (param := self.params.get(self.aliases.get(name, name))) is None:
             raise other_calls()
         return param
+
+
+def _sums(terms: list[list[Tensor]]) -> list[Tensor]:
+    """Each of `terms` has a tensor for each part of a layer."""
+    return [reduce(operator.add, of_one_part) for of_one_part in zip(*terms)]
+
+
+def _by_own_expert(x: Tensor, stack: Tensor, over: tuple[str, ...], adapters: Tensor, chosen: Tensor) -> Tensor:
+    """Each token and choice takes the factor that its adapter has for that expert."""
+    pairs = dict(chosen.sizes)
+    places = (chosen + adapters * stack.sizes[STACKED_EXPERT]).merge_axes(tuple(pairs), "pair")
+    rows = x.expand(**{name: extent for name, extent in pairs.items() if name not in x.sizes})
+    rows = rows.transpose(*pairs, *over).merge_axes(tuple(pairs), "pair")
+    flat = stack.merge_axes((ADAPTER_AXIS, STACKED_EXPERT), ADAPTER_AXIS)
+    return by_own_adapter(rows, flat, over, el.maximum(places, -1)).split_axis("pair", **pairs)

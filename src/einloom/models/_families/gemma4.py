@@ -104,10 +104,9 @@ class Gemma4(GemmaLike):
         dense = self.gated_mlp(p / "mlp", self.norm(p / "pre_feedforward_layernorm", x), mlp)
         if (experts := self.experts) is None:
             return dense
-        routes = {"route": experts.count}
         seen = self.unscaled_norm(x, "embed") * p.weight("router.scale", self.embed) * self.embed["embed"] ** -0.5
-        weights, chosen = experts.route(p.linear("router.proj", seen, self.embed, routes, exact=True))
-        weights = weights * el.take(p.weight("router.per_expert_scale", routes), chosen, axis="route")
+        weights, chosen = experts.route(experts.scores(p, "router.proj", seen))
+        weights = weights * el.take(p.weight("router.per_expert_scale", {"route": experts.count}), chosen, axis="route")
         h = self.norm(p / "pre_feedforward_layernorm_2", x)
         routed = experts.mixture(p / "experts", h, (weights, chosen), self.activation)
         return self.norm(p / "post_feedforward_layernorm_1", dense) + self.norm(

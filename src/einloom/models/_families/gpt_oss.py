@@ -35,8 +35,7 @@ class GptOss(LlamaLike):
 
     def feed_forward(self, p: Module, x: Tensor, layer: int) -> Tensor:
         count, size = self.experts.count, self.experts.size
-        scores = self.experts.scores(p / "router", x) + p.weight("router.bias", {"route": count})
-        weights, chosen = self.experts.route(scores)
+        weights, chosen = self.experts.route(self.experts.scores(p, "router", x, bias=True))
 
         def biased(name: str, x: Tensor, inputs: dict[str, int], outputs: dict[str, int]) -> Tensor:
             product = p.experts(name, x, chosen, count, inputs, outputs, inputs_first=True)

@@ -46,5 +46,5 @@ class GraniteMoe(Granite):
         self.experts = read_experts(config, "num_local_experts", "num_experts_per_tok", "intermediate_size")
 
     def feed_forward(self, p: Module, x: Tensor, layer: int) -> Tensor:
-        routing = self.experts.route(self.experts.scores(p / "router.layer", x))
+        routing = self.experts.route(self.experts.scores(p, "router.layer", x))
         return self.experts.mixture(p, x, routing, names=("input_linear.weight", "output_linear.weight"))

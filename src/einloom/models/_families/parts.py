@@ -110,9 +110,9 @@ class Experts:
     chosen: int
     size: int
 
-    def scores(self, p: Module, x: Tensor) -> Tensor:
+    def scores(self, p: Module, router: str, x: Tensor, *, bias: bool = False) -> Tensor:
         """A router's logits, along "route"."""
-        return el.contract(x, p.weight("weight", {"route": self.count, "embed": x.sizes["embed"]}), "embed")
+        return p.linear(router, x, {"embed": x.sizes["embed"]}, {"route": self.count}, bias=bias, exact=True)
 
     def route(self, scores: Tensor, *, normalised: bool = True) -> tuple[Tensor, Tensor]:
         """Each token's weights and experts, along "choice". The weights are shares among the chosen, or among all."""

@@ -39,5 +39,5 @@ class Qwen3Moe(Qwen3):
     def feed_forward(self, p: Module, x: Tensor, layer: int) -> Tensor:
         if not self.is_sparse[layer]:
             return super().feed_forward(p, x, layer)
-        routing = self.experts.route(self.experts.scores(p / "gate", x), normalised=self.normalises_choices)
+        routing = self.experts.route(self.experts.scores(p, "gate", x), normalised=self.normalises_choices)
         return self.experts.mixture(p / "experts", x, routing)

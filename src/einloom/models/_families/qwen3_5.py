@@ -82,7 +82,7 @@ class Qwen35Moe(Qwen35):
         self.experts = read_experts(config, "num_experts", "num_experts_per_tok", "moe_intermediate_size")
 
     def feed_forward(self, p: Module, x: Tensor, layer: int) -> Tensor:
-        routed = self.experts.mixture(p / "experts", x, self.experts.route(self.experts.scores(p / "gate", x)))
+        routed = self.experts.mixture(p / "experts", x, self.experts.route(self.experts.scores(p, "gate", x)))
         share = nn.sigmoid(p.linear("shared_expert_gate", x, self.embed, {"one": 1}, exact=True))[{"one": 0}]
         return routed + self.gated_mlp(p / "shared_expert", x, self.mlp) * share
 

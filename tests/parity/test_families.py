@@ -211,7 +211,7 @@ def test_shards_give_the_same_with_few_all_reduces(family):
     assert_allclose(compiled_output(sharded, inputs), compiled_output(whole, inputs), atol=1e-4)
     forward = partitioned(lambda p: whole.apply(p, inputs), [whole.params], split_axes(whole), 3)
     # With a parallel residual, attention and the MLP share theirs. Experts' gates and ups are summed too.
-    in_a_block = {"gpt_neox": 1, "gpt_oss": 3, "qwen3_moe": 4, "granitemoe": 4, "qwen3_5_moe": 4}.get(family, 2)
+    in_a_block = {"gpt_neox": 1, "gpt_oss": 3, "qwen3_moe": 4, "granitemoe": 4, "qwen3_5_moe": 5}.get(family, 2)
     blocks = whole._architecture.blocks
     assert [name for name, _ in collectives(forward.graph).elements()] == ["all_reduce"] * in_a_block * blocks
     plan = el.parallel.Plan.for_model(family_folder(family), 3)

@@ -85,6 +85,8 @@ def write_family(folder, family, class_name=None, **changes):
     for name, weight in model.named_parameters():
         is_scale = weight.ndim == 1 and name.endswith("weight")
         weight.uniform_(0.5, 1.5) if is_scale else weight.normal_(0, 0.1)
+        if name.endswith("dt_bias"):  # as in trained models, whose states outlast a few tokens
+            weight.uniform_(-4, -1)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)

@@ -51,3 +51,15 @@ def test_the_command_needs_only_the_config(tmp_path):
     quantised = json.loads(succeed("plan", tmp_path, "--shards", 1, "--json", "--quantize", "q8_0").stdout)
     assert quantised["memory"][0]["kv_cache_bytes"] == quantised["context"] * 2 * 2 * 2 * 16 * 2
     assert "number of shards" in refusal("plan", tmp_path, "--shards", 0)
+
+
+def test_windows_and_recurrent_states_do_not_grow_with_the_context(tmp_path):
+    keys_and_values = 2 * 2 * 16 * 4
+    write_json(tmp_path / "config.json", CONFIG | {"model_type": "mistral", "sliding_window": 8})
+    plan = Plan.for_model(tmp_path, 2)
+    assert plan.kv_cache_per_token == (0, 0)
+    assert (plan.cache_bytes(5), plan.cache_bytes(100)) == ((5 * keys_and_values,) * 2, (8 * keys_and_values,) * 2)
+
+    write_json(tmp_path / "config.json", CONFIG | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]})
+    two_past_tokens = 2 * 64 * 4
+    assert Plan.for_model(tmp_path, 1).cache_bytes(100) == (100 * keys_and_values + two_past_tokens,)

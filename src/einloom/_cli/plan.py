@@ -41,8 +41,8 @@ def plan(
 def _json(plan: ModelPlan, context: int) -> str:
     layers = [vars(entry) | dict(zip(("axis", "sizes"), plan.parts[name])) for name, entry in plan.items()]
     memory = [
-        {"shard": shard, "weight_bytes": weights, "kv_cache_bytes": per_token * context}
-        for shard, (weights, per_token) in enumerate(zip(plan.weights, plan.kv_cache_per_token))
+        {"shard": shard, "weight_bytes": weights, "kv_cache_bytes": cache}
+        for shard, (weights, cache) in enumerate(zip(plan.weights, plan.cache_bytes(context)))
     ]
     facts = {"shards": plan.shards, "dtype": plan.dtype, "context": context, "layers": layers, "memory": memory}
     return json.dumps(facts, indent=2)
@@ -56,6 +56,6 @@ def _tables(plan: ModelPlan, context: int) -> str:
         extents = ", ".join(f"{count} × {size}" if count > 1 else str(size) for size, count in runs)
         layers.append((re.sub(r"\.\d+\.", ".N.", name), entry.mode, axis, extents))
     memory = [("shard", f"weights ({plan.dtype})", f"KV cache ({context:,} tokens)")]
-    for shard, (weights, per_token) in enumerate(zip(plan.weights, plan.kv_cache_per_token)):
-        memory.append((str(shard), f"{weights / 1e6:,.1f} MB", f"{per_token * context / 1e6:,.1f} MB"))
+    for shard, (weights, cache) in enumerate(zip(plan.weights, plan.cache_bytes(context))):
+        memory.append((str(shard), f"{weights / 1e6:,.1f} MB", f"{cache / 1e6:,.1f} MB"))
     return f"{aligned(list(dict.fromkeys(layers)))}\n\n{aligned(memory)}"

@@ -85,12 +85,11 @@ def _batch_of(leaves: Sequence[Any], page_kinds: Sequence[PageKind]) -> StepBatc
 
 
 def trace_step(network: Network, params: dict[str, Any]) -> tuple[Graph, Sequence[Value]]:
-    """The step over specs of the weights, which are its first inputs, and those of its inputs that are one page."""
+    """The step over specs of the weights, which are its first inputs, and the inputs that are one page or slot."""
     state = [declared.made(1, lambda type_: type_) for declared in network.layer_states]
     leaves = [el.spec("int64", (1,) * len(axes), axes) for axes in _axes_of_batch(network)]
     graph = el.trace(network.step, params, state, _batch_of(leaves, _page_kinds(network)))._graph
-    held = graph.inputs[len(params) : -len(leaves)]
-    return graph, [value for value in held if RecurrentSlots.axis not in (value.names or ())]
+    return graph, graph.inputs[len(params) : -len(leaves)]
 
 
 class Stepper:

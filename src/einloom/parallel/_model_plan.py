@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import einloom as el
 from einloom._compiler.partition.axes import SplitAxes
+from einloom._engine.layer_state import DeclaredState, PagedState
 from einloom._engine.stepper import trace_step
 from einloom._formats.sources import open_config
 from einloom._ir.extents import largest_size
@@ -35,11 +37,18 @@ class SplitLayer(NamedTuple):
     sizes: tuple[int, ...]  # the shards' extents along it
 
 
+class CachePart(NamedTuple):
+    """What a layer keeps for a sequence."""
+
+    sizes: tuple[int, ...]  # the bytes in each shard, for each token that counts
+    most_tokens: int | None  # a window, or 1 for recurrent states
+
+
 class ModelSplit(NamedTuple):
     dtype: str  # of the matrices
     context_length: int
     weights: tuple[int, ...]  # the bytes in each shard
-    kv_cache_per_token: tuple[int, ...]
+    cache: list[CachePart]
     layers: list[SplitLayer]
 
 
@@ -61,12 +70,17 @@ def split_model(source: str | os.PathLike[str], shards: int, quantize: str | Non
         if (cut := axes.cut(weight)) and weight.names:
             axis = weight.names[cut.axis]
             layers.append(SplitLayer(role_of(layer), "column" if axis in layer.outputs else "row", axis, cut.sizes))
+    cache = []
+    for state, held in _by_layer(architecture, cached):
+        sizes = bytes_in_each_shard([(value, value.dtype.name) for value in held])
+        per_token = tuple(size // PAGE for size in sizes)
+        cache.append(CachePart(per_token, state.window) if isinstance(state, PagedState) else CachePart(sizes, 1))
     matrix_formats = {held_as[name] for name, shape in shapes.items() if len(shape) > 1}
     return ModelSplit(
         dtype=" and ".join(sorted(matrix_formats)),
         context_length=architecture.context_length,
         weights=bytes_in_each_shard([(value, held_as[name]) for name, value in weights.items()]),
-        kv_cache_per_token=tuple(size // PAGE for size in bytes_in_each_shard([(x, x.dtype.name) for x in cached])),
+        cache=cache,
         layers=layers,
     )
 
@@ -90,6 +104,12 @@ def _read_formats(
     return architecture, held_as | {name: how.format for name, how in formats.items()}
 
 
+def _by_layer(architecture: Architecture, held: Sequence[Value]) -> Iterator[tuple[DeclaredState, list[Value]]]:
+    remaining = iter(held)
+    for state in architecture.inventory.states if isinstance(architecture, Decoder) else ():
+        yield state, list(islice(remaining, len(state.made(1, lambda type_: type_))))
+
+
 def _bytes(value: Value, format_: str, cut: Cut | None, shards: int) -> list[int]:
     count = largest_size(value.shape)
     blocks = FORMATS.get(format_)
@@ -98,7 +118,7 @@ def _bytes(value: Value, format_: str, cut: Cut | None, shards: int) -> list[int
 
 
 def _trace(architecture: Architecture, params: dict[str, Any]) -> tuple[Graph, Sequence[Value]]:
-    """The program that the model runs, with the weights as its first inputs, and the inputs that are one page."""
+    """The program that the model runs, with the weights as its first inputs, and the inputs that are a page or a slot."""
     if isinstance(architecture, Decoder):
         return trace_step(architecture, params)
     if isinstance(architecture, Encoder):

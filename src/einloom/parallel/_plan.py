@@ -80,7 +80,7 @@ class Plan(Mapping[str, Entry]):
 class ModelPlan(Plan):
     """Also has, with an entry for each shard, the bytes of its `weights` and of its `kv_cache_per_token`.
 
-    `parts` gives each layer's split axis and the shards' extents along it.
+    That is of the layers which attend to the whole context. `parts` gives each layer's split axis and the shards' extents along it.
     """
 
     def __init__(self, source: str | os.PathLike[str], shards: int, quantize: str | None, revision: str | None) -> None:
@@ -89,10 +89,17 @@ class ModelPlan(Plan):
         super().__init__(shards)
         found = split_model(source, self.shards, quantize, revision)
         self.dtype, self.context_length = found.dtype, found.context_length
-        self.weights, self.kv_cache_per_token = found.weights, found.kv_cache_per_token
+        self.weights, self._cache = found.weights, found.cache
+        growing = [part.sizes for part in found.cache if part.most_tokens is None]
+        self.kv_cache_per_token = tuple(sum(sizes[shard] for sizes in growing) for shard in range(self.shards))
         self.parts = {layer.role: (layer.axis, layer.sizes) for layer in found.layers}
         for layer in found.layers:
             self.add(layer.role, layer.mode)
+
+    def cache_bytes(self, tokens: int) -> tuple[int, ...]:
+        """What each shard keeps for one sequence of that length, with its windows and its recurrent states."""
+        counted = [(part.sizes, min(_size("tokens", tokens), part.most_tokens or tokens)) for part in self._cache]
+        return tuple(sum(sizes[shard] * count for sizes, count in counted) for shard in range(self.shards))
 
 
 def _size(name: str, value: object) -> int:

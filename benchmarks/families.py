@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -25,8 +26,10 @@ _PREFILLED = 256
 def compare() -> Iterator[Comparison]:
     for name, label in _LABELS.items():
         with llama.opened(mixed(name)) as (model, peer):
-            yield engines.prefill(f"{label} {_KIND}, prefill {_PREFILLED}", model, peer, _KIND, None, _PREFILLED)
-            yield engines.decode(f"{label} {_KIND}, decode", model, peer, _KIND, None)
+            prefill = engines.prefill(f"{label} {_KIND}, prefill {_PREFILLED}", model, peer, _KIND, 1.5, _PREFILLED)
+            decode = engines.decode(f"{label} {_KIND}, decode", model, peer, _KIND, 1.1)
+            # The machine's limits are worked out for a dense model in which every layer attends to all.
+            yield from (replace(comparison, limit=None) for comparison in (prefill, decode))
 
 
 def mixed(name: str) -> Path:

@@ -34,7 +34,11 @@ class Peer:
     def next_logits(self, rows: list[list[int]], start: int = 0) -> list[np.ndarray]:
         """Run equally many ids in each row, from position `start` on. What the cache held from there is dropped."""
         batch, length = self._batch, len(rows[0])
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, start, -1)
+        memory = llama_cpp.llama_get_memory(self._context)
+        if start:
+            llama_cpp.llama_memory_seq_rm(memory, -1, start, -1)
+        else:  # which alone empties a recurrent state
+            llama_cpp.llama_memory_clear(memory, False)
         tokens = [(row, i, token) for row, ids in enumerate(rows) for i, token in enumerate(ids)]
         for first in range(0, len(tokens), _BATCH):
             batch.n_tokens = len(tokens[first : first + _BATCH])

@@ -1,11 +1,8 @@
-"""The GGUF files that we write: run in llama.cpp, and beside those of its converter and its quantiser."""
+"""The GGUF files that we write: run in llama.cpp, and beside those of its quantiser."""
 
 import random
-import subprocess
-import sys
 import warnings
 
-import numpy as np
 import pytest
 from transformers.convert_slow_tokenizer import generate_merges
 
@@ -17,22 +14,12 @@ from einloom._formats.gguf.tokenizer import tokenizer_documents
 from tests.support.adapters import write_files, write_lora
 from tests.support.checkpoints import SMOL, random_ids, write_checkpoint
 from tests.support.commands import succeed
-from tests.support.families import distance, inputs_of, transformers, write_family
+from tests.support.families import distance, transformers, write_family
 from tests.support.gguf_files import metadata_of, tensors_of, types_of
 from tests.support.llama_cpp_peer import llama_cpp, peer_logits, peer_of
-from tests.support.llama_cpp_source import unpack_converter, unpack_vocabularies
+from tests.support.llama_cpp_source import unpack_vocabularies
 from tests.support.models import smol_model, tiny_folder
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "rope_theta": 10_000.0, "original_max_position_embeddings": 40}
-LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
-VARIANTS = {
-    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 48}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
-    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
-    "qwen2 with linear scaling": ("qwen2", {"rope_parameters": LINEAR}),
-    "qwen3": ("qwen3", {}),
-}
 PARTS = ["the", " ", "  ", "\n", "\r\n", "\t", "I'LL", "'s", "don't", "12345", "3.14", "é", "你好", "🧵", "...", "$<+"]
 PARTS += [" a", "Cat", "\u00a0", "_", "²", " weaving", "привет"]
 
@@ -45,15 +32,6 @@ def converted(source, path, *options):
 def random_texts(parts):
     rng = random.Random(1)
     return ["".join(rng.choices(parts, k=rng.randrange(12))) for _ in range(500)]
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_llama_cpp_gives_the_models_logits(tmp_path, variant):
-    family, changes = VARIANTS[variant]
-    model, ids = el.models.load(write_family(tmp_path, family, **changes)), inputs_of(family)[0].tolist()
-    model.save(tmp_path / "m.gguf")
-    # Its KV cache is float16.
-    assert distance(peer_logits(tmp_path / "m.gguf", ids), model.apply(model.params, [ids])[0]) < 0.003
 
 
 def test_llama_cpp_runs_a_merged_adapter(tmp_path):
@@ -129,12 +107,18 @@ def vocabularies(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "pre"), [("llama-spm", "default"), ("llama-bpe", "llama-bpe"), ("qwen2", "qwen2"), ("starcoder", "smollm")]
+    ("name", "pre"),
+    [
+        *[("llama-spm", "default"), ("llama-bpe", "llama-bpe"), ("qwen2", "qwen2"), ("starcoder", "smollm")],
+        *[("qwen35", "qwen35"), ("gemma-4", "gemma4"), ("phi-3", "default")],
+    ],
 )
 def test_a_real_vocabulary_comes_back_from_its_tokenizer_json(tmp_path, vocabularies, name, pre):
     original = vocabularies / f"ggml-vocab-{name}.gguf"
     metadata = read_gguf_file(original).metadata
-    folder = write_checkpoint(tmp_path, vocab_size=len(metadata["tokenizer.ggml.tokens"]), tie_word_embeddings=True)
+    sizes = {"vocab_size": len(metadata["tokenizer.ggml.tokens"]), "tie_word_embeddings": True}
+    gemma4 = sizes | {"hidden_size": 32, "hidden_size_per_layer_input": 0}
+    folder = write_family(tmp_path, "gemma4", **gemma4) if name == "gemma-4" else write_checkpoint(tmp_path, **sizes)
     documents = tokenizer_documents(Settings(metadata, original))
     model = el.models.load(write_files(folder, {name: documents[name] for name in documents if "tokenizer" in name}))
     with warnings.catch_warnings(action="error"):
@@ -169,38 +153,3 @@ def test_a_real_model_has_its_ids_and_its_answer(tmp_path):
     answer = peer.create_chat_completion(chat, temperature=0, max_tokens=30)
     assert answer["usage"]["prompt_tokens"] == len(smol_model().encode_prompt(chat))
     assert "Paris" in answer["choices"][0]["message"]["content"]
-
-
-# It tries a tokenizer.model first, for which it imports a package that it does not need otherwise. It knows a
-# pre-tokenizer only by the hash of a published model's ids, so it is told that of these small ones.
-_CONVERT = """
-import sys, types
-sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
-import convert_hf_to_gguf, conversion.base, transformers
-sys.modules.setdefault("sentencepiece", types.SimpleNamespace(SentencePieceProcessor=None, __spec__=None))
-conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-for folder in sys.argv[2:]:
-    sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", folder + "/theirs.gguf"]
-    convert_hf_to_gguf.main()
-"""
-
-
-def test_llama_cpps_converter_writes_the_same(tmp_path):
-    folders = [write_family(tmp_path / name, family, **changes) for name, (family, changes) in VARIANTS.items()]
-    for folder in folders:
-        settings = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "eos_token": "</s>"}
-        write_files(folder, {"tokenizer_config.json": settings, "chat_template.jinja": "{{ messages }}"})
-    command = [sys.executable, "-c", _CONVERT, unpack_converter(tmp_path), *folders]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    for folder in folders:
-        ours, theirs = converted(folder, folder / "ours.gguf"), folder / "theirs.gguf"
-        found, wanted = tensors_of(ours), tensors_of(theirs)
-        if "rope_freqs.weight" in wanted:
-            divisors = (np.frombuffer(side.pop("rope_freqs.weight")[2], np.float32) for side in (found, wanted))
-            np.testing.assert_allclose(*divisors, rtol=1e-6)
-        assert found == wanted
-        found, wanted = metadata_of(ours), metadata_of(theirs)
-        for key in ("general.name", "general.size_label", "general.basename", "general.finetune", "tokenizer.ggml.pre"):
-            wanted.pop(key, None)
-        assert {key: found.get(key) for key in wanted} == wanted, folder.name

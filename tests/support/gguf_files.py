@@ -1,6 +1,7 @@
 """Small GGUF files, whole or split, and what a file holds, both by the gguf package."""
 
 import gguf
+from gguf import GGUFValueType as Kind
 
 from benchmarks.gguf_export import export
 from tests.support.models import tiny_folder
@@ -48,3 +49,28 @@ def tensors_of(path):
     """Each one's type, shape and bytes."""
     tensors = gguf.GGUFReader(path).tensors
     return {tensor.name: (tensor.tensor_type.name, tensor.shape.tolist(), tensor.data.tobytes()) for tensor in tensors}
+
+
+def tensor_in(path, name):
+    return next(tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == name)
+
+
+def rewritten(source, path, keys=None, tensors=None):
+    """A copy with other keys, and with other tensors, which are arrays or from `tensor_in`. None removes either."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    own = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    for key, value in (own | (keys or {})).items():
+        if value is not None:
+            is_count = type(value) is int
+            writer.add_key_value(key, value, Kind.UINT32 if is_count else Kind.get_type(value))
+    for name, content in ({tensor.name: tensor for tensor in reader.tensors} | (tensors or {})).items():
+        if isinstance(content, gguf.ReaderTensor):
+            writer.add_tensor(name, content.data, None, content.tensor_type)
+        elif content is not None:
+            writer.add_tensor(name, content)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

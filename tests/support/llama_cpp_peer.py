@@ -9,7 +9,7 @@ def peer_of(path, **options):
     return llama_cpp.Llama(str(path), n_ctx=80, logits_all=True, verbose=False, **options)
 
 
-def peer_logits(path, ids):
-    peer = peer_of(path)
+def peer_logits(path, ids, **options):
+    peer = peer_of(path, **options)
     peer.eval(ids)
     return peer.scores[: len(ids)].copy()

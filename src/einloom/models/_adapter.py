@@ -12,9 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from einloom import Tensor
 from einloom._engine.stepper import Params
+from einloom._errors import CheckpointError
+from einloom._formats.config import Settings
 from einloom._formats.deferred import Deferred, deferred
 from einloom._formats.documents import Documents
+from einloom._formats.gguf.architectures.experts import GATE_HALF, UP_HALF
 from einloom._formats.peft import new_config, write_adapter
 from einloom._formats.safetensors import StoredTensor
 from einloom.models._adapter_config import AdapterConfig
@@ -63,6 +67,7 @@ def attach_new(
         settings = settings.with_values(target_parameters=parameters)
     if architecture.is_multimodal:  # PEFT would look for the towers' factors too
         settings = settings.with_values(exclude_modules=IN_A_TOWER)
+    require_whole_stacks(architecture, settings)
     config = AdapterConfig(settings, current)
     updates = config.updates(layers)
     rng = np.random.default_rng(seed)
@@ -72,16 +77,45 @@ def attach_new(
     return adapter, dataclasses.replace(architecture, updates=updates), params | factors
 
 
+def require_whole_stacks(architecture: Architecture, settings: Settings) -> None:
+    """PEFT has one pair of factors for the gates and `up`, which a GGUF file may make us hold as two stacks."""
+    stacks = [layer.weight for layer in architecture.matrices() if layer.experts]
+    wholes = [name.removesuffix(GATE_HALF) for name in stacks if name.endswith(GATE_HALF)]
+    names = [
+        f".{naming(name + half)}"
+        for name in wholes
+        for half in ("", GATE_HALF, UP_HALF)
+        for naming in architecture.namings
+    ]
+    if any(name.endswith(f".{end}") for end in settings.texts("target_parameters") for name in names):
+        raise CheckpointError(
+            "the experts' gate_up_proj cannot be adapted in this GGUF file, whose ffn_gate_exps and ffn_up_exps "
+            "differ in type; use another file of the model, or its checkpoint"
+        )
+
+
 def fold(architecture: Architecture, params: Params) -> tuple[Architecture, dict[str, Deferred]]:
     """The plain architecture and weights that compute the same. Each is worked out only when it is read."""
     if tied_layers(architecture) & set(architecture.updates):
         architecture, params = untied(architecture, params)
     plain = dataclasses.replace(architecture, updates={})
-    weights = {name: deferred(params[name]) for name, _ in plain.param_shapes()}
+    shapes = dict(plain.param_shapes())
+
+    def whole(name: str) -> Tensor:
+        """A matrix from a GGUF file may be held with its inputs split: see `_params.SWAPPED_DEPTH`."""
+        weight, axes = params[name], shapes[name]
+        return weight if weight.ndim == len(axes) else weight.merge_axes(tuple(weight.sizes)[1:], list(axes)[1])
+
+    def unchanged(name: str) -> NDArray[Any]:
+        return deferred(whole(name)).read()
 
     def folded(name: str, update: LowRank) -> NDArray[np.float32]:
-        return update.folded_into(params[name], params).numpy()
+        return update.folded_into(whole(name), params).numpy()
 
+    weights = {
+        name: Deferred(tuple(axes.values()), params[name].dtype, partial(unchanged, name))
+        for name, axes in shapes.items()
+    }
     for update in architecture.updates.values():
         name = update.layer.weight
         weights[name] = Deferred(weights[name].shape, np.dtype(np.float32), partial(folded, name, update))

@@ -32,7 +32,9 @@ WEIGHT_DTYPES = ("float16", "bfloat16", "float32")
 # matrix is held with its inputs split as the family splits them, and with its blocks along these axes.
 SWAPPED_DEPTH = (2, 1, 3)
 
-_SPLIT_INPUTS = {("embed", "values_dim"): ("embed", "key_heads", "group", "value_dim")}
+_SPLIT_INPUTS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("embed", "values_dim"): ("embed", "key_heads", "group", "value_dim")
+}
 _SMALLEST_MAPPED = 64 << 10  # a norm's weight, left in the file, would keep megabytes around it resident
 _SAME_MODEL = "the weights and the config must come from the same model"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.peft import PREFIX, StoredAdapter
 from einloom._formats.safetensors import StoredTensor
-from einloom.models._adapter import Adapter, tied_layers, untied
+from einloom.models._adapter import Adapter, require_whole_stacks, tied_layers, untied
 from einloom.models._adapter_config import AdapterConfig
 from einloom.models._adapter_stacks import stored_keys, with_plain_keys
 from einloom.models._adapter_tensors import OTHER_BASE, AdapterTensors, refuse_tensor, resized_for, sort_tensors
@@ -63,6 +64,7 @@ def adapt_params(checkpoint: Checkpoint, stored: StoredAdapter, mapped: Mapped) 
 def _attach(stored: StoredAdapter, architecture: Architecture, params: Params) -> tuple[Adapter, Architecture, Params]:
     """Whole weights that the adapter carries, such as `modules_to_save`, take the place of the base model's."""
     stored = with_plain_keys(stored, architecture)
+    require_whole_stacks(architecture, stored.settings)
     base, architecture = architecture, resized_for(stored, architecture)
     tensors = sort_tensors(stored, architecture)
     reading = _best_reading(stored, architecture, tensors)
@@ -134,7 +136,7 @@ def _cut_tables(stored: StoredAdapter, architecture: Architecture, params: Param
     """The base's tables that a resized adapter left out. Rows can be dropped, but new ones were drawn at random."""
     cut = {}
     for name, axes in architecture.param_shapes():
-        if name in params and dict(params[name].sizes) == axes:
+        if name in params and params[name].size == math.prod(axes.values()):
             continue
         axis, rows = next(iter(axes.items()))
         if axis != "vocab" or params[name].shape[0] < rows:

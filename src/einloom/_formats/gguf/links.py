@@ -108,6 +108,7 @@ class FusedTensor(NamedTuple):
 
     whole: str
     parts: Mapping[str, int]  # with the outputs of each
+    is_whole_in_checkpoint: bool
     is_written_whole: bool
 
 

@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 
 from einloom._errors import CheckpointError
 from einloom._formats.gguf.architectures.base import GgufArchitecture
+from einloom._formats.gguf.architectures.experts import GATE, GATE_UP, UP
 from einloom._formats.gguf.file import GgufTensor
 from einloom._formats.gguf.links import AxisSwap, FusedTensor, TensorLink, row_axis_of
 from einloom._storage.allocation import allocate_pages
 from einloom._storage.block_table import FORMATS
 from einloom._storage.dtypes import BYTE, FLOAT32
+
+_Groups = dict[str, tuple[GgufTensor, ...]]  # the parts of each tensor, by the file's name for their whole
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,23 @@ class PresentedTensor(GgufTensor):
         return np.concatenate(arrays, self._row_axis, out=allocate_pages(shape, arrays[0].dtype))
 
 
-def present_tensors(architecture: GgufArchitecture, stored: Mapping[str, GgufTensor]) -> dict[str, PresentedTensor]:
-    kept = {name: (tensor,) for name, tensor in stored.items() if not architecture.is_extra(name)}
-    groups: dict[str, tuple[GgufTensor, ...]] = dict(kept)
+def needs_gate_apart(architecture: GgufArchitecture, stored: Mapping[str, GgufTensor]) -> bool:
+    """Whether some block's gates and `up` differ in type, and all can be taken as two stacks."""
+    names = [[f"blk.{block}.{half}.weight" for half in (GATE, UP)] for block in range(architecture.blocks)]
+    if not all(name in stored and architecture.link_of(name) for pair in names for name in pair):
+        return False
+    return any(stored[gate].dtype_code != stored[up].dtype_code for gate, up in names)
+
+
+def present_tensors(
+    architecture: GgufArchitecture, stored: Mapping[str, GgufTensor], has_gate_apart: bool
+) -> dict[str, PresentedTensor]:
+    groups: _Groups = {name: (tensor,) for name, tensor in stored.items() if not architecture.is_extra(name)}
     for block in range(architecture.blocks):
         for fused in architecture.fused_tensors(block):
-            for suffix in (".weight", ".bias"):
-                _regroup(groups, architecture, fused, f"blk.{block}.{{}}{suffix}")
+            if not (has_gate_apart and fused.whole == GATE_UP):
+                _regroup(groups, fused, block, ".weight")
+                _regroup(groups, fused, block, ".bias")
     presented: dict[str, PresentedTensor] = {}
     for name, parts in groups.items():
         usual, link = architecture.link_of(name) or refuse_unknown(parts[0])
@@ -97,14 +110,12 @@ def refuse_unknown(tensor: GgufTensor) -> NoReturn:
     raise CheckpointError(f"{tensor.path} has the tensor {tensor.name!r}, whose mathematics einloom does not implement")
 
 
-def _regroup(
-    groups: dict[str, tuple[GgufTensor, ...]], architecture: GgufArchitecture, fused: FusedTensor, template: str
-) -> None:
+def _regroup(groups: _Groups, fused: FusedTensor, block: int, suffix: str) -> None:
     """Cuts the whole, or joins the parts, if the checkpoint has them the other way."""
-    whole, names = template.format(fused.whole), [template.format(part) for part in fused.parts]
-    if architecture.link_of(names[0]) is not None:
+    whole, *names = (f"blk.{block}.{module}{suffix}" for module in (fused.whole, *fused.parts))
+    if not fused.is_whole_in_checkpoint:
         if whole in groups and not any(name in groups for name in names):
-            pieces = _cut(*groups.pop(whole), list(fused.parts.values()))
+            pieces = _cut(groups.pop(whole)[0], list(fused.parts.values()))
             groups.update({name: (piece,) for name, piece in zip(names, pieces)})
     elif whole not in groups and all(name in groups for name in names):
         groups[whole] = tuple(groups.pop(name)[0] for name in names)

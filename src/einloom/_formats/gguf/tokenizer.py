@@ -33,7 +33,7 @@ _NAMED_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", 
 # Files do not say which tokens swallow the blanks beside them, so llama.cpp goes by the model.
 _PRE_OF_SWALLOWING_MASK = ("jina-v2-de", "jina-v2-es", "jina-v2-code")
 _ARCHITECTURES_OF_SWALLOWING_MASK = ("nomic-bert-moe", "jina-bert-v3")
-_NOT_SWALLOWING_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
+NOT_SWALLOWING_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def tokenizer_documents(metadata: Settings) -> dict[str, Json]:
@@ -77,7 +77,7 @@ def _added_tokens(metadata: Settings, vocabulary: Vocabulary) -> list[Json]:
             "content": token,
             "special": vocabulary.types[number] != USER_DEFINED,
             "lstrip": (token == "<mask>" and mask_swallows) or (token == "[MASK]" and "modern-bert" in name),
-            "rstrip": is_phi3 and token not in _NOT_SWALLOWING_IN_PHI3,
+            "rstrip": is_phi3 and token not in NOT_SWALLOWING_IN_PHI3,
             "single_word": False,
             "normalized": False,
         }

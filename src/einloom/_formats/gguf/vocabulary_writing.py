@@ -16,6 +16,7 @@ from gguf import TokenType
 from einloom._errors import CheckpointError
 from einloom._formats.gguf.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from einloom._formats.gguf.sample_texts import plain_texts, rare_texts
+from einloom._formats.gguf.tokenizer import NOT_SWALLOWING_IN_PHI3
 from einloom._formats.gguf.tokenizer_steps import Json
 from einloom._formats.gguf.writer import Metadata
 
@@ -23,6 +24,10 @@ COMPOSES = "tokenizer.ggml.normalizer.nfc"
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _LONGEST_QUOTE = 300
+# llama.cpp finds Gemma 4's thoughts and calls in the text of an answer, so these must be shown.
+_GEMMA4_MARKERS = (
+    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'
+)  # fmt: skip
 
 
 class VocabularyDescriber:
@@ -33,7 +38,7 @@ class VocabularyDescriber:
         self._definition: Json = json.loads(backend.to_str())
         self._model: Json = self._definition["model"]
 
-    def metadata(self) -> Metadata:
+    def metadata(self, architecture: str = "") -> Metadata:
         if self._model["type"] != "BPE":
             self.refuse(f"its model is {self._model['type']}, and einloom writes only BPE")
         for option in ("continuing_subword_prefix", "end_of_word_suffix"):
@@ -43,7 +48,15 @@ class VocabularyDescriber:
             return self._byte_level()
         if not (self._model.get("byte_fallback") and self._model["vocab"].keys() >= _BYTE_TOKENS):
             self.refuse("it is neither byte-level nor has byte_fallback with a token for each byte")
-        return self._sentence_piece()
+        metadata = self._sentence_piece()
+        is_gemma4 = architecture == "gemma4" and not metadata["tokenizer.ggml.add_space_prefix"]
+        return self._as_gemma4(metadata) if is_gemma4 else metadata
+
+    def swallows_as_phi3(self) -> bool:
+        """Whether its added tokens take the blanks after them, as llama.cpp has them do for a model of that name."""
+        takes = {token["content"]: token["rstrip"] for token in self._definition["added_tokens"]}
+        exceptions = set(NOT_SWALLOWING_IN_PHI3)
+        return exceptions | {"</s>"} <= takes.keys() and all(takes[token] != (token in exceptions) for token in takes)
 
     def refuse(self, cause: str) -> NoReturn:
         raise CheckpointError(
@@ -56,10 +69,7 @@ class VocabularyDescriber:
 
     def _byte_level(self) -> Metadata:
         tokens, types = self._tokens()
-        # A piece with a plain space is in no word, so its merge would never apply; the file could not spell it either.
-        merges = [f"{left} {right}" for left, right in self._model["merges"] if " " not in left + right]
-        if not merges:
-            self.refuse("it has no merges")
+        merges = self._merges()
         metadata = {
             "tokenizer.ggml.model": "gpt2",
             "tokenizer.ggml.pre": self._pre_tokenizer_name(),
@@ -92,6 +102,20 @@ class VocabularyDescriber:
             "tokenizer.ggml.scores": [-float(ranks.get(token, len(ranks))) for token in tokens],
             "tokenizer.ggml.add_space_prefix": first_piece.startswith("▁"),
         }
+
+    def _as_gemma4(self, metadata: Metadata) -> Metadata:
+        """The same pieces, joined by their merges instead of their scores."""
+        tokens, types = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+        shown = [int(TokenType.USER_DEFINED) if token in _GEMMA4_MARKERS else own for token, own in zip(tokens, types)]
+        own = {"model": "gemma4", "pre": "gemma4", "token_type": shown, "merges": self._merges()}
+        return metadata | {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+
+    def _merges(self) -> list[str]:
+        # A piece with a plain space is in no word, so its merge would never apply; the file could not spell it either.
+        merges = [f"{left} {right}" for left, right in self._model["merges"] if " " not in left + right]
+        if not merges:
+            self.refuse("it has no merges")
+        return merges
 
     def _tokens(self) -> tuple[list[str], list[TokenType]]:
         """One for each row. An added token without a row is left out, since the model cannot take it either."""

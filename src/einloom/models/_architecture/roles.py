@@ -9,6 +9,8 @@ TOKEN_TABLE, OUTPUT = "token_embd", "output"
 # The ends of the layers' names. An earlier line wins.
 _ENDS = {
     "ffn_gate_up_exps": ("experts.gate_up_proj", "input_linear.weight"),
+    "ffn_gate_exps": ("experts.gate_up_proj.gate", "input_linear.weight.gate"),
+    "ffn_up_exps": ("experts.gate_up_proj.up", "input_linear.weight.up"),
     "ffn_down_exps": ("experts.down_proj", "output_linear.weight"),
     "ffn_gate_shexp": ("shared_expert.gate_proj",),
     "ffn_up_shexp": ("shared_expert.up_proj",),

@@ -109,6 +109,7 @@ class Experts:
     count: int
     chosen: int
     size: int
+    has_gate_apart: bool = False  # from a GGUF file, in which the halves of the first stack differ in format
 
     def scores(self, p: Module, router: str, x: Tensor, *, bias: bool = False) -> Tensor:
         """A router's logits, along "route"."""
@@ -129,7 +130,10 @@ class Experts:
         names: tuple[str, str] = ("gate_up_proj", "down_proj"),
     ) -> Tensor:
         (weights, chosen), embed, inner = routing, {"embed": x.sizes["embed"]}, {"expert_mlp": self.size}
-        gate, up = p.fused_experts(names[0], x, chosen, self.count, embed, {"gate_up": [inner, inner]})
+        if self.has_gate_apart:
+            gate, up = (p.experts(f"{names[0]}.{part}", x, chosen, self.count, embed, inner) for part in ("gate", "up"))
+        else:
+            gate, up = p.fused_experts(names[0], x, chosen, self.count, embed, {"gate_up": [inner, inner]})
         return (p.experts(names[1], activation(gate) * up, chosen, self.count, inner, embed) * weights).sum("choice")
 
 
@@ -137,4 +141,4 @@ def read_experts(config: Settings, count_key: str, chosen_key: str, size_key: st
     count, chosen = config.size(count_key), config.size(chosen_key)
     if chosen > count:
         config.invalid(chosen_key, f"at most {count_key} ({count})")
-    return Experts(count, chosen, config.size(size_key))
+    return Experts(count, chosen, config.size(size_key), config.flag("einloom_gate_apart", False))

@@ -56,7 +56,7 @@ def prepare_export(
     layout.warn_of_lost_window(checkpoint.source)
     source = checkpoint if isinstance(checkpoint, GgufCheckpoint) else None
     kept: Metadata = dict(source.read_metadata()) if source else {}
-    of_tokenizer = tokenizer_metadata(checkpoint, tokenizer, layout.decoder.vocab, kept)
+    of_tokenizer = tokenizer_metadata(checkpoint, tokenizer, layout.decoder.vocab, kept, layout.architecture.name)
     plain, weights = pending_tensors(layout, params, source.tensors if source else {}, quantize)
 
     general = _name(checkpoint) | sampling_for_gguf(checkpoint.settings(file_names.GENERATION_CONFIG).values)

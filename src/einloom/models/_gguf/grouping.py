@@ -25,7 +25,7 @@ def regrouped(tensors: list[PendingTensor], architecture: GgufArchitecture) -> l
                 heights = {f"blk.{block}.{part}{suffix}": height for part, height in fused.parts.items()}
                 if whole in named and not fused.is_written_whole:
                     replacements[whole] = _cut(named[whole], heights)
-                elif fused.is_written_whole and heights.keys() <= named.keys():
+                elif fused.is_written_whole and not fused.is_whole_in_checkpoint and heights.keys() <= named.keys():
                     parts = [named[name] for name in heights]
                     if len({part.dtype_code for part in parts}) == 1:
                         replacements |= {part.name: [] for part in parts} | {parts[0].name: [_joined(whole, parts)]}

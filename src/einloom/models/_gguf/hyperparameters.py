@@ -12,6 +12,7 @@ from einloom._errors import CheckpointError, warn
 from einloom._formats.config import Settings
 from einloom._formats.gguf import rope as stored_rope
 from einloom._formats.gguf.architectures.base import WINDOW, GgufArchitecture, split_block, split_suffix
+from einloom._formats.gguf.architectures.experts import GATE, GATE_APART
 from einloom._formats.gguf.architectures.registry import ARCHITECTURES, read_file_config
 from einloom._formats.gguf.writer import Metadata
 from einloom._storage.dtypes import FLOAT32, Array
@@ -55,7 +56,6 @@ _FILE_NAMES: dict[type[Family], str] = {
 # The options of a config that a family's attributes come from.
 _OPTIONS = {
     "activation": "hidden_activation",
-    "conv_bias": "conv_bias",
     "is_sparse": "mlp_only_layers or decoder_sparse_step",
     "limit": "swiglu_limit",
     "normalises_choices": "norm_topk_prob",
@@ -138,6 +138,7 @@ def _layout(decoder: Decoder, kind: type[GgufArchitecture]) -> FileLayout:
     tensors = {name: _Planned(shape) for name, shape in shapes.items()}
     tensors |= {name: _Planned(values.shape, values) for name, values in rope.tensors.items()}
     _, config = read_file_config(Settings(metadata | {"general.architecture": kind.name}, "its file"), tensors)
+    config[GATE_APART] = f"blk.0.{GATE}.weight" in shapes
     reread = read_architecture(Settings(config, "its file"))
     _require_same_family(decoder.family, reread.family, kind.name)
     for name, shape in _stored_shapes(reread, architecture).items():

@@ -83,10 +83,11 @@ def pending_tensors(
         model, params = untied(model, params)
     plain, weights = fold(model, params)
     wanted, matrices, tensors = mixed_formats(plain, quantize), {layer.weight: layer for layer in plain.matrices()}, {}
+    adapted = {update.layer.weight for update in model.updates.values()}
     for name, values in weights.items():
         held_as = model.aliases.get(name, name)  # folding may have untied the head
         stored_name, link = layout.architecture.stored_as(name)
-        storage, is_adapted = params[held_as]._value.stored(), name.removesuffix(".weight") in model.updates
+        storage, is_adapted = params[held_as]._value.stored(), name in adapted
         weight = _Weight(name, values, storage, is_adapted, stored.get(held_as), link, stored_name)
         if name in matrices:
             content = _matrix(weight, wanted.get(name), quantize is not None and is_mixed(matrices[name]))

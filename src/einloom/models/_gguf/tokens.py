@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from einloom._errors import CheckpointError, warn
@@ -29,14 +30,16 @@ _ROLE_DOCUMENTS = {file_names.TOKENIZER_CONFIG, file_names.SPECIAL_TOKENS, file_
 _SAMPLED_PIECES = 2000
 
 
-def tokenizer_metadata(checkpoint: Checkpoint, tokenizer: Tokenizer | None, size: int, kept: Metadata) -> Metadata:
+def tokenizer_metadata(
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, size: int, kept: Metadata, architecture: str
+) -> Metadata:
     """`kept` is the metadata of the GGUF file that the model came from, if any. Only an adapter overrides that."""
     own = {key: value for key, value in kept.items() if key.startswith("tokenizer.")}
     if tokenizer is None:
         warn(f"{checkpoint.source} has no {file_names.TOKENIZER}, so the GGUF file will work on token ids only")
         return {"tokenizer.ggml.model": "none"}
     if not _has_same_vocabulary(checkpoint, size, own):
-        return _described(checkpoint, tokenizer, size) | _templates(checkpoint)
+        return _described(checkpoint, tokenizer, size, architecture) | _templates(checkpoint)
     adapted = set(checkpoint.adapter.documents) if checkpoint.adapter else set()
     if adapted & _ROLE_DOCUMENTS:
         own |= _special_ids(checkpoint, tokenizer, size)
@@ -52,17 +55,21 @@ def _has_same_vocabulary(checkpoint: Checkpoint, size: int, own: Metadata) -> bo
     return not is_replaced and checkpoint.settings(file_names.TOKENIZER_CONFIG).flag(file_names.KEEPS_GGUF_IDS, False)
 
 
-def _described(checkpoint: Checkpoint, tokenizer: Tokenizer, size: int) -> Metadata:
+def _described(checkpoint: Checkpoint, tokenizer: Tokenizer, size: int, architecture: str) -> Metadata:
     """What was written is read back, and must then give the tokenizer's own ids."""
     origin = checkpoint.path_of(file_names.TOKENIZER)
     vocabulary = VocabularyDescriber(tokenizer._backend, size, origin)
-    metadata = vocabulary.metadata() | _special_ids(checkpoint, tokenizer, size)
+    metadata = vocabulary.metadata(architecture) | _special_ids(checkpoint, tokenizer, size)
+    if vocabulary.swallows_as_phi3():
+        metadata["general.name"] = "Phi-3"
     metadata["tokenizer.ggml.clean_spaces"] = tokenizer._tidied is not None
     for role, frame in zip(("bos", "eos"), tokenizer._frame):
         key = f"tokenizer.ggml.{role}_token_id"
         if frame and (frame != [metadata.setdefault(key, frame[0])] or frame[0] >= size):
             vocabulary.refuse(f"it adds the ids {frame} to each text, where llama.cpp can add only the {role} token")
         metadata[f"tokenizer.ggml.add_{role}_token"] = bool(frame)
+    if metadata["tokenizer.ggml.model"] == "gemma4":  # llama.cpp always does
+        metadata["tokenizer.ggml.add_bos_token"] = True
 
     documents = tokenizer_documents(Settings(metadata, origin))
     reread = Tokenizer(json.dumps(documents[file_names.TOKENIZER]), origin)
@@ -78,7 +85,8 @@ def _described(checkpoint: Checkpoint, tokenizer: Tokenizer, size: int) -> Metad
 
 
 def _first_difference(tokenizer: Tokenizer, reread: Tokenizer, texts: Iterable[str]) -> str | None:
-    return next((text for text in texts if tokenizer.encode(text) != reread.encode(text)), None)
+    own, written = (partial(each.encode, add_special_tokens=False) for each in (tokenizer, reread))
+    return next((text for text in texts if own(text) != written(text)), None)
 
 
 def _ordinary_texts(tokenizer: Tokenizer) -> Iterator[str]:

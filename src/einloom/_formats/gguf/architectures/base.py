@@ -48,6 +48,7 @@ class GgufArchitecture:
     class_name: ClassVar[str]
 
     harmless_keys: ClassVar[tuple[str, ...]] = ("vocab_size", *SCALING_KEYS)
+    usual_norm_eps: ClassVar[float | None] = None
     rope_tensors: ClassVar[tuple[str, ...]] = ()  # those that llama.cpp loads
     needs_rope_divisors: ClassVar[bool] = False
     biases: ClassVar[tuple[str, ...]] = QKV_BIASES  # the modules for which it loads one
@@ -104,7 +105,7 @@ class GgufArchitecture:
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.dim,
             "max_position_embeddings": self.keys.size("context_length"),
-            "rms_norm_eps": self.keys.number("attention.layer_norm_rms_epsilon"),
+            "rms_norm_eps": self.keys.number("attention.layer_norm_rms_epsilon", self.usual_norm_eps),
             "rope_parameters": self.rope(tensors),
             "attention_bias": any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in tensors),
             "mlp_bias": "blk.0.ffn_up.bias" in tensors,
@@ -205,8 +206,8 @@ def as_links(table: LinkTable) -> dict[str, TensorLink]:
     return {stored: TensorLink(link) if isinstance(link, str) else link for stored, link in table.items()}
 
 
-def fused_qkv(queries: int, keys: int, is_written_whole: bool = False) -> FusedTensor:
-    return FusedTensor("attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys}, is_written_whole)
+def fused_qkv(queries: int, keys: int, is_whole: bool = False) -> FusedTensor:
+    return FusedTensor("attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys}, is_whole, is_whole)
 
 
 def all_but_each(period: int, blocks: int) -> list[bool]:

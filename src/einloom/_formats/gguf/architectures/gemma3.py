@@ -34,12 +34,14 @@ GEMMA_BLOCK: LinkTable = {
 
 _PERIOD = 6
 _BLOCKS_OF_27B = 62
+_SCALED_CONTEXT = 131_072  # of the 4B and larger
 
 
 class Gemma3File(GgufArchitecture):
     name, model_type, class_name = "gemma3", "gemma3_text", "Gemma3ForCausalLM"
     # llama.cpp does not apply the cap that some converters have copied from Gemma 2.
     harmless_keys = (*GgufArchitecture.harmless_keys, "attn_logit_softcapping")
+    usual_norm_eps = 1e-6
 
     @classmethod
     def keys_of(cls, family: Any) -> JsonObject:
@@ -56,8 +58,14 @@ class Gemma3File(GgufArchitecture):
         }
 
     def rope(self, tensors: TensorList) -> JsonObject:
-        self.keys.number("rope.freq_base")  # a file without it relies on settings that Ollama hard-codes
-        return {FULL: super().rope(tensors), SLIDING: window_rope(self)}
+        far, near, keys = super().rope(tensors), window_rope(self), self.keys
+        # Ollama's own files have other keys, or none, for what the published models share.
+        if "rope.freq_base" not in keys or "mm.tokens_per_image" in keys:
+            far["rope_theta"] = keys.number("rope.freq_base", keys.number("rope.global.freq_base", 1e6))
+            near["rope_theta"] = keys.number("rope.local.freq_base", near["rope_theta"])
+            if "rope.scaling.factor" not in keys and keys.size("context_length") >= _SCALED_CONTEXT:
+                far |= {"rope_type": "linear", "factor": 8.0}
+        return {FULL: far, SLIDING: near}
 
     def outer_tensors(self) -> LinkTable:
         return _with_shifted_norms(super().outer_tensors())

@@ -49,4 +49,4 @@ class Phi3File(GgufArchitecture):
         }
 
     def fused_tensors(self, block: int) -> list[FusedTensor]:
-        return [fused_qkv(self.heads * self.dim, self.kv_heads * self.dim, is_written_whole=True)]
+        return [fused_qkv(self.heads * self.dim, self.kv_heads * self.dim, is_whole=True)]

@@ -53,6 +53,8 @@ class Qwen35File(GgufArchitecture):
         self.listed_blocks, self.blocks = self.blocks, self.blocks - further
         self.key_heads, self.key_dim = keys.size("ssm.group_count"), keys.size("ssm.state_size")
         self.value_heads, self.values = keys.size("ssm.time_step_rank"), keys.size("ssm.inner_size")
+        if self.values % self.value_heads:
+            keys.invalid("ssm.inner_size", f"a multiple of ssm.time_step_rank ({self.value_heads})")
         self.value_dim = self.values // self.value_heads
         by_interval = all_but_each(keys.size("full_attention_interval", 4), self.blocks)
         self.is_recurrent = self.flags(_RECURRENT) if _RECURRENT in keys else by_interval
@@ -120,9 +122,10 @@ class Qwen35File(GgufArchitecture):
             return [fused_qkv(2 * self.heads * self.dim, self.kv_heads * self.dim)]
         projections = {"attn_qkv": 2 * self.key_heads * self.key_dim + self.values, "attn_gate": self.values}
         rates = {"ssm_beta": self.value_heads, "ssm_alpha": self.value_heads}
+        form = {"is_whole_in_checkpoint": False, "is_written_whole": self.fuses_projections}
         return [
-            FusedTensor("attn_qkv_gate", projections, self.fuses_projections),
-            FusedTensor("ssm_beta_alpha", rates, self.fuses_projections),
+            FusedTensor("attn_qkv_gate", projections, **form),
+            FusedTensor("ssm_beta_alpha", rates, **form),
         ]
 
     def is_extra(self, name: str) -> bool:

@@ -16,7 +16,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_f
         ({"num_hidden_layers": 2**31 - 1}, "at most 1,024"),
         ({"model_type": "mamba"}, 'model_type = "mamba" is not supported; einloom implements "llama"'),
         ({"model_type": None}, "lacks model_type"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures = "),
+        ({"architectures": ["LlamaForTokenClassification"]}, "architectures = "),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config = "),
         ({"is_causal": False}, "is_causal = false"),

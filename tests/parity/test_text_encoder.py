@@ -108,9 +108,8 @@ def test_a_plain_bert_and_a_real_one():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"modules": ("Pooling", "Dense")}, "Pooling, Dense are not supported"),
+        ({"modules": ("Pooling", "LayerNorm")}, "Pooling, LayerNorm are not supported"),
         ({POOLING: {"pooling_mode": "median"}}, "pooling_mode"),
-        ({POOLING: {"include_prompt": False}, WHOLE: {"prompts": {"a": "b"}, "default_prompt_name": "a"}}, "include_"),
         ({ENCODER: {"max_seq_length": 2}}, "no room for text"),
         ({ENCODER: {"transformer_task": "fill-mask"}}, "transformer_task"),
         ({ENCODER: {"modality_config": {"message": {"method": "forward"}}}}, "modality_config.message"),

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einloom as el
-from einloom._server.jobs import EmbeddingJob
+from einloom._server.jobs import ReadingJob
 from tests.support.adapters import write_lora
 from tests.support.checkpoints import MINILM, write_checkpoint, write_json
 from tests.support.served import ASK
@@ -43,7 +43,7 @@ def test_embeddings_have_the_bits_of_embed(site, encoder, encoding):
 
 
 def test_more_texts_than_embed_tokenises_at_once_have_its_bits_too(site, encoder, monkeypatch):
-    monkeypatch.setattr("einloom.models._text_encoder._TOKENIZED_AT_ONCE", 7)
+    monkeypatch.setattr("einloom.models._packs._TOKENIZED_AT_ONCE", 7)
     assert_array_equal(vectors(site, input=TEXTS[:20]), encoder.embed(TEXTS[:20]))
 
 
@@ -104,14 +104,14 @@ def test_adapters_share_steps_and_keep_their_own_bits(site, model, adapted, monk
 
 
 def test_a_corpus_holds_up_neither_a_chat_nor_a_query(site, monkeypatch):
-    packs, next_vectors = [], EmbeddingJob.next_vectors
-    monkeypatch.setattr(EmbeddingJob, "next_vectors", lambda job: packs.append(job) or next_vectors(job))
+    packs, next_results = [], ReadingJob.next_results
+    monkeypatch.setattr(ReadingJob, "next_results", lambda job: packs.append(job) or next_results(job))
     with site.send_raw("embeddings", input=["tide " * 250] * 2048):
         eventually(lambda: packs)
         assert site.post("chat/completions", messages=ASK, max_tokens=50, ignore_eos=True).status_code == 200
         assert len(vectors(site, input="A query.")) == 1
         assert not packs[0].has_ended
-    eventually(lambda: not site.server.dispatcher._worker.lanes[MINILM].jobs)
+    eventually(lambda: not site.server.dispatcher._worker.lanes[MINILM, True].jobs)
     assert not packs[0].has_ended  # since its client left
 
 

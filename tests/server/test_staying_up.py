@@ -34,6 +34,7 @@ def test_a_client_that_leaves_costs_nothing_from_the_next_step(site, gate, strea
         gate.let_through(3)
         eventually(lambda: gate.waiting)
         assert site.metric("cache_held_tokens") > 0
+        assert 0 < site.metric("cache_usage_ratio") < 1
     eventually(lambda: site.metric("requests_total", status="499") == left + 1)
     gate.open()
     eventually(lambda: site.metric("cache_held_tokens") == 0)

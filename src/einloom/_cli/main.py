@@ -24,11 +24,12 @@ from einloom._cli.inspect import inspect
 from einloom._cli.merge import merge
 from einloom._cli.options import debug_option, debugging
 from einloom._cli.plan import plan
+from einloom._cli.rerank import rerank
 from einloom._cli.serve import serve
 from einloom._cli.terminal import harmless, note
 from einloom._errors import Error
 
-_COMMANDS = generate, chat, serve, embed, classify, finetune, evaluate, merge, convert, plan, inspect, info
+_COMMANDS = generate, chat, serve, embed, rerank, classify, finetune, evaluate, merge, convert, plan, inspect, info
 _FAILED = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

@@ -113,8 +113,7 @@ def serve(
         loaded = _load([loader_of(source) for source in models])
         loaded += [_base_of(folder, loaded).with_adapter(folder) for _, folder in adapters]
         catalogue = Catalogue(list(zip(names, loaded)), defaults)
-        for served in catalogue.models.values():
-            served.try_out()
+        catalogue.try_out()
         if bound is None:
             return listening.follow(catalogue, processes)
         rules = AccessRules(host, listening.is_loopback(bound), api_key, cors)

@@ -17,6 +17,7 @@ _ESCAPE = r"\x1b[ -/]*"
 # The last alternative removes every control character but tab and newline, and so disarms whatever the others miss.
 _CONTROL = re.compile(rf"{_SEQUENCE}[@-~]|{_STRING}|{_ESCAPE}[0-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNFINISHED = re.compile(rf"(?:{_SEQUENCE}|{_STRING}|{_ESCAPE})\Z")
+_SEPARATORS = re.compile(r"[\t-\r\x1c-\x1e\x85\u2028\u2029]")
 # JSON allows these in a string, but they drive a terminal, end a line for some readers, or cannot be encoded.
 _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -43,6 +44,11 @@ def note(message: str) -> None:
 
 def harmless(text: str) -> str:
     return _CONTROL.sub("", text)
+
+
+def as_field(text: str) -> str:
+    """Harmless, and without the tabs and line ends that would make it several fields of a table."""
+    return harmless(_SEPARATORS.sub(" ", text))
 
 
 def print_json(value: object) -> None:

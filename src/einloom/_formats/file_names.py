@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 
 from einloom._errors import CheckpointError
-from einloom._formats.files import parse_object, read_document
+from einloom._formats.files import parse_json, parse_object, read_document
 from einloom._formats.gguf_names import candidates
 
 CONFIG = "config.json"
@@ -15,6 +16,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
+WORD_PIECES = "vocab.txt"
 CHAT_TEMPLATE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
 TOOL_TEMPLATE = f"{TEMPLATE_FOLDER}/tool_use.jinja"
@@ -29,7 +31,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 SENTENCE_DOCUMENTS = (MODULES, POOLING, SENTENCE_ENCODER, SENTENCE_MODEL)
-# Everything that is read besides the weights. Only the config is required.
+# What is read besides the weights and the `called_for` files. Only the config is required.
 DOCUMENTS = (
     CONFIG,
     GENERATION_CONFIG,
@@ -47,10 +49,33 @@ KEEPS_GGUF_IDS = "keeps_gguf_ids"
 # Other forms of a tokenizer, which only other libraries read.
 VOCABULARIES = (
     "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json",
-    "vocab.json", "merges.txt", "vocab.txt",
+    "vocab.json", "merges.txt", WORD_PIECES,
 )  # fmt: skip
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_WORD_PIECE_TYPES = ("bert", "distilbert", "mpnet")
+# The folder of a sentence-transformers module that has files of its own.
+MODULE_FOLDER = re.compile(r"\d+_(Dense|LogitScore)\w{0,40}", re.ASCII)
+MOST_MODULES = 16
+
+
+def called_for(folder: Path) -> list[str]:
+    """The further documents that those in the folder make necessary. What is wrong with those is reported on use."""
+    names = []
+    listed, config = _json_in(folder / MODULES), _json_in(folder / CONFIG)
+    for module in listed[:MOST_MODULES] if isinstance(listed, list) else ():
+        match module:
+            case {"path": str(path)} if found := MODULE_FOLDER.fullmatch(path):
+                names += [f"{path}/{CONFIG}", f"{path}/{WEIGHTS}"] if found[1] == "Dense" else [f"{path}/{CONFIG}"]
+    has_word_pieces = isinstance(config, dict) and config.get("model_type") in _WORD_PIECE_TYPES
+    return [*names, WORD_PIECES] if has_word_pieces and not (folder / TOKENIZER).is_file() else names
+
+
+def _json_in(path: Path) -> object:
+    try:
+        return parse_json(read_document(path), path)
+    except CheckpointError:
+        return None
 
 
 def has_weights(names: Collection[str]) -> bool:

@@ -26,7 +26,7 @@ def as_path(path: object, what: str) -> Path:
 
 
 def read_document(path: Path) -> bytes:
-    """A text file in plain UTF-8, however it was saved."""
+    """A text file in plain UTF-8, however it was saved, or the bytes of a small module's weights."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -34,7 +34,8 @@ def read_document(path: Path) -> bytes:
         if status.st_size > MAX_DOCUMENT_BYTES:
             raise CheckpointError(f"{path} has {status.st_size:,} bytes, over the limit of {MAX_DOCUMENT_BYTES:,}")
         with path.open("rb") as file:
-            return decode(file.read(status.st_size), path, CheckpointError).encode()
+            content = file.read(status.st_size)
+        return content if path.suffix == ".safetensors" else decode(content, path, CheckpointError).encode()
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
 

@@ -23,7 +23,7 @@ def fetch(repository: Repository, needed_documents: NeededDocuments) -> Path:
     if (cached := _cached_checkpoint(repository)) is None:
         return _gguf_or(repository, lambda listing: _download(repository, listing, needed_documents))
     # Another library may have cached the weights without, say, the tokenizer or the way of pooling.
-    needed = needed_documents(cached / file_names.CONFIG)
+    needed = [*needed_documents(cached / file_names.CONFIG), *file_names.called_for(cached)]
     if not _unsettled(cached, needed):
         return cached
     try:
@@ -87,14 +87,8 @@ def _download(repository: Repository, listing: Collection[str], check_config: Ca
     snapshot = repository.download(file_names.CONFIG)
     check_config(snapshot / file_names.CONFIG)
 
-    for name in file_names.DOCUMENTS:
-        if name in listing:
-            repository.download(name, snapshot)
-            continue
-        with suppress(OSError):
-            marker = _absence_marker(snapshot, name)
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
+    _download_present(repository, listing, file_names.DOCUMENTS, snapshot)
+    _download_present(repository, listing, file_names.called_for(snapshot), snapshot)
 
     # The weights come last, so that an interrupted download never looks complete.
     if file_names.WEIGHTS in listing:
@@ -103,3 +97,15 @@ def _download(repository: Repository, listing: Collection[str], check_config: Ca
     for name in sorted(set(file_names.read_index(snapshot / file_names.WEIGHTS_INDEX).values())):
         repository.download(name, snapshot)
     return snapshot
+
+
+def _download_present(repository: Repository, listing: Collection[str], names: Collection[str], snapshot: Path) -> None:
+    """And note that the others are absent, so that they are not asked for again."""
+    for name in names:
+        if name in listing:
+            repository.download(name, snapshot)
+            continue
+        with suppress(OSError):
+            marker = _absence_marker(snapshot, name)
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()

@@ -95,7 +95,18 @@ class TensorFile:
 
 
 def read_tensor_file(path: Path) -> TensorFile:
-    mapping = map_file(path)
+    return _tensors_in(map_file(path), path)
+
+
+def read_tensor_bytes(content: bytes, path: Path) -> TensorFile:
+    """Of a small file that has been read already."""
+    require_size(path, len(content), _LENGTH_BYTES)
+    mapping = mmap.mmap(-1, len(content))
+    mapping.write(content)
+    return _tensors_in(mapping, path)
+
+
+def _tensors_in(mapping: mmap.mmap, path: Path) -> TensorFile:
     header_bytes = int.from_bytes(mapping[:_LENGTH_BYTES], "little")
     if header_bytes > MAX_DOCUMENT_BYTES:
         raise _damaged(path, "it does not start with a safetensors header")

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from einloom._server.api import chat_completions, completions, embeddings, messages, model_list, responses
+from einloom._server.api import chat_completions, completions, embeddings, messages, model_list, rerank, responses
 from einloom._server.catalogue import Catalogue
 from einloom._server.chat_page import page_routes
 from einloom._server.dispatcher import Dispatcher
@@ -28,7 +28,7 @@ _MODEL_ROUTES: dict[str, ReadRequest] = {
     "/v1/messages": messages.read,
     "/v1/messages/count_tokens": messages.count_tokens,
     "/v1/embeddings": embeddings.read,
-    "/v1/rerank": embeddings.rerank,
+    "/v1/rerank": rerank.read,
 }
 
 

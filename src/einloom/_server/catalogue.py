@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from einloom._engine.generator import Generator
 from einloom._engine.options import Options
@@ -16,7 +16,9 @@ from einloom._server.refusals import RefusedError
 from einloom._text.prompts import PromptTooLongError
 from einloom.models._language_model import LanguageModel
 from einloom.models._model import Model
+from einloom.models._sentence_modules import RERANKER, pipeline_type
 from einloom.models._text_encoder import TextEncoder
+from einloom.models._whole_texts import WholeTextModel
 
 _OPENAI_DEFAULTS = {"temperature": 1.0}
 
@@ -47,15 +49,21 @@ class ServedLanguageModel:
 
 @dataclass(frozen=True)
 class ServedEncoder:
+    """A model as it reads whole texts. It may be a language model too."""
+
     id: str
-    model: TextEncoder
+    model: WholeTextModel[Any]
+    task: Literal["embed", "rerank"]  # what it is made for. A reranker may embed as well
 
     @property
     def context_length(self) -> int:
-        return self.model._sentences.max_length
+        return (self.model._reranking_reader if self.task == "rerank" else self.model._embedding_reader).max_length
 
     def try_out(self) -> None:
-        self.model.embed("a")
+        if self.task == "rerank":
+            self.model.rerank("a", ["a"])
+        else:
+            self.model.embed("a")
 
 
 Served = ServedLanguageModel | ServedEncoder
@@ -65,8 +73,21 @@ S = TypeVar("S", ServedLanguageModel, ServedEncoder)
 class Catalogue:
     def __init__(self, models: Sequence[tuple[str, Model[Any]]], flags: Mapping[str, Any]) -> None:
         """`flags` are fields of `Options`, which come before each model's own defaults."""
-        self.models = {name: _served(name, model, flags) for name, model in models}
+        self.language_models = {
+            name: _served_language_model(name, model, flags)
+            for name, model in models
+            if isinstance(model, LanguageModel)
+        }
+        self.encoders = {name: served for name, model in models if (served := _served_encoder(name, model))}
+        self.models: dict[str, Served] = {
+            name: self.language_models.get(name) or self.encoders[name] for name, _ in models
+        }
         self.loaded_at = int(time.time())
+
+    def try_out(self) -> None:
+        all_served: list[Served] = [*self.language_models.values(), *self.encoders.values()]
+        for served in all_served:
+            served.try_out()
 
     def named(self, name: str) -> Served:
         if name not in self.models:
@@ -75,30 +96,57 @@ class Catalogue:
         return self.models[name]
 
     def language_model(self, name: str | None) -> ServedLanguageModel:
-        return self._of_kind(name, ServedLanguageModel, LanguageModel._KIND)
+        return self._among(self.language_models, name, LanguageModel._KIND)
 
     def encoder(self, name: str | None) -> ServedEncoder:
-        return self._of_kind(name, ServedEncoder, TextEncoder._KIND)
+        embedders_first = sorted(self.encoders.items(), key=lambda item: item[1].task != "embed")
+        return self._among(dict(embedders_first), name, TextEncoder._KIND)
 
-    def _of_kind(self, name: str | None, kind: type[S], noun: str) -> S:
+    def reranker(self, name: str | None) -> ServedEncoder:
+        rerankers = {name: served for name, served in self.encoders.items() if served.task == "rerank"}
+        return self._among(rerankers, name, "a reranker, whose head gives one score")
+
+    def _among(self, able: Mapping[str, S], name: str | None, noun: str) -> S:
         """A request that names none gets the first that can answer it."""
-        candidates = self.models.values() if name is None else [self.named(name)]
-        for served in candidates:
-            if isinstance(served, kind):
-                return served
-        cause = "this server has none" if name is None else f"{name} is {self.models[name].model._KIND}"
+        if name is None and able:
+            return next(iter(able.values()))
+        if name is not None and name in able:
+            return able[name]
+        cause = "this server has none" if name is None else f"{name} is {self.named(name).model._KIND}"
         raise RefusedError(f"this route needs {noun}, but {cause}", "model")
 
 
-def _served(name: str, model: Model[Any], flags: Mapping[str, Any]) -> Served:
-    if isinstance(model, TextEncoder):
-        return ServedEncoder(name, model)
-    if not isinstance(model, LanguageModel):
-        raise CheckpointError(f"{name} is {model._KIND}; the server takes language models and text encoders")
+def _served_language_model(name: str, model: LanguageModel, flags: Mapping[str, Any]) -> ServedLanguageModel:
     model._prompts.require_tokenizer()
-    return ServedLanguageModel(
-        name, model, model._generator, {**_OPENAI_DEFAULTS, **_own_defaults(name, model), **flags}
-    )
+    defaults = {**_OPENAI_DEFAULTS, **_own_defaults(name, model), **flags}
+    return ServedLanguageModel(name, model, model._generator, defaults)
+
+
+def _served_encoder(name: str, model: Model[Any]) -> ServedEncoder | None:
+    """None for a language model that only generates."""
+    if not isinstance(model, WholeTextModel):
+        if isinstance(model, LanguageModel):
+            return None
+        raise CheckpointError(f"{name} is {model._KIND}; the server takes language models and text encoders")
+    try:
+        return ServedEncoder(name, model, _task_of(model))
+    except CheckpointError as error:
+        if not isinstance(model, LanguageModel):
+            raise
+        warn(f"{name} is served only as a language model: {error}")
+        return None
+
+
+def _task_of(model: WholeTextModel[Any]) -> Literal["embed", "rerank"]:
+    """Raises if it can do neither."""
+    try:
+        _ = model._reranking_reader
+    except CheckpointError:
+        if pipeline_type(model._checkpoint) == RERANKER:
+            raise
+        _ = model._embedding_reader
+        return "embed"
+    return "rerank"
 
 
 def _own_defaults(name: str, model: LanguageModel) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from einloom._engine.requests import Generation
 from einloom._server.catalogue import Catalogue
 from einloom._text.parsing.parts import AnswerDelta
 from einloom._text.prompts import Prompt
-from einloom.models._text_encoder import packs_of
+from einloom._text.truncation import CutText
+from einloom.models._whole_texts import VectorOptions
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,17 @@ class WritingOrder:
 
 
 @dataclass(frozen=True)
-class EmbeddingOrder:
+class ReadingOrder:
     model: str
-    texts: list[list[int]]
+    texts: list[CutText]
+    vectors: VectorOptions | None  # None for a reranker's scores
 
-    def job(self, catalogue: Catalogue) -> EmbeddingJob:
-        return EmbeddingJob(self, catalogue)
+    @property
+    def tokens(self) -> int:
+        return sum(len(text.ids) for text in self.texts)
+
+    def job(self, catalogue: Catalogue) -> ReadingJob:
+        return ReadingJob(self, catalogue)
 
 
 class AnswerEnd(NamedTuple):
@@ -145,19 +151,21 @@ class WritingJob:
         self._running, self._unsubmitted = [], deque()
 
 
-class EmbeddingJob:
-    def __init__(self, order: EmbeddingOrder, catalogue: Catalogue) -> None:
-        self.order, self._model = order, catalogue.encoder(order.model).model
-        self._packs = deque(packs_of(order.texts))
+class ReadingJob:
+    def __init__(self, order: ReadingOrder, catalogue: Catalogue) -> None:
+        self.order, self._model = order, catalogue.encoders[order.model].model
+        self._packs = deque(self._model._packs(order.texts))
 
     @property
     def has_ended(self) -> bool:
         return not self._packs
 
-    def next_vectors(self) -> NDArray[np.float32]:
-        return self._model._embed_pack(self._packs.popleft())
+    def next_results(self) -> NDArray[np.float32]:
+        """A vector or a score for each text of one pack."""
+        pack, options = self._packs.popleft(), self.order.vectors
+        return self._model._score_pack(pack) if options is None else self._model._embed_pack(pack, options)
 
 
-JobOrder = WritingOrder | EmbeddingOrder
-ServerJob = WritingJob | EmbeddingJob
+JobOrder = WritingOrder | ReadingOrder
+ServerJob = WritingJob | ReadingJob
 JobNews = AnswerNews | NDArray[np.float32]

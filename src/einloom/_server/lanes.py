@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from einloom._errors import NotFiniteError
-from einloom._server.catalogue import Catalogue, Served, ServedEncoder, ServedLanguageModel
-from einloom._server.jobs import EmbeddingJob, JobNews, WritingJob
+from einloom._server.catalogue import Catalogue, Served, ServedLanguageModel
+from einloom._server.jobs import JobNews, JobOrder, ReadingJob, ReadingOrder, WritingJob
 from einloom._server.refusals import RefusedError, refusal_of
 
-J = TypeVar("J", WritingJob, EmbeddingJob)
+J = TypeVar("J", WritingJob, ReadingJob)
 _MOST_EXTRAS = 32  # answers beside the first of each job; half of what a step takes
 
 
@@ -26,6 +26,10 @@ class ModelLane(ABC, Generic[J]):
     def __init__(self, served: Served) -> None:
         self.served = served  # the first of those that share it
         self.jobs: dict[int, J] = {}
+
+    @property
+    def name(self) -> LaneName:
+        return LaneName(self.served.id, isinstance(self, EncoderLane))
 
     @property
     def is_busy(self) -> bool:
@@ -82,27 +86,36 @@ class EngineLane(ModelLane[WritingJob]):
             job.set_extras_aside(is_crowded)
 
 
-class EncoderLane(ModelLane[EmbeddingJob]):
+class EncoderLane(ModelLane[ReadingJob]):
     def step(self) -> list[JobReport]:
         """Jobs take turns, so that a query does not wait for a whole corpus."""
         number = next(iter(self.jobs))
         try:
-            vectors = self.jobs[number].next_vectors()
+            results = self.jobs[number].next_results()
         except NotFiniteError as error:
             self.remove(number)
             return [JobReport(number, failure=refusal_of(error))]
         if not (job := self.jobs.pop(number)).has_ended:
             self.jobs[number] = job
-        return [JobReport(number, [vectors], job.has_ended)]
+        return [JobReport(number, [results], job.has_ended)]
 
 
-def lanes_of(catalogue: Catalogue) -> dict[str, EngineLane | EncoderLane]:
-    """By model. One and its adapters share theirs."""
-    lanes: dict[str, EngineLane | EncoderLane] = {}
+class LaneName(NamedTuple):
+    model: str
+    reads: bool  # whole texts. A language model that embeds has a lane of each kind
+
+    @classmethod
+    def of(cls, order: JobOrder) -> LaneName:
+        return cls(order.model, isinstance(order, ReadingOrder))
+
+
+def lanes_of(catalogue: Catalogue) -> dict[LaneName, ModelLane[Any]]:
+    """A language model and its adapters share theirs."""
+    lanes: dict[LaneName, ModelLane[Any]] = {}
     of_engine: dict[object, EngineLane] = {}
-    for name, served in catalogue.models.items():
-        if isinstance(served, ServedEncoder):
-            lanes[name] = EncoderLane(served)
-        else:
-            lanes[name] = of_engine.setdefault(served.generator.engine, EngineLane(served))
+    for name in catalogue.models:
+        if writer := catalogue.language_models.get(name):
+            lanes[LaneName(name, False)] = of_engine.setdefault(writer.generator.engine, EngineLane(writer))
+        if reader := catalogue.encoders.get(name):
+            lanes[LaneName(name, True)] = EncoderLane(reader)
     return lanes

@@ -9,5 +9,6 @@ MOST_ALTERNATIVES = 20  # beside a token's logprob
 MOST_LOGPROBS = 1_000_000  # with their alternatives, in a request with several answers or an echo
 MOST_STOPS, LONGEST_STOP = 64, 256  # every token is searched for them, within the step
 MOST_COUNTED_TOKENS = 250_000  # or the context, if that is longer
-MOST_TEXTS = 2048  # to embed
+MOST_TEXTS = 2048  # to embed, or to rerank
+MOST_RERANKED_CHARACTERS = 16 << 20  # of a query, counted once for each document
 MOST_UNREAD_SECONDS = 120

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from einloom._ops.paged import PAGE
 from einloom._server.catalogue import ServedLanguageModel
-from einloom._server.jobs import AnswerNews, EmbeddingOrder, JobNews, JobOrder
+from einloom._server.jobs import AnswerNews, JobNews, JobOrder, ReadingOrder
 from einloom._server.lanes import ModelLane
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
@@ -44,7 +44,7 @@ class ServerMetrics:
         self.requests = counter("requests", "Requests that have ended; 499 if the client left.", "route", "status")
         self._waiting = Gauge("einloom_requests_waiting", "In the queue, with no result yet.", registry=registry)
         self._running = Gauge("einloom_requests_running", "With their first token or vectors.", registry=registry)
-        self._prompt_tokens = counter("prompt_tokens", "Of prompts and of texts to embed.", "model")
+        self._prompt_tokens = counter("prompt_tokens", "Of prompts and of texts to embed or rerank.", "model")
         self._cached_tokens = counter("cached_tokens", "Those of the prompts that were cache hits.", "model")
         self._generated_tokens = counter("generated_tokens", "Of answers.", "model")
         self._first_token = histogram("time_to_first_token_seconds", "From a request's arrival.", _SECONDS)
@@ -56,8 +56,8 @@ class ServerMetrics:
 
     def begin(self, meter: JobMeter, order: JobOrder) -> None:
         meter.order = order
-        if isinstance(order, EmbeddingOrder):
-            self._prompt_tokens.labels(order.model).inc(sum(map(len, order.texts)))
+        if isinstance(order, ReadingOrder):
+            self._prompt_tokens.labels(order.model).inc(order.tokens)
 
     def note(self, meter: JobMeter, all_news: Sequence[JobNews]) -> None:
         for news in all_news:
@@ -67,7 +67,7 @@ class ServerMetrics:
 
     def _note_answer(self, meter: JobMeter, news: AnswerNews) -> None:
         order, now = meter.order, time.monotonic()
-        assert order is not None and not isinstance(order, EmbeddingOrder)
+        assert order is not None and not isinstance(order, ReadingOrder)
         self._generated_tokens.labels(order.model).inc(news.new_tokens)
         if not meter.has_begun:
             self._first_token.labels(order.model).observe(now - meter.arrived_at)
@@ -92,6 +92,7 @@ class _Engines(Collector):
         capacity = GaugeMetricFamily("einloom_cache_capacity_tokens", "What the KV cache can hold.", labels=by_model)
         held = GaugeMetricFamily("einloom_cache_held_tokens", "Held by running requests.", labels=by_model)
         idle = GaugeMetricFamily("einloom_cache_idle_tokens", "Kept for later prompts.", labels=by_model)
+        usage = GaugeMetricFamily("einloom_cache_usage_ratio", "At 1, new requests wait.", labels=by_model)
         drafted = CounterMetricFamily("einloom_draft_tokens", "Drafted tokens that were checked.", labels=by_model)
         accepted = CounterMetricFamily("einloom_accepted_draft_tokens", "Those that were right.", labels=by_model)
         for served in self._models:
@@ -99,6 +100,7 @@ class _Engines(Collector):
             capacity.add_metric([served.id], served.model._cache.pages * PAGE)
             held.add_metric([served.id], activity.held_pages * PAGE)
             idle.add_metric([served.id], activity.idle_pages * PAGE)
+            usage.add_metric([served.id], activity.usage)
             drafted.add_metric([served.id], activity.drafted)
             accepted.add_metric([served.id], activity.accepted)
-        yield from (capacity, held, idle, drafted, accepted)
+        yield from (capacity, held, idle, usage, drafted, accepted)

@@ -14,7 +14,7 @@ from einloom._distributed.process_group import ProcessGroup
 from einloom._errors import Error
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import JobOrder, ServerJob
-from einloom._server.lanes import JobReport, ModelLane, lanes_of
+from einloom._server.lanes import JobReport, LaneName, ModelLane, lanes_of
 from einloom._server.refusals import RefusedError, fault
 
 _Letter = tuple[int, ServerJob | None] | None  # a job arrives, or it departs, or the server stops
@@ -23,13 +23,13 @@ _Letter = tuple[int, ServerJob | None] | None  # a job arrives, or it departs, o
 class _Round(NamedTuple):
     arrivals: dict[int, JobOrder]
     departures: list[int]
-    model: str | None  # whose lane steps
+    lane: LaneName | None  # the one that steps
 
 
 class JobWorker:
     def __init__(self, catalogue: Catalogue, processes: ProcessGroup) -> None:
         self._catalogue, self._processes = catalogue, processes
-        self.lanes: dict[str, ModelLane[Any]] = dict(lanes_of(catalogue))
+        self.lanes = lanes_of(catalogue)
         self._seconds_used = dict.fromkeys(self.lanes.values(), 0.0)
         self._inbox: SimpleQueue[_Letter] = SimpleQueue()
 
@@ -50,7 +50,7 @@ class JobWorker:
             self._admit(arrivals, departures)
             lane = self._least_served()
             orders = {number: job.order for number, job in arrivals.items()}
-            self._announce(_Round(orders, departures, lane.served.id if lane else None))
+            self._announce(_Round(orders, departures, lane.name if lane else None))
             reports = self._drop_unmade(orders, {})
             if lane and lane.is_busy:
                 reports += self._timed_step(lane)
@@ -69,8 +69,8 @@ class JobWorker:
                     unmade[number] = str(error)
             self._admit(arrivals, told.departures)
             self._drop_unmade(told.arrivals, unmade)
-            if told.model is not None and self.lanes[told.model].is_busy:
-                self.lanes[told.model].step()
+            if told.lane is not None and self.lanes[told.lane].is_busy:
+                self.lanes[told.lane].step()
 
     def _announce(self, own: _Round | None) -> _Round | None:
         return self._processes.exchange("serves", own)[0]
@@ -92,7 +92,7 @@ class JobWorker:
 
     def _admit(self, arrivals: dict[int, ServerJob], departures: list[int]) -> None:
         for number, job in arrivals.items():
-            lane = self.lanes[job.order.model]
+            lane = self.lanes[LaneName.of(job.order)]
             if not lane.is_busy:  # it has saved up no time by being idle
                 self._seconds_used[lane] = self._seconds_used[self._least_served() or lane]
             lane.jobs[number] = job

@@ -31,6 +31,8 @@ class TokenizerClass:
     named_tokens: Mapping[str, str | None] = field(default_factory=dict)  # where the settings name none
     framing: tuple[tuple[str, ...], tuple[str, ...]] | None = None  # the roles before and after a text, or the file's
     resets_special_tokens: bool = False  # they lose flags such as lstrip
+    pair_framing: str = "$A $B:1"  # the roles around two texts, each with its token type
+    gives_types: bool = False  # whether the model is told those types
 
 
 AS_IN_THE_FILE = TokenizerClass()
@@ -43,6 +45,8 @@ def choose_class(config: Settings, settings: Settings, definition: bytes) -> Tok
     # Many Qwen2 checkpoints name a wrong class, so Transformers believes only those that come with code.
     if family == "qwen2" and not _has_own_code(settings):
         name = ""
+    if family == "modernbert":  # likewise, and it has no class of its own
+        return AS_IN_THE_FILE
     chosen = _CLASSES.get(name.removesuffix("Fast"), AS_IN_THE_FILE) if name else _USUAL.get(family, AS_IN_THE_FILE)
     is_only_assumed_bert = not name and chosen is _BERT and "cls_token" not in settings
     if not chosen.fits(definition) or (is_only_assumed_bert and b'"[CLS]"' not in definition):
@@ -208,13 +212,39 @@ _GPT_NEOX = TokenizerClass(_gpt_neox, _is_byte_level_bpe, _GPT2_TOKENS | _roles(
 _QWEN2 = TokenizerClass(
     _qwen2, _is_byte_level_bpe, _GPT2_TOKENS | _roles(bos=None, pad=_END_OF_TEXT), resets_special_tokens=True
 )
-_BERT = TokenizerClass(_bert, _is_word_piece, _BERT_TOKENS, _BETWEEN_CLS_AND_SEP)
-_LIKE_BERT = ("Bert", "DistilBert", "Electra", "ConvBert", "MobileBert", "SqueezeBert")
+_BERT = TokenizerClass(
+    _bert,
+    _is_word_piece,
+    _BERT_TOKENS,
+    _BETWEEN_CLS_AND_SEP,
+    pair_framing="cls_token $A sep_token $B:1 sep_token:1",
+    gives_types=True,
+)
+_ROBERTA = TokenizerClass(
+    _gpt2,
+    _is_byte_level_bpe,
+    _ROBERTA_TOKENS,
+    _BETWEEN_CLS_AND_SEP,
+    pair_framing="cls_token $A sep_token sep_token $B sep_token",
+)
+_XLM_ROBERTA = TokenizerClass(
+    _xlm_roberta,
+    _is_unigram,
+    _ROBERTA_TOKENS,
+    (("bos_token",), ("eos_token",)),
+    pair_framing="bos_token $A eos_token eos_token $B eos_token",
+)
+_MPNET = replace(_ROBERTA, rebuild=_bert, fits=_is_word_piece, named_tokens=_ROBERTA_TOKENS | _roles(unk="[UNK]"))
+_LIKE_BERT = ("Bert", "Electra", "ConvBert", "MobileBert", "SqueezeBert")
 
 _CLASSES = {
     "LlamaTokenizer": TokenizerClass(_llama, _is_sentence_piece_bpe, _LLAMA_TOKENS),
     "CodeLlamaTokenizer": TokenizerClass(
-        _code_llama, _is_sentence_piece_bpe, _LLAMA_TOKENS | _INFILLING_TOKENS, framing=(("bos_token",), ())
+        _code_llama,
+        _is_sentence_piece_bpe,
+        _LLAMA_TOKENS | _INFILLING_TOKENS,
+        framing=(("bos_token",), ()),
+        pair_framing="bos_token $A bos_token:1 $B:1",
     ),
     "GemmaTokenizer": TokenizerClass(
         _gemma, _is_sentence_piece_bpe, _roles(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
@@ -222,9 +252,21 @@ _CLASSES = {
     "GPT2Tokenizer": _GPT2,
     "GPTNeoXTokenizer": _GPT_NEOX,
     "Qwen2Tokenizer": _QWEN2,
-    "RobertaTokenizer": TokenizerClass(_gpt2, _is_byte_level_bpe, _ROBERTA_TOKENS, _BETWEEN_CLS_AND_SEP),
-    "XLMRobertaTokenizer": TokenizerClass(_xlm_roberta, _is_unigram, _ROBERTA_TOKENS, (("bos_token",), ("eos_token",))),
-    "MPNetTokenizer": replace(_BERT, named_tokens=_ROBERTA_TOKENS | _roles(unk="[UNK]")),
+    "RobertaTokenizer": _ROBERTA,
+    "XLMRobertaTokenizer": _XLM_ROBERTA,
+    "MPNetTokenizer": _MPNET,
+    "DistilBertTokenizer": replace(_BERT, gives_types=False),
     **{f"{name}Tokenizer": _BERT for name in _LIKE_BERT},
 }
-_USUAL = {"gpt2": _GPT2, "gpt_neox": _GPT_NEOX, "qwen2": _QWEN2, "qwen3": _QWEN2, "bert": _BERT}  # by model_type
+# By model_type.
+_USUAL = {
+    "gpt2": _GPT2,
+    "gpt_neox": _GPT_NEOX,
+    "qwen2": _QWEN2,
+    "qwen3": _QWEN2,
+    "bert": _BERT,
+    "distilbert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _XLM_ROBERTA,
+    "mpnet": _MPNET,
+}

@@ -20,9 +20,10 @@ _CLEANS_UP_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corru
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
-    if file_names.TOKENIZER not in checkpoint.documents:
+    if (definition := _definition(checkpoint)) is None:
         return None
-    definition, path = checkpoint.documents[file_names.TOKENIZER], checkpoint.path_of(file_names.TOKENIZER)
+    has_json = file_names.TOKENIZER in checkpoint.documents
+    path = checkpoint.path_of(file_names.TOKENIZER if has_json else file_names.WORD_PIECES)
     settings = checkpoint.settings(file_names.TOKENIZER_CONFIG)
     if settings.flag(file_names.KEEPS_GGUF_IDS, False):
         return Tokenizer(definition.decode(), path)
@@ -45,6 +46,20 @@ def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     return {role: token.content for role, token in _declared_tokens(checkpoint, kind).named.items()}
 
 
+def declared_special_tokens(checkpoint: Checkpoint) -> set[str]:
+    """The named and the extra ones, which are all that Transformers lists as special."""
+    tokens = _declared_tokens(checkpoint, _class_of(checkpoint, checkpoint.settings(file_names.TOKENIZER_CONFIG)))
+    return {token.content for token in (*tokens.named.values(), *tokens.extra)}
+
+
+def gives_token_types(checkpoint: Checkpoint) -> bool:
+    """Whether Transformers' tokenizer tells the model which text of a pair each token is from."""
+    settings = checkpoint.settings(file_names.TOKENIZER_CONFIG)
+    if "model_input_names" in settings:
+        return "token_type_ids" in settings.texts("model_input_names")
+    return _class_of(checkpoint, settings).gives_types
+
+
 def read_preset(checkpoint: Checkpoint, name: str) -> Settings:
     """The "padding" or "truncation" of tokenizer.json, without parsing the vocabulary.
 
@@ -59,10 +74,25 @@ def read_preset(checkpoint: Checkpoint, name: str) -> Settings:
     return Settings(preset, path, f"{name}.")
 
 
+def _definition(checkpoint: Checkpoint) -> bytes | None:
+    """tokenizer.json, or one that has only the words of vocab.txt, if its class builds all the other steps."""
+    documents = checkpoint.documents
+    if file_names.TOKENIZER in documents or file_names.WORD_PIECES not in documents:
+        return documents.get(file_names.TOKENIZER)
+    words = documents[file_names.WORD_PIECES].decode().removesuffix("\n").split("\n")
+    model = {"type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##"}
+    sizes = {"max_input_chars_per_word": 100, "vocab": {word: number for number, word in enumerate(words)}}
+    definition = json.dumps({"version": "1.0", "model": model | sizes}).encode()
+    kind = choose_class(
+        checkpoint.settings(file_names.CONFIG), checkpoint.settings(file_names.TOKENIZER_CONFIG), definition
+    )
+    return definition if kind.rebuild else None
+
+
 def _class_of(checkpoint: Checkpoint, settings: Settings) -> TokenizerClass:
-    if file_names.TOKENIZER not in checkpoint.documents or settings.flag(file_names.KEEPS_GGUF_IDS, False):
+    if (definition := _definition(checkpoint)) is None or settings.flag(file_names.KEEPS_GGUF_IDS, False):
         return AS_IN_THE_FILE
-    return choose_class(checkpoint.settings(file_names.CONFIG), settings, checkpoint.documents[file_names.TOKENIZER])
+    return choose_class(checkpoint.settings(file_names.CONFIG), settings, definition)
 
 
 def _declared_tokens(checkpoint: Checkpoint, kind: TokenizerClass) -> DeclaredTokens:
@@ -80,7 +110,7 @@ def _set_up(stored: Backend, kind: TokenizerClass, tokens: DeclaredTokens, setti
         special = [*tokens.named.values(), *tokens.extra]
         backend.add_tokens([DeclaredToken(token.content).for_the_library() for token in special])
     if kind.framing is not None:
-        _frame(backend, *kind.framing, tokens.named)
+        _frame(backend, *kind.framing, kind.pair_framing, tokens.named)
     backend.encode_special_tokens = settings.flag("split_special_tokens", False)
     return backend
 
@@ -102,7 +132,9 @@ def _add_tokens(backend: Backend, listed: list[DeclaredToken], tokens: DeclaredT
     backend.add_tokens([token.for_the_library() for token in flagged])
 
 
-def _frame(backend: Backend, before: tuple[str, ...], after: tuple[str, ...], named: dict[str, DeclaredToken]) -> None:
+def _frame(
+    backend: Backend, before: tuple[str, ...], after: tuple[str, ...], pair: str, named: dict[str, DeclaredToken]
+) -> None:
     from tokenizers import processors
 
     texts = {role: named[role].content for role in (*before, *after) if role in named and named[role].content}
@@ -110,7 +142,9 @@ def _frame(backend: Backend, before: tuple[str, ...], after: tuple[str, ...], na
         return
     # The template names roles, since it would take a colon in a token for its own syntax.
     framing = [{"id": role, "ids": [backend.token_to_id(text)], "tokens": [text]} for role, text in texts.items()]
-    backend.post_processor = processors.TemplateProcessing(single=[*before, "$A", *after], special_tokens=framing)
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after], pair=pair, special_tokens=framing
+    )
 
 
 def _closed_up(text: str) -> str:

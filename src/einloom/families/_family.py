@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import Literal
 
 from einloom import Tensor
 from einloom._formats.config import Settings
@@ -40,10 +41,18 @@ class EncoderFamily(Family):
     """A model in which each token sees its whole text. Its tensors have the axis "seq", and perhaps "batch"."""
 
     causal = False
+    pooling: Literal["first", "mean"] = "first"  # which of a text's hidden states `classifier` is given
 
     @abstractmethod
     def hidden_states(self, p: Module, ids: Tensor) -> Tensor:
         """The last layer, with the further axis "embed"."""
+
+    def classifier(self, p: Module, x: Tensor, labels: int) -> Tensor | None:
+        """From one state for each text to its logits, with "label" in place of "embed". None if it has no such head.
+
+        Its weights have their full names in a ...ForSequenceClassification checkpoint, and are among the `unused`.
+        """
+        return None
 
 
 class ImageFamily(Family):

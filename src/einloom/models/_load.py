@@ -20,11 +20,13 @@ from einloom._ir.sharding import shard_count
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._architecture.encoder import Encoder
+from einloom.models._classifier_head import CLASSIFIES
 from einloom.models._engine_arguments import EngineArguments
 from einloom.models._image_classifier import ImageClassifier
 from einloom.models._language_model import LanguageModel
 from einloom.models._model import Model
 from einloom.models._quantising import check_format
+from einloom.models._reading_decoder import ReadingDecoder
 from einloom.models._registry import read_architecture
 from einloom.models._text_encoder import TextEncoder
 
@@ -81,7 +83,7 @@ def load(
     if processes.is_distributed:
         processes.agree(f"loads the checkpoint {_identity(checkpoint)} with {quantize=} and {precision=}")
     config = checkpoint.settings(file_names.CONFIG)
-    architecture = replace(read_architecture(config), precision=precision, chosen_context=arguments.context)
+    architecture = replace(_architecture_of(checkpoint), precision=precision, chosen_context=arguments.context)
     if architecture.is_multimodal:
         warn(f"{source} is a multimodal {config.text('model_type')} model; einloom loads its text model alone")
     if not isinstance(architecture, Decoder):
@@ -92,12 +94,27 @@ def load(
         drafts = speculate if isinstance(speculate, bool) else "a model"  # whose path may differ between machines
         processes.agree(f"loads it with {cache_size=}, {context=} and speculate={drafts}")
     draft = None if isinstance(speculate, bool) else _draft_model(speculate, quantize, precision, device)
-    return cast(AnyModel, LanguageModel(checkpoint, architecture, processes, quantize, target, arguments, draft))
+    decoder = ReadingDecoder if file_names.MODULES in checkpoint.documents else LanguageModel
+    return cast(AnyModel, decoder(checkpoint, architecture, processes, quantize, target, arguments, draft))
 
 
 def is_language_model(source: str, revision: str | None = None) -> bool:
     """Without loading it."""
-    return isinstance(read_architecture(_open(source, revision).settings(file_names.CONFIG)), Decoder)
+    return isinstance(_architecture_of(_open(source, revision)), Decoder)
+
+
+def _architecture_of(checkpoint: Checkpoint) -> Architecture:
+    """An embedder may keep a language model's config but not its head, and an adapter may put a classifier there."""
+    architecture = read_architecture(checkpoint.settings(file_names.CONFIG))
+    if not isinstance(architecture, Decoder):
+        return architecture
+    classifies = checkpoint.adapter is not None and checkpoint.adapter.settings.values.get("task_type") == CLASSIFIES
+    if not (classifies or file_names.MODULES in checkpoint.documents):
+        return architecture
+    stored, body = checkpoint.map_weights(), Encoder.of(architecture.family)
+    of_head = dict(architecture.param_shapes()).keys() - dict(body.param_shapes()).keys()
+    predicts = not classifies and all(stored.keys() & architecture.names.spellings(name) for name in of_head)
+    return architecture if predicts else replace(body, is_multimodal=architecture.is_multimodal)
 
 
 def _open(source: str | os.PathLike[str], revision: str | None) -> Checkpoint:

@@ -32,7 +32,7 @@ from einloom.models._adapter import Adapter, attach_new, fold
 from einloom.models._architecture.base import Architecture
 from einloom.models._params import WEIGHT_DTYPES, Mapped, conform_params, map_params
 from einloom.models._saving import save_folder
-from einloom.models._stored_adapter import map_adapted_params
+from einloom.models._stored_adapter import adapt_params
 
 if TYPE_CHECKING:
     from einloom.models._gguf.export import GgufExport
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 A = TypeVar("A", bound=Architecture)
 
 MAX_BATCH = 65_536
-_TASKS = ("generate", "stream", "score", "logits", "loss", "embed", "hidden_states", "classify", "preprocess")
+_TASKS = ("generate", "stream", "score", "logits", "loss", "embed", "hidden_states", "classify", "rerank", "preprocess")
 
 
 class WrongKindError(CheckpointError, AttributeError):
@@ -57,16 +57,19 @@ class Model(ABC, Generic[A]):
     def __init__(
         self, checkpoint: Checkpoint, architecture: A, processes: ProcessGroup, quantize: str | None, device: Device
     ) -> None:
-        self._adapter: Adapter | None = None
-        if (stored := checkpoint.adapter) is None:
-            mapped = map_params(checkpoint, architecture, quantize)
-        else:
-            stored.settings.allow_only("task_type", *self._ADAPTER_TASKS)
-            self._adapter, checkpoint, mapped = map_adapted_params(checkpoint, stored, architecture, quantize)
+        if checkpoint.adapter is not None:
+            checkpoint.adapter.settings.allow_only("task_type", *self._ADAPTER_TASKS)
+        self._adapter, checkpoint, mapped = self._completed(checkpoint, map_params(checkpoint, architecture, quantize))
         self._processes, self._quantize, self._device = processes, quantize, device
         if mapped.architecture.weights_per_block > 1 and not device.reads_block_formats:
             warn(f"{device.name} has no kernels for quantised weights, so it holds their values as float32")
         self._take_up(checkpoint, mapped)
+
+    def _completed(self, checkpoint: Checkpoint, mapped: Mapped) -> tuple[Adapter | None, Checkpoint, Mapped]:
+        """The stored weights with what goes on top of them, and the checkpoint with a config that describes them."""
+        if checkpoint.adapter is None:
+            return None, checkpoint, mapped
+        return adapt_params(checkpoint, checkpoint.adapter, mapped)
 
     def _take_up(self, checkpoint: Checkpoint, mapped: Mapped) -> None:
         settled, params, self._stored_names, self._other_heads = mapped
@@ -98,12 +101,12 @@ class Model(ABC, Generic[A]):
     @property
     def params(self) -> Params:
         """A new dict of the weights: named tensors in their stored dtype and shape, keyed by checkpoint name."""
-        return {self._stored_names.get(name, name): weight for name, weight in _detached(self._params).items()}
+        private, weights = self._private_params, _detached(self._params)
+        return {self._stored_names.get(name, name): x for name, x in weights.items() if name not in private}
 
     def with_params(self, params: Mapping[str, Tensor]) -> Self:
         """The same model with other weights. It shares this one's compiled code."""
-        conformed = conform_params(params, self._architecture, self._stored_names, WEIGHT_DTYPES)
-        return self._with_params(_detached(conformed))
+        return self._with_params(_detached(self._conformed(params, WEIGHT_DTYPES)))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint that einloom and Transformers open, in place of any model in the folder.
@@ -134,7 +137,20 @@ class Model(ABC, Generic[A]):
 
     def _traceable(self, params: Mapping[str, Tensor]) -> Params:
         """Derivatives are checked in float64, so the pure functions take that too."""
-        return conform_params(params, self._architecture, self._stored_names, (*WEIGHT_DTYPES, "float64"))
+        return self._conformed(params, (*WEIGHT_DTYPES, "float64"))
+
+    def _conformed(self, params: Mapping[str, Tensor], dtypes: tuple[str, ...]) -> Params:
+        if isinstance(params, Mapping):
+            params = {
+                **{self._stored_names.get(name, name): self._params[name] for name in self._private_params},
+                **params,
+            }
+        return conform_params(params, self._architecture, self._stored_names, dtypes)
+
+    @property
+    def _private_params(self) -> set[str]:
+        """Those that `params` leaves out, and `with_params` keeps."""
+        return set()
 
     def _jit(self, function: Callable[..., Any], donated: tuple[int, ...] = (), **bounds: int) -> Jitted:
         return Jitted(function, donated=donated, bounds=bounds, sharding=self._sharding, device=self._device.name)

@@ -2,43 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from einloom._errors import NotFiniteError
-from einloom.models._sentence_settings import SentenceSettings
 
 Floats = NDArray[np.float32]
 
 _SMALLEST_NORM = 1e-12
-_MODES: dict[str, Callable[[Floats], Floats]] = {
-    "cls": lambda states: states[0],
-    "max": lambda states: states.max(0),
-    "mean": lambda states: states.sum(0) / len(states),
-    "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": lambda states: np.average(states, 0, np.arange(1, len(states) + 1, dtype=np.float32)),
-    "lasttoken": lambda states: states[-1],
+# From the states that are pooled, and the number of tokens before them.
+_MODES: dict[str, Callable[[Floats, int], Floats]] = {
+    "cls": lambda states, _: states[0],
+    "max": lambda states, _: states.max(0),
+    "mean": lambda states, _: states.sum(0) / len(states),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / len(states) ** 0.5,
+    "weightedmean": lambda states, before: np.average(states, 0, np.arange(len(states), dtype=np.float32) + before + 1),
+    "lasttoken": lambda states, _: states[-1],
 }
 
 
-def pooled_width(embed: int, settings: SentenceSettings) -> int:
-    width = embed * len(settings.modes)
-    return min(width, settings.kept_width or width)
-
-
-def pool(states: Floats, lengths: NDArray[np.integer], settings: SentenceSettings) -> Floats:
-    """`states` is [token, embed], for texts of these lengths laid end to end."""
-    texts = np.split(states, lengths.cumsum()[:-1])
+def pool(states: Floats, lengths: NDArray[np.integer], modes: Sequence[str], skipped: int = 0) -> Floats:
+    """`states` is [token, embed], for texts laid end to end. Each one's first `skipped` tokens are left out."""
+    texts = [text[skipped:] for text in np.split(states, lengths.cumsum()[:-1])]
     with np.errstate(over="ignore", invalid="ignore"):
-        vectors = np.concatenate([[_MODES[mode](text) for text in texts] for mode in settings.modes], axis=1)
-    if not (np.isfinite(states).all() and np.isfinite(vectors).all()):
-        raise NotFiniteError(
-            "the model's hidden states are not finite, so a text has no vector; its weights or its adapter's "
-            "hold NaN or infinity, or are so large that they overflow"
-        )
-    return (normalised(vectors) if settings.normalises else vectors)[:, : settings.kept_width]
+        return np.concatenate([[_MODES[mode](text, skipped) for text in texts] for mode in modes], axis=1)
 
 
 def normalised(vectors: Floats) -> Floats:
@@ -46,3 +35,12 @@ def normalised(vectors: Floats) -> Floats:
     norms = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
     units: Floats = (vectors / np.maximum(norms, _SMALLEST_NORM)).astype(np.float32)
     return units
+
+
+def finite(values: Floats, what: str) -> Floats:
+    if not np.isfinite(values).all():
+        raise NotFiniteError(
+            f"the model's {what} are not finite, so a text has no result; its weights or its adapter's "
+            "hold NaN or infinity, or are so large that they overflow"
+        )
+    return values

@@ -13,6 +13,7 @@ from einloom.models._architecture.decoder import Decoder
 from einloom.models._architecture.encoder import Encoder
 from einloom.models._architecture.image import ImageArchitecture
 from einloom.models._families.bert import Bert
+from einloom.models._families.distilbert import DistilBert
 from einloom.models._families.gemma3 import Gemma3
 from einloom.models._families.gemma4 import Gemma4
 from einloom.models._families.gpt2 import Gpt2
@@ -22,10 +23,13 @@ from einloom.models._families.granite import Granite, GraniteMoe
 from einloom.models._families.lfm2 import Lfm2
 from einloom.models._families.llama import Llama
 from einloom.models._families.mistral import Mistral
+from einloom.models._families.modernbert import ModernBert
+from einloom.models._families.mpnet import MpNet
 from einloom.models._families.phi3 import Phi3
 from einloom.models._families.qwen2 import Qwen2
 from einloom.models._families.qwen3 import Qwen3, Qwen3Moe
 from einloom.models._families.qwen3_5 import Qwen35, Qwen35Moe
+from einloom.models._families.roberta import Roberta
 from einloom.models._families.smollm3 import SmolLm3
 from einloom.models._families.vit import Vit
 
@@ -49,6 +53,11 @@ _BUILT_IN: dict[str, type[Family]] = {
     "gpt_neox": GptNeoX,
     "gpt2": Gpt2,
     "bert": Bert,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+    "distilbert": DistilBert,
+    "mpnet": MpNet,
+    "modernbert": ModernBert,
     "vit": Vit,
 }
 # Those whose text model computes for a text what the whole does, with the type that it has unless it names one.
@@ -61,6 +70,7 @@ _MULTIMODAL = {
     "lfm2_vl": "lfm2",
 }
 _PREDICTS_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_READS_TEXT = ("ForSequenceClassification", "Model")
 
 
 def read_architecture(config: Settings) -> Architecture:
@@ -100,8 +110,11 @@ def _architecture_of(family: Family, config: Settings) -> Architecture:
     if isinstance(family, EncoderFamily):
         return Encoder.of(family)
     assert isinstance(family, DecoderFamily)
+    config.allow_only("is_causal", family.causal)
     names = config.texts("architectures")
-    if not family.causal or (names and not any(name.endswith(_PREDICTS_TEXT) for name in names)):
-        config.unsupported("architectures", "use a checkpoint that predicts text (...ForCausalLM)")
-    config.allow_only("is_causal", True)
-    return Decoder.of(family)
+    predicts = not names or any(name.endswith(_PREDICTS_TEXT) for name in names)
+    if not (predicts or any(name.endswith(_READS_TEXT) for name in names)):
+        config.unsupported(
+            "architectures", "einloom implements ...ForCausalLM, ...ForSequenceClassification and ...Model"
+        )
+    return Decoder.of(family) if predicts and family.causal else Encoder.of(family)

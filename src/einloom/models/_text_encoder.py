@@ -1,65 +1,74 @@
-"""The object that `load` returns for a BERT."""
+"""The object that `load` returns for a model that reads texts and writes none, such as a BERT."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import chain, islice
-from typing import NamedTuple
+from typing import overload
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from einloom import Tensor
 from einloom._backends.device import Prepared
 from einloom._engine.options import positive_count
-from einloom._errors import DataError, DTypeError
+from einloom._errors import CheckpointError, DTypeError
 from einloom._formats import file_names
-from einloom._tensor.borrowing import adopt, borrowed
-from einloom._text.prompts import check_token_range
-from einloom._text.tokenizer import require_tokenizer
-from einloom._text.truncation import CutText, Truncator
+from einloom._formats.checkpoint import Checkpoint
+from einloom._tensor.borrowing import adopt
+from einloom.families._family import EncoderFamily
+from einloom.models._adapter import Adapter
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._model import MAX_BATCH, Model
-from einloom.models._pooling import pool, pooled_width
-from einloom.models._sentence_settings import SentenceSettings, read_sentence_settings
+from einloom.models._classifier_head import CLASSIFIES, with_classifier
+from einloom.models._model import MAX_BATCH
+from einloom.models._packs import TextPack
+from einloom.models._params import Mapped
+from einloom.models._pooling import Floats, finite, pool
+from einloom.models._score_settings import ScoreSettings, ranked_labels, read_score_settings
+from einloom.models._text_reader import TextOrPair, TextReader, read_each
 from einloom.models._token_ids import named_ids, named_mask
+from einloom.models._whole_texts import WholeTextModel
 
-_PACK_TOKENS = 1024  # enough rows for the products, and few enough for the activations to stay in the caches
-_TOKENIZED_AT_ONCE = 1024
-_BATCH_SIZE = 32
-
-
-class Embedded(NamedTuple):
-    vectors: NDArray[np.float32]
-    cut: int  # how many of the texts were longer than the model takes
+RankedLabels = list[tuple[str, float]]
 
 
-class TextEncoder(Model[Encoder]):
+class TextEncoder(WholeTextModel[Encoder]):
     _KIND = "a text encoder"
     _DOCUMENTS = (file_names.TOKENIZER, file_names.TOKENIZER_CONFIG, *file_names.SENTENCE_DOCUMENTS)
-    _ADAPTER_TASKS = ("FEATURE_EXTRACTION",)
+    _ADAPTER_TASKS = ("FEATURE_EXTRACTION", CLASSIFIES)
+
+    def _completed(self, checkpoint: Checkpoint, mapped: Mapped) -> tuple[Adapter | None, Checkpoint, Mapped]:
+        """A head that cannot run leaves the rest of the model, unless the adapter is there for its sake."""
+        self._why_headless: str | None = None
+        try:
+            return with_classifier(checkpoint, mapped)
+        except CheckpointError as error:
+            if (stored := checkpoint.adapter) and stored.settings.values.get("task_type") == CLASSIFIES:
+                raise CheckpointError(f"{stored.folder} makes no classifier of {checkpoint.source}: {error}") from error
+            self._why_headless = str(error)
+        return super()._completed(checkpoint, mapped)
 
     def _compile(self) -> None:
-        bert = self._architecture
-        self._hidden_states = self._jit(bert.hidden_states, batch=MAX_BATCH, seq=bert.context_length)
-        self._packed_states = self._jit(bert.packed_states, seq=max(bert.context_length, _PACK_TOKENS))
+        encoder = self._architecture
+        self._hidden_states = self._jit(encoder.hidden_states, batch=MAX_BATCH, seq=encoder.context_length)
+        self._compile_packs()
 
     def _sample_calls(self, tokens: int) -> Iterator[tuple[str, Prepared | None]]:
         tokens = min(tokens, self._architecture.context_length)
         columns = (adopt(x.astype(np.int32), "seq") for x in (np.zeros(tokens), np.arange(tokens), np.zeros(tokens)))
         yield f"a text of {tokens}", self._packed_states.call((self._running_params, *columns), {})[1]
 
-    def embed(self, texts: str | Iterable[str], batch_size: int = _BATCH_SIZE) -> NDArray[np.float32]:
-        """A vector for each text, pooled as the checkpoint says: [n, dim], or [dim] for one string.
-
-        Up to `batch_size` texts run at once. A text is cut to the checkpoint's maximum length.
-        """
-        if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
-            raise DTypeError(f"embed takes a string or a list of strings, not {type(texts).__name__}")
-        parts = [part.vectors for part in self._embedded([texts] if isinstance(texts, str) else texts, batch_size)]
-        vectors = np.concatenate(parts) if parts else np.empty((0, self._width), np.float32)
-        return vectors[0] if isinstance(texts, str) else vectors
+    @overload
+    def classify(self, text: TextOrPair, top: int = 5) -> RankedLabels: ...  # type: ignore[overload-overlap]
+    @overload
+    def classify(self, text: Iterable[TextOrPair], top: int = 5) -> list[RankedLabels]: ...
+    def classify(self, text: TextOrPair | Iterable[TextOrPair], top: int = 5) -> RankedLabels | list[RankedLabels]:
+        """The `top` likeliest labels, each with its probability. A tuple is a pair, and a list gives a list."""
+        is_one = isinstance(text, str | tuple | bytes | Mapping) or not isinstance(text, Iterable)
+        texts = map(_text_or_pair, [text] if is_one else text)
+        place_of = (lambda _: "the text") if is_one else "text[{}]".format
+        results = [labels for part, _ in self._classified(texts, top, place_of) for labels in part]
+        return results[0] if is_one else results
 
     def hidden_states(self, ids: Tensor | ArrayLike, mask: Tensor | ArrayLike | None = None) -> Tensor:
         """From ids [batch, seq] to the last layer, [batch, seq, embed], compiled. `mask` is 0 at padding."""
@@ -76,62 +85,58 @@ class TextEncoder(Model[Encoder]):
         named = named_ids(ids, self._architecture)
         return named, None if mask is None else named_mask(mask, named)
 
-    @cached_property
-    def _sentences(self) -> SentenceSettings:
-        """Read on first use, so that a pipeline which is refused still leaves `hidden_states`."""
-        return read_sentence_settings(self._checkpoint, self._architecture.context_length)
-
     @property
-    def _width(self) -> int:
-        return pooled_width(self._architecture.embed, self._sentences)
+    def _private_params(self) -> set[str]:
+        """The classifier's, which `apply` does not use."""
+        encoder = self._architecture
+        updates = [update for update in encoder.updates.values() if update.layer.weight in encoder.head.parts]
+        return {*dict(encoder.head.shapes()), *(name for update in updates for name in update.shapes())}
+
+    def _classified(
+        self, texts: Iterable[TextOrPair], top: int, place_of: Callable[[int], str]
+    ) -> Iterator[tuple[list[RankedLabels], int]]:
+        """For each pack, its texts' labels, and how many of those texts were cut."""
+        count, config = positive_count("top", top), self._checkpoint.settings(file_names.CONFIG)
+        for pack in self._packs(read_each(texts, self._classifying_reader, place_of)):
+            yield ranked_labels(finite(self._pack_logits(pack), "logits"), config, count), pack.cut
 
     @cached_property
-    def _truncator(self) -> Truncator:
-        settings = self._sentences
-        return Truncator(require_tokenizer(self._tokenizer), settings.max_length, settings.keeps, settings.lowers_case)
+    def _classifying_reader(self) -> TextReader:
+        self._require_head("classify")
+        return self._reader(None)
 
-    def _embedded(self, texts: Iterable[str], batch_size: int, file: str | None = None) -> Iterator[Embedded]:
-        """In the order of `texts`, of which only one is held at a time. An error names them as the lines of `file`."""
-        batch_size = positive_count("batch_size", batch_size)
-        remaining = _cut_texts(texts, self._sentences.prompt, self._truncator, file)
-        while group := list(islice(remaining, _TOKENIZED_AT_ONCE)):
-            cut = sum(text.was_cut for text in group)
-            for pack in packs_of([text.ids for text in group], batch_size):
-                yield Embedded(self._embed_pack(pack), cut)
-                cut = 0
+    def _read_scoring(self) -> ScoreSettings:
+        scoring = read_score_settings(self._checkpoint, vocab=None)
+        self._require_head("rerank")
+        if (labels := self._architecture.labels) != 1:
+            source = self._checkpoint.source
+            raise CheckpointError(f"{source} has {labels} labels, and a reranker one score; give classify the pairs")
+        return scoring
 
-    def _embed_pack(self, rows: list[list[int]]) -> NDArray[np.float32]:
-        lengths = np.array([len(row) for row in rows])
-        ids = np.fromiter(chain.from_iterable(rows), np.int32)
-        check_token_range(int(ids.min()), int(ids.max()), self._architecture.vocab)
-        positions = np.arange(len(ids)) - np.repeat(lengths.cumsum() - lengths, lengths)
-        texts = np.repeat(np.arange(len(rows)), lengths)
-        states = self._packed_states(
-            self._running_params, *(adopt(x.astype(np.int32), "seq") for x in (ids, positions, texts))
-        )
-        return pool(borrowed(states), lengths, self._sentences)
+    def _require_head(self, task: str) -> None:
+        if self._why_headless is not None:
+            raise CheckpointError(f"{self._checkpoint.source} has no head to {task} with: {self._why_headless}")
 
+    def _pooled_for_head(self, pack: TextPack) -> Floats:
+        family = self._architecture.family
+        if not isinstance(family, EncoderFamily):
+            return self._states(pack, pack.last_tokens(self._padding))
+        if family.pooling == "mean":
+            return pool(self._states(pack), pack.lengths, ["mean"])
+        return self._states(pack, pack.starts)
 
-def _cut_texts(texts: Iterable[str], prompt: str, truncator: Truncator, file: str | None) -> Iterator[CutText]:
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise DTypeError(f"embed takes strings, but one of the texts is {text!r:.80}")
-        try:
-            yield truncator(prompt + text)
-        except DataError as error:
-            place = f"texts[{index}]" if file is None else f"{file}:{index + 1}"
-            raise DataError(f"{place}: {error}") from error
+    @cached_property
+    def _padding(self) -> int | None:
+        """Transformers takes this token for padding even at the end of a text, where it is often the EOS."""
+        config = self._checkpoint.settings(file_names.CONFIG)
+        holder = config.section("text_config") if self._architecture.is_multimodal else config
+        return next(iter(holder.token_ids("pad_token_id")), None)
 
 
-def packs_of(rows: list[list[int]], most_rows: int = _BATCH_SIZE) -> Iterator[list[list[int]]]:
-    """A vector's last bits depend on its pack, so these are the same whether the rows come in groups or all at once."""
-    pack: list[list[int]] = []
-    tokens = 0
-    for number, row in enumerate(rows):
-        begins_group = number % _TOKENIZED_AT_ONCE == 0
-        if pack and (begins_group or len(pack) == most_rows or tokens + len(row) > _PACK_TOKENS):
-            yield pack
-            pack, tokens = [], 0
-        pack.append(row)
-        tokens += len(row)
-    yield pack
+def _text_or_pair(given: object) -> TextOrPair:
+    match given:
+        case str():
+            return given
+        case (str(first), str(second)):
+            return first, second
+    raise DTypeError(f"classify takes a string, a tuple of two, or a list of either, not {given!r:.80}")

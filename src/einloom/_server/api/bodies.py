@@ -68,9 +68,13 @@ def one_or_many(given: str | list[Any], param: str, most: int) -> dict[str, str 
         return {param: given}
     if not given or not all(isinstance(text, str) or _is_ids(text) for text in given):
         raise malformed(param, "a string, a list of token ids, or a list of either, and no list may be empty", given)
+    require_at_most(most, given, param)
+    return {f"{param}[{number}]": text for number, text in enumerate(given)}
+
+
+def require_at_most(most: int, given: list[Any], param: str) -> None:
     if len(given) > most:
         raise RefusedError(f"{param} has {len(given):,} items, over the limit of {most:,}; send fewer at a time", param)
-    return {f"{param}[{number}]": text for number, text in enumerate(given)}
 
 
 def _letters(name: str) -> str:

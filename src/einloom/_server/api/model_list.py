@@ -26,7 +26,7 @@ def of_one(catalogue: Catalogue, name: str) -> JsonObject:
         "max_input_tokens": served.context_length,
     }
     own = {
-        "task": "generate" if prompts else "embed",
+        "task": reader.task if (reader := catalogue.encoders.get(name)) else "generate",
         "has_chat_template": bool(prompts and prompts.chat_template),
         "context_length": served.context_length,
     }

@@ -9,6 +9,7 @@ import einloom as el
 from einloom import Tensor
 from einloom._engine.layer_state import RecurrentState
 from einloom._errors import ShapeError
+from einloom._transforms.early_rows import take_early
 from einloom.families._family import DecoderFamily, EncoderFamily
 from einloom.families._module import Module
 from einloom.models._architecture.base import Architecture
@@ -45,9 +46,20 @@ class TextArchitecture(Architecture):
         positions: Tensor,
         texts: Tensor,
         token_types: Tensor | None = None,
+        rows: Tensor | None = None,
     ) -> Tensor:
-        """For texts laid end to end along `seq`. A token attends to those with the same number in `texts`."""
-        return self.family.hidden_states(self._whole(params, positions, None, texts, token_types), ids)
+        """For texts laid end to end along `seq`. A token attends to those with the same number in `texts`.
+
+        With `rows`, only the states of those tokens are given.
+        """
+        p = self._whole(params, positions, None, texts if self.packs_texts else None, token_types)
+        states = self.family.hidden_states(p, ids).transpose("seq", "embed")
+        return states if rows is None else take_early(states, rows, "seq")
+
+    def head_logits(self, params: Mapping[str, Tensor], pooled: Tensor) -> Tensor:
+        """From a state for each text, along "seq", to [seq, vocab]."""
+        assert isinstance(self.family, DecoderFamily)
+        return self.family.head(self._whole(params, positions_of(pooled)), pooled).transpose("seq", "vocab")
 
     def _whole(
         self,

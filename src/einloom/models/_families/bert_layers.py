@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from einloom import Tensor
 from einloom.families import Module, Settings
-from einloom.models._families.parts import layer_norm, read_activation, read_equal_heads
+from einloom.models._families.parts import Activation, layer_norm, read_activation, read_equal_heads
 
 
 class BertLayers:
@@ -30,3 +30,9 @@ class BertLayers:
 
     def norm(self, p: Module, x: Tensor) -> Tensor:
         return layer_norm(p, x, self.norm_eps)
+
+
+def two_layer_head(p: Module, x: Tensor, names: tuple[str, str], activation: Activation, labels: int) -> Tensor:
+    embed, pooled = {"embed": x.sizes["embed"]}, {"pooled": x.sizes["embed"]}
+    hidden = activation(p.linear(names[0], x, embed, pooled, bias=True, exact=True))
+    return p.linear(names[1], hidden, pooled, {"label": labels}, bias=True, exact=True)

@@ -1,0 +1,75 @@
+"""Giving a text encoder its classifier, from its checkpoint or from an adapter."""
+
+from __future__ import annotations
+
+from einloom._errors import CheckpointError
+from einloom._formats import file_names
+from einloom._formats.checkpoint import Checkpoint
+from einloom._formats.config import Settings
+from einloom._formats.peft import PREFIX, StoredAdapter
+from einloom._formats.safetensors import StoredTensor
+from einloom.models._adapter import Adapter
+from einloom.models._architecture.encoder import Encoder
+from einloom.models._params import Mapped, stored_weight
+from einloom.models._stored_adapter import adapt_params
+
+CLASSIFIES = "SEQ_CLS"  # PEFT's task type
+_CLASS_ENDING = "ForSequenceClassification"
+
+
+def with_classifier(checkpoint: Checkpoint, body: Mapped) -> tuple[Adapter | None, Checkpoint, Mapped]:
+    """The model with its head, and with the checkpoint's adapter on both. Raises if it has no head that can run."""
+    encoder, stored, config = body.architecture, checkpoint.adapter, checkpoint.settings(file_names.CONFIG)
+    assert isinstance(encoder, Encoder)
+    own_labels, new_labels = _labels_in(config), _labels_of(stored, encoder) if stored else 0
+    if not (own_labels or new_labels):
+        raise CheckpointError(f"its config names no ...{_CLASS_ENDING} among its architectures")
+    mapped = _with_stored_head(body, encoder.with_classifier(new_labels or own_labels), is_optional=bool(new_labels))
+    if new_labels not in (0, own_labels):
+        checkpoint = checkpoint.with_config(_classifying_config(config, encoder, new_labels))
+    adapter = None
+    if stored is not None:
+        adapter, checkpoint, mapped = adapt_params(checkpoint, stored, mapped)
+    if missing := [name for name, _ in mapped.architecture.param_shapes() if name not in mapped.params]:
+        raise CheckpointError(f"its weights lack {missing[0]!r}")
+    return adapter, checkpoint, mapped
+
+
+def _labels_in(config: Settings) -> int:
+    if not any(name.endswith(_CLASS_ENDING) for name in config.texts("architectures")):
+        return 0
+    return len(config.section("id2label").values) or config.size("num_labels", 2)
+
+
+def _labels_of(stored: StoredAdapter, encoder: Encoder) -> int:
+    """An adapter for classifying has its own copy of the last layer, with a row for each label."""
+    if stored.settings.values.get("task_type") != CLASSIFIES:
+        return 0
+    last = encoder.with_classifier(1).head.layers[-1]
+    tensor = stored.tensors.get(PREFIX + last.weight)
+    return tensor.shape[0] if tensor and tensor.shape else 0
+
+
+def _with_stored_head(body: Mapped, encoder: Encoder, is_optional: bool) -> Mapped:
+    """If an adapter brings a head, a stored weight of another shape is one that it replaces."""
+    params, stored_names, others = dict(body.params), dict(body.stored_names), dict(body.other_heads)
+    for name, axes in encoder.head.shapes():
+        for spelling in [each for each in encoder.names.spellings(name) if each in others][:1]:
+            weight: StoredTensor = others.pop(spelling)
+            if not is_optional or weight.shape == tuple(axes.values()):
+                params[name] = stored_weight(weight, axes, "its config", "the two must come from the same model")
+                stored_names[name] = spelling
+    return Mapped(encoder, params, stored_names, others)
+
+
+def _classifying_config(config: Settings, encoder: Encoder, count: int) -> dict[str, object]:
+    """An adapter does not name its labels, and the base model's no longer apply."""
+    labels = [f"LABEL_{number}" for number in range(count)]
+    own_class = next(iter(config.texts("architectures")), type(encoder.family).__name__)
+    stem = own_class.partition("For")[0].removesuffix("Model").removesuffix("LMHead")
+    return {
+        "architectures": [stem + _CLASS_ENDING],
+        "num_labels": count,
+        "id2label": {str(number): label for number, label in enumerate(labels)},
+        "label2id": {label: number for number, label in enumerate(labels)},
+    }

@@ -4,6 +4,8 @@ import signal
 import numpy as np
 import pytest
 
+from einloom.families import _registered
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
@@ -16,6 +18,11 @@ def same_draws_in_any_order(request):
     """Tests share their module's RNG, and which of them a worker has run before is left to chance."""
     if (rng := request.function.__globals__.get("RNG")) is not None:
         rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
+@pytest.fixture(autouse=True)
+def only_the_built_in_families(monkeypatch):
+    monkeypatch.setattr(_registered, "_registered", {})
 
 
 def pytest_configure():

@@ -77,7 +77,8 @@ def exports(label, module):
         elif inspect.isclass(value) and issubclass(value, Exception):
             yield f"{dotted}: {', '.join(base.__name__ for base in value.__bases__)}"
         elif inspect.isclass(value):
-            yield dotted + ("" if value in (el.Tensor, el.Program, el.Executable) else signature(value))
+            is_only_given = value in (el.Tensor, el.Program, el.Executable, el.families.Module)
+            yield dotted + ("" if is_only_given else signature(value))
             yield from members(dotted, value)
         else:
             yield dotted + (signature(value) if callable(value) else "")

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import einloom as el
-from einloom.families import DecoderFamily, _registered, register
+from einloom.families import DecoderFamily, register
 from tests.support.checkpoints import random_ids, write_checkpoint
 from tests.support.commands import refusal, succeed
 from tests.support.models import tiny_folder, tiny_model
@@ -16,11 +16,6 @@ from tests.support.models import tiny_folder, tiny_model
 LLAMA = Path(__file__).parents[2] / "examples" / "llama_family.py"
 IDS = [random_ids(9)]
 VOCAB, EMBED, MLP = {"vocab": 272}, {"embed": 64}, {"mlp": 96}
-
-
-@pytest.fixture(autouse=True)
-def nothing_registered(monkeypatch):
-    monkeypatch.setattr(_registered, "_registered", {})
 
 
 @pytest.fixture

@@ -12,8 +12,7 @@ from tests.support.families import inputs_of, peer_output, torch, transformers, 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def test_gemma2_with_its_caps_whole_and_in_the_engine(tmp_path, monkeypatch):
-    monkeypatch.setattr(_registered, "_registered", {})
+def test_gemma2_with_its_caps_whole_and_in_the_engine(tmp_path):
     caps = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
     folder, ids = write_family(tmp_path, "gemma3", "Gemma2ForCausalLM", **caps), inputs_of("gemma3")
     with pytest.raises(el.CheckpointError, match='model_type = "gemma2"'):

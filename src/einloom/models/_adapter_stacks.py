@@ -35,7 +35,8 @@ def stored_keys(updates: Iterable[LowRank], naming: Naming) -> dict[str, str]:
 
 def with_plain_keys(stored: StoredAdapter, architecture: Architecture) -> StoredAdapter:
     """With the stacks' factors under their layers' names, like any others."""
-    stacks, plain = [layer for layer in architecture.adaptable_layers() if layer.experts], {}
+    stacks = [layer for layer in architecture.adaptable_layers() if layer.experts]
+    plain: dict[str, str] = {}
     for naming in architecture.namings:
         updates = AdapterConfig(stored.settings, naming).updates(stacks)
         plain |= {key: naming(name) for name, key in stored_keys(updates.values(), naming).items()}

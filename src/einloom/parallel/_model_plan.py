@@ -118,7 +118,7 @@ def _bytes(value: Value, format_: str, cut: Cut | None, shards: int) -> list[int
 
 
 def _trace(architecture: Architecture, params: dict[str, Any]) -> tuple[Graph, Sequence[Value]]:
-    """The program that the model runs, with the weights as its first inputs, and the inputs that are a page or a slot."""
+    """The model's program, with the weights as its first inputs, and those of its inputs that are a page or a slot."""
     if isinstance(architecture, Decoder):
         return trace_step(architecture, params)
     if isinstance(architecture, Encoder):

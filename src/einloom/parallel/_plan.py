@@ -80,7 +80,8 @@ class Plan(Mapping[str, Entry]):
 class ModelPlan(Plan):
     """Also has, with an entry for each shard, the bytes of its `weights` and of its `kv_cache_per_token`.
 
-    That is of the layers which attend to the whole context. `parts` gives each layer's split axis and the shards' extents along it.
+    That is of the layers which attend to the whole context. `parts` gives each layer's split axis and the shards'
+    extents along it.
     """
 
     def __init__(self, source: str | os.PathLike[str], shards: int, quantize: str | None, revision: str | None) -> None:

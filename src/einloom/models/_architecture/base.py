@@ -64,8 +64,7 @@ class Architecture:
 
     @cached_property
     def names(self) -> WeightNames:
-        modules = dict.fromkeys(name.split(".")[1] for name in self.inventory.parts if name.startswith("model."))
-        return WeightNames(self.family, tuple(modules) if self.is_multimodal else None)
+        return WeightNames(self.family, self._text_modules)
 
     @property
     def namings(self) -> list[Naming]:
@@ -114,6 +113,11 @@ class Architecture:
     def rounds_products(self) -> bool:
         """Quantised weights have products of their own, in 8 bits."""
         return self.precision == "bfloat16" and self.weights_per_block == 1
+
+    @property
+    def _text_modules(self) -> tuple[str, ...] | None:
+        modules = dict.fromkeys(name.split(".")[1] for name in self.inventory.parts if name.startswith("model."))
+        return tuple(modules) if self.is_multimodal else None
 
     def _weights(self, params: Mapping[str, Tensor], adapters: Tensor | None = None) -> GivenWeights:
         return GivenWeights(params, self.aliases, self.updates, "bfloat16" if self.rounds_products else None, adapters)

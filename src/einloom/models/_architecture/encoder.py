@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 from einloom import Tensor
@@ -47,11 +47,11 @@ class Encoder(TextArchitecture):
         assert logits is not None
         return logits.transpose("seq", "label")
 
-    @property
+    @cached_property
     def names(self) -> WeightNames:
         spare = _DECODERS_HEADS if isinstance(self.family, DecoderFamily) else ()
         in_use = tuple(f"{name.removeprefix(self.family.root).rpartition('.')[0]}." for name in self.head.parts)
-        return _EncoderNames(self.family, self.is_multimodal, spare, in_use)
+        return _EncoderNames(self.family, self._text_modules, spare, in_use)
 
     @property
     def namings(self) -> list[Naming]:
@@ -87,7 +87,3 @@ class _Rerooted(Naming):
     def __call__(self, name: str) -> str:
         renamed = Naming(self.renamings)(name)
         return renamed if name.startswith(self.outside) else self.start + renamed.removeprefix(self.root)
-
-
-def with_and_without_root(usual: list[Naming], root: str) -> list[Naming]:
-    return [*usual, *(replace(naming, root=root) for naming in usual)]

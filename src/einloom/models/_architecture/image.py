@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import einloom as el
@@ -12,7 +12,6 @@ from einloom._formats.config import Settings
 from einloom.families._family import ImageFamily
 from einloom.families._module import Module
 from einloom.models._architecture.base import Architecture
-from einloom.models._architecture.encoder import with_and_without_root
 from einloom.models._architecture.inventory import MakeSample, require_axes, take_inventory
 from einloom.models._architecture.mixers import WholeSequences
 from einloom.models._architecture.naming import Naming
@@ -49,7 +48,8 @@ class ImageArchitecture(Architecture):
 
     @property
     def namings(self) -> list[Naming]:
-        return with_and_without_root(super().namings, self.family.root)
+        usual = super().namings
+        return [*usual, *(replace(naming, root=self.family.root) for naming in usual)]
 
     def size_settings(self, config: Settings) -> dict[str, Any]:
         """An adapter does not name its labels, and the base model's no longer apply."""

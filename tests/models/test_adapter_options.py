@@ -23,12 +23,17 @@ QUERY = "model.layers.0.self_attn.q_proj"
         ("megatron_config", {"tensor_model_parallel_size": 2}),
         ("bias", "some"),
         ("peft_type", "ADALORA"),
-        ("task_type", "SEQ_CLS"),
+        ("task_type", "TOKEN_CLS"),
     ],
 )
 def test_an_option_is_refused_by_name(tmp_path, key, value):
     with pytest.raises(el.CheckpointError, match=f"{key} = .* is not supported"):
         el.models.load(tiny_folder(), adapter=write_lora(tmp_path, **{key: value}))
+
+
+def test_an_adapter_for_classifying_needs_a_head(tmp_path):
+    with pytest.raises(el.CheckpointError, match=r"makes no classifier .* has no 'score\.weight'"):
+        el.models.load(tiny_folder(), adapter=write_lora(tmp_path, task_type="SEQ_CLS"))
 
 
 @pytest.mark.parametrize("end", ["lora_magnitude_vector", "lora_B.bias", "lora_diag", "lora_embedding_A"])

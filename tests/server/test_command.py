@@ -29,6 +29,7 @@ def text_of(response):
 def test_the_flags_set_names_limits_and_defaults(tmp_path):
     adapter, template = write_lora(tmp_path / "adapter"), tmp_path / "chat.jinja"
     template.write_text("{{ messages[0].content }}!")
+    el.models.load(MINILM)  # or the server's notes would start with its download
     flags = ["--alias", "tiny", "--lora", f"tuned={adapter}", "--context", 64, "--cache-size", "1MB", "--draft", "off"]
     flags += ["--chat-template", template, "--temperature", 0.5, "--seed", 3, "--max-tokens", 7]
     with serve_command(tiny_folder(), MINILM, *flags, env=os.environ | {"EINLOOM_API_KEY": "unused"}) as (

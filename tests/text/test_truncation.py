@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 import einloom as el
 from einloom._text import truncation
 from einloom._text.tokenizer import Tokenizer
-from einloom._text.truncation import LONGEST_WINDOW, Truncator
+from einloom._text.truncation import LONGEST_WINDOW, CutText, Truncator
 from tests.text.tokenizer_kinds import KINDS
 
 LIMIT = 12
@@ -72,7 +72,7 @@ def cut_after_tokenising(backend, text, keeps):
     room = LIMIT - backend.num_special_tokens_to_add(False)
     was_cut = len(whole) > room
     whole.truncate(room, direction="right" if keeps == "start" else "left")
-    return backend.post_process(whole).ids, was_cut
+    return CutText(backend.post_process(whole).ids, was_cut)
 
 
 @pytest.mark.parametrize("keeps", SIDES)

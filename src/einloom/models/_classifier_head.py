@@ -17,11 +17,22 @@ CLASSIFIES = "SEQ_CLS"  # PEFT's task type
 _CLASS_ENDING = "ForSequenceClassification"
 
 
+def is_for_classifying(adapter: StoredAdapter | None) -> bool:
+    return adapter is not None and adapter.settings.values.get("task_type") == CLASSIFIES
+
+
 def with_classifier(checkpoint: Checkpoint, body: Mapped) -> tuple[Adapter | None, Checkpoint, Mapped]:
     """The model with its head, and with the checkpoint's adapter on both. Raises if it has no head that can run."""
     encoder, stored, config = body.architecture, checkpoint.adapter, checkpoint.settings(file_names.CONFIG)
     assert isinstance(encoder, Encoder)
-    own_labels, new_labels = _labels_in(config), _labels_of(stored, encoder) if stored else 0
+    own_labels, new_labels = _labels_in(config), 0
+    if stored is not None and is_for_classifying(stored):
+        # Such an adapter has its own copy of the last layer, with a row for each label.
+        last = encoder.with_classifier(1).head.layers[-1].weight
+        if (tensor := stored.tensors.get(PREFIX + last)) and tensor.shape:
+            new_labels = tensor.shape[0]
+        elif not own_labels:
+            raise CheckpointError(f"the adapter has no {last!r}")
     if not (own_labels or new_labels):
         raise CheckpointError(f"its config names no ...{_CLASS_ENDING} among its architectures")
     mapped = _with_stored_head(body, encoder.with_classifier(new_labels or own_labels), is_optional=bool(new_labels))
@@ -39,15 +50,6 @@ def _labels_in(config: Settings) -> int:
     if not any(name.endswith(_CLASS_ENDING) for name in config.texts("architectures")):
         return 0
     return len(config.section("id2label").values) or config.size("num_labels", 2)
-
-
-def _labels_of(stored: StoredAdapter, encoder: Encoder) -> int:
-    """An adapter for classifying has its own copy of the last layer, with a row for each label."""
-    if stored.settings.values.get("task_type") != CLASSIFIES:
-        return 0
-    last = encoder.with_classifier(1).head.layers[-1]
-    tensor = stored.tensors.get(PREFIX + last.weight)
-    return tensor.shape[0] if tensor and tensor.shape else 0
 
 
 def _with_stored_head(body: Mapped, encoder: Encoder, is_optional: bool) -> Mapped:

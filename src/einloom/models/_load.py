@@ -20,7 +20,7 @@ from einloom._ir.sharding import shard_count
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._classifier_head import CLASSIFIES
+from einloom.models._classifier_head import is_for_classifying
 from einloom.models._engine_arguments import EngineArguments
 from einloom.models._image_classifier import ImageClassifier
 from einloom.models._language_model import LanguageModel
@@ -108,7 +108,7 @@ def _architecture_of(checkpoint: Checkpoint) -> Architecture:
     architecture = read_architecture(checkpoint.settings(file_names.CONFIG))
     if not isinstance(architecture, Decoder):
         return architecture
-    classifies = checkpoint.adapter is not None and checkpoint.adapter.settings.values.get("task_type") == CLASSIFIES
+    classifies = is_for_classifying(checkpoint.adapter)
     if not (classifies or file_names.MODULES in checkpoint.documents):
         return architecture
     stored, body = checkpoint.map_weights(), Encoder.of(architecture.family)

@@ -19,7 +19,7 @@ from einloom._tensor.borrowing import adopt
 from einloom.families._family import EncoderFamily
 from einloom.models._adapter import Adapter
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._classifier_head import CLASSIFIES, with_classifier
+from einloom.models._classifier_head import CLASSIFIES, is_for_classifying, with_classifier
 from einloom.models._model import MAX_BATCH
 from einloom.models._packs import TextPack
 from einloom.models._params import Mapped
@@ -43,7 +43,7 @@ class TextEncoder(WholeTextModel[Encoder]):
         try:
             return with_classifier(checkpoint, mapped)
         except CheckpointError as error:
-            if (stored := checkpoint.adapter) and stored.settings.values.get("task_type") == CLASSIFIES:
+            if (stored := checkpoint.adapter) and is_for_classifying(stored):
                 raise CheckpointError(f"{stored.folder} makes no classifier of {checkpoint.source}: {error}") from error
             self._why_headless = str(error)
         return super()._completed(checkpoint, mapped)

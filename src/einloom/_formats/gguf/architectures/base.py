@@ -16,7 +16,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 TOKEN_TABLE, HEAD = "token_embd.weight", "output.weight"
 WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
-JsonObject = dict[str, Any]
+KeyValues = dict[str, Any]  # some of a file's metadata, or of a config
 TensorList = Mapping[str, ListedTensor]
 LinkTable = dict[str, str | TensorLink]
 
@@ -63,7 +63,7 @@ class GgufArchitecture:
         self.dim = keys.size("attention.key_length", self.embed // self.heads)
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         """But for those of RoPE's scaling."""
         return {
             "block_count": family.layers,
@@ -88,7 +88,7 @@ class GgufArchitecture:
             return f"llama.cpp needs a {self.name} model's head_dim times its num_attention_heads to be its hidden_size"
         return None
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         if TOKEN_TABLE not in tensors:
             origin = self.keys._origin
             raise CheckpointError(f"{origin} lacks the tensor {TOKEN_TABLE!r}; use a file with the model's weights")
@@ -119,11 +119,11 @@ class GgufArchitecture:
     def kv_heads(self) -> int:
         return self.uniform("attention.head_count_kv", self.heads)
 
-    def rope(self, tensors: TensorList) -> JsonObject:
+    def rope(self, tensors: TensorList) -> KeyValues:
         self.keys.allow_only("rope.dimension_count", self.dim)
         return rope_parameters(self.keys, tensors, self.dim)
 
-    def partial_rope(self, tensors: TensorList) -> JsonObject:
+    def partial_rope(self, tensors: TensorList) -> KeyValues:
         turning = self.keys.size("rope.dimension_count", self.dim)
         # Transformers rounds the product down, and the nearest float may lie just below the share.
         share = turning / self.dim if int(turning / self.dim * self.dim) == turning else (turning + 0.5) / self.dim
@@ -214,7 +214,7 @@ def all_but_each(period: int, blocks: int) -> list[bool]:
     return [(block + 1) % period != 0 for block in range(blocks)]
 
 
-def window_keys(family: Any, period: int | None = None) -> JsonObject:
+def window_keys(family: Any, period: int | None = None) -> KeyValues:
     """With a pattern, unless that is the `period` which llama.cpp assumes."""
     slides = [window is not None for window in family.windows]
     if not any(slides):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from einloom._formats.gguf.architectures.base import GgufArchitecture, JsonObject, LinkTable
+from einloom._formats.gguf.architectures.base import GgufArchitecture, KeyValues, LinkTable
 from einloom._formats.gguf.links import FusedTensor
 
 GATE_UP, GATE, UP = "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"
@@ -14,11 +14,11 @@ EXPERT_SIZE = "expert_feed_forward_length"
 GATE_APART, GATE_HALF, UP_HALF = "einloom_gate_apart", ".gate", ".up"
 
 
-def expert_keys(family: Any) -> JsonObject:
+def expert_keys(family: Any) -> KeyValues:
     return {"expert_count": family.experts.count, "expert_used_count": family.experts.chosen}
 
 
-def expert_counts(architecture: GgufArchitecture, count_key: str, chosen_key: str) -> JsonObject:
+def expert_counts(architecture: GgufArchitecture, count_key: str, chosen_key: str) -> KeyValues:
     return {count_key: architecture.keys.size("expert_count"), chosen_key: architecture.uniform("expert_used_count")}
 
 

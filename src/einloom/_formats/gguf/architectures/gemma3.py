@@ -13,7 +13,7 @@ from einloom._formats.gguf.architectures.base import (
     SLIDING,
     WINDOW,
     GgufArchitecture,
-    JsonObject,
+    KeyValues,
     LinkTable,
     TensorList,
     as_links,
@@ -44,11 +44,11 @@ class Gemma3File(GgufArchitecture):
     usual_norm_eps = 1e-6
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         cap = {LOGIT_CAP: family.logit_cap} if family.logit_cap else {}
         return super().keys_of(family) | window_keys(family, _PERIOD) | {WINDOW_THETA: family.window_rope.theta} | cap
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         window, layer_types = self.keys.count(WINDOW, 0), self.window_types(_PERIOD)
         return super().config(tensors) | {
             "query_pre_attn_scalar": self.embed // self.heads if self.blocks == _BLOCKS_OF_27B else self.dim,
@@ -57,7 +57,7 @@ class Gemma3File(GgufArchitecture):
             LOGIT_CAP: self.keys.real(LOGIT_CAP, 0) or None,
         }
 
-    def rope(self, tensors: TensorList) -> JsonObject:
+    def rope(self, tensors: TensorList) -> KeyValues:
         far, near, keys = super().rope(tensors), window_rope(self), self.keys
         # Ollama's own files have other keys, or none, for what the published models share.
         if "rope.freq_base" not in keys or "mm.tokens_per_image" in keys:
@@ -74,7 +74,7 @@ class Gemma3File(GgufArchitecture):
         return _with_shifted_norms(GEMMA_BLOCK)
 
 
-def window_rope(architecture: GgufArchitecture) -> JsonObject:
+def window_rope(architecture: GgufArchitecture) -> KeyValues:
     """It is never scaled."""
     architecture.keys.allow_only(MAGNITUDE, 1)  # which llama.cpp would apply here too
     return {"rope_type": "default", "rope_theta": architecture.keys.number(WINDOW_THETA, 10_000.0)}

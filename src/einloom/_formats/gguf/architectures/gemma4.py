@@ -14,7 +14,7 @@ from einloom._formats.gguf.architectures.base import (
     WINDOW,
     WINDOW_PATTERN,
     GgufArchitecture,
-    JsonObject,
+    KeyValues,
     LinkTable,
     TensorList,
     fused_qkv,
@@ -54,7 +54,7 @@ class Gemma4File(GgufArchitecture):
         self.has_experts = bool(keys.count("expert_count", 0))
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         far, near = family.heads_of[FULL], family.heads_of.get(SLIDING, family.heads)
         sizes = [(family.mlp if layer < family.own_keys else family.later_mlp)["mlp"] for layer in range(family.layers)]
         keys = super().keys_of(family) | {
@@ -82,7 +82,7 @@ class Gemma4File(GgufArchitecture):
             return "llama.cpp needs a sliding layer and then a full one just before the num_kv_shared_layers"
         return None
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         config, first_full = super().config(tensors), self.layer_types.index(FULL)
         for key in _WINDOW_DIMS:
             self.keys.allow_only(key, self.dims[SLIDING])
@@ -112,7 +112,7 @@ class Gemma4File(GgufArchitecture):
     def kv_heads(self) -> int:
         return self._kv_heads_of(self.layer_types[0] if SLIDING not in self.layer_types else SLIDING)
 
-    def rope(self, tensors: TensorList) -> JsonObject:
+    def rope(self, tensors: TensorList) -> KeyValues:
         """The waves that stand still have a huge divisor."""
         self.keys.allow_only("rope.dimension_count", self.dim)
         self.keys.allow_only("rope.scaling.type", "none", "linear")

@@ -10,7 +10,7 @@ from einloom._formats.gguf.architectures.base import (
     WINDOW,
     WINDOW_PATTERN,
     GgufArchitecture,
-    JsonObject,
+    KeyValues,
     LinkTable,
     TensorList,
     window_keys,
@@ -35,11 +35,11 @@ class GptOssFile(GgufArchitecture):
     needs_head = True
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         windows = window_keys(family, _PERIOD) or {WINDOW: 1, WINDOW_PATTERN: [False] * family.layers}
         return super().keys_of(family) | windows | expert_keys(family) | {EXPERT_SIZE: family.experts.size}
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         self.keys.allow_only("rope.freq_base_swa", self.keys.values.get("rope.freq_base"))
         config = super().config(tensors) | expert_counts(self, "num_local_experts", "num_experts_per_tok")
         if any(getattr(tensor, "dtype_code", None) == "MXFP4" for tensor in tensors.values()):
@@ -50,7 +50,7 @@ class GptOssFile(GgufArchitecture):
     def mlp_size(self) -> int:
         return self.uniform(EXPERT_SIZE)
 
-    def rope(self, tensors: TensorList) -> JsonObject:
+    def rope(self, tensors: TensorList) -> KeyValues:
         rope = super().rope(tensors)
         # The published models do not round the ends of YaRN's ramp, and their files are older than the key.
         return rope | {"truncate": self.keys.flag(TRUNCATES, False)} if "truncate" in rope else rope

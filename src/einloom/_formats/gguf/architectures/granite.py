@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from einloom._formats.gguf.architectures.base import JsonObject, LinkTable, TensorList
+from einloom._formats.gguf.architectures.base import KeyValues, LinkTable, TensorList
 from einloom._formats.gguf.architectures.experts import expert_counts, expert_keys, expert_tensors, fused_gate_up
 from einloom._formats.gguf.architectures.llama import PlainLlamaFile
 from einloom._formats.gguf.links import FusedTensor
@@ -14,7 +14,7 @@ class GraniteFile(PlainLlamaFile):
     name, model_type, class_name = "granite", "granite", "GraniteForCausalLM"
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         return super().keys_of(family) | {
             "attention.scale": family.scale,
             "embedding_scale": family.embedding_scale,
@@ -22,7 +22,7 @@ class GraniteFile(PlainLlamaFile):
             "logit_scale": family.logit_divisor,
         }
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         self.keys.allow_only("rope.scaling.finetuned", True)  # here false means that there is no RoPE
         return super().config(tensors) | {
             "attention_multiplier": self.keys.real("attention.scale", 0) or self.dim**-0.5,
@@ -36,10 +36,10 @@ class GraniteMoeFile(GraniteFile):
     name, model_type, class_name = "granitemoe", "granitemoe", "GraniteMoeForCausalLM"
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         return super().keys_of(family) | expert_keys(family)
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         return super().config(tensors) | expert_counts(self, "num_local_experts", "num_experts_per_tok")
 
     def block_tensors(self) -> LinkTable:

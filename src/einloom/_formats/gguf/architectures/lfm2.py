@@ -8,7 +8,7 @@ from einloom._formats.gguf.architectures.base import (
     ATTENTION,
     FULL,
     GgufArchitecture,
-    JsonObject,
+    KeyValues,
     LinkTable,
     TensorList,
 )
@@ -24,14 +24,14 @@ class Lfm2File(GgufArchitecture):
     has_square_queries = True
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         kv_heads = [family.heads.kv_heads if kind == FULL else 0 for kind in family.layer_types]
         return super().keys_of(family) | {_KV_HEADS: kv_heads, _TAPS: family.taps}
 
     def obstacle(self) -> str | None:
         return "llama.cpp needs a conv_L_cache above 1" if self.keys.size(_TAPS) == 1 else super().obstacle()
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         config = super().config(tensors)
         return config | {
             "norm_eps": config["rms_norm_eps"],

@@ -9,7 +9,7 @@ from einloom._formats.gguf.architectures.base import (
     QKV_BIASES,
     WINDOW,
     GgufArchitecture,
-    JsonObject,
+    KeyValues,
     TensorList,
     all_but_each,
 )
@@ -31,11 +31,11 @@ class LlamaFile(PlainLlamaFile):
     name, model_type, class_name = "llama", "llama", "LlamaForCausalLM"
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         window = family.windows[0]
         return super().keys_of(family) | ({WINDOW: window} if window and window < family.context_length else {})
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         config, window = super().config(tensors), self.keys.count(WINDOW, 0)
         if not 0 < window < config["max_position_embeddings"]:
             return config
@@ -47,7 +47,7 @@ class Mistral3File(PlainLlamaFile):
 
     name, model_type, class_name = "mistral3", "mistral", "MistralForCausalLM"
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         return super().config(tensors) | {"sliding_window": None}
 
 
@@ -56,7 +56,7 @@ class SmolLm3File(GgufArchitecture):
     rotates_pairs = True
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         return super().keys_of(family) | {_ROPE_PATTERN: family.has_rope}
 
     def obstacle(self) -> str | None:
@@ -64,7 +64,7 @@ class SmolLm3File(GgufArchitecture):
             return "llama.cpp leaves RoPE out of every fourth layer, whatever no_rope_layers says"
         return None
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         return super().config(tensors) | {"no_rope_layers": list(map(int, self._has_rope())), "pad_token_id": None}
 
     def _has_rope(self) -> list[bool]:

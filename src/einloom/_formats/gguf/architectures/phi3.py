@@ -7,7 +7,7 @@ from typing import Any
 from einloom._formats.gguf.architectures.base import (
     WINDOW,
     GgufArchitecture,
-    JsonObject,
+    KeyValues,
     LinkTable,
     TensorList,
     fused_qkv,
@@ -24,17 +24,17 @@ class Phi3File(GgufArchitecture):
     has_square_queries = True
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         return super().keys_of(family) | {WINDOW: family.windows[0] or 0, ORIGINAL_CONTEXT: family.context_length}
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         return super().config(tensors) | {
             "sliding_window": self.keys.count(WINDOW, 0) or None,
             "original_max_position_embeddings": self.keys.size(ORIGINAL_CONTEXT, self.keys.size("context_length")),
             "pad_token_id": None,
         }
 
-    def rope(self, tensors: TensorList) -> JsonObject:
+    def rope(self, tensors: TensorList) -> KeyValues:
         self.keys.allow_only("rope.scaling.type", "none", "linear", "longrope")  # its "yarn" would mean LongRoPE
         return self.partial_rope(tensors)
 

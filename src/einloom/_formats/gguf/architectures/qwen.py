@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from einloom._formats.gguf.architectures.base import HEAD_NORMS, GgufArchitecture, JsonObject, LinkTable, TensorList
+from einloom._formats.gguf.architectures.base import HEAD_NORMS, GgufArchitecture, KeyValues, LinkTable, TensorList
 from einloom._formats.gguf.architectures.experts import (
     EXPERT_SIZE,
     expert_counts,
@@ -33,10 +33,10 @@ class Qwen3MoeFile(Qwen3File):
     name, model_type, class_name = "qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM"
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         return super().keys_of(family) | expert_keys(family) | {EXPERT_SIZE: family.experts.size}
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         own = {"moe_intermediate_size": qwen_expert_size(self), "norm_topk_prob": True}
         return super().config(tensors) | expert_counts(self, "num_experts", "num_experts_per_tok") | own
 

@@ -15,7 +15,7 @@ from einloom._formats.gguf.architectures.base import (
     HEAD_NORMS,
     MLP,
     GgufArchitecture,
-    JsonObject,
+    KeyValues,
     LinkTable,
     TensorList,
     all_but_each,
@@ -60,7 +60,7 @@ class Qwen35File(GgufArchitecture):
         self.is_recurrent = self.flags(_RECURRENT) if _RECURRENT in keys else by_interval
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         keys, values = family.keys["keys_dim"], family.values["values_dim"]
         value_heads = values["key_heads"] * values["group"]
         return super().keys_of(family) | {
@@ -79,7 +79,7 @@ class Qwen35File(GgufArchitecture):
             return "llama.cpp needs linear_key_head_dim and linear_value_head_dim to be equal"
         return "llama.cpp needs a linear_conv_kernel_dim above 1" if self.keys.size("ssm.conv_kernel") == 1 else None
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         self.keys.allow_only("ssm.v_head_reordered", True)
         return super().config(tensors) | {
             "layer_types": [_LINEAR if own else FULL for own in self.is_recurrent],
@@ -90,7 +90,7 @@ class Qwen35File(GgufArchitecture):
             "linear_value_head_dim": self.value_dim,
         }
 
-    def rope(self, tensors: TensorList) -> JsonObject:
+    def rope(self, tensors: TensorList) -> KeyValues:
         return self.partial_rope(tensors)
 
     def outer_tensors(self) -> LinkTable:
@@ -138,11 +138,11 @@ class Qwen35MoeFile(Qwen35File):
     fuses_projections = False
 
     @classmethod
-    def keys_of(cls, family: Any) -> JsonObject:
+    def keys_of(cls, family: Any) -> KeyValues:
         sizes = {EXPERT_SIZE: family.experts.size, _SHARED_SIZE: family.mlp["mlp"]}
         return super().keys_of(family) | expert_keys(family) | sizes
 
-    def config(self, tensors: TensorList) -> JsonObject:
+    def config(self, tensors: TensorList) -> KeyValues:
         sizes = {"moe_intermediate_size": qwen_expert_size(self), "shared_expert_intermediate_size": self.mlp_size()}
         return super().config(tensors) | expert_counts(self, "num_experts", "num_experts_per_tok") | sizes
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from einloom._formats.config import Settings
-from einloom._formats.gguf.architectures.base import GgufArchitecture, JsonObject, TensorList
+from einloom._formats.gguf.architectures.base import GgufArchitecture, KeyValues, TensorList
 from einloom._formats.gguf.architectures.gemma3 import Gemma3File
 from einloom._formats.gguf.architectures.gemma4 import Gemma4File
 from einloom._formats.gguf.architectures.gpt_oss import GptOssFile
@@ -39,7 +39,7 @@ class _NotedKeys(dict[str, Any]):
         return super().get(key, default)
 
 
-def read_file_config(metadata: Settings, tensors: TensorList) -> tuple[GgufArchitecture, JsonObject]:
+def read_file_config(metadata: Settings, tensors: TensorList) -> tuple[GgufArchitecture, KeyValues]:
     """A key of the architecture that it does not know may change the mathematics, and is refused."""
     name = metadata.text("general.architecture")
     metadata.allow_only("general.architecture", *ARCHITECTURES)

@@ -20,6 +20,10 @@ def call(*command, **options):
     return done.stdout
 
 
+def bytes_of_packages(environment):
+    return sum(path.lstat().st_size for path in environment.glob("lib/*/site-packages/**/*"))
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_answers(source, tmp_path):
     if source == "wheel":
@@ -28,6 +32,7 @@ def test_an_installed_copy_answers(source, tmp_path):
         pytest.skip("this copy is not a git repository")
     folder = tmp_path / "environment"
     venv.create(folder, with_pip=True)
+    empty = bytes_of_packages(folder)
     settings = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     wanted = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
     call(folder / "bin" / "pip", "install", wanted, env=settings)
@@ -43,4 +48,4 @@ def test_an_installed_copy_answers(source, tmp_path):
         assert site.openai.responses.create(**question).output_text == answer.strip()
     (package,) = folder.glob("lib/*/site-packages/einloom")
     assert (package / "py.typed").exists() and (package / "_backends" / "cuda" / "kernels" / "elements.cuh").exists()
-    assert sum(path.lstat().st_size for path in package.parent.rglob("*")) < 400e6
+    assert bytes_of_packages(folder) - empty < 400e6

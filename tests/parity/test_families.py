@@ -182,7 +182,7 @@ def test_older_configs(tmp_path, family, changes):
         ("gpt_neox", {"rope_theta": 5, "rope_parameters": ...}),
         ("gpt2", {"add_cross_attention": True}),
         ("gpt2", {"n_embd": 130}),
-        ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}),
+        ("gpt2", {"architectures": ["GPT2ForTokenClassification"]}),
         ("bert", {"position_embedding_type": "relative_key"}),
         ("bert", {"is_decoder": True}),
         ("vit", {"patch_size": 25}),

@@ -5,21 +5,30 @@ import pytest
 from numpy.testing import assert_allclose
 
 import einloom as el
+from einloom._engine.layer_state import LayerPages
 from einloom._training.step import Trainer, make_batch
 from tests.support.checkpoints import VOCAB
 from tests.support.engines import page_tensors
-from tests.support.families import DECODERS, FAMILIES, compiled_output, distance, family_folder, inputs_of
+from tests.support.families import (
+    DECODERS,
+    FAMILIES,
+    compiled_output,
+    distance,
+    family_folder,
+    inputs_of,
+    smooth_folder,
+)
 
 IDS = np.random.default_rng(0).integers(0, 50, (3, 30))
 
 
 def load(family="llama", **options):
-    return el.models.load(family_folder(family), precision="bfloat16", **options)
+    return el.models.load(smooth_folder(family), precision="bfloat16", **options)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_outputs_are_float32_and_near_those_of_full_precision(family):
-    model, plain, inputs = load(family), el.models.load(family_folder(family)), inputs_of(family)
+    model, plain, inputs = load(family), el.models.load(smooth_folder(family)), inputs_of(family)
     got, exact = compiled_output(model, inputs), compiled_output(plain, inputs)
     # Each operand is off by about 1/600 of itself, and a few dozen products follow one another.
     assert got.dtype == np.float32 and 1e-4 < distance(got, exact) < 0.03
@@ -46,9 +55,9 @@ def test_the_weights_stay_as_they_are_stored_and_new_ones_count():
     ],
 )
 def test_decoding_from_a_16_bit_cache_follows_the_whole_sequence(family, options, cache):
-    model = el.models.load(family_folder(family), **options)
+    model = el.models.load(smooth_folder(family), **options)
     out = model.generate(IDS[0, :28], 3, ignore_eos=True, logprobs=VOCAB)
-    assert page_tensors(model)[0].keys.dtype == cache
+    assert {layer.keys.dtype.name for layer in page_tensors(model) if isinstance(layer, LayerPages)} == {cache}
     steps = np.array([[top[token] for token in range(VOCAB)] for top in out.top_logprobs])
     whole = model.logits([out.prompt_tokens + out.tokens[:2]]).numpy()[0, -3:]
     assert distance(*(logits - logits.mean(1, keepdims=True) for logits in (steps, whole))) < 0.03

@@ -9,8 +9,20 @@ from numpy.testing import assert_allclose
 
 import einloom as el
 from tests.support.commands import refusal, succeed
-from tests.support.families import FAMILIES, compiled_output, distance, family_folder, inputs_of, write_family
+from tests.support.families import (
+    FAMILIES,
+    compiled_output,
+    distance,
+    family_folder,
+    inputs_of,
+    peer_of,
+    peer_output,
+    smooth_folder,
+    torch,
+    write_family,
+)
 
+RECURRENT = ("qwen3_5", "qwen3_5_moe", "lfm2")
 each_format = pytest.mark.parametrize("format_", ["q8_0", "q4_0"])
 
 
@@ -34,16 +46,39 @@ def test_weights_read_back_as_ggml_rounds_them(tmp_path, format_):
 
 
 @each_format
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in RECURRENT])
 def test_outputs_differ_from_the_dequantised_model_s_only_by_the_rounding_of_activations(family, format_):
-    model, inputs = el.models.load(family_folder(family), quantize=format_), inputs_of(family)
+    model, inputs = el.models.load(smooth_folder(family), quantize=format_), inputs_of(family)
     exact = model.apply({name: el.tensor(weight) for name, weight in model.params.items()}, inputs)
     # Each product rounds its input to 1/254 of a block's largest, about 0.5% of a typical value.
     assert 0 < (rounding := distance(compiled_output(model, inputs), exact)) < 0.03
     # The reference rounds too, and differs only where a last bit sends a value to the next step.
     assert distance(compiled_output(model, inputs), model.apply(model.params, inputs)) < rounding / 2
-    sharded = el.models.load(family_folder(family), quantize=format_, shards=2)
+    sharded = el.models.load(smooth_folder(family), quantize=format_, shards=2)
     assert distance(compiled_output(sharded, inputs), exact) < 0.03
+
+
+@each_format
+@pytest.mark.parametrize("family", RECURRENT)
+def test_recurrent_layers_magnify_that_rounding_as_they_do_in_transformers(tmp_path, family, format_):
+    """They multiply three projections together, so the peer is made to round too. Its experts take no hook."""
+
+    def round_rows(_, arguments):
+        runs = arguments[0].unflatten(-1, (-1, 32))
+        step = runs.abs().amax(-1, keepdim=True) / 127
+        return ((runs / step).round() * step).flatten(-2)
+
+    model, inputs = el.models.load(smooth_folder(family), quantize=format_), inputs_of(family)
+    model.save(tmp_path)
+    exact = peer_output(peer := peer_of(tmp_path), inputs)
+    for name, module in peer.named_modules():
+        if isinstance(module, torch.nn.Linear) and not name.endswith("shared_expert_gate"):
+            module.register_forward_pre_hook(round_rows)
+    rounding = distance(peer_output(peer, inputs), exact)
+    sharded = el.models.load(smooth_folder(family), quantize=format_, shards=2)
+    for own in (model, sharded):
+        assert distance(compiled_output(own, inputs), exact) == pytest.approx(rounding, rel=0.2)
+    assert distance(compiled_output(model, inputs), model.apply(model.params, inputs)) < rounding / 2
 
 
 @each_format

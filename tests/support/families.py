@@ -85,6 +85,10 @@ def write_family(folder, family, class_name=None, **changes):
     for name, weight in model.named_parameters():
         is_scale = weight.ndim == 1 and name.endswith("weight")
         weight.uniform_(0.5, 1.5) if is_scale else weight.normal_(0, 0.1)
+        if is_scale and family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name:  # these add the 1
+            weight.sub_(1)
+        if name.endswith("k_norm.weight") and family == "gemma4":  # which has no other scale on its scores
+            weight.mul_(len(weight) ** -0.5)
         if name.endswith("dt_bias"):  # as in trained models, whose states outlast a few tokens
             weight.uniform_(-4, -1)
     for name, buffer in model.named_buffers():
@@ -100,10 +104,16 @@ def write_family(folder, family, class_name=None, **changes):
 
 
 @cache
-def family_folder(family):
+def family_folder(family, **changes):
     folder = Path(tempfile.mkdtemp(prefix=f"einloom-{family}-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return write_family(folder, family)
+    return write_family(folder, family, **changes)
+
+
+def smooth_folder(family):
+    """For measuring rounding. A token takes every expert, since one that flipped would dwarf all other errors."""
+    has_experts = "num_experts_per_tok" in FAMILIES[family][1]
+    return family_folder(family, **({"num_experts_per_tok": 6} if has_experts else {}))
 
 
 def copy_of(family, folder, **config_changes):

@@ -14,6 +14,7 @@ from einloom._backends.device import Device, Runnable
 from einloom._backends.residency import Resident
 from einloom._backends.sections import SectionCompiler
 from einloom._control.recompute import Call
+from einloom._control.scan import Scan
 from einloom._ir.builder import build, emit, result_types
 from einloom._ir.extents import Symbol, upper_bound
 from einloom._ir.graph import Graph
@@ -67,7 +68,9 @@ class Accelerator(Device, SectionCompiler):
             (type_,) = result_types(primitive, types)
             return [Value(type_, None, whole.reshaped(tuple(map(upper_bound, type_.shape))))]
         sources, varying = zip(*map(_compact, operands))
-        call = self._eager_program(primitive, types, varying).prepare(sources, ())
+        # Nor would a loop's, and keeping it would keep the tensors that its body closes over.
+        program_of = self._compile_one_step if isinstance(primitive, Scan) else self._eager_program
+        call = program_of(primitive, types, varying).prepare(sources, ())
         call.run()
         storages = [result.storage for result in call.results]
         return [Value(type_, None, storage) for type_, storage in zip(result_types(primitive, types), storages)]

@@ -52,6 +52,15 @@ def test_an_index_error_is_the_host_s_and_frees_the_upload(device):
     del caught, indices
 
 
+def test_an_eager_loop_lets_go_of_what_it_closed_over(device):
+    step = el.ones(3, device=device)
+    last, _ = el.scan(lambda total, x, step=step: (total + x * step, x), el.zeros(3, device=device), el.ones((4, 3)))
+    assert last.numpy().tolist() == [4, 4, 4]
+    del step, last, _
+    gc.collect()
+    assert held(device) == (0, 0)
+
+
 @pytest.mark.parametrize("other", ["cuda:1", "mlx"])
 def test_two_devices_meet_on_the_left_one(emulator, other):
     a, b = el.tensor(A, device="cuda:0"), el.tensor(B, device=other)

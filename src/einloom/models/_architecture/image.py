@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import einloom as el
 from einloom import Tensor
@@ -38,6 +39,18 @@ class ImageArchitecture(Architecture):
     def classes(self) -> int:
         """0 without a classifier."""
         return self.resizable_rows
+
+    @property
+    def resizable_weights(self) -> tuple[str, ...]:
+        """Also those of a classifier that only an adapter would bring."""
+        return tuple(layer.weight for layer in (self if self.classes else self.resized(1))._resizable_layers)
+
+    def resized(self, rows: int) -> Self:
+        if self.classes:
+            return super().resized(rows)
+        family = copy.copy(self.family)
+        family.labels = rows
+        return replace(self, family=family, inventory=ImageArchitecture.of(family).inventory)
 
     def hidden_states(self, params: Mapping[str, Tensor], pixels: Tensor) -> Tensor:
         return self.family.hidden_states(self._module(params), pixels)

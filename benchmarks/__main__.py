@@ -10,7 +10,8 @@ import tempfile
 
 NAMES = (
     *("headline", "batching", "engines", "generation", "encoder", "gradients", "training", "matmul", "kernels"),
-    *("startup", "growth", "sharding", "accuracy", "converting", "serving", "soak", "families", "own_family"),
+    *("startup", "growth", "sharding", "accuracy", "converting", "serving", "soak"),
+    *("families", "texts", "own_family"),
 )
 # Some machines set these to work around old OpenBLAS builds. They would slow the peer down.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")

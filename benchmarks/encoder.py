@@ -1,14 +1,12 @@
-"""Encoders: hidden states against OpenVINO, with an attention mask, and whole texts against sentence-transformers."""
+"""all-MiniLM-L6-v2's hidden states against OpenVINO, at the same precision and with an attention mask."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from pydoc_data.topics import topics
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModel
 
 import einloom as el
@@ -17,8 +15,6 @@ from benchmarks.harness import Comparison, interleave, milliseconds, not_applica
 from einloom._backends.cpu.device import CPU
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_EMBEDDER, _RERANKER = "answerdotai/ModernBERT-base", "cross-encoder/ms-marco-MiniLM-L6-v2"
-_QUERY = "How does a program find the modules that it imports?"
 
 
 class _States(torch.nn.Module):
@@ -59,37 +55,7 @@ def _at(shape: tuple[int, int], calls: int, goal: float, precision: str = "float
     return Comparison(f"MiniLM, {shape[0]} × {shape[1]}, {precision}", "OpenVINO", *timings, milliseconds, goal, limit)
 
 
-def passages(count: int) -> list[str]:
-    """Paragraphs of Python's own manual, of 30 to 150 words each, as in a collection for search."""
-    paragraphs = (words for topic in topics.values() for part in topic.split("\n\n") if (words := part.split()))
-    fitting = sorted({" ".join(words) for words in paragraphs if 30 <= len(words) <= 150})
-    return [fitting[index] for index in np.random.default_rng(0).choice(len(fitting), count, replace=False)]
-
-
-def _against_peer(
-    work: str, ours: Callable[[], np.ndarray], theirs: Callable[[], np.ndarray], rounds: int
-) -> Comparison:
-    """From text to result, in float32, each with its own default batches."""
-    np.testing.assert_allclose(ours(), theirs(), atol=1e-3, err_msg="the two disagree")
-    timings = interleave(lambda: seconds(ours), lambda: seconds(theirs), rounds)
-    return Comparison(work, "sentence-transformers", *timings, milliseconds, goal=2)
-
-
-def embedding(count: int = 64, rounds: int = 5) -> Comparison:
-    model, peer, texts = el.models.load(_EMBEDDER), SentenceTransformer(_EMBEDDER, device="cpu"), passages(count)
-    work = f"ModernBERT-base, embedding {count} passages"
-    return _against_peer(work, lambda: model.embed(texts), lambda: peer.encode(texts), rounds)
-
-
-def reranking(rounds: int = 11) -> Comparison:
-    model, peer, texts = el.models.load(_RERANKER), CrossEncoder(_RERANKER, device="cpu"), passages(100)
-    pairs, work = [(_QUERY, text) for text in texts], "ms-marco-MiniLM-L6-v2, reranking 100 passages"
-    return _against_peer(work, lambda: model.rerank(_QUERY, texts), lambda: peer.predict(pairs), rounds)
-
-
 def compare() -> Iterator[Comparison | str]:
     yield _at((32, 128), calls=2, goal=1)
     yield _at((32, 128), 2, 1, "bfloat16") if limits.has_bfloat16() else not_applicable("MiniLM, 32 × 128, bfloat16")
     yield _at((1, 16), calls=50, goal=1.1)
-    yield embedding()
-    yield reranking()

@@ -20,5 +20,5 @@ def compare() -> Iterator[Comparison]:
     assert "MyLlama" in repr(own) and own.generate([1, 2], 20).tokens == built_in.generate([1, 2], 20).tokens
     for work, measure, tokens in (("decode", decode_seconds, DECODED), ("prefill", prefill_seconds, PREFILLED)):
         sides = [partial(measure, partial(model.generate, ignore_eos=True)) for model in (own, built_in)]
-        timings = interleave(*sides, rounds=15)
+        timings = interleave(*sides, rounds=41)
         yield Comparison(f"a user's Llama, {work}, Q8_0", "the built-in one", *timings, rate(tokens, "tok/s"), 0.95)

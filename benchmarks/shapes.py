@@ -65,12 +65,18 @@ def write_random(name: str, folder: Path) -> Path:
     """It has no tokenizer."""
     config, rng = CONFIGS[name] | _SHARED, np.random.default_rng(0)
 
-    def draw(shape: tuple[int, ...]) -> np.ndarray:
-        return (rng.standard_normal(shape, np.float32) * np.float32(0.02 if len(shape) == 2 else 0.3)).astype(BFLOAT16)
+    def draw(weight: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Near to a trained model, since one in which every block swamps the last would magnify each rounding."""
+        if weight.endswith("dt_bias"):
+            return rng.uniform(-7, -2, shape).astype(BFLOAT16)
+        spread = 0.02 if len(shape) == 2 else 0.3
+        if weight.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            spread /= 2 * config["num_hidden_layers"]
+        return (rng.standard_normal(shape, np.float32) * np.float32(spread)).astype(BFLOAT16)
 
     axes = read_architecture(Settings(config, name)).param_shapes()
     shapes = {weight: tuple(sizes.values()) for weight, sizes in axes}
-    weights = {weight: Deferred(shape, BFLOAT16, partial(draw, shape)) for weight, shape in shapes.items()}
+    weights = {weight: Deferred(shape, BFLOAT16, partial(draw, weight, shape)) for weight, shape in shapes.items()}
     write_tensor_file(folder / "model.safetensors", weights, {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -27,7 +27,7 @@ from einloom.models._language_model import LanguageModel
 from einloom.models._model import Model
 from einloom.models._quantising import check_format
 from einloom.models._reading_decoder import ReadingDecoder
-from einloom.models._registry import read_architecture
+from einloom.models._registry import read_architecture, read_kind
 from einloom.models._text_encoder import TextEncoder
 
 _PRECISIONS = ("float32", "bfloat16")
@@ -87,7 +87,7 @@ def load(
     if architecture.is_multimodal:
         warn(f"{source} is a multimodal {config.text('model_type')} model; einloom loads its text model alone")
     if not isinstance(architecture, Decoder):
-        kind = _kind(architecture)
+        kind = _kind(type(architecture))
         arguments.refuse_for(checkpoint.source, kind._KIND)
         return cast(AnyModel, kind(checkpoint, architecture, processes, quantize, target))
     if processes.is_distributed:
@@ -118,7 +118,7 @@ def _architecture_of(checkpoint: Checkpoint) -> Architecture:
 
 
 def _open(source: str | os.PathLike[str], revision: str | None) -> Checkpoint:
-    return open_checkpoint(source, lambda config: _kind(read_architecture(config))._DOCUMENTS, revision)
+    return open_checkpoint(source, lambda config: _kind(read_kind(config))._DOCUMENTS, revision)
 
 
 def _draft_model(source: str | os.PathLike[str], quantize: str | None, precision: str, device: str) -> LanguageModel:
@@ -129,10 +129,10 @@ def _draft_model(source: str | os.PathLike[str], quantize: str | None, precision
     return draft
 
 
-def _kind(architecture: Architecture) -> type[Model[Any]]:
-    if isinstance(architecture, Decoder):
+def _kind(architecture: type[Architecture]) -> type[Model[Any]]:
+    if architecture is Decoder:
         return LanguageModel
-    return TextEncoder if isinstance(architecture, Encoder) else ImageClassifier
+    return TextEncoder if architecture is Encoder else ImageClassifier
 
 
 def _identity(checkpoint: Checkpoint) -> str:

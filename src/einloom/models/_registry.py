@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from einloom._errors import ArgumentError
 from einloom._formats.config import Settings
@@ -74,13 +75,26 @@ _READS_TEXT = ("ForSequenceClassification", "Model")
 
 
 def read_architecture(config: Settings) -> Architecture:
-    model_type = config.text("model_type")
-    is_multimodal = model_type in _MULTIMODAL and registered_family(model_type) is None
-    own = _text_config(config, _MULTIMODAL[model_type]) if is_multimodal else config
+    family = _read_checked_family(config)
+    architecture = _kind_of(family, config).of(family)
+    return replace(architecture, is_multimodal=_is_multimodal(config))
+
+
+def read_kind(config: Settings) -> type[Architecture]:
+    """Checks the config as well, but does not run the family's code."""
+    return _kind_of(_read_checked_family(config), config)
+
+
+def _is_multimodal(config: Settings) -> bool:
+    return config.text("model_type") in _MULTIMODAL and registered_family(config.text("model_type")) is None
+
+
+def _read_checked_family(config: Settings) -> Any:
+    own = _text_config(config, _MULTIMODAL[config.text("model_type")]) if _is_multimodal(config) else config
     family = _read_family(own)
     if "quantization_config" in config and config.section("quantization_config").values.get("quant_method") != "mxfp4":
         config.unsupported("quantization_config", "use a checkpoint without it, or a GGUF file")
-    return replace(_architecture_of(family, config), is_multimodal=is_multimodal)
+    return family
 
 
 def _text_config(config: Settings, usual_type: str) -> Settings:
@@ -104,11 +118,11 @@ def _read_family(config: Settings) -> Family:
     return family
 
 
-def _architecture_of(family: Family, config: Settings) -> Architecture:
+def _kind_of(family: Family, config: Settings) -> type[ImageArchitecture | Encoder | Decoder]:
     if isinstance(family, ImageFamily):
-        return ImageArchitecture.of(family)
+        return ImageArchitecture
     if isinstance(family, EncoderFamily):
-        return Encoder.of(family)
+        return Encoder
     assert isinstance(family, DecoderFamily)
     config.allow_only("is_causal", family.causal)
     names = config.texts("architectures")
@@ -117,4 +131,4 @@ def _architecture_of(family: Family, config: Settings) -> Architecture:
         config.unsupported(
             "architectures", "einloom implements ...ForCausalLM, ...ForSequenceClassification and ...Model"
         )
-    return Decoder.of(family) if predicts and family.causal else Encoder.of(family)
+    return Decoder if predicts and family.causal else Encoder

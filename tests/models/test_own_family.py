@@ -127,6 +127,40 @@ def test_a_mistake_is_named_when_the_model_loads(own_folder, between, message):
         load_with(own_folder, between)
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda p, x: x - x.mean("seq"),
+        lambda p, x: el.cumsum(x, axis="seq"),
+        lambda p, x: x + x[{"seq": 0}],
+        lambda p, x: x[{"seq": slice(None, None, -1)}],
+        lambda p, x: el.nn.softmax(x, "seq"),
+        lambda p, x: x + el.arange(x.sizes["seq"], names=("seq",)),
+        lambda p, x: x / x.sizes["seq"],
+        lambda p, x: el.concat([x, x], "seq")[{"seq": slice(1, x.sizes["seq"] + 1)}],
+        lambda p, x: el.nn.attention(x, x.rename(seq="key"), x.rename(seq="key"), dim="embed"),
+        lambda p, x: el.nn.short_conv(x, p.weight("w", {"tap": 2, **EMBED})),
+        lambda p, x: el.scan(lambda total, row: (total + row,) * 2, p.weight("w", EMBED), x)[1],
+        lambda p, x: el.checkpoint(lambda x: x * x.max("seq"))(x),
+    ],
+)
+def test_a_decoder_that_mixes_tokens_by_itself_is_refused(own_folder, between):
+    with pytest.raises(el.ShapeError, match=r'(?s)works along "seq".*at test_own_family\.py:\d+$'):
+        load_with(own_folder, between)
+
+
+@pytest.mark.filterwarnings("ignore:.*no use for")
+def test_any_work_on_each_token_is_allowed(own_folder):
+    def between(p, x):
+        x = el.cumsum(el.sort(x, "embed"), axis="embed") + el.sin(p.positions.astype("float32"))
+        x = el.checkpoint(lambda x: el.nn.softmax(x, "embed"))(x)
+        return el.concat([x[{"embed": slice(3, None)}], el.top_k(x, 3, axis="embed")[0]], "embed")
+
+    model = load_with(own_folder, between)
+    wanted = el.nn.log_softmax(model.logits(IDS), "vocab").numpy()[0, np.arange(8), IDS[0][1:]]
+    assert_allclose(model.score(IDS[0]), wanted, atol=1e-5)
+
+
 def test_an_error_quotes_the_users_line(own_folder):
     with pytest.raises(el.ShapeError, match=r"at test_own_family\.py:\d+$"):
         load_with(own_folder, lambda p, x: p.linear("a", x, MLP, EMBED))

@@ -7,9 +7,18 @@ from numpy.testing import assert_allclose
 
 import einloom as el
 from einloom.families import _registered
-from tests.support.families import inputs_of, peer_output, torch, transformers, write_family
+from tests.support.families import DECODERS, family_folder, inputs_of, peer_output, torch, transformers, write_family
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_a_built_in_family_passes_the_checks_on_a_users(family):
+    model = el.models.load(family_folder(family))
+    el.families.register(
+        model.config.model_type, type("Mine", (type(model._architecture.family),), {"__module__": "mine"})
+    )
+    assert list(el.models.load(family_folder(family)).params) == list(model.params)
 
 
 def test_gemma2_with_its_caps_whole_and_in_the_engine(tmp_path):

@@ -26,7 +26,8 @@ class Decoder(TextArchitecture):
             require_axes(f"{type(family).__name__}.head", family.head(p, states), "seq", "vocab")
             return states
 
-        return cls(family, take_inventory(run, is_cached=True))
+        is_built_in = type(family).__module__.startswith("einloom.")  # the tests check those, and it takes time
+        return cls(family, take_inventory(run, is_cached=True, checks_mixing=not is_built_in))
 
     def logits(self, params: Params, ids: Tensor) -> Tensor:
         p = self._whole(params, positions_of(ids))

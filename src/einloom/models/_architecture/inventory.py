@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-import einloom as el
 from einloom import Tensor
 from einloom._engine.layer_state import DeclaredState, PagedState, RecurrentState
 from einloom._errors import ArgumentError, ShapeError
 from einloom._ir.builder import Builder, eagerly
+from einloom._ir.extents import Extent, symbol
+from einloom._ir.types import TensorType
+from einloom._storage.dtypes import as_dtype
 from einloom._tensor.values.operands import shape_error
 from einloom.families._axes import WeightParts, WeightView
 from einloom.families._layer import Layer, ParamShape
@@ -18,8 +20,10 @@ from einloom.families._module import Module
 from einloom.families._rope import RotaryPositions
 from einloom.families._services import AttentionOptions
 from einloom.models._architecture.mixers import SharedKeys
+from einloom.models._architecture.token_mixing import require_tokens_apart
 
 HEAD_AXES = ("kv_heads", "key_heads")
+_ANY_LENGTH = symbol("seq", 1024)
 
 # Makes a tensor of a dtype and named extents.
 MakeSample = Callable[[str, Mapping[str, int]], Tensor]
@@ -47,11 +51,15 @@ class Inventory:
         return replace(self, parts=self.parts | {layer.weight: layer for layer in changed})
 
 
-def take_inventory(run: Callable[[Module, MakeSample], Tensor], is_cached: bool = False) -> Inventory:
+def take_inventory(
+    run: Callable[[Module, MakeSample], Tensor], is_cached: bool = False, checks_mixing: bool = False
+) -> Inventory:
     """`run` makes its inputs, calls all of the family's code, and gives the hidden states."""
     with eagerly(), Builder() as builder:
-        recorder = _Recorder(builder, is_cached)
+        recorder = _Recorder(builder, is_cached, _ANY_LENGTH if checks_mixing else None)
         states = run(Module(recorder, recorder), recorder.placeholder)
+        if checks_mixing:
+            require_tokens_apart(list(builder.operations))
     recorder.found.width = states.sizes["embed"]
     return recorder.found
 
@@ -66,12 +74,14 @@ def require_axes(what: str, result: object, *wanted: str) -> Tensor:
 class _Recorder:
     """Notes each call, and answers it with a result of the right shape. Tracing the real work would take far longer."""
 
-    def __init__(self, builder: Builder, is_cached: bool) -> None:
-        self.found, self._builder, self._is_cached = Inventory(), builder, is_cached
+    def __init__(self, builder: Builder, is_cached: bool, tokens: Extent | None) -> None:
+        """`tokens` takes the place of every extent of "seq"."""
+        self.found, self._builder, self._is_cached, self._tokens = Inventory(), builder, is_cached, tokens
         self._shared: SharedKeys[None] = SharedKeys()
 
     def placeholder(self, dtype: str, sizes: Mapping[str, int]) -> Tensor:
-        return Tensor(self._builder.add_inputs([el.spec(dtype, tuple(sizes.values()), tuple(sizes))])[0])
+        shape = (self._tokens if name == "seq" and self._tokens is not None else size for name, size in sizes.items())
+        return Tensor(self._builder.add_inputs([TensorType(as_dtype(dtype), tuple(shape), tuple(sizes))])[0])
 
     def weight(self, name: str, sizes: dict[str, int], parts: WeightParts) -> list[Tensor]:
         self._note(name, sizes, *parts.views)

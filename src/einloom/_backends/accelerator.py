@@ -68,7 +68,7 @@ class Accelerator(Device, SectionCompiler):
             (type_,) = result_types(primitive, types)
             return [Value(type_, None, whole.reshaped(tuple(map(upper_bound, type_.shape))))]
         sources, varying = zip(*map(_compact, operands))
-        # Nor would a loop's, and keeping it would keep the tensors that its body closes over.
+        # A loop's body is traced anew too, and keeping its program would keep the tensors that it closes over.
         program_of = self._compile_one_step if isinstance(primitive, Scan) else self._eager_program
         call = program_of(primitive, types, varying).prepare(sources, ())
         call.run()

@@ -34,7 +34,7 @@ def classify(load_model: ModelLoader, images: tuple[str, ...], top: int) -> None
     """
     from einloom.models._text_encoder import TextEncoder
 
-    model = load_model.image_classifier()
+    model = load_model.classifier()
     if not isinstance(model, TextEncoder):
         return _classify_images(model, images, top)
     is_given = click.get_current_context().get_parameter_source("top") is not ParameterSource.DEFAULT

@@ -131,7 +131,10 @@ class ModelLoader:
     def text_encoder(self) -> TextEncoder:
         return self._able_to("embed")
 
-    def image_classifier(self) -> ImageClassifier:
+    def reranker(self) -> TextEncoder:
+        return self._able_to("rerank")
+
+    def classifier(self) -> ImageClassifier | TextEncoder:
         return self._able_to("classify")
 
     def any_model(self) -> AnyModel:

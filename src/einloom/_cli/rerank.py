@@ -24,7 +24,7 @@ def rerank(load_model: ModelLoader, query: str, file: str, top: int | None) -> N
     """
     with text_lines(file) as lines:
         documents = {index: line for index, line in enumerate(lines) if line.strip()}
-    model, indices = load_model._able_to("rerank"), list(documents)
+    model, indices = load_model.reranker(), list(documents)
     scores: list[float] = []
     cut = 0
     with progress_bar("line", len(indices)) as advance:

@@ -10,6 +10,7 @@ from einloom._formats.peft import PREFIX, StoredAdapter
 from einloom._formats.safetensors import StoredTensor
 from einloom.models._adapter import Adapter
 from einloom.models._architecture.encoder import Encoder
+from einloom.models._labels import numbered_labels
 from einloom.models._params import Mapped, stored_weight
 from einloom.models._stored_adapter import adapt_params
 
@@ -37,7 +38,8 @@ def with_classifier(checkpoint: Checkpoint, body: Mapped) -> tuple[Adapter | Non
         raise CheckpointError(f"its config names no ...{_CLASS_ENDING} among its architectures")
     mapped = _with_stored_head(body, encoder.with_classifier(new_labels or own_labels), is_optional=bool(new_labels))
     if new_labels not in (0, own_labels):
-        checkpoint = checkpoint.with_config(_classifying_config(config, encoder, new_labels))
+        own_class = next(iter(config.texts("architectures")), type(encoder.family).__name__)
+        checkpoint = checkpoint.with_config(numbered_labels(own_class, _CLASS_ENDING, new_labels))
     adapter = None
     if stored is not None:
         adapter, checkpoint, mapped = adapt_params(checkpoint, stored, mapped)
@@ -62,16 +64,3 @@ def _with_stored_head(body: Mapped, encoder: Encoder, is_optional: bool) -> Mapp
                 params[name] = stored_weight(weight, axes, "its config", "the two must come from the same model")
                 stored_names[name] = spelling
     return Mapped(encoder, params, stored_names, others)
-
-
-def _classifying_config(config: Settings, encoder: Encoder, count: int) -> dict[str, object]:
-    """An adapter does not name its labels, and the base model's no longer apply."""
-    labels = [f"LABEL_{number}" for number in range(count)]
-    own_class = next(iter(config.texts("architectures")), type(encoder.family).__name__)
-    stem = own_class.partition("For")[0].removesuffix("Model").removesuffix("LMHead")
-    return {
-        "architectures": [stem + _CLASS_ENDING],
-        "num_labels": count,
-        "id2label": {str(number): label for number, label in enumerate(labels)},
-        "label2id": {label: number for number, label in enumerate(labels)},
-    }

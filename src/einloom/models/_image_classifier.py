@@ -17,6 +17,7 @@ from einloom._formats import file_names
 from einloom.families._family import ImageFamily
 from einloom.models._architecture.image import ImageArchitecture
 from einloom.models._images import ImageSource, Preprocessor, read_preprocessor
+from einloom.models._labels import ANY_LABELS, ONE_LABEL, likeliest
 from einloom.models._model import MAX_BATCH, Model
 
 _AXES = ("batch", "channel", "height", "width")
@@ -38,17 +39,15 @@ class ImageClassifier(Model[ImageArchitecture]):
     def classify(self, image: ImageSource, top: int = 5) -> list[tuple[str, float]]:
         """The `top` likeliest labels of a path or a PIL image, each with its probability."""
         count, config = positive_count("top", top), self._checkpoint.settings(file_names.CONFIG)
-        config.allow_only("problem_type", "single_label_classification", "multi_label_classification")
-        logits = self.logits(self.preprocess(image)[np.newaxis]).numpy()[0].astype(np.float64)
+        config.allow_only("problem_type", ONE_LABEL, ANY_LABELS)
+        logits = self.logits(self.preprocess(image)[np.newaxis]).numpy()
         if not np.isfinite(logits).all():
             raise NotFiniteError(
                 "the model's logits are not finite, so no label is likeliest; its weights or its adapter's "
                 "hold NaN or infinity, or are so large that they overflow"
             )
-        independent = len(logits) == 1 or config.values.get("problem_type") == "multi_label_classification"
-        probabilities = np.exp(logits - (np.logaddexp(0, logits) if independent else np.logaddexp.reduce(logits)))
-        labels, order = config.section("id2label"), np.argsort(-logits, kind="stable")[:count]
-        return [(labels.text(str(index), f"LABEL_{index}"), float(probabilities[index])) for index in order]
+        labels, (best,) = config.section("id2label"), likeliest(logits, config, count)
+        return [(labels.text(str(index), f"LABEL_{index}"), probability) for index, probability in best]
 
     def preprocess(self, image: ImageSource) -> NDArray[np.float32]:
         """The pixels [channel, height, width] that the model takes, made as preprocessor_config.json says."""

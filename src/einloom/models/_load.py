@@ -111,10 +111,13 @@ def _architecture_of(checkpoint: Checkpoint) -> Architecture:
     classifies = is_for_classifying(checkpoint.adapter)
     if not (classifies or file_names.MODULES in checkpoint.documents):
         return architecture
-    stored, body = checkpoint.map_weights(), Encoder.of(architecture.family)
+    body = replace(Encoder.of(architecture.family), is_multimodal=architecture.is_multimodal)
+    if classifies:
+        return body
+    stored = checkpoint.map_weights()
     of_head = dict(architecture.param_shapes()).keys() - dict(body.param_shapes()).keys()
-    predicts = not classifies and all(stored.keys() & architecture.names.spellings(name) for name in of_head)
-    return architecture if predicts else replace(body, is_multimodal=architecture.is_multimodal)
+    has_head = all(stored.keys() & architecture.names.spellings(name) for name in of_head)
+    return architecture if has_head else body
 
 
 def _open(source: str | os.PathLike[str], revision: str | None) -> Checkpoint:

@@ -12,10 +12,9 @@ from einloom import Tensor
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
+from einloom.models._labels import ANY_LABELS, ONE_LABEL, REGRESSION, likeliest
 from einloom.models._sentence_modules import RERANKER, module_file, pipeline_type, read_modules, unsupported_modules
 from einloom.models._torch_activations import read_torch_activation
-
-_REGRESSION, _ONE_LABEL, _ANY_LABELS = "regression", "single_label_classification", "multi_label_classification"
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,9 @@ def _read_activation(checkpoint: Checkpoint, whole: Settings) -> Callable[[Tenso
 
 def ranked_labels(logits: NDArray[np.float32], config: Settings, top: int) -> list[list[tuple[str, float]]]:
     """For each row, the best labels with their probabilities, or for a regression their values."""
-    config.allow_only("problem_type", _REGRESSION, _ONE_LABEL, _ANY_LABELS)
-    problem, values = config.text("problem_type", _ONE_LABEL), logits.astype(np.float64)
-    if problem != _REGRESSION:
-        are_independent = problem == _ANY_LABELS or logits.shape[1] == 1
-        total = np.logaddexp(0, values) if are_independent else np.logaddexp.reduce(values, axis=1, keepdims=True)
-        values = np.exp(values - total)
-    names, orders = config.section("id2label"), np.argsort(-logits, axis=1, kind="stable")[:, :top]
-    return [[(_name(names, index), float(row[index])) for index in order] for row, order in zip(values, orders)]
+    config.allow_only("problem_type", REGRESSION, ONE_LABEL, ANY_LABELS)
+    names = config.section("id2label")
+    return [[(_name(names, index), value) for index, value in row] for row in likeliest(logits, config, top)]
 
 
 def _name(names: Settings, index: int) -> str:

@@ -19,7 +19,7 @@ from einloom.models._adapter_stacks import stored_keys, with_plain_keys
 from einloom.models._adapter_tensors import OTHER_BASE, AdapterTensors, refuse_tensor, resized_for, sort_tensors
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.lora import LowRank
-from einloom.models._params import Mapped, map_params, same_values, stored_weight
+from einloom.models._params import Mapped, same_values, stored_weight
 
 # The weights of an encoder's other heads that no longer fit once its vocabulary is resized.
 _OF_EACH_TOKEN = (
@@ -44,15 +44,11 @@ class _Reading(NamedTuple):
         return {name for update in self.updates.values() for name in update.shapes()}
 
 
-def map_adapted_params(
-    checkpoint: Checkpoint, stored: StoredAdapter, base: Architecture, quantize: str | None
-) -> tuple[Adapter, Checkpoint, Mapped]:
-    """The base model's weights with the adapter's on top, and the checkpoint with a config that describes them."""
-    return adapt_params(checkpoint, stored, map_params(checkpoint, base, quantize))
-
-
 def adapt_params(checkpoint: Checkpoint, stored: StoredAdapter, mapped: Mapped) -> tuple[Adapter, Checkpoint, Mapped]:
-    """The same from weights that are mapped already. Those that the adapter leaves alone are the very same tensors."""
+    """The base model's weights with the adapter's on top, and the checkpoint with a config that describes them.
+
+    Those that the adapter leaves alone are the very same tensors.
+    """
     adapter, architecture, params = _attach(stored, mapped.architecture, mapped.params)
     heads = mapped.other_heads
     if architecture.resizable_rows != mapped.architecture.resizable_rows:

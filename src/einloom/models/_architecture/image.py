@@ -16,6 +16,7 @@ from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.inventory import MakeSample, require_axes, take_inventory
 from einloom.models._architecture.mixers import WholeSequences
 from einloom.models._architecture.naming import Naming
+from einloom.models._labels import numbered_labels
 
 
 @dataclass(frozen=True)
@@ -65,15 +66,8 @@ class ImageArchitecture(Architecture):
         return [*usual, *(replace(naming, root=self.family.root) for naming in usual)]
 
     def size_settings(self, config: Settings) -> dict[str, Any]:
-        """An adapter does not name its labels, and the base model's no longer apply."""
-        labels = [f"LABEL_{number}" for number in range(self.classes)]
-        classes = config.texts("architectures") or ["ViTModel"]
-        return {
-            "architectures": [classes[0].partition("For")[0].removesuffix("Model") + "ForImageClassification"],
-            "num_labels": self.classes,
-            "id2label": {str(number): label for number, label in enumerate(labels)},
-            "label2id": {label: number for number, label in enumerate(labels)},
-        }
+        own_class = next(iter(config.texts("architectures")), "ViTModel")
+        return numbered_labels(own_class, "ForImageClassification", self.classes)
 
     def _module(self, params: Mapping[str, Tensor]) -> Module:
         positions = el.arange(self.context_length, dtype="int32", names=("seq",))

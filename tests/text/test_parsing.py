@@ -2,6 +2,7 @@
 
 import json
 import time
+from timeit import timeit
 
 import pytest
 from hypothesis import given, settings
@@ -289,8 +290,7 @@ def test_the_schema_says_what_a_raw_value_is(schema, text, expected):
 def test_time_grows_in_proportion_to_the_text(form, start, unit):
     def seconds(characters):
         pieces = [start, *[unit] * (characters // len(unit))]
-        began = time.process_time()
-        fed(form, pieces), fed(form, ["".join(pieces)])
-        return time.process_time() - began
+        # timeit holds off the collector, whose pauses depend on the tests that ran before.
+        return timeit(lambda: (fed(form, pieces), fed(form, ["".join(pieces)])), timer=time.process_time, number=1)
 
     assert seconds(40_000) < 30 * seconds(4_000) + 0.05

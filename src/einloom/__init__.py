@@ -120,7 +120,9 @@ _launcher.end_job_on_uncaught_exceptions()
 
 def _load(name: str) -> _typing.Any:
     """Load each part on first use, so that importing einloom stays quick."""
-    if name not in __all__:
+    if name in ("debug", "linalg"):
+        return _importlib.import_module(f"einloom.{name}")
+    if name not in __all__ and (name.startswith("_") or not hasattr(_importlib.import_module("einloom._api"), name)):
         raise AttributeError(f"module 'einloom' has no attribute {name!r}")
     core = _importlib.import_module("einloom._api")  # always first, so that threads import in one order
     if name in _SUBMODULES:

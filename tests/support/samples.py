@@ -4,8 +4,12 @@ import numpy as np
 
 import einloom as el
 from einloom import nn
+from tests.support.array_samples import ARRAY_SAMPLES
 from tests.support.attention_samples import ATTENTION_SAMPLES
+from tests.support.control_samples import CONTROL_SAMPLES
+from tests.support.elementwise_samples import ELEMENTWISE_SAMPLES
 from tests.support.grouped_samples import GROUPED_SAMPLES
+from tests.support.indexing_samples import INDEXING_SAMPLES
 from tests.support.recurrence_samples import RECURRENCE_SAMPLES
 from tests.support.sample import on
 
@@ -106,6 +110,10 @@ SAMPLES = {
     **ATTENTION_SAMPLES,
     **GROUPED_SAMPLES,
     **RECURRENCE_SAMPLES,
+    **ELEMENTWISE_SAMPLES,
+    **ARRAY_SAMPLES,
+    **INDEXING_SAMPLES,
+    **CONTROL_SAMPLES,
     "scan": on(_recurrence, (3, 3), (3,), (4, 3)),
     "scan within scan": on(_nested_loops, (), (2, 3)),
     "checkpoint": on(el.checkpoint(lambda a, b: el.tanh(a @ b.T) @ a), _M, _M),

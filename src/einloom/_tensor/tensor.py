@@ -14,7 +14,7 @@ from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import BOOL, INTEGERS, Array, as_dtype
 from einloom._storage.storage import Storage
 from einloom._tensor import devices
-from einloom._tensor.values import arithmetic, naming, operands, shaping, statistics, subscript
+from einloom._tensor.values import arithmetic, naming, operands, shaping, statistics, subscript, updates
 from einloom._tensor.values.bare import Axes, Axis, BareTensor, NamesArgument, Operand
 from einloom._tensor.values.conversion import converted
 from einloom._tensor.values.dynamic import present_extent
@@ -152,7 +152,12 @@ class Tensor(BareTensor):
         return Tensor(subscript.getitem(self._value, index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise DTypeError("tensors are immutable; make a new one with el.dynamic_update, el.scatter_add or el.where")
+        raise DTypeError("tensors are immutable; write x = x.at[index].set(value)")
+
+    @property
+    def at(self) -> updates.At[Tensor]:
+        """`x.at[index].set(value)` is `x` with `value` where `x[index]` reads."""
+        return updates.At(self._value, Tensor)
 
     __add__, __radd__ = _elementwise(ew.add)
     __sub__, __rsub__ = _elementwise(ew.subtract)

@@ -1,7 +1,11 @@
 """The names that `einloom` itself offers. It loads them when the first is used."""
 
 # mypy: implicit-reexport
-# ruff: noqa: F401
+# ruff: noqa: F401, F403
+from einloom._api.arrays import *
+from einloom._api.control import *
+from einloom._api.elementwise import *
+from einloom._api.transforms import *
 from einloom._counters import stats
 from einloom._errors import (
     CheckpointError,

@@ -1,0 +1,3 @@
+"""More of the names that `einloom` offers: transforms."""
+
+# mypy: implicit-reexport

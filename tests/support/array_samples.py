@@ -1,0 +1,3 @@
+"""The samples of array functions."""
+
+ARRAY_SAMPLES = {}

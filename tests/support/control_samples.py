@@ -1,0 +1,3 @@
+"""The samples of control functions."""
+
+CONTROL_SAMPLES = {}

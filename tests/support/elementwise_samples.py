@@ -1,0 +1,3 @@
+"""The samples of elementwise functions."""
+
+ELEMENTWISE_SAMPLES = {}

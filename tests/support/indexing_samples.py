@@ -1,0 +1,3 @@
+"""The samples of indexing functions."""
+
+INDEXING_SAMPLES = {}

@@ -88,10 +88,10 @@ def test_a_damaged_file_is_named(tmp_path, content, message):
 
 
 def test_an_unreadable_dtype_is_refused_only_when_read(tmp_path):
-    save_file({"mask": np.ones(3, np.uint8), "x": np.ones(2, np.float32)}, tmp_path / "f")
+    save_file({"mask": np.ones(3, np.complex64), "x": np.ones(2, np.float32)}, tmp_path / "f")
     tensors = read_tensor_file(tmp_path / "f").tensors
     assert tensors["x"].array().tolist() == [1, 1]
-    with pytest.raises(el.CheckpointError, match="'mask' is stored as U8"):
+    with pytest.raises(el.CheckpointError, match="'mask' is stored as C64"):
         tensors["mask"].array()
 
 

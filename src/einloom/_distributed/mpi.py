@@ -28,7 +28,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.mpi import LARGEST_COUNT, MpiCall
 from einloom._storage.allocation import allocate
-from einloom._storage.dtypes import INT64, Array
+from einloom._storage.dtypes import INT32, INT64, INTEGERS, Array
 from einloom._storage.layouts import Cut, slice_along
 
 T = TypeVar("T")
@@ -77,8 +77,12 @@ class MpiJob(ProcessGroup):
         return MpiCall(function, self.count, (address, *handles))
 
     def emit_all_reduce(self, token: Value, parts: Sequence[Value]) -> tuple[Value, Value]:
-        token, total = emit(self._call("all_reduce", "MPI_Allreduce", _DATATYPES[parts[0].dtype.name]), token, *parts)
-        return token, total
+        (own,) = parts
+        terms = own
+        if own.dtype in INTEGERS:  # a library's sums of narrow integers need not wrap
+            terms = ew.cast(own, INT64 if own.dtype.itemsize == INT64.itemsize else INT32)
+        token, total = emit(self._call("all_reduce", "MPI_Allreduce", _DATATYPES[terms.dtype.name]), token, terms)
+        return token, ew.cast(total, own.dtype)
 
     def emit_all_gather(self, token: Value, parts: Sequence[Value], cut: Cut) -> tuple[Value, Value]:
         padded = emit_one(shapes.Pad(cut.axis, 0, max(cut.sizes)), *parts)

@@ -28,14 +28,14 @@ _LENGTH_BYTES = 8
 _MAX_RANK = 32
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
-    "I32": np.dtype(np.int32),
-    "I64": np.dtype(np.int64),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()} | {np.dtype(np.uint8): "U8"}  # bytes hold blocks
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _DATA_ALIGNMENT = 64
 _HASHED_AT_ONCE = 16 << 20
 _MAPPED_AT_ONCE = 2 << 20  # touching one page of a file can make this much around it resident

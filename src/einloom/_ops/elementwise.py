@@ -217,6 +217,9 @@ bitwise_and = Elementwise("and", np.bitwise_and, BITS)
 bitwise_or = Elementwise("or", np.bitwise_or, BITS)
 bitwise_xor = Elementwise("xor", np.bitwise_xor, BITS)
 invert = Elementwise("invert", np.invert, BITS)
+# A count that is negative, or not below the width, shifts every bit out. A signed number keeps its sign to the right.
+shift_left = Elementwise("shift_left", np.left_shift, INTEGERS)
+shift_right = Elementwise("shift_right", np.right_shift, INTEGERS)
 random_bits = Elementwise("random_bits", threefry, {INT64})
 
 

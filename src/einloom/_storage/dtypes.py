@@ -1,4 +1,4 @@
-"""The seven dtypes and how they combine."""
+"""The dtypes and how they combine."""
 
 from __future__ import annotations
 
@@ -7,25 +7,33 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from einloom._errors import DTypeError
+from einloom._errors import DTypeError, caller_location, located
 
 DType = np.dtype[Any]
 Array = np.ndarray[Any, Any]
 
 BOOL: DType = np.dtype(np.bool_)
+INT8: DType = np.dtype(np.int8)
+INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+UINT8: DType = np.dtype(np.uint8)
+UINT16: DType = np.dtype(np.uint16)
+UINT32: DType = np.dtype(np.uint32)
+UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
-BYTE: DType = np.dtype(np.uint8)  # for raw memory; no tensor has it
+BYTE = UINT8  # as raw memory
 
-_RANKS = {BOOL: 0, INT32: 1, INT64: 2, FLOAT16: 3, BFLOAT16: 3, FLOAT32: 4, FLOAT64: 5}
-ALL = tuple(_RANKS)
-INTEGERS = frozenset({INT32, INT64})
+ALL = BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64
+SIGNED = frozenset({INT8, INT16, INT32, INT64})
+UNSIGNED = frozenset({UINT8, UINT16, UINT32, UINT64})
+INTEGERS = SIGNED | UNSIGNED
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
+_SUPPORTED = {dtype: dtype for dtype in ALL}
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -36,19 +44,23 @@ def as_dtype(dtype: Any) -> DType:
         resolved: DType = np.dtype(dtype).newbyteorder("=")
     except (TypeError, ValueError):
         resolved = np.dtype(object)
-    for supported in ALL:
-        if dtype is not None and resolved == supported:
-            return supported
+    if dtype is not None and resolved in _SUPPORTED:
+        return _SUPPORTED[resolved]
     raise DTypeError(f"dtype {dtype!s} is not supported; convert to one of {', '.join(map(str, ALL))}")
 
 
 def promote(a: DType, b: DType) -> DType:
-    """The dtype of a result, as in JAX: an integer never widens a float."""
-    if a == b:
+    """The dtype of a result, as in the array API standard. As in JAX, an integer never widens a float."""
+    if a == b or b == BOOL:
         return a
-    if _RANKS[a] == _RANKS[b]:
-        return FLOAT32
-    return a if _RANKS[a] > _RANKS[b] else b
+    if a == BOOL:
+        return b
+    if (a in FLOATS) != (b in FLOATS):
+        return a if a in FLOATS else b
+    for candidate in (a, b, INT16, INT32, INT64, FLOAT32):
+        if all(own == candidate or widens(own, candidate) for own in (a, b)):
+            return candidate
+    raise DTypeError(located(f"no integer dtype holds both {a} and {b}; convert one with astype", caller_location()))
 
 
 def arithmetic(dtype: DType) -> DType:
@@ -63,7 +75,13 @@ def floating(dtype: DType) -> DType:
 def widens(source: DType, target: DType) -> bool:
     """Whether converting loses nothing and keeps the kind of number."""
     same_kind = {source, target} <= FLOATS or {source, target} <= INTEGERS
-    return same_kind and _RANKS[source] < _RANKS[target]
+    drops_sign = source in SIGNED and target in UNSIGNED
+    return same_kind and not drops_sign and source.itemsize < target.itemsize
+
+
+def integer_range(dtype: DType) -> range:
+    limits = np.iinfo(dtype)
+    return range(int(limits.min), int(limits.max) + 1)
 
 
 def extreme(dtype: DType, *, highest: bool) -> bool | int | float:
@@ -78,9 +96,10 @@ def convert(array: Array, dtype: DType) -> Array:
     """`astype`, with what C leaves undefined pinned down: floats saturate into integers, and NaN becomes 0."""
     with np.errstate(all="ignore"):
         if array.dtype in FLOATS and dtype in INTEGERS:
-            wide, limits = array.astype(FLOAT64), np.iinfo(dtype)
-            inside = np.where(np.abs(wide) < -float(limits.min), wide, 0).astype(dtype)
-            return np.where(wide >= -float(limits.min), limits.max, np.where(wide <= limits.min, limits.min, inside))
+            wide, held = array.astype(FLOAT64), integer_range(dtype)
+            low, high = float(held.start), float(held.stop)  # both exact, as the largest integer would not be
+            inside = np.where((wide > low) & (wide < high), wide, 0).astype(dtype)
+            return np.where(wide >= high, dtype.type(held[-1]), np.where(wide <= low, dtype.type(held[0]), inside))
         if dtype == BFLOAT16 or (array.dtype in HALVES and array.dtype != dtype):
             array = array if array.dtype == dtype else array.astype(FLOAT32)
         return array.astype(dtype, copy=False)

@@ -67,6 +67,16 @@ def isfinite(x: Operand) -> Tensor:
     return Tensor(ew.less(ew.absolute(ew.cast(value, dtypes.floating(value.dtype))), np.inf))
 
 
+def bitwise_left_shift(x1: Operand, x2: Operand) -> Tensor:
+    """A count that is negative, or not below the width of the dtype, gives 0."""
+    return apply(ew.shift_left, x1, x2)
+
+
+def bitwise_right_shift(x1: Operand, x2: Operand) -> Tensor:
+    """Keeps the sign. A count that is negative, or not below the width of the dtype, leaves only that."""
+    return apply(ew.shift_right, x1, x2)
+
+
 def stop_gradient(x: Operand) -> Tensor:
     """`x`, as a constant for every derivative."""
     return apply(ew.stop_gradient, x)

@@ -63,5 +63,7 @@ def _named(values: object, what: str, vocab: int, ignored: int | None) -> Tensor
     # A tensor's values may not exist yet. Indexing will report those past the vocabulary, but would count a negative
     # one from the end, so it is moved out of range.
     ids = ids.transpose(*_AXES) if set(ids.names or ()) == set(_AXES) else ids.unnamed().named(*_AXES)
+    if ids.dtype.name not in ("int32", "int64"):  # a narrow dtype may not hold `vocab`
+        ids = ids.astype("int64") if ids.dtype != "uint64" else el.minimum(ids, vocab).astype("int64")
     negative = ids < 0 if ignored is None else (ids < 0) & (ids != ignored)
     return el.where(negative, vocab, ids)

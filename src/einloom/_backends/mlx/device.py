@@ -27,7 +27,7 @@ from einloom._ir.value import Value
 from einloom._ops.elementwise import CheckIndex
 from einloom._ops.indexing import Scatter
 from einloom._ops.mpi import MpiCall
-from einloom._storage.dtypes import BFLOAT16, FLOAT64, INT64, Array, DType
+from einloom._storage.dtypes import BFLOAT16, FLOAT64, INT64, UINT64, Array, DType
 
 _SHAPES_KEPT = 32
 _lock = RenewedLock()
@@ -81,7 +81,7 @@ class MlxDevice(Accelerator):
 
     def runs(self, operation: Operation) -> bool:
         if isinstance(operation.primitive, Scatter):
-            return operation.results[0].dtype != INT64  # Metal has no 64-bit atomics
+            return operation.results[0].dtype not in (INT64, UINT64)  # Metal has no 64-bit atomics
         return not isinstance(operation.primitive, CustomOp | MpiCall | Scan)
 
     def compile_section(

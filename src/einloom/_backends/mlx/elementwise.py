@@ -10,7 +10,19 @@ import numpy as np
 
 from einloom._ops.elementwise import SILU_FLOOR
 from einloom._ops.threefry import rounds
-from einloom._storage.dtypes import ALL, BFLOAT16, BOOL, FLOAT64, FLOATS, INTEGERS, Array, DType, convert
+from einloom._storage.dtypes import (
+    ALL,
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INTEGERS,
+    Array,
+    DType,
+    convert,
+    integer_range,
+)
 
 Lazy = Any  # an mx.array
 
@@ -41,17 +53,23 @@ def cast(x: Lazy, source: DType, target: DType) -> Lazy:
     if target == BOOL:
         return x != 0
     if source in FLOATS and target in INTEGERS:
-        wide, limits, whole = x.astype(mx.float32), np.iinfo(target), DTYPES[target]
-        edge = number(-float(limits.min), np.dtype(np.float32))
-        inside = mx.where(mx.abs(wide) < edge, wide, 0).astype(whole)
-        return mx.where(
-            wide >= edge, number(limits.max, target), mx.where(wide <= -edge, number(limits.min, target), inside)
-        )
+        wide, held = x.astype(mx.float32), integer_range(target)
+        low, high = number(float(held.start), FLOAT32), number(float(held.stop), FLOAT32)
+        inside = mx.where((wide > low) & (wide < high), wide, 0).astype(DTYPES[target])
+        return mx.where(wide >= high, number(held[-1], target), mx.where(wide <= low, number(held[0], target), inside))
     return (x.astype(mx.float32) if target in FLOATS else x).astype(DTYPES[target])
 
 
 def _is_float(x: Lazy) -> bool:
     return bool(mx.issubdtype(x.dtype, mx.floating))
+
+
+def _is_unsigned(x: Lazy) -> bool:
+    return bool(mx.issubdtype(x.dtype, mx.unsignedinteger))
+
+
+def _traps(divisor: Lazy) -> Lazy:
+    return divisor == 0 if _is_unsigned(divisor) else (divisor == 0) | (divisor == -1)
 
 
 def _scale(a: Lazy, b: Lazy) -> Lazy:
@@ -65,14 +83,14 @@ def _sigmoid(x: Lazy) -> Lazy:
 
 
 def _remainder(a: Lazy, b: Lazy) -> Lazy:
-    return mx.remainder(a, b if _is_float(a) else mx.where((b == 0) | (b == -1), 1, b))
+    return mx.remainder(a, b if _is_float(a) else mx.where(_traps(b), 1, b))
 
 
 def _floor_divide(a: Lazy, b: Lazy) -> Lazy:
     rest = _remainder(a, b)
     if not _is_float(a):
         # Towards zero first, where the subtraction cannot overflow and the division is exact.
-        traps, steps_down = (b == 0) | (b == -1), (rest != 0) & ((a < 0) != (b < 0))
+        traps, steps_down = _traps(b), (rest != 0) & ((a < 0) != (b < 0))
         exact = (a - mx.where(steps_down, rest - b, rest)) // mx.where(traps, 1, b)
         return mx.where(traps, a * b, exact - steps_down.astype(a.dtype))
     steps_down = (rest != 0) & ((a < 0) != (b < 0))
@@ -84,6 +102,19 @@ def _power(a: Lazy, b: Lazy) -> Lazy:
     if _is_float(a):
         return mx.power(a, b)
     return mx.where((b < 0) & (mx.abs(a) != 1), 0, mx.power(a, mx.where(b < 0, b & 1, b)))
+
+
+def _counts_bits(count: Lazy) -> Lazy:
+    return (count >= 0) & (count < 8 * count.itemsize)
+
+
+def _shift_left(x: Lazy, count: Lazy) -> Lazy:
+    return mx.where(_counts_bits(count), x << (count & 8 * x.itemsize - 1), 0)
+
+
+def _shift_right(x: Lazy, count: Lazy) -> Lazy:
+    last = 8 * x.itemsize - 1
+    return mx.where(_counts_bits(count), x >> (count & last), 0 if _is_unsigned(x) else x >> last)
 
 
 def _random_bits(key: Lazy, counter: Lazy) -> Lazy:
@@ -108,5 +139,7 @@ FUNCTIONS: dict[str, Callable[..., Lazy]] = {
     "or": mx.bitwise_or,
     "xor": mx.bitwise_xor,
     "invert": lambda x: ~x,
+    "shift_left": _shift_left,
+    "shift_right": _shift_right,
     "random_bits": _random_bits,
 }

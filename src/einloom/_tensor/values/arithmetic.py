@@ -5,9 +5,10 @@ from __future__ import annotations
 from einloom._errors import ArgumentError
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import full
-from einloom._storage.dtypes import BOOL, FLOATS, INT32
+from einloom._storage import dtypes
+from einloom._storage.dtypes import BOOL, FLOATS, INT32, INT64
 from einloom._tensor.values.bare import BareTensor, Operand
-from einloom._tensor.values.operands import align, as_bare, as_type, common_dtype, weak
+from einloom._tensor.values.operands import align, as_bare, as_type, common_dtype, known_to_fit, weak
 
 _ON_BOOLEANS = {ew.add: ew.bitwise_or, ew.multiply: ew.bitwise_and}
 _LARGEST_UNROLLED_POWER = 4
@@ -20,6 +21,8 @@ def apply(primitive: ew.Elementwise, *operands: Operand) -> BareTensor:
     if dtype == BOOL:
         primitive = _ON_BOOLEANS.get(primitive, primitive)
         dtype = INT32 if primitive in (ew.floor_divide, ew.remainder, ew.power) else dtype
+    elif primitive.result == BOOL and dtypes.widens(dtype, INT64) and not all(known_to_fit(t, dtype) for t in tensors):
+        dtype = INT64  # `ids != -100` has an answer even for unsigned ids
     result = primitive(*align(primitive.name, [as_type(t, dtype) for t in tensors]))
     return weak(result) if all(t._exact for t in tensors) else BareTensor(result)
 
@@ -39,5 +42,5 @@ def power(base: Operand, exponent: Operand) -> BareTensor:
         for _ in range(int(exponent) - 1):
             result = ew.multiply(result, wide)
     else:
-        result = ew.power(wide, exponent)
+        result = ew.power(*align("power", [wide, as_type(exponent, wide.dtype)]))
     return BareTensor(ew.cast(result, value.dtype))

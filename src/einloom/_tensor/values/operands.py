@@ -16,14 +16,16 @@ from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, Polynomial, Shape, lower_bound, upper_bound
 from einloom._ir.types import Names, TensorType, describe_axes
 from einloom._ir.value import Value, constant, scalar
-from einloom._ops.elementwise import CheckIndex, cast
+from einloom._ops.elementwise import CheckIndex, cast, minimum
 from einloom._ops.shapes import ExtentValue, broadcast, permute, stretch
 from einloom._storage import dtypes
 from einloom._storage.allocation import allocate
-from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, INTEGERS, Array, DType
+from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64, Array, DType
 from einloom._storage.storage import Storage
 from einloom._tensor.values.bare import Axes, BareTensor, Operand, is_data
 from einloom._tensor.values.dynamic import DynamicExtent, as_extent, is_extent
+
+_FOR_PYTHON_NUMBERS = {FLOAT64: FLOAT32, UINT64: INT64}  # from what NumPy makes of them
 
 
 def shape_error(message: str) -> ShapeError:
@@ -53,12 +55,30 @@ def to_array(data: Any, dtype: DType | None = None) -> Array:
     if array.dtype.kind in "OSU":
         raise dtype_error(f"expected a tensor, an array or numbers within 64 bits, but got {type(data).__name__}")
     if dtype is None:
-        dtype = FLOAT32 if array.dtype == FLOAT64 and _only_python(data) else dtypes.as_dtype(array.dtype)
+        own = dtypes.as_dtype(array.dtype)
+        dtype = _FOR_PYTHON_NUMBERS[own] if own in _FOR_PYTHON_NUMBERS and _only_python(data) else own
     elif array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
         raise dtype_error(f"cannot convert {array.dtype} to {dtype}")
-    elif dtype in INTEGERS and array.dtype.kind in "iu" and _only_python(data) and (array.astype(dtype) != array).any():
-        raise dtype_error(f"an integer does not fit in {dtype}")
+    if dtype in INTEGERS and array.dtype != dtype and _only_python(data):
+        array = _fitting_integers(data, array, dtype)
     return dtypes.convert(array, dtype)
+
+
+def _fitting_integers(data: Any, array: Array, dtype: DType) -> Array:
+    """`array`, which NumPy made of Python numbers, unless an integer among them is outside `dtype`."""
+    if array.dtype == FLOAT64 and (array >= 2.0**63).any():
+        # NumPy rounds integers to floats if only some of them need uint64.
+        exact = np.asarray(data, object)
+        array = exact if all(isinstance(number, int) for number in exact.flat) else array
+    if array.dtype.kind in "iuO" and array.size:
+        for extreme in (array.min(), array.max()):
+            _require_fit(int(extreme), dtype, "give a dtype that holds it")
+    return array
+
+
+def _require_fit(number: int, dtype: DType, way_out: str) -> None:
+    if number not in dtypes.integer_range(dtype):
+        raise dtype_error(f"the integer {number} does not fit in {dtype}; {way_out}")
 
 
 def _foreign_array(data: Any) -> Array:
@@ -92,8 +112,11 @@ def weak(exact: Value) -> BareTensor:
 
 
 def python_number(number: bool | int | float) -> Array:
+    """Only an integer that int64 cannot hold is uint64."""
     if isinstance(number, int) and not -(2**63) <= number < 2**63:
-        raise dtype_error(f"the integer {number} does not fit in int64; write it as a float")
+        if not 0 < number < 2**64:
+            raise dtype_error(f"the integer {number} does not fit in int64; write it as a float")
+        return np.asarray(number, UINT64)
     return np.asarray(number, BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FLOAT64)
 
 
@@ -128,6 +151,8 @@ def index_value(operation: str, x: Operand) -> Value:
     if value.dtype not in INTEGERS:
         way_out = "select with el.where" if value.dtype == BOOL else "convert them with astype"
         raise dtype_error(f"{operation} needs integers, but got {value.type}; {way_out}")
+    if value.dtype == UINT64:  # a huge index must not wrap to one that counts from the end
+        value = minimum(value, 2**63 - 1)
     return cast(value, INT64)
 
 
@@ -137,14 +162,28 @@ def as_type(x: Operand, dtype: DType) -> Value:
     exact = tensor._exact
     if exact is None:
         return cast(tensor._value, dtype)
+    may_not_fit = exact.dtype != dtype and exact.dtype in INTEGERS and dtype in INTEGERS
     if exact.scope is None and not exact.shape:
         number = exact.stored().read()
-        if exact.dtype == INT64 and dtype == INT32 and not -(2**31) <= int(number) < 2**31:
-            raise dtype_error(f"the integer {number} does not fit in int32; convert the tensor to int64 first")
+        if may_not_fit:
+            _require_fit(int(number), dtype, "convert the tensor to a dtype that holds it first")
         return scalar(number, dtype)
-    if exact.dtype == INT64 and dtype == INT32:
-        exact = emit_one(CheckIndex(-(2**31), 2**31 - 1, 0, "int32"), exact)
+    if may_not_fit:
+        if exact.dtype == UINT64:
+            raise dtype_error(
+                f"an integer of 2**63 or more does not fit in {dtype}; convert the tensor to uint64 first"
+            )
+        held = dtypes.integer_range(dtype)
+        exact = emit_one(CheckIndex(held[0], min(held[-1], 2**63 - 1), 0, dtype.name), exact)
     return cast(exact, dtype)
+
+
+def known_to_fit(tensor: BareTensor, dtype: DType) -> bool:
+    """False for a Python integer that is outside the integer `dtype`, or whose value is not known yet."""
+    exact = tensor._exact
+    if exact is None:
+        return True
+    return exact.scope is None and not exact.shape and int(exact.stored().read()) in dtypes.integer_range(dtype)
 
 
 def common_dtype(tensors: Sequence[BareTensor], *, floating: bool = False) -> DType:
@@ -153,9 +192,9 @@ def common_dtype(tensors: Sequence[BareTensor], *, floating: bool = False) -> DT
     floating = floating or any(t.dtype in FLOATS for t in tensors)
     if not strong:
         return FLOAT64 if floating else INT64
-    dtype = reduce(dtypes.promote, strong)
     if floating:
-        return dtypes.floating(dtype)
+        return reduce(dtypes.promote, [dtype for dtype in strong if dtype in FLOATS] or [FLOAT32])
+    dtype = reduce(dtypes.promote, strong)
     return INT64 if dtype == BOOL and len(strong) < len(tensors) else dtype
 
 

@@ -15,18 +15,28 @@ from typing import Any, TypeAlias
 from einloom._backends.cpu.target import Target
 
 I1, I8, I16, I32, I64, PTR = "i1", "i8", "i16", "i32", "i64", "ptr"
+U8, U16, U32, U64 = "u8", "u16", "u32", "u64"  # to LLVM the same types as above, but with other instructions
 F16, BF16, F32, F64 = "half", "bfloat", "float", "double"
 BITS = {I1: 1, I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, BF16: 16, F32: 32, F64: 64, PTR: 64}
-_MANGLED = {F32: "f32", F64: "f64"}
+BITS |= {U8: 8, U16: 16, U32: 32, U64: 64}
+_SIGNLESS = {U8: I8, U16: I16, U32: I32, U64: I64}
+_MANGLED = {F32: "f32", F64: "f64", **_SIGNLESS}
+_ON_UNSIGNED = {"sdiv": "udiv", "ashr": "lshr", "slt": "ult", "sle": "ule", "sgt": "ugt", "sge": "uge"}
 
 Index: TypeAlias = "Val | int"
 Number: TypeAlias = "Val | int | float"
 Condition: TypeAlias = "Val | bool"
 
 
+def _instruction(like: Val, on_integers: str, on_floats: str) -> str:
+    if like.is_float:
+        return on_floats
+    return _ON_UNSIGNED.get(on_integers, on_integers) if like.is_unsigned else on_integers
+
+
 def _arithmetic(on_integers: str, on_floats: str = "", neutral: int | None = None) -> tuple[Any, Any]:
     def emit(a: Val, b: Val) -> Val:
-        return a.code.value(a.kind, a.lanes, f"{on_floats if a.is_float else on_integers} {a}, {b.name}")
+        return a.code.value(a.kind, a.lanes, f"{_instruction(a, on_integers, on_floats)} {a}, {b.name}")
 
     def forward(self: Val, other: Number) -> Val:
         if not self.is_float and not isinstance(other, Val) and other == neutral:
@@ -44,7 +54,7 @@ def _arithmetic(on_integers: str, on_floats: str = "", neutral: int | None = Non
 def _comparison(on_integers: str, on_floats: str) -> Callable[[Val, Number], Val]:
     def compare(self: Val, other: Number) -> Val:
         a, b = self.paired(other)
-        test = f"fcmp {on_floats}" if a.is_float else f"icmp {on_integers}"
+        test = f"{'fcmp' if a.is_float else 'icmp'} {_instruction(a, on_integers, on_floats)}"
         return a.code.value(I1, a.lanes, f"{test} {a}, {b.name}")
 
     return compare
@@ -65,6 +75,10 @@ class Val:
     @property
     def is_float(self) -> bool:
         return self.kind in (F32, F64)
+
+    @property
+    def is_unsigned(self) -> bool:
+        return self.kind in _SIGNLESS
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -118,9 +132,14 @@ class Val:
         return self.intrinsic("fabs") if self.is_float else select(self < 0, -self, self)
 
     def convert(self, instruction: str, kind: str) -> Val:
-        if kind == self.kind:
-            return self
+        if type_name(kind, self.lanes) == self.type:
+            return Val(self.code, kind, self.lanes, self.name)
         return self.code.value(kind, self.lanes, f"{instruction} {self} to {type_name(kind, self.lanes)}")
+
+    def resized(self, kind: str) -> Val:
+        """An integer as one of another kind, in which it wraps if it does not fit."""
+        extension = "zext" if self.is_unsigned or self.kind == I1 else "sext"
+        return self.convert("trunc" if BITS[kind] < BITS[self.kind] else extension, kind)
 
     def bits(self) -> Val:
         return self.convert("bitcast", f"i{BITS[self.kind]}")
@@ -166,6 +185,12 @@ class Val:
         call = f'call {self.type} asm sideeffect "", "={register},0,~{{memory}}"({self})'
         return self.code.value(self.kind, self.lanes, call)
 
+    def any(self) -> Val:
+        """Whether a condition holds in some lane."""
+        if self.lanes == 1:
+            return self
+        return self.code.call(f"llvm.vector.reduce.or.{self.mangled()}", I1, 1, [self])
+
     def fold(self, combine: Callable[[Val, Val], Val], lanes: int = 1) -> Val:
         """Combine halves until `lanes` are left: a fixed order, whatever LLVM would choose."""
         value = self
@@ -176,7 +201,8 @@ class Val:
 
 
 def type_name(kind: str, lanes: int) -> str:
-    return kind if lanes == 1 else f"<{lanes} x {kind}>"
+    element = _SIGNLESS.get(kind, kind)
+    return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
 def select(condition: Condition, a: Any, b: Any) -> Any:
@@ -272,7 +298,7 @@ class Code:
         else:
             half = 1 << (BITS[kind] - 1)
             text = str((int(number) + half) % (2 * half) - half)
-        return Val(self, kind, lanes, text if lanes == 1 else f"splat ({kind} {text})")
+        return Val(self, kind, lanes, text if lanes == 1 else f"splat ({type_name(kind, 1)} {text})")
 
     def index(self, index: Index) -> Val:
         return index if isinstance(index, Val) else self.constant(index, I64)

@@ -32,7 +32,7 @@ def generate(code: KernelCode, kernel: DequantiseKernel) -> None:
         start = dot(position, code.sizes(kernel.source.strides))
         if indexed is not None:
             index = code.pointer(indexed.indices).at(dot(position, code.sizes(indexed.indices.strides))).load()
-            clamped = larger(smaller(index.convert("sext", I64), code.size(indexed.extent) - 1), 0)
+            clamped = larger(smaller(index.resized(I64), code.size(indexed.extent) - 1), 0)
             start = start + clamped * code.size(indexed.stride)
         target = code.pointer(kernel.target).at(dot(position, code.sizes(kernel.target.strides)))
         for first in code.range(0, kernel.depth, block):

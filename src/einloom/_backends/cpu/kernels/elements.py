@@ -4,11 +4,24 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from einloom._backends.cpu.kernels.code import F16, F32, F64, I1, I8, I16, I32, I64, Index, Val, is_static, select
-from einloom._storage.dtypes import BFLOAT16, BOOL, BYTE, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, DType
+from einloom._backends.cpu.kernels.code import BITS, F16, F32, F64, I1, I8, I16, I32, Index, Val, is_static, select
+from einloom._storage.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INTEGERS,
+    UNSIGNED,
+    DType,
+    integer_range,
+)
 
-IN_REGISTER = {BOOL: I1, INT32: I32, INT64: I64, FLOAT16: F32, BFLOAT16: F32, FLOAT32: F32, FLOAT64: F64}
-IN_MEMORY = {**IN_REGISTER, BOOL: I8, BYTE: I8, FLOAT16: I16, BFLOAT16: I16}
+IN_MEMORY = {BOOL: I8, FLOAT16: I16, BFLOAT16: I16, FLOAT32: F32, FLOAT64: F64}
+IN_MEMORY |= {dtype: f"i{8 * dtype.itemsize}" for dtype in INTEGERS}
+IN_REGISTER = IN_MEMORY | {BOOL: I1, FLOAT16: F32, BFLOAT16: F32}
+IN_REGISTER |= {dtype: f"u{8 * dtype.itemsize}" for dtype in UNSIGNED}
 
 
 class Pointer(NamedTuple):
@@ -52,6 +65,8 @@ def decode(bits: Val, dtype: DType) -> Val:
         return bits.differs(0)
     if dtype == BFLOAT16:
         return _as_float(bits.convert("zext", I32) << 16)
+    if dtype in UNSIGNED:
+        return bits.resized(IN_REGISTER[dtype])
     if dtype != FLOAT16:
         return bits
     if bits.code.target.converts_float16:
@@ -108,17 +123,25 @@ def convert(value: Val, source: DType, target: DType) -> Val:
         return value
     if target == BOOL:
         return value.differs(0)
-    if kind in (I32, I64):
-        if value.is_float:
-            return value.code.call(
-                f"llvm.fptosi.sat.{value.mangled(kind)}.{value.mangled()}", kind, value.lanes, [value]
-            )
-        return value.convert("zext" if source == BOOL else "sext" if kind == I64 else "trunc", kind)
+    if target in INTEGERS:
+        return _saturated(value, target) if value.is_float else value.resized(kind)
     if not value.is_float:
-        return rounded(value.convert("uitofp" if source == BOOL else "sitofp", kind), target)
+        return rounded(value.convert("uitofp" if source == BOOL or value.is_unsigned else "sitofp", kind), target)
     if (source, target) == (FLOAT64, FLOAT16):
         return rounded(_to_odd(value), target)
     return rounded(value.convert("fpext" if kind == F64 else "fptrunc", kind), target)
+
+
+def _saturated(value: Val, dtype: DType) -> Val:
+    """LLVM's own saturating conversion goes lane by lane on x86."""
+    kind, held = IN_REGISTER[dtype], integer_range(dtype)
+    inside: Val = select((value > held.start) & (value < held.stop), value, 0)
+    if BITS[kind] < 32:
+        whole = inside.convert("fptosi", I32).resized(kind)
+    else:
+        whole = inside.convert("fptoui" if dtype in UNSIGNED else "fptosi", kind)
+    result: Val = select(value >= held.stop, held[-1], select(value <= held.start, held[0], whole))
+    return result
 
 
 def _to_odd(value: Val) -> Val:

@@ -181,7 +181,7 @@ def _divmod(a: Val, b: Val) -> tuple[Val, Val]:
         whole = select(quotient.equals(0), a.like(0).intrinsic("copysign", a / b), whole)
         rest = select(rest.equals(0), rest.intrinsic("copysign", b), select(wrong_side, rest + b, rest))
         return _pick(b.equals(0), a / b, whole), rest
-    traps = b.equals(0) | b.equals(-1)
+    traps = b.equals(0) if b.is_unsigned else b.equals(0) | b.equals(-1)
     divisor = select(traps, 1, b)
     quotient = a / divisor
     rest = a - quotient * divisor
@@ -193,11 +193,25 @@ def _power(a: Val, b: Val) -> Val:
     if a.is_float:
         return _library("pow", a, b)
     result, square, bits = Variable(a.like(1)), Variable(a), Variable(select(b < 0, b & 1, b))
-    for _ in a.code.range(0, BITS[a.kind] - 1):
+    for _ in a.code.repeat_while(lambda: bits.get().differs(0).any()):
         result.set(select((bits.get() & 1).differs(0), result.get() * square.get(), result.get()))
         square.set(square.get() * square.get())
         bits.set(bits.get() >> 1)
     return _pick((b < 0) & abs(a).differs(1), 0, result.get())
+
+
+def _counts_bits(count: Val) -> Val:
+    """LLVM leaves a shift by any other count undefined."""
+    result: Val = (count >= 0) & (count < BITS[count.kind])
+    return result
+
+
+def _shift_left(x: Val, count: Val) -> Val:
+    return _pick(_counts_bits(count), x << count, 0)
+
+
+def _shift_right(x: Val, count: Val) -> Val:
+    return _pick(_counts_bits(count), x >> count, 0 if x.is_unsigned else x >> BITS[x.kind] - 1)
 
 
 def _random_bits(key: Val, counter: Val) -> Val:
@@ -243,6 +257,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "or": lambda a, b: a | b,
     "xor": lambda a, b: a ^ b,
     "invert": lambda x: ~x,
+    "shift_left": _shift_left,
+    "shift_right": _shift_right,
     "random_bits": _random_bits,
     "where": select,
 }

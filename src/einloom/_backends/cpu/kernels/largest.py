@@ -92,7 +92,7 @@ class Selector:
         """A merge sort of keys with their positions, back and forth between the two halves of the scratch."""
         code, length, keys, positions = self._code, self._length, self._keys, self._positions
         for i in code.range(0, length):
-            keys.at(i).store(_key(row.load(i)).convert("sext", I64))
+            keys.at(i).store(_key(row.load(i)).resized(I64))
             positions.at(i).store(code.index(i))
         half = length + 1  # merging looks one element past a run that it has used up
         width, filled = Variable(code.index(1)), Variable(code.index(0))
@@ -125,7 +125,8 @@ class Selector:
 def _key(x: Val) -> Val:
     """A signed integer in the same order: the two zeros are equal, and every NaN is largest."""
     if not x.is_float:
-        return x.convert("zext", I32) if x.kind == I1 else x
+        whole: Val = x.resized(I64) ^ -(2**63) if x.is_unsigned else x.resized(I64)
+        return whole
     highest = (1 << BITS[x.kind] - 1) - 1
     magnitude = x.bits() & highest
     key: Val = select(x.differs(x), highest, select(x.bits() < 0, -magnitude, magnitude))

@@ -85,7 +85,7 @@ class Evaluation:
 
     def _indexed_position(self, ref: Ref, indexed: Indexed, lane: int) -> Index:
         strides, (indices, step) = self._code.sizes(ref.strides), self._place(indexed.indices)
-        index = indices.at(step * lane).load().convert("sext", I64)
+        index = indices.at(step * lane).load().resized(I64)
         index = larger(smaller(index, self._code.size(indexed.extent) - 1), 0)
         jump, width = self._code.size(indexed.stride), indexed.panel_width
         moved: Index = index // width * jump + index % width if width else index * jump
@@ -133,7 +133,7 @@ class Evaluation:
 
     def _checked(self, index: Val, low: Index, high: Index, wrap: Index, number: Index) -> Val:
         outside = (index < low) | (index > high)
-        for _ in self._code.when(outside.fold(lambda a, b: a | b)):
+        for _ in self._code.when(outside.any()):
             culprit = index.lane(0)
             for lane in reversed(range(index.lanes)):
                 culprit = select(outside.lane(lane), index.lane(lane), culprit)

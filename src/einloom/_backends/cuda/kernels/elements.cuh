@@ -1,7 +1,13 @@
 // Elements in memory and in registers, and the elementwise primitives. A 16-bit float is held as a float.
 // No header is included, so that NVRTC is all that a user needs.
 
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
 typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
 typedef unsigned long long u64;
 struct Half { unsigned short bits; };
 struct BFloat { unsigned short bits; };
@@ -36,10 +42,11 @@ INLINE float round_float16(float x) { return from_half(to_half(x)); }
 INLINE float round_float16(double x) { return from_half(to_half(x)); }
 INLINE float round_bfloat16(float x) { return from_bfloat(to_bfloat(x)); }
 
+#define IS_SIGNED(I) ((I)-1 < (I)1)
 template <class I> INLINE I saturate(double x) {
-    const I largest = (I)(~0ull >> (65 - 8 * sizeof(I)));
-    const double edge = -(double)(-largest - 1);
-    return x != x ? (I)0 : x >= edge ? largest : x <= -edge ? (I)(-largest - 1) : (I)x;
+    const I largest = (I)(~0ull >> (64 + IS_SIGNED(I) - 8 * sizeof(I))), least = (I)~largest;
+    const double beyond = 2.0 * (double)(largest / 2 + 1);
+    return x != x ? (I)0 : x >= beyond ? largest : x <= (double)least ? least : (I)x;
 }
 
 // The error record: which check failed, the index, and its allowed range. The first failure stays.
@@ -65,7 +72,12 @@ template <class T> INLINE T op_maximum(T a, T b) { return a > b || a != a ? a : 
 template <class T> INLINE T op_minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> INLINE T op_sign(T x) { return x > 0 ? (T)1 : x < 0 ? (T)-1 : x == 0 ? (T)0 : x; }
 
-// Unsigned arithmetic wraps, where signed overflow is undefined.
+template <class T> INLINE bool counts_bits(T count) { return (u64)count < 8 * sizeof(T); }
+template <class T> INLINE T op_shift_left(T x, T count) { return counts_bits(count) ? (T)((u64)x << count) : (T)0; }
+template <class T> INLINE T op_shift_right(T x, T count) { return counts_bits(count) ? x >> count : x < 0 ? -1 : 0; }
+template <class T> INLINE bool is_minus_one(T x) { return IS_SIGNED(T) && x == (T)-1; }
+
+// Unsigned arithmetic wraps, where signed overflow is undefined. `U` is wide enough not to be promoted to int.
 #define INTEGER_OPERATIONS(T, U)                                                                              \
     INLINE T op_add(T a, T b) { return (T)((U)a + (U)b); }                                                    \
     INLINE T op_subtract(T a, T b) { return (T)((U)a - (U)b); }                                               \
@@ -73,22 +85,28 @@ template <class T> INLINE T op_sign(T x) { return x > 0 ? (T)1 : x < 0 ? (T)-1 :
     INLINE T op_negative(T x) { return (T)((U)0 - (U)x); }                                                    \
     INLINE T op_abs(T x) { return x < 0 ? op_negative(x) : x; }                                               \
     INLINE T op_remainder(T a, T b) {                                                                         \
-        T rest = b == 0 || b == -1 ? 0 : a % b;                                                               \
+        T rest = b == 0 || is_minus_one(b) ? 0 : a % b;                                                       \
         return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;                                          \
     }                                                                                                         \
     INLINE T op_floor_divide(T a, T b) {                                                                      \
-        return b == 0 || b == -1 ? op_multiply(a, b) : a / b - (T)(a % b != 0 && (a < 0) != (b < 0));         \
+        return b == 0 || is_minus_one(b) ? op_multiply(a, b) : a / b - (T)(a % b != 0 && (a < 0) != (b < 0)); \
     }                                                                                                         \
     INLINE T op_power(T a, T b) {                                                                             \
-        if (b < 0 && a != 1 && a != -1) return 0;                                                             \
+        if (b < 0 && a != 1 && !is_minus_one(a)) return 0;                                                    \
         T result = 1;                                                                                         \
         for (T bits = b < 0 ? b & 1 : b; bits != 0; bits >>= 1, a = op_multiply(a, a)) {                      \
             if (bits & 1) result = op_multiply(result, a);                                                    \
         }                                                                                                     \
         return result;                                                                                        \
     }
-INTEGER_OPERATIONS(int, unsigned)
+INTEGER_OPERATIONS(i8, u32)
+INTEGER_OPERATIONS(i16, u32)
+INTEGER_OPERATIONS(i32, u32)
 INTEGER_OPERATIONS(i64, u64)
+INTEGER_OPERATIONS(u8, u32)
+INTEGER_OPERATIONS(u16, u32)
+INTEGER_OPERATIONS(u32, u32)
+INTEGER_OPERATIONS(u64, u64)
 
 // `F` ends the names of the math library's functions for the type.
 #define FLOAT_OPERATIONS(T, F)                                                                                \
@@ -150,6 +168,8 @@ struct Min { template <class T> INLINE T operator()(T a, T b) const { return op_
 
 template <class T> INLINE T from_lane(T x, int distance) { return __shfl_xor_sync(ALL_LANES, x, distance); }
 INLINE bool from_lane(bool x, int distance) { return from_lane((int)x, distance) != 0; }
+INLINE u32 from_lane(u32 x, int distance) { return (u32)from_lane((i32)x, distance); }
+INLINE u64 from_lane(u64 x, int distance) { return (u64)from_lane((i64)x, distance); }
 
 // These give the result to every thread, and combine in a fixed order.
 template <class T, class Combine> INLINE T across_warp(T x, Combine combine) {

@@ -9,12 +9,13 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from einloom._compiler.lowering.terms import Argument, Ref, Size
-from einloom._storage.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
+from einloom._storage.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGERS
 
 KERNEL_NAME = "kernel"
 ERROR_RECORD = Argument(-1)
 ERROR_WORDS = 4
-IN_REGISTER = {BOOL: "bool", INT32: "int", INT64: "i64", FLOAT64: "double"}
+IN_REGISTER = {BOOL: "bool", FLOAT64: "double"}
+IN_REGISTER |= {dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in INTEGERS}
 IN_REGISTER |= dict.fromkeys((FLOAT16, BFLOAT16, FLOAT32), "float")
 IN_MEMORY = IN_REGISTER | {FLOAT16: "Half", BFLOAT16: "BFloat"}
 

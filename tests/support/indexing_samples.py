@@ -1,3 +1,21 @@
 """The samples of indexing functions."""
 
-INDEXING_SAMPLES = {}
+import einloom as el
+from tests.support.sample import on
+
+
+def _repeating(x):
+    """Integers that depend on the data, and so on the row under vmap. Each appears twice."""
+    return el.top_k(x, x.shape[-1])[1] // 2
+
+
+def _several_arrays(x, y):
+    places = _repeating(y)
+    return x.at[places % 2, 1:, places].add(y[:, None])[[[1], [0]], :, places]
+
+
+INDEXING_SAMPLES = {
+    "set at repeated places": on(lambda x, y: x.at[:, _repeating(y[0, :, 0])].set(y), (2, 3, 2), (2, 5, 2)),
+    "set slices": on(lambda x, y: x.at[::-1, :, 1::2].set(y).at[1, 0].add(y[0, 0, 1]), (2, 3, 4), (2, 1, 2)),
+    "several index arrays": on(_several_arrays, (2, 3, 4), (6,)),
+}

@@ -7,18 +7,18 @@ They are broadcast to it, which copies nothing, and `CheckIndex` has already put
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.extents import Extent, Shape
+from einloom._ir.extents import Extent, Shape, minimum, product
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
-from einloom._ops.rules import LinearMap, addition, known, present, require
-from einloom._ops.shapes import full, map_all, move_axis, or_zeros
+from einloom._ops.rules import LinearMap, addition, known, present, require, shifted
+from einloom._ops.shapes import full, iota, map_all, move_axis, narrow, or_zeros, reshape, stretch
 from einloom._storage.dtypes import BOOL, INT64, Array
 
 _INDEXED = "indexed"
@@ -96,8 +96,14 @@ class Scatter(Primitive):
     """Adds updates to the table in the order of the indices, or replaces elements, whose indices must then differ."""
 
     name = "scatter"
+    __match_args__ = ("axis", "in_order")
     axis: int
     add: bool
+
+    @property
+    def in_order(self) -> bool:
+        """Whether updates can meet in one element, so that a back end must make them one after another."""
+        return self.add
 
     def infer(self, table: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         matching = (updates.dtype, updates.shape) == (table.dtype, indices.shape)
@@ -145,3 +151,46 @@ class Scatter(Primitive):
             return [table]
         inside, positions = _within_part(indices, piece.start, table.shape[self.axis])
         return emit(self, table, positions, ew.select(inside, updates, _NOTHING))
+
+
+@dataclass(frozen=True)
+class Overwrite(Scatter):
+    """Replaces elements in the order of the indices, which may repeat: the last update of an element stays."""
+
+    name = "overwrite"
+    add: bool = field(default=False, repr=False)
+    alike: tuple[int, ...] = ()  # axes of the indices, shared with the table, along which they are only repeated
+
+    @property
+    def in_order(self) -> bool:
+        return True
+
+    def reference(self, table: Array, indices: Array, updates: Array) -> Array:
+        result = np.array(table, order="C")
+        if updates.size:
+            # Over several axes NumPy assigns in the order of the memory, not in that of the indices.
+            flat = np.ravel_multi_index(_positions(self.axis, table.shape, indices), table.shape)
+            result.reshape(-1)[np.ravel(flat)] = np.ravel(updates)
+        return result
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        of_table, _, of_updates = super().transpose(cotangents, operands)
+        if of_updates is not None:
+            of_updates = ew.select(self._stays(operands[0].shape, known(operands[1])), of_updates, 0)
+        return [of_table, None, of_updates]
+
+    def _stays(self, table: Shape, indices: Value) -> Value:
+        """Whether each update is the last of its element: it writes its own number there, and finds it afterwards."""
+        distinct = indices
+        for axis in self.alike:
+            distinct = narrow(distinct, axis, 0, minimum(distinct.shape[axis], 1))
+        numbers = reshape(iota((product(distinct.shape),), 0), distinct.shape)
+        own = index_axes(self.axis, len(table), indices.rank)
+        before, after = distinct.shape[: own.start], distinct.shape[own.stop :]
+        blank = full(0, TensorType(INT64, (*before, table[self.axis], *after)))
+        written = emit_one(self, blank, distinct, numbers)
+        return stretch(ew.equal(emit_one(Gather(self.axis), written, distinct), numbers), indices.shape, indices.names)
+
+    def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
+        alike = shifted(self.alike) if mapped[1] else (0, *shifted(self.alike))
+        return emit(replace(self, axis=self.axis + 1, alike=alike), *map_all(operands, mapped, size))

@@ -2,14 +2,131 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
+from einloom._errors import TraceError, caller_location, located
 from einloom._ir.value import Value
+from einloom._ops import elementwise as ew
+from einloom._ops import shapes
+from einloom._ops.indexing import Overwrite, Scatter
+from einloom._storage import dtypes
+from einloom._storage.dtypes import BOOL, FLOATS, INT32, DType
+from einloom._tensor.values.bare import Operand
+from einloom._tensor.values.entries import ArrayEntry, Entry, MaskEntry, ignoring_mask, parse, without_masks
+from einloom._tensor.values.operands import as_type, copied, dtype_error, fit, show, to_array, value_of
+from einloom._tensor.values.selection import Selection
 
 T = TypeVar("T")
 
 
 class At(Generic[T]):
+    """`x.at`, which waits for a subscript."""
+
     def __init__(self, value: Value, wrap: Callable[[Value], T]) -> None:
         self._value, self._wrap = value, wrap
+
+    def __getitem__(self, index: Any) -> AtIndex[T]:
+        return AtIndex(self._value, parse(self._value, index), self._wrap)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise dtype_error("tensors are immutable; write x = x.at[index].set(value)")
+
+    __iter__ = None  # Python would otherwise count through __getitem__
+
+
+class AtIndex(Generic[T]):
+    """`x.at[index]`. Each update gives a new tensor of the type of `x`; `values` broadcast to `x[index]`."""
+
+    def __init__(self, value: Value, entries: Sequence[Entry], wrap: Callable[[Value], T]) -> None:
+        self._value, self._entries, self._wrap = value, entries, wrap
+
+    def get(self) -> T:
+        """`x[index]`."""
+        return self._wrap(Selection(self._value, without_masks(self._entries)).read())
+
+    def set(self, values: Operand) -> T:
+        """Where an index repeats, the last of its values stays."""
+        return self._updated("set", None, values)
+
+    def add(self, values: Operand) -> T:
+        """Where an index repeats, all of its values are added, in order."""
+        return self._updated("add", ew.add, values)
+
+    def _updated(self, method: str, combine: ew.Elementwise | None, values: Operand) -> T:
+        x, operation = self._value, f"x.at[...].{method}"
+        if combine is not None and _kind((given := value_of(values)).dtype) > _kind(x.dtype) and 0 not in given.shape:
+            raise dtype_error(f"{operation} keeps the dtype of {x.type}, which cannot hold {given.type}; use astype")
+        # Python's floats in a list are converted at once, not by way of float32.
+        new = copied(to_array(values, x.dtype)) if isinstance(values, list | tuple) else as_type(values, x.dtype)
+        return self._wrap(_update(operation, x, self._entries, combine, new))
+
+
+def _kind(dtype: DType) -> int:
+    return 0 if dtype == BOOL else 2 if dtype in FLOATS else 1
+
+
+def _update(operation: str, x: Value, entries: Sequence[Entry], combine: ew.Elementwise | None, new: Value) -> Value:
+    masks = [entry for entry in entries if isinstance(entry, MaskEntry)]
+    if len(masks) == 1 and not any(isinstance(entry, ArrayEntry) and entry.indices.rank for entry in entries):
+        is_traced = masks[0].mask.scope is not None
+        if is_traced or not new.rank:
+            return _update_where(operation, x, entries, masks[0], combine, new)
+    selection = Selection(x, without_masks(entries))
+    new = _without_leading_ones(new, len(selection.type.shape))
+    return _write(x, selection, combine, fit(operation, new, selection.type))
+
+
+def _without_leading_ones(new: Value, rank: int) -> Value:
+    """As in NumPy, values may have more axes than their place, if those are of one element."""
+    extra = new.rank - rank
+    if new.names is None and extra > 0 and set(new.shape[:extra]) == {1}:
+        return shapes.reshape(new, new.shape[extra:])
+    return new
+
+
+def _write(x: Value, selection: Selection, combine: ew.Elementwise | None, new: Value) -> Value:
+    if selection.is_box():
+        return selection.write_box(new if combine is None else _combined(combine, selection.read(), new))
+    repeats = selection.may_repeat()
+    if combine is None:
+        if repeats:
+            return selection.scatter(x, new, lambda axis, alike: Overwrite(axis, alike=alike))
+        return selection.scatter(x, new, lambda axis, _: Scatter(axis, add=False))
+    # 16 bits would be rounded after each of an element's updates.
+    wide = dtypes.arithmetic(_countable(x.dtype)) if repeats else _countable(x.dtype)
+    written = selection.scatter(ew.cast(x, wide), ew.cast(new, wide), lambda axis, _: Scatter(axis, add=True))
+    return ew.cast(written, x.dtype)
+
+
+def _countable(dtype: DType) -> DType:
+    return INT32 if dtype == BOOL else dtype
+
+
+def _combined(combine: ew.Elementwise, old: Value, new: Value) -> Value:
+    dtype = _countable(old.dtype)
+    return ew.cast(combine(ew.cast(old, dtype), ew.cast(new, dtype)), old.dtype)
+
+
+def _update_where(
+    operation: str, x: Value, entries: Sequence[Entry], masked: MaskEntry, combine: ew.Elementwise | None, new: Value
+) -> Value:
+    """Values that are the same wherever a mask is true need no positions, so the mask may be traced."""
+    selection = Selection(x, ignoring_mask(x, entries, masked))
+    region, axes = selection.type, [selection.kept_axes[axis] for axis in masked.axes]
+    if region.names is None:
+        behind = len(region.shape) - 1 - max(axes, default=len(region.shape) - 1)
+        new = _without_leading_ones(new, behind)
+        is_alike = new.rank <= behind
+    else:
+        is_alike = {region.names[axis] for axis in axes}.isdisjoint(new.names or ())
+    if not is_alike:
+        message = (
+            f"{operation}: {show(masked.mask, 'the mask ')} is traced, so {show(new, 'the values ')} cannot be dealt "
+            "out over the places where it is true; give a scalar, or use el.where(mask, values, x)"
+        )
+        raise TraceError(located(message, caller_location()))
+    mask = shapes.permute(masked.mask, sorted(range(len(axes)), key=axes.__getitem__))
+    mask = shapes.broadcast(mask, region.shape, sorted(axes), region.names)
+    old, new = selection.read(), fit(operation, new, region)
+    return _write(x, selection, None, ew.select(mask, new if combine is None else _combined(combine, old, new), old))

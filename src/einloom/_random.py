@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from einloom._ir.extents import Shape, product
+from einloom._ir.builder import emit_one
+from einloom._ir.extents import Extent, Shape, product
 from einloom._ir.types import Names
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
-from einloom._storage.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, as_dtype
+from einloom._ops.indexing import Gather
+from einloom._storage.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64, DType, as_dtype
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Axis, Operand
+from einloom._tensor.values.dynamic import is_extent
+from einloom._tensor.values.integer_draws import between, integer_value
 from einloom._tensor.values.operands import (
     as_names,
     as_shape,
@@ -30,6 +34,8 @@ from einloom._tensor.values.operands import (
 
 # Keys are split with counters from the top of the range, so that no key equals a draw from its parent.
 _SPLIT_COUNTERS = -(2**63)
+# No split is long enough to reach these. Each gives a key that users never see, from which a function draws.
+_FOLD_COUNTER, _SECOND_WORD_COUNTER = -1, -2
 _FRACTION_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 
 
@@ -56,10 +62,22 @@ def _layout(operation: str, shape: Any, names: Any, dtype: Any) -> tuple[Shape, 
 
 def key(seed: int | Tensor) -> Tensor:
     """A key, which is an int64 scalar. Seeds count modulo 2**64."""
-    value = index_value("random.key", (seed + 2**63) % 2**64 - 2**63 if isinstance(seed, int) else seed)
+    value = index_value("random.key", _wrapped(seed) if isinstance(seed, int) else seed)
     if value.rank:
         raise shape_error(f"random.key needs a scalar seed, not {show(value)}")
     return Tensor(value)
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def fold_in(key: Tensor, n: int | Tensor) -> Tensor:
+    """A key for the integer `n`, such as a step's number, counted modulo 2**64. Each `n` gives another."""
+    number = integer_value("random.fold_in", _wrapped(n) if isinstance(n, int) else n)
+    if number.rank:
+        raise shape_error(f"random.fold_in needs a scalar, not {show(number)}; use el.vmap for several")
+    return Tensor(ew.random_bits(_bits(key, (), None, _FOLD_COUNTER), ew.cast(number, INT64)))
 
 
 def split(key: Tensor, num: int = 2) -> Tensor:
@@ -95,3 +113,41 @@ def categorical(key: Tensor, logits: Operand, axis: Axis = -1) -> Tensor:
     fraction = _fraction(_bits(key, value.shape, value.names), 48, value.dtype, centre=0.5)
     waiting = ew.negative(ew.log1p(ew.negative(ew.minimum(fraction, 1 - float(np.finfo(value.dtype).epsneg)))))
     return Tensor(reductions.argmax(ew.subtract(value, ew.log(waiting)), along))
+
+
+def randint(
+    key: Tensor,
+    shape: Any,
+    low: Operand,
+    high: Operand,
+    names: str | Sequence[str] | None = None,
+    *,
+    dtype: Any = "int64",
+) -> Tensor:
+    """Uniform on the integers from `low` to `high - 1`. The bounds broadcast to `shape`; an empty range raises."""
+    extents, resolved = as_shape("random.randint", shape), as_dtype(dtype)
+    if resolved not in INTEGERS:
+        raise dtype_error(f"random.randint draws integers, not {resolved}")
+    labels, second_key = as_names("random.randint", names, extents), Tensor(_bits(key, (), None, _SECOND_WORD_COUNTER))
+    upper, lower = (ew.cast(_bits(own, extents, labels), UINT64) for own in (key, second_key))
+    return Tensor(between(low, high, resolved, upper, lower))
+
+
+def permutation(key: Tensor, n: Operand, axis: Axis = 0, *, names: str | Sequence[str] | None = None) -> Tensor:
+    """The integers below `n` in a random order, or a tensor with its slices along `axis` in one."""
+    if is_extent(n) or not value_of(n).rank:
+        shape = as_shape("random.permutation", [n])
+        order = _shuffled(key, shape[0], as_names("random.permutation", names, shape))
+        axis_of("random.permutation", order, axis)
+        return Tensor(order)
+    if names is not None:
+        raise shape_error("random.permutation: names= is for an integer n; a tensor keeps its own")
+    value = value_of(n)
+    along = axis_of("random.permutation", value, axis)
+    order = shapes.broadcast(_shuffled(key, value.shape[along], None), value.shape, [along], value.names)
+    return Tensor(emit_one(Gather(along), value, order))
+
+
+def _shuffled(key: Tensor, count: Extent, names: Names) -> Value:
+    """The cipher is a bijection, so no two of the sorted numbers tie."""
+    return emit_one(reductions.TopIndices(count), _bits(key, (count,), names))

@@ -1,5 +1,5 @@
 """Counter-based random numbers: the same draws on any number of threads."""
 
-from einloom._random import categorical, key, normal, split, uniform
+from einloom._random import categorical, fold_in, key, normal, permutation, randint, split, uniform
 
-__all__ = ["categorical", "key", "normal", "split", "uniform"]
+__all__ = ["categorical", "fold_in", "key", "normal", "permutation", "randint", "split", "uniform"]

@@ -50,13 +50,16 @@ def _floats(values: Sequence[Value]) -> list[int]:
     return [i for i, value in enumerate(values) if value.dtype in FLOATS]
 
 
-def _require_pair(transform: str, traced: Traced) -> tuple[Structure, Structure]:
+def value_structure(transform: str, traced: Traced, has_aux: bool) -> Structure:
+    """Of what is differentiated, whose leaves come first among the results."""
+    if not has_aux:
+        return traced.structure
     node = traced.structure._node
     if node is None or node[0] not in (tuple, list) or len(node[2]) != 2:
         raise refuse(
             f"{transform} with has_aux=True needs a function that returns (value, aux), not {traced.structure}"
         )
-    return Structure(node[2][0]), Structure(node[2][1])
+    return Structure(node[2][0])
 
 
 def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -72,14 +75,14 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     return traced.tree(results[: len(results) // 2]), traced.tree(results[len(results) // 2 :])
 
 
-class _Pullback:
+class Pullback:
     """A function's results at some arguments, and the way back from cotangents of the first of them."""
 
     def __init__(self, transform: str, f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool) -> None:
         values, self._arguments = flatten_values(primals, f"a differentiated argument of {transform}")
         self.argument_types, self._wrt = types_of(values), _floats(values)
         self._traced = traced = trace_tree(f, self._arguments, self.argument_types)
-        self.structure = _require_pair(transform, traced)[0] if has_aux else traced.structure
+        self.structure = value_structure(transform, traced, has_aux)
         self.types = traced.output_types[: count_leaves(self.structure._node)]
         builder = Builder()
         graph = linearized(traced.graph, self._wrt, builder, len(self.types))
@@ -89,23 +92,39 @@ class _Pullback:
     def results(self) -> Any:
         return self._traced.tree(self._transposer.primal_outputs(len(self._traced.graph.outputs)))
 
-    def pull_back(self, cotangents: Sequence[Value]) -> tuple[Any, ...]:
+    def pull_back_values(self, cotangents: Sequence[Value]) -> list[Value]:
         pulled = dict(zip(self._wrt, self._transposer.pull_back(cotangents)))
-        dense = [or_zeros(pulled.get(i), type_) for i, type_ in enumerate(self.argument_types)]
-        result: tuple[Any, ...] = as_tree(self._arguments, dense, self.argument_types)
+        return [or_zeros(pulled.get(i), type_) for i, type_ in enumerate(self.argument_types)]
+
+    def pull_back(self, cotangents: Sequence[Value]) -> tuple[Any, ...]:
+        result: tuple[Any, ...] = as_tree(self._arguments, self.pull_back_values(cotangents), self.argument_types)
         return result
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*primals)`, and a function from its cotangent to a tuple with one cotangent per primal (then aux)."""
     require_callable("vjp", f)
-    way_back = _Pullback("vjp", f, primals, has_aux)
+    way_back = Pullback("vjp", f, primals, has_aux)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         return way_back.pull_back(conform_tree("the cotangent", cotangent, way_back.structure, way_back.types))
 
     results = way_back.results()
     return (results[0], pullback, results[1]) if has_aux else (results, pullback)
+
+
+def of_arguments(
+    transform: str, f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], chosen: Sequence[int]
+) -> Callable[..., Any]:
+    """`f` as a function of the chosen arguments alone, which must be floats."""
+
+    def of_chosen(*values: Any) -> Any:
+        for leaf in flatten(values)[0]:
+            if leaf.dtype not in FLOATS:
+                raise refuse(f"{transform} cannot differentiate with respect to {leaf._value.type}; make it a float")
+        return f(*with_arguments(args, chosen, values), **kwargs)
+
+    return of_chosen
 
 
 def _gradient(
@@ -117,16 +136,8 @@ def _gradient(
     @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         chosen = positions("argnums", argnums, len(args))
-
-        def of_chosen(*values: Any) -> Any:
-            for leaf in flatten(values)[0]:
-                if leaf.dtype not in FLOATS:
-                    raise refuse(
-                        f"{transform} cannot differentiate with respect to {leaf._value.type}; make it a float"
-                    )
-            return f(*with_arguments(args, chosen, values), **kwargs)
-
-        way_back = _Pullback(transform, of_chosen, tuple(args[i] for i in chosen), has_aux)
+        of_chosen = of_arguments(transform, f, args, kwargs, chosen)
+        way_back = Pullback(transform, of_chosen, tuple(args[i] for i in chosen), has_aux)
         if way_back.structure._node is not None or way_back.types[0].shape or way_back.types[0].dtype not in FLOATS:
             returned = unflatten(way_back.structure, way_back.types)
             raise refuse(

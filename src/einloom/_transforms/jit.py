@@ -23,6 +23,7 @@ from einloom._storage.storage import Source, Storage
 from einloom._tensor.tensor import Tensor, wrap
 from einloom._tensor.values.operands import python_number, shape_error, to_array, weak
 from einloom._tensor.values.precision import at_precision, current_precision
+from einloom._transforms.static_arguments import refuse_unhashable, static_parameters
 from einloom._transforms.static_keys import static_key
 from einloom._transforms.tracing import (
     as_numbers,
@@ -47,18 +48,21 @@ def jit(
     dynamic: Mapping[str, int] | None = None,
     shard: Mapping[str, int] | None = None,
     device: str | None = None,
+    *,
+    static_argnames: str | Iterable[str] = (),
 ) -> Callable[..., Any]:
     """Compile `f`. It is traced again only for new dtypes, shapes, names, structures or static arguments.
 
-    Static arguments stay Python values. Donated ones may be overwritten by the results, and raise if used again.
+    Static arguments, given by number or by name, stay Python values, and may be passed by position or by keyword.
+    Donated ones may be overwritten by the results, and raise if used again.
     `dynamic` gives named axes an upper bound, up to which every extent runs the same machine code.
     `shard` splits named axes over a number of workers. Results stay split, and are gathered when they are read.
     `device` is where it runs and leaves its results; by default, where the first resident tensor that it uses is.
     """
     require_callable("jit", f)
-    static, donated = as_numbers("static_argnums", static_argnums), as_numbers("donate_argnums", donate_argnums)
-    bounds = dynamic_bounds(dynamic)
-    call = Jitted(f, static, donated, bounds, _sharding(shard, bounds), device).call
+    static, static_names = static_parameters(f, static_argnums, static_argnames)
+    donated, bounds = as_numbers("donate_argnums", donate_argnums), dynamic_bounds(dynamic)
+    call = Jitted(f, static, donated, bounds, _sharding(shard, bounds), device, static_names).call
 
     @functools.wraps(f, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
@@ -109,7 +113,10 @@ class Jitted:
         bounds: Mapping[str, int] | None = None,
         sharding: Sharding | None = None,
         device: str | None = None,
+        static_names: Mapping[str, int | None] | None = None,
     ) -> None:
+        """`static_names` has the static parameters that can come by keyword, each with its position if it has one."""
+        self._static_names = static_names or {}
         self._function, self._static, self._donated, self._bounds = function, static, donated, bounds or {}
         self._sharding, self._device, self._follows_arguments = sharding, find_device(device), device is None
         self._kinds: dict[_LeafKind, int] = {}
@@ -128,25 +135,37 @@ class Jitted:
         It is compiled at `precision`, not the caller's: the engine keeps its call and its cache for later callers.
         """
         static = self._static and positions("static_argnums", self._static, len(args))
+        static_keywords: dict[str, Any] = {}
+        traced_keywords = kwargs
+        if named := self._static_names:
+            static += tuple(i for i in named.values() if i is not None and i < len(args))
+            static_keywords = {name: kwargs[name] for name in named if name in kwargs}
+            traced_keywords = kwargs | dict.fromkeys(static_keywords)
         traced = tuple(with_arguments(args, static, [None] * len(static))) if static else args
         if context.builder is not None:
-            tensors, keywords = map_trees(lambda leaf: leaf_tensor(leaf, "an argument of jit"), (traced, kwargs))
-            result = self._function(*with_arguments(tensors, static, [args[i] for i in static]), **keywords)
+            tensors, keywords = map_trees(
+                lambda leaf: leaf_tensor(leaf, "an argument of jit"), (traced, traced_keywords)
+            )
+            positional = with_arguments(tensors, static, [args[i] for i in static])
+            result = self._function(*positional, **(keywords | static_keywords))
             return map_trees(lambda leaf: leaf_tensor(leaf, "the function's result"), result), None
         leaves: list[Any] = []
         statics = [args[i] for i in static] if static else []
-        structure = flatten_into(traced, leaves, statics), flatten_into(kwargs, leaves, statics) if kwargs else None
+        statics += static_keywords.values()
+        of_args = flatten_into(traced, leaves, statics)
+        structure = of_args, flatten_into(traced_keywords, leaves, statics) if kwargs else None
         sources, seen = self._inspect(leaves)
         device = first_device(sources) if self._follows_arguments else self._device
         key = structure, tuple([leaf.kind for leaf in seen]), tuple(map(static_key, statics)), device, precision
         try:
             program = self._programs.get(key)
         except TypeError as error:
-            raise ArgumentError(f"static arguments and static fields must be hashable ({error})") from None
+            labels = {position: name for name, position in named.items()}
+            refuse_unhashable({**{labels.get(i, i): args[i] for i in static}, **static_keywords}, error)
         extents = self._extents(seen) if self._bounds else {}
         if program is None:
             with device.compiling_for(sources), at_precision(precision):
-                program = self._compile(key, args, sources, static, tuple(extents))
+                program = self._compile(key, args, sources, static, static_keywords, tuple(extents))
                 call = _prepared(program, sources, extents)
         else:
             call = _prepared(program, sources, extents)
@@ -205,7 +224,13 @@ class Jitted:
         return extents
 
     def _compile(
-        self, key: Any, args: Sequence[Any], sources: Sequence[Source], static: Sequence[int], dynamic: Sequence[str]
+        self,
+        key: Any,
+        args: Sequence[Any],
+        sources: Sequence[Source],
+        static: Sequence[int],
+        static_keywords: Mapping[str, Any],
+        dynamic: Sequence[str],
     ) -> _Specialisation:
         (of_args, of_kwargs), numbers, *_ = key
         donated = positions("donate_argnums", self._donated, len(args))
@@ -216,7 +241,8 @@ class Jitted:
         def function(values: list[Value]) -> Any:
             tensors = iter([wrap(weak(value)) if kind.weak else Tensor(value) for value, kind in zip(values, kinds)])
             positional = with_arguments(rebuild(of_args, tensors), static, [args[i] for i in static])
-            return self._function(*positional, **(rebuild(of_kwargs, tensors) if of_kwargs else {}))
+            keywords = rebuild(of_kwargs, tensors) if of_kwargs else {}
+            return self._function(*positional, **{**keywords, **static_keywords})
 
         with self._lock:
             if key in self._programs:

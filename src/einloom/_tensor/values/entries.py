@@ -56,7 +56,7 @@ class MaskEntry(NamedTuple):
 
 
 # None adds an axis. An ellipsis stays beside the slices that it stands for, since it parts arrays even without any.
-Entry: TypeAlias = SliceEntry | IntegerEntry | ArrayEntry | MaskEntry | EllipsisType | None
+SubscriptEntry: TypeAlias = SliceEntry | IntegerEntry | ArrayEntry | MaskEntry | EllipsisType | None
 
 
 class _BadSubscript(ShapeError, IndexError):
@@ -96,7 +96,7 @@ def whole_axis(x: Value, axis: int) -> SliceEntry:
     return SliceEntry(axis, 0, x.shape[axis], 1)
 
 
-def parse(x: Value, index: Any) -> list[Entry]:
+def parse(x: Value, index: Any) -> list[SubscriptEntry]:
     """Entries that cover each axis of `x` once."""
     if isinstance(index, Mapping):
         return _by_name(x, index)
@@ -110,7 +110,7 @@ def parse(x: Value, index: Any) -> list[Entry]:
         raise bad_subscript("a subscript can have only one ellipsis")
     if spare < 0:
         raise bad_subscript(f"the subscript has too many entries for {show(x, 'x')}")
-    entries: list[Entry] = []
+    entries: list[SubscriptEntry] = []
     axis = 0
     for item in items if ellipses else [*items, Ellipsis]:
         if item is Ellipsis:
@@ -122,7 +122,7 @@ def parse(x: Value, index: Any) -> list[Entry]:
     return entries
 
 
-def _by_name(x: Value, index: Mapping[Any, Any]) -> list[Entry]:
+def _by_name(x: Value, index: Mapping[Any, Any]) -> list[SubscriptEntry]:
     items = dict(zip(axes_of("indexing", x, list(index)), map(_as_item, index.values())))
     for axis, item in items.items():
         if item is not Ellipsis and _axes_taken(item) != 1:
@@ -163,7 +163,7 @@ def _axes_taken(item: Any) -> int:
     return int(item.rank) if _is_mask(item) else 1
 
 
-def _entry(x: Value, axis: int, item: Any) -> Entry:
+def _entry(x: Value, axis: int, item: Any) -> SubscriptEntry:
     if _axes_taken(item) == 0 and x.names is not None:
         what = "None" if item is None else "a boolean scalar"
         raise shape_error(f"{what} would add an unnamed axis to {show(x, 'x')}; use .expand(name=1)")
@@ -199,7 +199,7 @@ def _mask_entry(x: Value, axes: tuple[int, ...], mask: Value) -> MaskEntry:
     return MaskEntry(axes, mask)
 
 
-def ignoring_mask(x: Value, entries: Sequence[Entry], masked: MaskEntry) -> list[Entry]:
+def ignoring_mask(x: Value, entries: Sequence[SubscriptEntry], masked: MaskEntry) -> list[SubscriptEntry]:
     """The entries with whole axes in place of their one mask."""
     whole = [whole_axis(x, axis) for axis in masked.axes]
     if x.names is None:
@@ -208,12 +208,12 @@ def ignoring_mask(x: Value, entries: Sequence[Entry], masked: MaskEntry) -> list
     return [*sorted([*others, *whole], key=lambda entry: entry.axis or 0)]  # a named mask's axes may lie apart
 
 
-def without_masks(entries: Sequence[Entry]) -> list[Entry]:
+def without_masks(entries: Sequence[SubscriptEntry]) -> list[SubscriptEntry]:
     """Each mask as the positions at which it is true."""
     return [own for entry in entries for own in (_positions(entry) if isinstance(entry, MaskEntry) else [entry])]
 
 
-def _positions(entry: MaskEntry) -> list[Entry]:
+def _positions(entry: MaskEntry) -> list[SubscriptEntry]:
     if entry.mask.scope is not None:
         message = (
             f"{show(entry.mask, 'the mask ')} is traced, and the shape of what it selects depends on its values; "

@@ -26,7 +26,14 @@ from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.rules import present
 from einloom._ops.slice_update import UpdateSlices
 from einloom._storage.dtypes import INT64
-from einloom._tensor.values.entries import ArrayEntry, Entry, IntegerEntry, SliceEntry, bad_subscript, whole_axis
+from einloom._tensor.values.entries import (
+    ArrayEntry,
+    IntegerEntry,
+    SliceEntry,
+    SubscriptEntry,
+    bad_subscript,
+    whole_axis,
+)
 from einloom._tensor.values.operands import require_alike, require_same_extent, show
 from einloom._tensor.values.positions import checked_indices
 
@@ -41,7 +48,7 @@ class _Placed(NamedTuple):
     axes: Sequence[int]
 
 
-class _Lookup(NamedTuple):
+class _SpanPositions(NamedTuple):
     axis: int  # of the table, where the span is
     positions: Value
     order: list[int]  # the selection's axis for each of those of the positions
@@ -51,7 +58,7 @@ class _Lookup(NamedTuple):
 class Selection:
     """`type` is that of `x[...]`. The entries hold no mask."""
 
-    def __init__(self, x: Value, entries: Sequence[Entry]) -> None:
+    def __init__(self, x: Value, entries: Sequence[SubscriptEntry]) -> None:
         self._x = x
         self._arrays = [entry for entry in entries if isinstance(entry, ArrayEntry)]
         self._entries = {e.axis: e for e in entries if isinstance(e, SliceEntry | IntegerEntry | ArrayEntry)}
@@ -144,7 +151,7 @@ class Selection:
         merged = shapes.with_extent(merged, axes.index(span.start), product(table.shape[span.start : span.stop]))
         return shapes.reshape(table, merged.shape, merged.names if len(span) == 1 else None)
 
-    def _lookup(self, span: range) -> _Lookup:
+    def _lookup(self, span: range) -> _SpanPositions:
         before = [own for axis, own in self.kept_axes.items() if axis < span.start]
         inside = [own for axis, own in self.kept_axes.items() if axis in span]
         after = [own for axis, own in self.kept_axes.items() if axis >= span.stop]
@@ -169,7 +176,7 @@ class Selection:
             parts.append(ew.lift(offset, TensorType(INT64, select_axes(self.type, varying).shape)))
         positions = self._spread(_Placed(present(ew.total(parts)), varying), order)
         shared = {*before, *after} - set(varying)
-        return _Lookup(len(before), positions, order, tuple(i for i, axis in enumerate(order) if axis in shared))
+        return _SpanPositions(len(before), positions, order, tuple(i for i, axis in enumerate(order) if axis in shared))
 
     def _placed(self, axis: int, indices: Value) -> _Placed:
         # As in NumPy, arrays that broadcast to nothing are not checked.
@@ -224,7 +231,7 @@ def _named_axes(kept: TensorType, arrays: Sequence[ArrayEntry]) -> dict[str, Ext
     return added
 
 
-def _place_of_new_axes(entries: Sequence[Entry], by_numpy: bool) -> int:
+def _place_of_new_axes(entries: Sequence[SubscriptEntry], by_numpy: bool) -> int:
     """Where the first array stands. NumPy counts integers as arrays too, and goes to the front if they are parted."""
     arrays = [i for i, entry in enumerate(entries) if isinstance(entry, ArrayEntry | IntegerEntry)]
     if by_numpy and arrays[-1] - arrays[0] >= len(arrays):

@@ -13,7 +13,7 @@ from einloom._ops.indexing import Overwrite, Scatter
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOATS, INT32, DType
 from einloom._tensor.values.bare import Operand
-from einloom._tensor.values.entries import ArrayEntry, Entry, MaskEntry, ignoring_mask, parse, without_masks
+from einloom._tensor.values.entries import ArrayEntry, MaskEntry, SubscriptEntry, ignoring_mask, parse, without_masks
 from einloom._tensor.values.operands import as_type, copied, dtype_error, fit, show, to_array, value_of
 from einloom._tensor.values.selection import Selection
 
@@ -38,7 +38,7 @@ class At(Generic[T]):
 class AtIndex(Generic[T]):
     """`x.at[index]`. Each update gives a new tensor of the type of `x`; `values` broadcast to `x[index]`."""
 
-    def __init__(self, value: Value, entries: Sequence[Entry], wrap: Callable[[Value], T]) -> None:
+    def __init__(self, value: Value, entries: Sequence[SubscriptEntry], wrap: Callable[[Value], T]) -> None:
         self._value, self._entries, self._wrap = value, entries, wrap
 
     def get(self) -> T:
@@ -66,7 +66,9 @@ def _kind(dtype: DType) -> int:
     return 0 if dtype == BOOL else 2 if dtype in FLOATS else 1
 
 
-def _update(operation: str, x: Value, entries: Sequence[Entry], combine: ew.Elementwise | None, new: Value) -> Value:
+def _update(
+    operation: str, x: Value, entries: Sequence[SubscriptEntry], combine: ew.Elementwise | None, new: Value
+) -> Value:
     masks = [entry for entry in entries if isinstance(entry, MaskEntry)]
     if len(masks) == 1 and not any(isinstance(entry, ArrayEntry) and entry.indices.rank for entry in entries):
         is_traced = masks[0].mask.scope is not None
@@ -109,7 +111,12 @@ def _combined(combine: ew.Elementwise, old: Value, new: Value) -> Value:
 
 
 def _update_where(
-    operation: str, x: Value, entries: Sequence[Entry], masked: MaskEntry, combine: ew.Elementwise | None, new: Value
+    operation: str,
+    x: Value,
+    entries: Sequence[SubscriptEntry],
+    masked: MaskEntry,
+    combine: ew.Elementwise | None,
+    new: Value,
 ) -> Value:
     """Values that are the same wherever a mask is true need no positions, so the mask may be traced."""
     selection = Selection(x, ignoring_mask(x, entries, masked))

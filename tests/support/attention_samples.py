@@ -22,6 +22,17 @@ def _with_everything(q, k, v, bias, sinks):
     return nn.attention(q, k, v, bias, causal=True, kv_length=np.array([2, 6]), window=3, softcap=0.8, sinks=sinks)
 
 
+def _with_a_score_function(q, k, v, slopes, table, of_keys):
+    """It learns something by the query, by the key and through a table, and hides every third distance."""
+
+    def score(s, at):
+        back = at.query - at.key
+        changed = el.tanh(s * slopes[at.head]) + s * table[el.minimum(back, 2), at.head] + of_keys[at.batch, at.key]
+        return el.where(back % 3 == 1, -np.inf, changed)
+
+    return nn.attention(q, k, v, causal=True, kv_length=np.array([2, 6]), softcap=1.5, score=score)
+
+
 _QKV = (2, 4, 3, 5), (2, 2, 6, 5), (2, 2, 6, 4)
 _HOLES = np.arange(18).reshape(3, 6) % 4 > np.array([[0], [5], [1]])
 
@@ -36,6 +47,7 @@ ATTENTION_SAMPLES = {
     "attention with a cap": on(lambda *a: nn.attention(*a, softcap=0.7), *_QKV),
     "attention with sinks": on(lambda q, k, v, sinks: nn.attention(q, k, v, _HOLES, sinks=sinks), *_QKV, (4,)),
     "attention with a window, a cap, a bias and sinks": on(_with_everything, *_QKV, (4, 1, 6), (4,)),
+    "attention with a score function": on(_with_a_score_function, *_QKV, (4,), (3, 4), (2, 6)),
     "attention over pages with a window, a cap and sinks": on(
         lambda *a: _over_pages(*a, window=1, softcap=0.7), (3, 2, 2, 3), (3, 2, 3), (3, 2, 3), (2, 2)
     ),

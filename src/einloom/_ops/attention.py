@@ -9,27 +9,32 @@ Operands, where `shared` and `group` are any number of axes:
     sinks  like limit, in q's dtype           if `has_sinks`: one more score, of a key without a value
     bias   [*shared, *group, queries, keys]   if `biased`: boolean, or added to the scores
     segments of the queries (like limit) and of the keys ([*shared, keys]), if `segmented`
+    reads                                     of the `score` graph, if there is one: see `score_graph`
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
+from einloom._ir.graph import Graph
 from einloom._ir.primitive import Composite, Labels, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.contraction import contract
+from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.reductions import reduce, reduce_sum
 from einloom._ops.rules import known, present, require
+from einloom._ops.score_graph import ReadSide, Rescoring
 from einloom._ops.scoring import ScoreFunction
-from einloom._ops.shapes import broadcast, expand, iota, map_all, or_zeros
+from einloom._ops.shapes import broadcast, expand, full, iota, map_all, or_zeros
 from einloom._ops.softmax import finite_or_zero
 from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, INT64, widens
 
@@ -52,12 +57,13 @@ class AttentionOperands(NamedTuple, Generic[T]):
     sinks: T | None = None
     bias: T | None = None
     segments: Segments[T] | None = None
+    reads: Sequence[T] = ()
     further: Sequence[T] = ()  # the TangentOperands or GradientOperands of those primitives
 
     def in_order(self) -> list[T]:
         """As the primitive takes them. `AttentionFamily.unpack` is the way back."""
         optional = [operand for operand in (self.start, self.sinks, self.bias) if operand is not None]
-        return [self.q, self.k, self.v, self.limit, *optional, *(self.segments or ()), *self.further]
+        return [self.q, self.k, self.v, self.limit, *optional, *(self.segments or ()), *self.reads, *self.further]
 
 
 class TangentOperands(NamedTuple, Generic[T]):
@@ -85,6 +91,9 @@ class _Shapes(NamedTuple):
     per_query: _AxisLabels
     per_key: _AxisLabels
 
+    def of_read(self, side: ReadSide) -> _AxisLabels:
+        return self.per_query if side == "query" else self.per_key
+
 
 @dataclass(frozen=True)
 class AttentionFamily(Composite):
@@ -94,6 +103,9 @@ class AttentionFamily(Composite):
     biased: bool = False
     segmented: bool = False
     rounds_weights: bool = False  # a back end may round them to bfloat16 before they meet the values
+    score: Graph | None = None  # changes each score after `scoring`, and before the masks
+    sides: tuple[ReadSide, ...] = ()  # of its reads
+    learnt: tuple[int, ...] = ()  # the reads that a tangent or a gradient covers
 
     def unpack(self, operands: Sequence[T]) -> AttentionOperands[T]:
         q, k, v, limit, *rest = operands
@@ -101,7 +113,8 @@ class AttentionFamily(Composite):
         sinks = rest.pop(0) if self.has_sinks else None
         bias = rest.pop(0) if self.biased else None
         segments = Segments(rest.pop(0), rest.pop(0)) if self.segmented else None
-        return AttentionOperands(q, k, v, limit, start, sinks, bias, segments, rest)
+        reads, further = rest[: len(self.sides)], rest[len(self.sides) :]
+        return AttentionOperands(q, k, v, limit, start, sinks, bias, segments, reads, further)
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(self, *map_all(operands, mapped, size))
@@ -118,6 +131,7 @@ class AttentionFamily(Composite):
             sinks=shapes.per_query if self.has_sinks else None,
             bias=shapes.like_q if self.biased else None,
             segments=Segments(shapes.per_query, shapes.per_key) if self.segmented else None,
+            reads=list(map(shapes.of_read, self.sides)),
             further=self._further_labels(shapes),
         )
         return Labels(operands.in_order(), self._result_labels(shapes))
@@ -128,8 +142,11 @@ class AttentionFamily(Composite):
     def _result_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
         return [shapes.like_q]
 
+    def _learnt_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
+        return [shapes.of_read(self.sides[read]) for read in self.learnt]
+
     def _output_type(self, operands: Sequence[TensorType]) -> TensorType:
-        q, k, v, limit, start, sinks, bias, segments, _ = self.unpack(operands)
+        q, k, v, limit, start, sinks, bias, segments, reads, _ = self.unpack(operands)
         rows, keys = q.shape[:-1], k.shape[:-1]
         heads_fit = 2 <= len(k.shape) <= len(q.shape) and k.shape[:-2] == q.shape[: len(k.shape) - 2]
         keys_fit = k.shape[-1] == q.shape[-1] and v.shape[:-1] == keys
@@ -140,12 +157,22 @@ class AttentionFamily(Composite):
         sinks_fit = sinks is None or (sinks.dtype, sinks.shape) == (q.dtype, rows)
         bias_fits = bias is None or bias.shape == (*rows, keys[-1])
         segments_fit = segments is None or [(s.dtype, s.shape) for s in segments] == [(INT64, rows), (INT64, keys)]
-        fits = heads_fit, keys_fit, dtypes_fit, bounds_fit, sinks_fit, bias_fits, segments_fit
+        outer = {"query": rows, "key": keys, "table": keys[:-1]}
+        inputs = () if self.score is None else self.score.inputs[1:]
+        expected = [(own.dtype, outer[side] + own.shape) for side, own in zip(self.sides, inputs)]
+        reads_fit = [(read.dtype, read.shape) for read in reads] == expected
+        fits = heads_fit, keys_fit, dtypes_fit, bounds_fit, sinks_fit, bias_fits, segments_fit, reads_fit
         require(all(fits), self, *operands)
         return TensorType(q.dtype, (*rows, v.shape[-1]))
 
 
-def attend(operands: AttentionOperands[Value], scoring: ScoreFunction, rounds_weights: bool = False) -> Value:
+def attend(
+    operands: AttentionOperands[Value],
+    scoring: ScoreFunction,
+    rounds_weights: bool = False,
+    score: Graph | None = None,
+    sides: Sequence[ReadSide] = (),
+) -> Value:
     primitive = Attention(
         scoring,
         windowed=operands.start is not None,
@@ -153,6 +180,8 @@ def attend(operands: AttentionOperands[Value], scoring: ScoreFunction, rounds_we
         biased=operands.bias is not None,
         segmented=operands.segments is not None,
         rounds_weights=rounds_weights,
+        score=score,
+        sides=tuple(sides),
     )
     return emit_one(primitive, *operands.in_order())
 
@@ -162,7 +191,7 @@ class _Products:
 
     def __init__(self, primitive: AttentionFamily, operands: Sequence[Value]) -> None:
         self.inputs = inputs = primitive.unpack(operands)
-        self.scoring = primitive.scoring
+        self.scoring, self._score_graph, self._sides = primitive.scoring, primitive.score, primitive.sides
         self.key_axis = inputs.q.rank - 1
         shared, rows = range(inputs.k.rank - 2), range(inputs.q.rank - 1)
         self._query, self._key, self._score = (*rows, "dim"), (*shared, "key", "dim"), (*rows, "key")
@@ -198,14 +227,46 @@ class _Products:
         scaled = ew.multiply(per_pair, self.scoring.scale)
         return scaled if self.scoring.only_scales else ew.scale(scaled, self.scoring.slope(self._unmasked_scores()))
 
+    @cached_property
+    def rescoring(self) -> Rescoring | None:
+        if self._score_graph is None:
+            return None
+        scores = self._unmasked_scores()
+        reads = [
+            read if side == "table" else self._for_pairs(read, side, scores)
+            for read, side in zip(self.inputs.reads, self._sides)
+        ]
+        return Rescoring(self._score_graph, scores, reads)
+
+    def _for_pairs(self, x: Value, side: ReadSide, like: Value) -> Value:
+        if side == "query":
+            return self.spread(x, like)
+        return broadcast(x, like.shape, (*range(self.k.rank - 2), self.key_axis))
+
+    def read_by_pairs(self, read: int, x: Value) -> Value:
+        """The element of `x` that each pair would get, if it were that read."""
+        assert self.rescoring is not None
+        if self._sides[read] == "table":
+            return emit_one(Gather(x.rank - 1), x, self.rescoring.indices(read))
+        return self._for_pairs(x, self._sides[read], self.rescoring.result)
+
+    def added_into_read(self, read: int, per_pair: Value) -> Value:
+        """The transpose of `read_by_pairs`."""
+        assert self.rescoring is not None
+        given, side = self.inputs.reads[read], self._sides[read]
+        if side == "table":
+            zeros = full(0, given.type, per_pair.dtype)
+            return emit_one(Scatter(given.rank - 1, add=True), zeros, self.rescoring.indices(read), per_pair)
+        return reduce_sum(per_pair, [self.key_axis] if side == "query" else range(self.k.rank - 2, self.key_axis))
+
     def scores(self) -> Value:
-        inputs, scores = self.inputs, self._unmasked_scores()
+        inputs, scores = self.inputs, self._unmasked_scores() if self.rescoring is None else self.rescoring.result
         keys = iota(scores.shape, self.key_axis)
         visible = ew.less(keys, self.spread(inputs.limit, scores))
         if inputs.start is not None:
             visible = ew.bitwise_and(visible, ew.less_equal(self.spread(inputs.start, scores), keys))
         if inputs.segments is not None:
-            of_keys = broadcast(inputs.segments.of_keys, scores.shape, (*range(self.k.rank - 2), self.key_axis))
+            of_keys = self._for_pairs(inputs.segments.of_keys, "key", scores)
             visible = ew.bitwise_and(visible, ew.equal(self.spread(inputs.segments.of_queries, scores), of_keys))
         if inputs.bias is not None and inputs.bias.dtype == BOOL:
             visible = ew.bitwise_and(visible, inputs.bias)
@@ -257,7 +318,8 @@ class Attention(AttentionFamily):
         output, logsumexp = emit(AttentionWithLogSumExp(**vars(self)), *operands)
         parts = []
         given, changes = self.unpack(operands), self.unpack(tangents)
-        if any(change is not None for change in (changes.q, changes.k, changes.v)):
+        of_reads = {read: change for read, change in enumerate(changes.reads) if change is not None}
+        if of_reads or any(change is not None for change in (changes.q, changes.k, changes.v)):
             further = TangentOperands(
                 output,
                 logsumexp,
@@ -265,7 +327,8 @@ class Attention(AttentionFamily):
                 dk=or_zeros(changes.k, given.k.type),
                 dv=or_zeros(changes.v, given.v.type),
             )
-            parts.append(emit_one(AttentionTangent(**vars(self)), *operands, *further))
+            tangent = replace(AttentionTangent(**vars(self)), learnt=tuple(of_reads))
+            parts.append(emit_one(tangent, *operands, *further, *of_reads.values()))
         if (of_bias := changes.bias) is not None:
             products = _Products(self, operands)
             parts.append(
@@ -286,36 +349,41 @@ def _from_scores(products: _Products, probabilities: Value, output: Value, of_sc
 
 
 class AttentionTangent(AttentionFamily):
-    """Also takes `TangentOperands`, and is linear in their dq, dk and dv."""
+    """Also takes `TangentOperands`, and a tangent for each learnt read. It is linear in those, and in dq, dk and dv."""
 
     name = "attention_tangent"
 
     def _further_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
-        return TangentOperands(
+        fixed = TangentOperands(
             output=shapes.like_q, logsumexp=shapes.per_query, dq=shapes.like_q, dk=shapes.like_k, dv=shapes.like_k
         )
+        return [*fixed, *self._learnt_labels(shapes)]
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self._output_type(operands)
 
     def decompose(self, *operands: Value) -> Sequence[Value]:
         products = _Products(self, operands)
-        output, logsumexp, dq, dk, dv = TangentOperands(*products.inputs.further)
+        output, logsumexp, dq, dk, dv, *of_reads = products.inputs.further
         probabilities = products.probabilities(logsumexp)
         of_products = ew.add(products.pairs(dq, products.k), products.pairs(products.q, products.filled(dk)))
         of_scores = products.times_slope(of_products)
+        if products.rescoring is not None:
+            changes = {read: products.read_by_pairs(read, change) for read, change in zip(self.learnt, of_reads)}
+            of_scores = or_zeros(products.rescoring.push(dict([(None, of_scores), *changes.items()])), of_scores.type)
         of_values = products.over_keys(probabilities, products.filled(dv))
         return [ew.add(_from_scores(products, probabilities, output, of_scores), of_values)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
-        *residuals, dq, dk, dv = operands
+        count = 3 + len(self.learnt)
+        residuals, tangents = operands[:-count], operands[-count:]
         gradients = emit(AttentionGradient(**vars(self)), *map(known, residuals), present(cotangents[0]))
-        narrowed = [ew.cast(gradient, tangent.dtype) for gradient, tangent in zip(gradients, (dq, dk, dv))]
+        narrowed = [ew.cast(gradient, tangent.dtype) for gradient, tangent in zip(gradients, tangents)]
         return [*[None] * len(residuals), *narrowed]
 
 
 class AttentionGradient(AttentionFamily):
-    """Also takes `GradientOperands`. Gives the cotangents of q, k and v."""
+    """Also takes `GradientOperands`. Gives the cotangents of q, k, v and the learnt reads."""
 
     name = "attention_gradient"
 
@@ -323,11 +391,12 @@ class AttentionGradient(AttentionFamily):
         return GradientOperands(output=shapes.like_q, logsumexp=shapes.per_query, cotangent=shapes.like_q)
 
     def _result_labels(self, shapes: _Shapes) -> Sequence[_AxisLabels]:
-        return [shapes.like_q, shapes.like_k, shapes.like_k]
+        return [shapes.like_q, shapes.like_k, shapes.like_k, *self._learnt_labels(shapes)]
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
         dtype, given = self._output_type(operands).dtype, self.unpack(operands)
-        return [replace(operand, dtype=dtype) for operand in (given.q, given.k, given.v)]
+        learnt = [given.reads[read] for read in self.learnt]
+        return [replace(operand, dtype=dtype) for operand in (given.q, given.k, given.v, *learnt)]
 
     def decompose(self, *operands: Value) -> Sequence[Value]:
         products = _Products(self, operands)
@@ -335,9 +404,14 @@ class AttentionGradient(AttentionFamily):
         probabilities = products.probabilities(logsumexp)
         drift = products.spread(reduce_sum(ew.multiply(cotangent, output), [products.key_axis]), probabilities)
         of_scores = ew.scale(ew.subtract(products.pairs(cotangent, products.v), drift), probabilities)
+        of_reads = []
+        if (rescoring := products.rescoring) is not None:
+            of_reads = [products.added_into_read(read, rescoring.pull(of_scores, read)) for read in self.learnt]
+            of_scores = rescoring.pull(of_scores)
         of_products = products.times_slope(of_scores)
         return (
             products.over_keys(of_products, products.k),
             products.over_queries(of_products, products.q),
             products.over_queries(probabilities, cotangent),
+            *of_reads,
         )

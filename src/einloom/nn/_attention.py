@@ -18,6 +18,7 @@ from einloom._ops.attention import AttentionOperands, Segments, attend
 from einloom._ops.indexing import Gather
 from einloom._ops.layers import Rope
 from einloom._ops.scoring import ScoreFunction
+from einloom._passes.score_splitting import OnGrid, Visibility, split_score
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._tensor.indexing import per_row
@@ -39,6 +40,7 @@ from einloom._tensor.values.operands import (
 )
 from einloom._tensor.values.precision import rounds_operands
 from einloom.nn._normalising import LAST, given_axis
+from einloom.nn._score_function import RowAxes, ScorePosition, axes_by_name, trace_score
 
 _SOFTCAPS = 1e-30, 1e30  # kernels need a cap and its reciprocal in float32
 
@@ -53,6 +55,7 @@ class _Problem(NamedTuple):
     fit_segments: Callable[[Value], Value]  # to the keys
     fit_sinks: Callable[[Value], Value]  # to the rows
     restore: Callable[[Value], Value]
+    row_axes: RowAxes
 
 
 def attention(
@@ -70,12 +73,16 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Operand = None,
+    score: Callable[[Tensor, ScorePosition], Operand] | None = None,
 ) -> Tensor:
     """Scaled dot-product attention. Unnamed operands are `[..., heads, seq, dim]`; K and V may have fewer heads.
 
     With a `window`, a query sees only keys that are fewer than that many positions from its own. `softcap` turns each
     scaled score into `softcap * tanh(score / softcap)`, before a float mask is added. `sinks` has a logit for each
     query head, which joins the softmax and has no value.
+
+    `score(s, at)` gives a new score for each one, after `softcap` and before any mask; `-inf` hides the key. It must be
+    elementwise, and may index tensors by `at.query`, `at.key`, `at.head` and `at.batch`. It runs inside the kernel.
     """
     window, softcap = _checked_window(window), _checked_softcap(softcap)
     values = [float_value(x) for x in (q, k, v)]
@@ -93,7 +100,10 @@ def attention(
         own_rows = {name for x in (lengths, ids) if x is not None for name in x.names or ()}
         problem = _by_name(values[0], values[1], values[2], (query, key, dim), own_rows)
     queries, factor = _scaled(ew.cast(problem.q, dtypes.arithmetic(dtype)), scale)
-    start, limit = _visible_keys(problem, lengths, causal, window)
+    filled = _filled(problem, lengths)
+    if window is not None and window >= max(upper_bound(problem.k.shape[-2]), upper_bound(problem.q.shape[-2])):
+        window = None
+    start, limit = _visible_keys(problem, filled, causal, window)
     operands = AttentionOperands(queries, problem.k, problem.v, limit, start)
     if sinks is not None:
         operands = operands._replace(sinks=problem.fit_sinks(_sinks(sinks, queries.dtype)))
@@ -102,7 +112,14 @@ def attention(
     if ids is not None:
         of_keys = problem.fit_segments(ids)
         operands = operands._replace(segments=Segments(_segments_of_queries(of_keys, limit.type, lengths), of_keys))
-    result = attend(operands, ScoreFunction(factor, softcap), rounds_weights=rounded or dtype == BFLOAT16)
+    scoring, rounds_weights = ScoreFunction(factor, softcap), rounded or dtype == BFLOAT16
+    if score is None:
+        result = attend(operands, scoring, rounds_weights)
+    else:
+        traced, captures = trace_score(score, queries.dtype, problem.row_axes)
+        visibility = Visibility(_along_own_axes(filled, limit.type), bool(causal), window)
+        graph, sides, reads = split_score(traced, captures, operands, visibility)
+        result = attend(operands._replace(reads=reads), scoring, rounds_weights, graph, sides)
     return Tensor(ew.cast(problem.restore(result), dtype))
 
 
@@ -163,21 +180,26 @@ def _rows(x: Value) -> TensorType:
     return replace(select_axes(x.type, range(x.rank - 1)), dtype=INT64)
 
 
-def _visible_keys(
-    problem: _Problem, lengths: Value | None, causal: bool, window: int | None
-) -> tuple[Value | None, Value]:
-    """For each row, the first key that it sees, unless that is the first of all, and the key after its last."""
+def _filled(problem: _Problem, lengths: Value | None) -> Value:
+    """How many keys there are, in the shape of `lengths`."""
     rows, keys = _rows(problem.q), problem.k.shape[-2]
-    last = len(rows.shape) - 1
     if lengths is None:
-        filled = ew.lift(keys, TensorType(INT64, ()))
-    else:
-        if lengths.rank and (last == 0 or (rows.names and rows.names[last] in (lengths.names or ()))):
-            raise shape_error(f"attention: {show(lengths, 'kv_length')} must be a scalar or one per batch row")
-        filled = emit_one(ew.CheckIndex(0, keys, 0, "attention's kv_length"), lengths)
+        return ew.lift(keys, TensorType(INT64, ()))
+    if lengths.rank and (len(rows.shape) == 1 or (rows.names and rows.names[-1] in (lengths.names or ()))):
+        raise shape_error(f"attention: {show(lengths, 'kv_length')} must be a scalar or one per batch row")
+    return emit_one(ew.CheckIndex(0, keys, 0, "attention's kv_length"), lengths)
+
+
+def _along_own_axes(filled: Value, rows: TensorType) -> OnGrid:
+    axes = sorted(map(rows.names.index, filled.names)) if rows.names and filled.names else range(filled.rank)
+    return OnGrid(shapes.rename(per_row("attention's kv_length", filled, select_axes(rows, axes)), None), tuple(axes))
+
+
+def _visible_keys(problem: _Problem, filled: Value, causal: bool, window: int | None) -> tuple[Value | None, Value]:
+    """For each row, the first key that it sees, unless that is the first of all, and the key after its last."""
+    rows = _rows(problem.q)
+    last = len(rows.shape) - 1
     limit = per_row("attention's kv_length", filled, rows)
-    if window is not None and window >= max(upper_bound(keys), upper_bound(rows.shape[last])):
-        window = None
     if not causal and window is None:
         return None, limit
     after_own = ew.add(limit, ew.add(shapes.iota(rows.shape, last, rows.names), 1 - rows.shape[last]))
@@ -237,7 +259,9 @@ def _by_position(*operands: Value) -> _Problem:
         outer = rows[1:] if headless else rows
         return shapes.reshape(result, (*outer, v.shape[-1]))
 
-    return _Problem(grouped(q), k, v, fit_mask, fit_segments, fit_sinks, restore)
+    outer = TensorType(INT64, (*batch, shared, group))
+    row_axes = RowAxes(outer, batch=range(len(batch)), head=(len(batch), len(batch) + 1))
+    return _Problem(grouped(q), k, v, fit_mask, fit_segments, fit_sinks, restore, row_axes)
 
 
 def _by_name(q: Value, k: Value, v: Value, roles: tuple[str, str, str], own_rows: set[str]) -> _Problem:
@@ -287,6 +311,7 @@ def _by_name(q: Value, k: Value, v: Value, roles: tuple[str, str, str], own_rows
         fit_segments,
         fit_sinks,
         restore,
+        axes_by_name({name: extents[name] for name in rows[:-1]}),
     )
 
 

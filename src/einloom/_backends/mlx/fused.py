@@ -60,7 +60,7 @@ def _rewrite(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]
             if found := _positions_and_frequencies(operands[1], operands[2], context.builder.producers):
                 return emit(RopeAt(primitive.interleaved), x, *found)
         elif isinstance(primitive, Attention):
-            if primitive.scoring.only_scales and not primitive.has_sinks:
+            if primitive.scoring.only_scales and primitive.score is None and not primitive.has_sinks:
                 return None
         elif not isinstance(primitive, Normalize) or primitive.axes == (x.rank - 1,):
             return None
@@ -133,7 +133,7 @@ def normalize(primitive: Normalize, x: Lazy) -> Lazy:
 
 def attention(primitive: Attention, operands: Sequence[Lazy]) -> Lazy:
     """Queries, keys and values have their full shapes. The rest may have 1 along axes where they do not vary."""
-    q, k, v, limit, start, _, bias, segments, _ = primitive.unpack(operands)
+    q, k, v, limit, start, _, bias, segments, *_ = primitive.unpack(operands)
     shared, groups, keys = k.shape[:-2], q.shape[k.ndim - 2 : -2], mx.arange(k.shape[-2])
     # An unfilled cache may hold anything, and a weight of zero would not cancel NaN.
     rows, per_entry = tuple(range(len(shared), limit.ndim)), (..., None, None)

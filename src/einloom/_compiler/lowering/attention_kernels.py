@@ -4,13 +4,47 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from einloom._compiler.lowering.terms import Ref, Size
+from einloom._compiler.lowering.terms import Body, Ref, Size
 from einloom._ops.attention import Segments
+from einloom._ops.score_graph import ReadSide
 from einloom._ops.scoring import ScoreFunction
 from einloom._storage.dtypes import DType
 
 MOST_ROWS_IN_PARTS = 16
 PAGED_PARTIALS = 1024  # how many partial results, each of one token over one part of its keys, there is room for
+SCORE_TERM, COTANGENT_TERM = 0, 1  # in a `ScoreBody`: the score as it comes, and the cotangent of the new one
+
+
+class ScoreRead(NamedTuple):
+    """One of a score graph's reads. The numbers are those of terms."""
+
+    side: ReadSide
+    source: Ref
+    element: int  # which the kernel supplies
+    index: int | None = None  # into a table, which the kernel clamps below `entries`
+    entries: Size = 0
+    cotangent: int | None = None  # of the element, if the read is learnt
+    # The CPU adds the cotangents up, in the shape of the source. CUDA stores each pair's, and its index beside it.
+    gradient: Ref | None = None
+    indices: Ref | None = None
+
+
+class ScoreBody(NamedTuple):
+    """A score graph as terms, for one pair of a query and a key. It names no buffer, so layers share a kernel."""
+
+    body: Body
+    reads: tuple[ScoreRead, ...]
+    result: int
+    of_score: int | None  # the cotangent of the score as it comes, in the backward kernel
+
+    @property
+    def learnt(self) -> list[ScoreRead]:
+        return [read for read in self.reads if read.gradient is not None]
+
+    @property
+    def passes_cotangents_on(self) -> bool:
+        """Whether the backward pass has nothing to do for it, as when it adds a fixed bias."""
+        return self.of_score == COTANGENT_TERM and not self.learnt
 
 
 class AttentionGradients(NamedTuple):
@@ -46,6 +80,7 @@ class AttentionKernel(NamedTuple):
     rounds_weights: bool = False
     parts: int = 1
     partials: Ref | None = None  # with few rows it fills these and not the output; see `MergeKernel`
+    score: ScoreBody | None = None
 
 
 class MergeKernel(NamedTuple):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einloom._compiler.lowering.access import Access, fresh, whole
+from einloom._compiler.lowering.access import Access, Uniform, fresh, whole
 from einloom._compiler.lowering.attention_kernels import (
     MOST_ROWS_IN_PARTS,
     PAGED_PARTIALS,
 )
-from einloom._compiler.lowering.nodes import RegionWriter
+from einloom._compiler.lowering.nodes import Copy, RegionWriter
 from einloom._ir.extents import lower_bound, product, upper_bound
 from einloom._ir.primitive import Primitive
 from einloom._ir.value import Value
@@ -17,8 +17,10 @@ from einloom._ops import shapes
 from einloom._ops.attention import (
     Attention,
     AttentionFamily,
+    AttentionGradient,
     AttentionOperands,
 )
+from einloom._ops.indexing import Scatter
 from einloom._ops.paged import PagedAttention
 from einloom._storage import dtypes
 
@@ -28,6 +30,10 @@ _KEY_PARTS = 8
 
 class AttentionInParts(Attention):
     """Also writes partial results, which a `MergeParts` reads. See `MergeKernel`."""
+
+
+class GradientByPairs(AttentionGradient):
+    """For each learnt read it writes the cotangent of every pair that is seen, and for a table then the indices."""
 
 
 class MergeParts(Primitive):
@@ -42,17 +48,48 @@ def add_attention(
     writer: RegionWriter, primitive: AttentionFamily, operands: list[Access], values: Sequence[Value], for_blas: bool
 ) -> list[Access]:
     # Results lie in memory as their operands do, so that undoing a transposition of heads is free.
-    results = [_ordered_like(fresh(value.dtype, value.shape), like) for value, like in zip(values, operands)]
+    results = [_ordered_like(fresh(value.dtype, value.shape), like) for value, like in zip(values, operands[:3])]
+    results += [fresh(value.dtype, value.shape) for value in values[3:]]
     reads = [writer.stored(operand, narrower=operand.dtype in dtypes.FLOATS) for operand in operands]
     may_be_in_parts = isinstance(primitive, Attention) and not for_blas
     partials = _room_for_parts(primitive.unpack(operands)) if may_be_in_parts else None
-    if partials is None:
+    if primitive.learnt and for_blas:
+        _add_gradient_by_pairs(writer, primitive, reads, results)
+    elif partials is None:
         writer.add(primitive, reads, *results)
     else:
         (output,) = results
         writer.add(AttentionInParts(**vars(primitive)), reads, output, partials)
         writer.add(MergeParts(), [partials, output], output)
     return results
+
+
+def _add_gradient_by_pairs(
+    writer: RegionWriter, primitive: AttentionFamily, reads: list[Access], results: list[Access]
+) -> None:
+    """On a GPU many blocks meet one element of a read, so further steps add up its gradient, in a fixed order."""
+    q, k, *_ = reads
+    shape, key_axis, shared = (*q.shape[:-1], k.shape[-2]), len(q.shape) - 1, len(k.shape) - 2
+    sides = [primitive.sides[read] for read in primitive.learnt]
+    by_pairs = [
+        [_zeros(writer, fresh(dtype, shape)) for dtype in ((q.dtype, dtypes.INT64) if side == "table" else (q.dtype,))]
+        for side in sides
+    ]
+    stored = [access for own in by_pairs for access in own]
+    writer.add(GradientByPairs(**vars(primitive)), [*reads, *stored], *results[:3], *stored)
+    for side, (cotangents, *indices), result in zip(sides, by_pairs, results[3:]):
+        if 0 in shape:
+            _zeros(writer, result)
+        elif side == "table":
+            writer.add(Scatter(shared, add=True), [cotangents, *indices, _zeros(writer, result)], result)
+        else:
+            axes = (key_axis,) if side == "query" else tuple(range(shared, key_axis))
+            writer.add(shapes.Sum("sum", axes), [cotangents], result)
+
+
+def _zeros(writer: RegionWriter, target: Access) -> Access:
+    zero, strides = Uniform(target.dtype, bytes(target.dtype.itemsize)), (0,) * len(target.shape)
+    return writer.add(Copy(), [Access(zero, target.dtype, 0, target.shape, strides)], target)
 
 
 def add_paged_attention(writer: RegionWriter, primitive: PagedAttention, operands: list[Access]) -> Access:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from einloom._compiler.lowering.access import Access
 from einloom._compiler.lowering.attention_kernels import (
     AttentionGradients,
     AttentionKernel,
     MergeKernel,
     PagedAttentionKernel,
+    ScoreBody,
 )
-from einloom._compiler.lowering.attention_nodes import AttentionInParts, FoldPagedParts
+from einloom._compiler.lowering.attention_nodes import AttentionInParts, FoldPagedParts, GradientByPairs
+from einloom._compiler.lowering.attention_terms import score_body
 from einloom._compiler.lowering.nodes import Node
 from einloom._compiler.lowering.steps import StepArguments
 from einloom._compiler.lowering.terms import Ref
@@ -42,8 +46,8 @@ def attention_kernel(primitive: AttentionFamily, node: Node, arguments: StepArgu
     per_key = arguments.ref
     logsumexp = gradients = partials = None
     if isinstance(primitive, AttentionGradient):
-        output, logsumexp, cotangent = GradientOperands(*operands.further)
-        dq, dk, dv = node.writes
+        output, logsumexp, cotangent = GradientOperands(*operands.further[:3])
+        dq, dk, dv = node.writes[:3]
         gradients = AttentionGradients(per_query(cotangent), per_query(dq), per_key(dk), per_key(dv))
     elif isinstance(primitive, AttentionInParts):
         output, partials = node.writes
@@ -76,7 +80,28 @@ def attention_kernel(primitive: AttentionFamily, node: Node, arguments: StepArgu
         rounds_weights=primitive.rounds_weights,
         parts=1 if partials is None else upper_bound(partials.shape[-2]),
         partials=None if partials is None else arguments.ref(partials),
+        score=None if primitive.score is None else _score(primitive, node, arguments, per_query),
     )
+
+
+def _score(
+    primitive: AttentionFamily, node: Node, arguments: StepArguments, per_query: Callable[[Access], Ref]
+) -> ScoreBody:
+    def like_read(number: int, access: Access) -> Ref:
+        return per_query(access) if primitive.sides[number] == "query" else arguments.ref(access)
+
+    sources = [like_read(number, access) for number, access in enumerate(primitive.unpack(node.reads).reads)]
+    score = score_body(primitive, sources, arguments)
+    reads, written = list(score.reads), iter(node.writes[3:])
+    for number in primitive.learnt:
+        if isinstance(primitive, GradientByPairs):
+            gradient, indices = per_query(next(written)), None
+            if primitive.sides[number] == "table":
+                indices = per_query(next(written))
+            reads[number] = reads[number]._replace(gradient=gradient, indices=indices)
+        else:
+            reads[number] = reads[number]._replace(gradient=like_read(number, next(written)))
+    return score._replace(reads=tuple(reads))
 
 
 def merge_kernel(node: Node, arguments: StepArguments) -> MergeKernel:

@@ -7,6 +7,7 @@ import math
 from einloom._backends.cpu.kernels.attention_blocks import RowBlock, block_height, block_scratch
 from einloom._backends.cpu.kernels.attention_decoding import FewRows, few_rows, rows_together
 from einloom._backends.cpu.kernels.attention_operands import KEY_BLOCK
+from einloom._backends.cpu.kernels.attention_rescoring import rescoring_work
 from einloom._backends.cpu.kernels.attention_scores import finish, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import Condition, Index, Val, Variable, larger, product
@@ -30,7 +31,7 @@ def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
         units_per_entry = ceil_div(rows, block_height(kernel, target))
     # The added constants stand for the fixed cost of each loop.
     pairs = (rows + 2) * (size(kernel.keys) + 8)
-    work_per_pair = size(kernel.dim) + size(kernel.value_dim) + 32
+    work_per_pair = size(kernel.dim) + size(kernel.value_dim) + 32 + rescoring_work(kernel)
     cost = entries * pairs * work_per_pair // 8
     return Demand(entries * units_per_entry, cost, block_scratch(kernel, target, size, buffers=6))
 
@@ -68,6 +69,7 @@ def _suits_pairs(kernel: AttentionKernel, target: Target) -> bool:
         and isinstance(kernel.value_dim, int)
         and 0 < kernel.value_dim <= _WIDEST_IN_PAIRS
         and kernel.scoring.only_scales
+        and kernel.score is None
         and 0 < kernel.scoring.scale < math.inf
         and (kernel.bias is None or kernel.bias.dtype == BOOL)
     )

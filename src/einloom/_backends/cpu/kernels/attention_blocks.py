@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from einloom._backends.cpu.kernels.attention_masks import BlockMask
 from einloom._backends.cpu.kernels.attention_operands import KEY_BLOCK, Addressing
+from einloom._backends.cpu.kernels.attention_rescoring import BlockRescoring, rescoring_scratch
 from einloom._backends.cpu.kernels.attention_scores import shaped
 from einloom._backends.cpu.kernels.calling import KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import (
@@ -43,10 +44,11 @@ def block_height(kernel: AttentionKernel, target: Target) -> int:
 
 
 def block_scratch(kernel: AttentionKernel, target: Target, size: Resolve, buffers: int) -> int:
-    """Room for `buffers` matrices of a block's rows by keys or features, and for a `BlockMask`."""
+    """Room for `buffers` matrices of a block's rows by keys or features, for a `BlockMask` and for rescoring."""
     rows = block_rows(target, kernel.dtype)
     side = max(size(kernel.dim), size(kernel.value_dim), KEY_BLOCK) + 2 * rows
-    return scratch_bytes(kernel.dtype, *[rows * side] * (buffers + 1)) + scratch_bytes(INT64, *[rows] * 16)
+    matrices = scratch_bytes(kernel.dtype, *[rows * side] * (buffers + 1))
+    return matrices + scratch_bytes(INT64, *[rows] * 16) + rescoring_scratch(kernel, rows)
 
 
 class RowBlock(Addressing):
@@ -58,6 +60,7 @@ class RowBlock(Addressing):
         self.tile = code.target.tile_rows
         self._mask = BlockMask(code, kernel, self.height)
         self.queries, self.scores = self.matrix(self.dim), self.matrix(KEY_BLOCK)
+        self.rescoring = None if kernel.score is None else BlockRescoring(code, kernel, self.height)
 
     def matrix(self, rows: Index) -> Matrix:
         return Matrix(self.code.scratch(self.dtype, (rows + self.tile) * self.height), self.height, 1)
@@ -67,6 +70,8 @@ class RowBlock(Addressing):
         self.entry, self.first = entry, first
         self.count = smaller(product(self.code.sizes(self.kernel.rows)) - first, self.height)
         self._mask.begin(entry, self.position, self.count)
+        if self.rescoring is not None:
+            self.rescoring.begin(entry, self.position)
         self.gather(self.kernel.q, self.queries, self.dim)
         if self.queries.start.dtype == self.dtype:  # narrower ones would be rounded, so their scale comes later
             for place in self.vectors(self.queries, self.dim):
@@ -137,6 +142,8 @@ class RowBlock(Addressing):
                 self.multiply(keys.at(start + key), valid, self.dim, self.queries, self.scores.at(key), add=False)
             if not self.kernel.scoring.only_scales:
                 self.shape_scores(count)
+            if self.rescoring is not None:
+                self.rescoring.apply(self.scores, start, count)
             self._mask.apply(self.scores, start, count)
             yield start, count
 

@@ -12,6 +12,7 @@ from functools import reduce
 
 from einloom._backends.cpu.kernels.attention_blocks import block_rows
 from einloom._backends.cpu.kernels.attention_operands import KEY_BLOCK, Addressing
+from einloom._backends.cpu.kernels.attention_rescoring import RowRescoring
 from einloom._backends.cpu.kernels.attention_scores import finish, shaped, shift_for
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import (
@@ -89,6 +90,8 @@ class FewRows(Addressing):
             decays = []
             for row, position, own_start, limit in zip(self._rows, positions, starts, limits):
                 self._shape_scores(row, count)
+                if kernel.score is not None:
+                    RowRescoring(code, kernel).apply(row.scores, entry, position, start, count)
                 self._apply_bias_and_segments(row, position, entry, start, count)
                 highest = self._apply_bounds(row, own_start - start, limit - start, count)
                 decays.append(self._weigh(row, highest, count))

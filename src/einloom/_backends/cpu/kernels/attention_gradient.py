@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from einloom._backends.cpu.kernels.attention_blocks import RowBlock, block_scratch
 from einloom._backends.cpu.kernels.attention_operands import KEY_BLOCK
+from einloom._backends.cpu.kernels.attention_rescoring import rescoring_work
 from einloom._backends.cpu.kernels.attention_scores import slope
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import Index, Variable, product, select
 from einloom._backends.cpu.kernels.elements import Pointer
-from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
+from einloom._backends.cpu.kernels.functions import FUNCTIONS, exp_of_negative, fma
 from einloom._backends.cpu.kernels.packing import pack_matrix
 from einloom._backends.cpu.kernels.tiles import Matrix, Tile
 from einloom._backends.cpu.target import Target
@@ -26,7 +27,7 @@ def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
     entries, rows = math.prod(map(size, kernel.shared)), math.prod(map(size, kernel.rows))
     # The added constants stand for the fixed cost of each loop.
     pairs = (rows + 8) * (size(kernel.keys) + 8)
-    work_per_pair = size(kernel.dim) + size(kernel.value_dim) + 32
+    work_per_pair = size(kernel.dim) + size(kernel.value_dim) + 32 + rescoring_work(kernel)
     return Demand(entries, entries * pairs * work_per_pair // 4, block_scratch(kernel, target, size, buffers=11))
 
 
@@ -59,17 +60,21 @@ class _Backward(RowBlock):
         of_keys, of_values = self.by_keys(self._dk, entry), self.by_keys(self._dv, entry)
         self._clear(of_keys, self.dim)
         self._clear(of_values, self.value_dim)
+        if self.rescoring is not None:
+            self.rescoring.clear_gradients(entry)
         keys, values = self.by_keys(kernel.k, entry), self.by_keys(kernel.v, entry)
         for first in self._row_blocks_while_wanted():
             self.begin(entry, first, upcoming=first + self.height)
             self._prepare()
             for start, count in self.key_blocks():
                 self.multiply(values.at(start), count, self.value_dim, self._seeds, self._of_scores, add=False)
-                self._through_softmax(count)
+                self._through_softmax(start, count)
                 self.multiply(keys.at(start).transposed, self.dim, count, self._of_scores, self._of_queries, add=True)
                 self._add_over_rows(self.scores, count, self._seed_rows, self.value_dim, of_values.at(start))
                 self._add_over_rows(self._of_scores, count, self._query_rows, self.dim, of_keys.at(start))
             self.scatter(self._of_queries, None, self._dq, self.dim)
+            if self.rescoring is not None:
+                self.rescoring.store_gradients(self.position, self.count)
 
     def shape_scores(self, count: Index) -> None:
         """Also notes their slopes, since a bias is added next."""
@@ -112,7 +117,7 @@ class _Backward(RowBlock):
     def _pack_by_rows(self, source: Matrix, panels: Pointer, features: Index) -> None:
         pack_matrix(self.code, panels, self.width, source.transposed, self.height, features, self.width * self.height)
 
-    def _through_softmax(self, count: Index) -> None:
+    def _through_softmax(self, start: Index, count: Index) -> None:
         """Scores become weights, and the weights' cotangents become those of the scaled products."""
         lanes = self.lanes
         for key in self.code.range(0, count):
@@ -121,9 +126,13 @@ class _Backward(RowBlock):
                 weights = exp_of_negative(scores.load(lanes) - self._shifts.at(lane).load(lanes))
                 scores.store(weights)
                 change = cotangents.load(lanes) - self._drifts.at(lane).load(lanes)
-                if self._slopes is not None:
-                    change *= self._slopes.at(key, lane).start.load(lanes)
-                cotangents.store(select(weights.equals(0), 0, weights * change))
+                slopes = None if self._slopes is None else self._slopes.at(key, lane).start.load(lanes)
+                if self.rescoring is None:
+                    change = change if slopes is None else change * slopes
+                    cotangents.store(select(weights.equals(0), 0, weights * change))
+                else:
+                    pulled = self.rescoring.pull(select(weights.equals(0), 0, weights * change), start, key, lane)
+                    cotangents.store(pulled if slopes is None else FUNCTIONS["scale"](pulled, slopes))
 
     def _add_over_rows(self, per_pair: Matrix, count: Index, panels: Pointer, features: Index, result: Matrix) -> None:
         """`result[:count, :features] += per_pair[:count] @ panels`, summing over the block's rows."""

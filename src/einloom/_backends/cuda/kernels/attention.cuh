@@ -76,7 +76,8 @@ template <class P> INLINE Range reach(const P& p, Range rows, int count) {
 }
 
 template <class P, class T> INLINE T masked(const P& p, i64 row, i64 key, T score) {
-    return row < p.rows() && p.start(row) <= key && key < p.limit(row) ? p.biased(row, key, score) : (T)-INFINITE;
+    const bool seen = row < p.rows() && p.start(row) <= key && key < p.limit(row);
+    return seen ? p.biased(row, key, p.rescored(row, key, score)) : (T)-INFINITE;
 }
 
 #define LINES(name) [&](i64 i) { return p.name(i); }
@@ -119,10 +120,13 @@ template <class P> INLINE void find_drift(const P& p, i64 row) {
 }
 
 // A product becomes its weight, and the weight's cotangent becomes that of the scaled product.
-template <class P, class T> INLINE void through_softmax(const P& p, i64 row, i64 key, T& weight, T& cotangent) {
+// Several blocks come by each pair, and the one that `keeps` stores the cotangents of what a score function reads.
+template <class P, class T>
+INLINE void through_softmax(const P& p, i64 row, i64 key, T& weight, T& cotangent, bool keeps) {
     const T score = p.shaped(weight * p.scale());
     weight = row < p.rows() ? op_exp(masked(p, row, key, score) - p.logsumexp(row)) : (T)0;
-    cotangent = weight == 0 ? (T)0 : weight * (cotangent - *p.drift(row)) * p.slope(score);
+    const bool counts = weight != 0 && row < p.rows() && key < p.keys();  // a NaN gets past the first test
+    cotangent = counts ? p.pulled(row, key, score, weight * (cotangent - *p.drift(row)), keeps) * p.slope(score) : (T)0;
 }
 
 template <class P, class T> INLINE void pull_to_queries(const P& p, Shared<T>& s, i64 first, i64 slab) {
@@ -132,7 +136,9 @@ template <class P, class T> INLINE void pull_to_queries(const P& p, Shared<T>& s
     for (Range keys = reach(p, rows, OWN); keys.first < keys.stop; keys.first += TILE) {
         dots(s, LINES(q), rows, LINES(k), keys, p.dim(), weights);
         dots(s, LINES(seed), rows, LINES(v), keys, p.value_dim(), changes);
-        for (int r = 0; r < PER_WARP; r++) through_softmax(p, top + r, keys.first + threadIdx.x % 32, weights[r], changes[r]);
+        for (int r = 0; r < PER_WARP; r++) {
+            through_softmax(p, top + r, keys.first + threadIdx.x % 32, weights[r], changes[r], slab == 0);
+        }
         accumulate(s, changes, LINES(k), keys, slab, p.dim(), sums);
     }
     for (int r = 0; r < PER_WARP && top + r < rows.stop; r++) put(p.dq(top + r), sums[r], p.scale(), slab, p.dim());
@@ -147,7 +153,9 @@ template <class P, class T> INLINE void pull_to_keys(const P& p, Shared<T>& s, i
         if (seen.stop <= first || seen.first >= first + OWN) continue;
         dots(s, LINES(k), keys, LINES(q), rows, p.dim(), weights);
         dots(s, LINES(v), keys, LINES(seed), rows, p.value_dim(), changes);
-        for (int r = 0; r < PER_WARP; r++) through_softmax(p, rows.first + threadIdx.x % 32, top + r, weights[r], changes[r]);
+        for (int r = 0; r < PER_WARP; r++) {
+            through_softmax(p, rows.first + threadIdx.x % 32, top + r, weights[r], changes[r], false);
+        }
         accumulate(s, changes, LINES(q), rows, slab, p.dim(), of_keys);
         accumulate(s, weights, LINES(seed), rows, slab, p.value_dim(), of_values);
     }

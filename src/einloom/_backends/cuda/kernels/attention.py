@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from einloom._backends.cuda.kernels.attention_rescoring import rescoring_methods
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch
 from einloom._backends.cuda.kernels.source import IN_MEMORY, IN_REGISTER, CudaModule, CudaSource
 from einloom._backends.cuda.kernels.terms import literal
@@ -90,6 +91,7 @@ class _Problem:
             f"i64 value_dim() const {{ return {source.size(kernel.value_dim)}; }}",
             f"i64 rows() const {{ return {source.product(kernel.rows)}; }}",
             *self._scoring(),
+            *rescoring_methods(source, kernel, self._row),
             f"{real} sink(i64 row) const {{ return {sink}; }}",
             f"i64 start(i64 row) const {{ return {start}; }}",
             f"i64 limit(i64 row) const {{ return clamped(*{source.pointer(kernel.limit, self._row)}, keys() + 1); }}",

@@ -40,7 +40,7 @@ from einloom._tensor.values.operands import (
 )
 from einloom._tensor.values.precision import rounds_operands
 from einloom.nn._normalising import LAST, given_axis
-from einloom.nn._score_function import RowAxes, ScorePosition, axes_by_name, trace_score
+from einloom.nn._score_function import OuterAxes, ScorePosition, axes_by_name, trace_score
 
 _SOFTCAPS = 1e-30, 1e30  # kernels need a cap and its reciprocal in float32
 
@@ -55,7 +55,7 @@ class _Problem(NamedTuple):
     fit_segments: Callable[[Value], Value]  # to the keys
     fit_sinks: Callable[[Value], Value]  # to the rows
     restore: Callable[[Value], Value]
-    row_axes: RowAxes
+    outer_axes: OuterAxes
 
 
 def attention(
@@ -116,7 +116,7 @@ def attention(
     if score is None:
         result = attend(operands, scoring, rounds_weights)
     else:
-        traced, captures = trace_score(score, queries.dtype, problem.row_axes)
+        traced, captures = trace_score(score, queries.dtype, problem.outer_axes)
         visibility = Visibility(_along_own_axes(filled, limit.type), bool(causal), window)
         graph, sides, reads = split_score(traced, captures, operands, visibility)
         result = attend(operands._replace(reads=reads), scoring, rounds_weights, graph, sides)
@@ -260,8 +260,8 @@ def _by_position(*operands: Value) -> _Problem:
         return shapes.reshape(result, (*outer, v.shape[-1]))
 
     outer = TensorType(INT64, (*batch, shared, group))
-    row_axes = RowAxes(outer, batch=range(len(batch)), head=(len(batch), len(batch) + 1))
-    return _Problem(grouped(q), k, v, fit_mask, fit_segments, fit_sinks, restore, row_axes)
+    outer_axes = OuterAxes(outer, batch=range(len(batch)), head=(len(batch), len(batch) + 1))
+    return _Problem(grouped(q), k, v, fit_mask, fit_segments, fit_sinks, restore, outer_axes)
 
 
 def _by_name(q: Value, k: Value, v: Value, roles: tuple[str, str, str], own_rows: set[str]) -> _Problem:

@@ -19,7 +19,7 @@ from einloom._tensor.values.operands import as_bare, as_type, dtype_error, is_op
 _HEAD_NAMES = "kv_heads", "heads", "head", "group"  # outermost first
 
 
-class RowAxes(NamedTuple):
+class OuterAxes(NamedTuple):
     """The axes of the queries besides their position and their features, and which of them count rows and heads.
 
     None means that the names do not tell.
@@ -30,18 +30,18 @@ class RowAxes(NamedTuple):
     head: Sequence[int] | None
 
 
-def axes_by_name(extents: Mapping[str, Extent]) -> RowAxes:
+def axes_by_name(extents: Mapping[str, Extent]) -> OuterAxes:
     names = tuple(extents)
     batch, head = ([names.index(name) for name in own if name in names] for own in (["batch"], _HEAD_NAMES))
     all_known = len(batch) + len(head) == len(names)
     outer = TensorType(INT64, tuple(extents.values()), names or None)
-    return RowAxes(outer, batch if batch or all_known else None, head if head or all_known else None)
+    return OuterAxes(outer, batch if batch or all_known else None, head if head or all_known else None)
 
 
 class ScorePosition:
     """Where a score lies, in int64 scalars. `at["name"]` is the position along a named axis of the queries."""
 
-    def __init__(self, query: Value, key: Value, outer: Sequence[Value], axes: RowAxes) -> None:
+    def __init__(self, query: Value, key: Value, outer: Sequence[Value], axes: OuterAxes) -> None:
         self._query, self._key, self._outer, self._axes = query, key, outer, axes
 
     @property
@@ -87,7 +87,7 @@ class ScorePosition:
 
 
 def trace_score(
-    function: Callable[[Tensor, ScorePosition], Operand], dtype: DType, axes: RowAxes
+    function: Callable[[Tensor, ScorePosition], Operand], dtype: DType, axes: OuterAxes
 ) -> tuple[Graph, list[Value]]:
     """A graph of the score, the query, the key, each outer position and the captures; and those captures."""
     if not callable(function):

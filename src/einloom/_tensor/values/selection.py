@@ -25,7 +25,7 @@ from einloom._ops import shapes
 from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.rules import present
 from einloom._ops.slice_update import UpdateSlices
-from einloom._storage.dtypes import INT64
+from einloom._storage.dtypes import INT32, INT64
 from einloom._tensor.values.entries import (
     ArrayEntry,
     IntegerEntry,
@@ -174,7 +174,10 @@ class Selection:
         parts = [self._spread(term, varying) for term in terms]
         if offset != 0 or not parts:
             parts.append(ew.lift(offset, TensorType(INT64, select_axes(self.type, varying).shape)))
-        positions = self._spread(_Placed(present(ew.total(parts)), varying), order)
+        flat = present(ew.total(parts))
+        if tracing() and len(terms) > 1 and largest_size(self._x.shape[span.start : span.stop]) < 2**31:
+            flat = ew.cast(ew.cast(flat, INT32), INT64)  # a kernel stores them for the next, which widens as it reads
+        positions = self._spread(_Placed(flat, varying), order)
         shared = {*before, *after} - set(varying)
         return _SpanPositions(len(before), positions, order, tuple(i for i, axis in enumerate(order) if axis in shared))
 

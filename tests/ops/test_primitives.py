@@ -134,4 +134,5 @@ def test_every_primitive_has_a_sample():
     instances = {value for value in vars(elementwise).values() if isinstance(value, elementwise.Elementwise)}
     # These have no forward mode, or need a dynamic axis or a large vocabulary; tests/transforms covers them.
     elsewhere = {"custom_vjp", "custom_vjp_tangent", "extent", "head_loss", "loss_with_slope"}
+    elsewhere |= {"while_loop", "print"}  # one has no reverse mode, and the other no result
     assert {p.name for p in (kinds | instances) - sampled} == elsewhere

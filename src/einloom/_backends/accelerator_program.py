@@ -6,19 +6,16 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
-
 from einloom._backends.cpu.device import CPU
+from einloom._backends.driven import Driver, driver_for, has_collectives, run_once
 from einloom._backends.residency import Allocation, Resident
 from einloom._backends.sections import Runner, Section, SectionCompiler, Site, cut_into_sections
-from einloom._control.scan import Scan
 from einloom._errors import Error
 from einloom._ir.extents import Symbol, evaluate
 from einloom._ir.graph import Graph
 from einloom._ir.types import bind_type
 from einloom._ir.value import Value, types_of
-from einloom._ops.mpi import MpiCall
-from einloom._storage.dtypes import INT64, Array
+from einloom._storage.dtypes import Array
 from einloom._storage.storage import Source, Storage
 
 
@@ -36,7 +33,8 @@ class AcceleratorProgram:
         graph = device.optimise(graph)
         self.inputs = graph.inputs
         self.sections = cut_into_sections(graph, device)
-        self.has_collectives = any(isinstance(operation.primitive, MpiCall) for operation in graph.operations)
+        self.has_collectives = has_collectives(graph)
+        self.only_computes = not (self.has_collectives or graph.has_effects)
         kept = set(graph.inputs) - {graph.inputs[position] for position in donated}
         self.spendable = [
             [i for i in section.dying if section.graph.inputs[i] not in kept] for section in self.sections
@@ -49,8 +47,11 @@ class AcceleratorProgram:
         if section.site is Site.DEVICE:
             return self.device.compile_section(section.graph, self.symbols, spendable, once)
         if section.site is Site.LOOP:
-            return _ScanOfPrograms(self.device, section.graph, self.symbols)
+            return driver_for(self.device, section.graph, self.symbols, spendable, self._compile_body)
         return CPU.compile(section.graph, self.symbols)
+
+    def _compile_body(self, body: Graph, donated: Sequence[int]) -> AcceleratorProgram:
+        return AcceleratorProgram(self.device, body, self.symbols, donated)
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         return max(int(compiled.arena_bytes(extents)) for compiled in self.compiled)
@@ -85,7 +86,7 @@ class AcceleratorCall:
 
     def run(self) -> None:
         program = self._program
-        if not program.has_collectives and not any(math.prod(result.shape) for result in self._stored):
+        if program.only_computes and not any(math.prod(result.shape) for result in self._stored):
             for result in self._stored:
                 result.hold(Allocation(program.device, None, 0))
             return
@@ -101,25 +102,32 @@ class AcceleratorCall:
             raise
 
     def _run_sections(self, values: dict[Value, Source]) -> None:
-        program, failure = self._program, None
+        program = self._program
+        failures: list[Error] = []
         for number, (section, compiled) in enumerate(zip(program.sections, program.compiled)):
             if section.site is Site.DEVICE:
-                failure = self._run_on_device(number, values) or failure
+                failures += filter(None, [self._run_on_device(number, values)])
             else:
-                values.update(
-                    zip(section.graph.outputs, _run(compiled, [values[v] for v in section.graph.inputs], self._extents))
-                )
+                values.update(zip(section.graph.outputs, self._run_from_host(section, compiled, values, failures)))
             for position in section.dying:
                 del values[section.graph.inputs[position]]
-            if failure and not program.has_collectives:  # in which other ranks wait for this one
+            if failures and not program.has_collectives:  # in which other ranks wait for this one
                 break
-        if failure:
+        if failures:
             for result in self._stored:
                 result.hold(None)
             try:
-                raise failure
+                raise failures[0]
             finally:
-                del failure  # or this frame and the error would keep each other, and the arguments, alive
+                failures.clear()  # or this frame and the error would keep each other, and the arguments, alive
+
+    def _run_from_host(
+        self, section: Section, compiled: Any, values: dict[Value, Source], failures: list[Error]
+    ) -> Sequence[Source]:
+        arguments = [values[value] for value in section.graph.inputs]
+        if isinstance(compiled, Driver):
+            return compiled.run(arguments, self._extents, failures)
+        return run_once(compiled, arguments, self._extents)
 
     def _run_on_device(self, number: int, values: dict[Value, Source]) -> Error | None:
         program, graph = self._program, self._program.sections[number].graph
@@ -151,42 +159,3 @@ class AcceleratorCall:
     def _spare(self, spendable: list[int], graph: Graph, values: dict[Value, Any]) -> Collection[int]:
         sources = ((position, values[graph.inputs[position]]) for position in spendable)
         return {position for position, source in sources if not self._is_here(source) or source.exclusive}
-
-
-def _run(compiled: Any, arguments: Sequence[Source], extents: tuple[int, ...]) -> list[Source]:
-    if isinstance(compiled, _ScanOfPrograms):
-        return compiled.run(arguments, extents)
-    call = compiled.prepare(arguments, extents)
-    call.run()
-    return [result.stored() for result in call.results]
-
-
-class _ScanOfPrograms:
-    """A scan whose body is a program of its own."""
-
-    def __init__(self, device: SectionCompiler, graph: Graph, symbols: Sequence[Symbol]) -> None:
-        (self._operation,) = graph.operations
-        assert isinstance(self._operation.primitive, Scan)
-        self._scan, self._graph, self._symbols = self._operation.primitive, graph, symbols
-        self._device, self._state_size = device, 1 + len(self._operation.results)
-        self._body = AcceleratorProgram(device, self._scan.as_state_update(), symbols, range(self._state_size))
-
-    def arena_bytes(self, extents: tuple[int, ...]) -> int:
-        return self._body.arena_bytes(extents)
-
-    def run(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> list[Source]:
-        scan, binding, given = self._scan, dict(zip(self._symbols, extents)), dict(zip(self._graph.inputs, arguments))
-        sources = [given[value] if value.scope else value.stored() for value in self._operation.operands]
-        operands = list(map(self._kept, sources, self._operation.operands))
-        stacks = [bind_type(result.type, binding) for result in self._operation.results[scan.carries :]]
-        state: list[Source] = [np.zeros((), INT64), *operands[: scan.carries]]
-        state += [np.zeros(stack.shape, stack.dtype) for stack in stacks]
-        for _ in range(evaluate(scan.length, binding)):
-            state = _run(self._body, [*state, *operands[scan.carries :]], extents)
-        results = dict(zip(self._operation.results, state[1:]))
-        return [results[output] for output in self._graph.outputs]
-
-    def _kept(self, source: Source, value: Value) -> Source:
-        """On the device for all iterations, none of which may overwrite it."""
-        storage = source if isinstance(source, Storage) else Storage(source)
-        return self._device.resident(storage, value.dtype).share()

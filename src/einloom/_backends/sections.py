@@ -1,4 +1,4 @@
-"""Cutting a graph into sections where it needs what an accelerator cannot do: Python, MPI, a loop or a dtype."""
+"""Cutting a graph into sections where it needs what an accelerator cannot do: Python, MPI, control or a dtype."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from einloom._backends.residency import AcceleratorMemory, Allocation
+from einloom._control.cond import Cond
 from einloom._control.scan import Scan
+from einloom._control.while_loop import While
 from einloom._errors import Error, warn
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph, Operation
@@ -47,7 +49,7 @@ class SectionCompiler(AcceleratorMemory):
 
     @abstractmethod
     def runs(self, operation: Operation) -> bool:
-        """False leaves a loop to Python, and any other operation to the host."""
+        """False leaves a scan to Python, and any other operation to the host. Python always drives other control."""
 
     @abstractmethod
     def compile_section(
@@ -60,7 +62,7 @@ class Site(IntEnum):
     """In the order in which sections take turns."""
 
     HOST = 0
-    LOOP = 1  # one scan, whose iterations Python starts
+    LOOP = 1  # one loop or branch, whose bodies Python starts
     DEVICE = 2
 
 
@@ -75,10 +77,14 @@ def cut_into_sections(graph: Graph, device: SectionCompiler) -> list[Section]:
     turns: dict[int, list[Operation]] = defaultdict(list)
     ready = dict.fromkeys(graph.inputs, 0)
     from_arguments = graph.dependents(graph.inputs)
+    # An effect waits for all that was written before it, and all that follows waits for the effect.
+    latest = last_effect = 0
     for operation in graph.operations:
         earliest = max((ready.get(operand, 0) for operand in operation.operands), default=0)
+        earliest = latest if operation.has_effects else max(earliest, last_effect)
         turn = earliest + (_site(operation, device, from_arguments) - earliest) % len(Site)
         turns[turn].append(operation)
+        latest, last_effect = max(latest, turn), turn if operation.has_effects else last_effect
         ready.update(dict.fromkeys(operation.results, turn))
     last = max(turns, default=0)
     turns.setdefault(last + (Site.DEVICE - last) % len(Site), [])
@@ -101,6 +107,8 @@ def cut_into_sections(graph: Graph, device: SectionCompiler) -> list[Section]:
 
 
 def _site(operation: Operation, device: SectionCompiler, from_arguments: set[Value]) -> Site:
+    if operation.primitive.is_effect:
+        return Site.HOST
     lacking = [value for value in (*operation.operands, *operation.results) if value.dtype in device.lacking]
     # Python's numbers arrive as float64 scalars, and are not worth a warning.
     for dtype in {value.dtype for value in lacking if value.shape and value in from_arguments} - device.warned:
@@ -108,6 +116,8 @@ def _site(operation: Operation, device: SectionCompiler, from_arguments: set[Val
         warn(f"{device.name} has no {dtype} arithmetic, so it is done on the host; use float32 to stay on the device")
     if lacking:
         return Site.HOST
+    if isinstance(operation.primitive, While | Cond):
+        return Site.LOOP
     if device.runs(operation):
         return Site.DEVICE
     return Site.LOOP if isinstance(operation.primitive, Scan) else Site.HOST

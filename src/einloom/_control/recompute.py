@@ -14,6 +14,7 @@ from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import map_all
 from einloom._passes.backward import Transposer
 from einloom._passes.batch import vectorize
+from einloom._passes.effects import silenced
 from einloom._passes.forward import push_forward
 
 
@@ -42,7 +43,7 @@ class Recompute(Call):
         results = emit(self, *operands)
         with Builder() as builder:
             slopes = push_forward(self.body, operands, tangents)[1]
-        return results, as_recompute(builder, slopes)
+        return results, as_recompute(builder, slopes, with_effects=False)
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         with Builder() as builder:
@@ -53,11 +54,12 @@ class Recompute(Call):
         return emit(Recompute(self._vectorized_body(operands, mapped, size)), *operands)
 
 
-def as_recompute(builder: Builder, outputs: Tangents) -> Tangents:
+def as_recompute(builder: Builder, outputs: Tangents, with_effects: bool = True) -> Tangents:
     """Emit what `builder` recorded as one `Recompute`, whose operands are the outside values that it needs."""
     graph = builder.finish(output for output in outputs if output is not None).pruned()
+    graph = graph if with_effects else silenced(graph)
     used = {operand for operation in graph.operations for operand in operation.operands} | set(graph.outputs)
     captures = {outer: inner for outer, inner in builder.captures.items() if inner in used}
     body = Graph(captures.values(), graph.operations, graph.outputs)
-    results = iter(emit(Recompute(body), *captures) if graph.outputs else ())
+    results = iter(emit(Recompute(body), *captures) if graph.outputs or graph.has_effects else ())
     return [None if output is None else next(results) for output in outputs]

@@ -13,13 +13,13 @@ import numpy as np
 from einloom._errors import Location, TraceError, caller_location, located
 from einloom._ir.extents import Binding, Polynomial, largest_size, substitute
 from einloom._ir.graph import Graph, Operation
-from einloom._ir.primitive import Composite, KeepsBlocks, Primitive
+from einloom._ir.primitive import Composite, Interpreted, KeepsBlocks, Primitive
 from einloom._ir.sharding import Sharding
 from einloom._ir.types import TensorType, bind_type, with_encoding
 from einloom._ir.value import Scope, Value, types_of
 from einloom._storage.allocation import require_room, too_large
 from einloom._storage.quantised_storage import QuantisedStorage
-from einloom._storage.storage import Storage
+from einloom._storage.storage import Source, Storage
 
 Rewrite: TypeAlias = Callable[[Primitive, Sequence[Value]], Sequence[Value] | None]
 
@@ -30,10 +30,23 @@ class RunsEagerly(Protocol):
     def run_eagerly(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]: ...
 
 
+class Watch(Protocol):
+    """Looks at the values that a thread computes, while it is debugging."""
+
+    def run(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        """In place of `run_at_once`."""
+
+    def after_compiled(
+        self, graph: Graph, binding: Binding, arguments: Sequence[Source], results: Sequence[Value]
+    ) -> None:
+        """The arguments still have the values that the call was given."""
+
+
 class _Context(threading.local):
     builder: Builder | None = None
     # Set while an operation is replayed or transformed, so that what it becomes keeps its source line.
     origin: origin | None = None
+    watch: Watch | None = None
 
 
 context = _Context()
@@ -143,7 +156,7 @@ class origin:
 def emit(primitive: Primitive, *operands: Value) -> Sequence[Value]:
     builder = context.builder
     if builder is None:
-        return _run(primitive, operands)
+        return run_at_once(primitive, operands) if context.watch is None else context.watch.run(primitive, operands)
     owned = [builder.own(operand) for operand in operands]
     replacement = None if builder.rewrite is None else builder.rewrite(primitive, owned)
     return builder.append(primitive, owned) if replacement is None else replacement
@@ -192,10 +205,12 @@ def foreign_value(value: Value) -> TraceError:
     return TraceError(located(f"the traced tensor {value.type} {problem}", caller_location()))
 
 
-def _run(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+def run_at_once(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
     for operand in operands:
         if operand.scope is not None:
             raise foreign_value(operand)
+    if isinstance(primitive, Interpreted):
+        return primitive.interpret(*operands)
     for operand in operands:
         if not (storage := operand.stored()).on_host:
             return cast(RunsEagerly, storage.memory).run_eagerly(primitive, operands)

@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from einloom._errors import Location
 from einloom._ir.primitive import Primitive
 from einloom._ir.value import Value
 
+_BODY_FIELDS = ("body", "if_true", "if_false")
+
+
+def bodies_of(primitive: Primitive) -> dict[str, Graph]:
+    """The graphs that a loop, a branch or a call runs, by the names of their fields."""
+    fields = vars(primitive)
+    return {name: fields[name] for name in _BODY_FIELDS if name in fields}
+
+
+def with_bodies(primitive: Any, change: Callable[[Graph], Graph]) -> Any:
+    changed = {name: change(body) for name, body in bodies_of(primitive).items()}
+    return dataclasses.replace(primitive, **changed) if changed else primitive
+
+
+def has_effects(primitive: Primitive) -> bool:
+    """Whether it is an effect, or runs one."""
+    if vars(primitive).keys().isdisjoint(_BODY_FIELDS):
+        return primitive.is_effect
+    return any(body.has_effects for body in bodies_of(primitive).values())
+
 
 class Operation:
-    __slots__ = ("location", "operands", "primitive", "results")
+    __slots__ = ("has_effects", "location", "operands", "primitive", "results")
 
     def __init__(
         self, primitive: Primitive, operands: Sequence[Value], results: Sequence[Value], location: Location | None
@@ -19,25 +41,27 @@ class Operation:
         self.operands = tuple(operands)
         self.results = tuple(results)
         self.location = location
+        self.has_effects = has_effects(primitive)
 
 
 class Graph:
     """Operations in order. An operand is an input, an earlier result or a concrete value."""
 
-    __slots__ = ("inputs", "operations", "outputs")
+    __slots__ = ("has_effects", "inputs", "operations", "outputs")
 
     def __init__(self, inputs: Iterable[Value], operations: Iterable[Operation], outputs: Iterable[Value]) -> None:
         self.inputs = tuple(inputs)
         self.operations = tuple(operations)
         self.outputs = tuple(outputs)
+        self.has_effects = any(operation.has_effects for operation in self.operations)
 
     def pruned(self, outputs: Iterable[Value] | None = None) -> Graph:
-        """The graph without dead code; with `outputs`, the part that computes those."""
+        """The graph without dead code; with `outputs`, the part that computes those. Effects are never dead."""
         kept_outputs = self.outputs if outputs is None else tuple(outputs)
         needed = set(kept_outputs)
         kept = []
         for operation in reversed(self.operations):
-            if not needed.isdisjoint(operation.results):
+            if operation.has_effects or not needed.isdisjoint(operation.results):
                 needed.update(operation.operands)
                 kept.append(operation)
         return Graph(self.inputs, reversed(kept), kept_outputs)
@@ -46,6 +70,13 @@ class Graph:
         """The concrete values that it uses, each once, in order."""
         used = [*(operand for operation in self.operations for operand in operation.operands), *self.outputs]
         return [value for value in dict.fromkeys(used) if value.scope is None]
+
+    def primitives(self) -> Iterator[Primitive]:
+        """Of its operations, and of those in their bodies."""
+        for operation in self.operations:
+            yield operation.primitive
+            for body in bodies_of(operation.primitive).values():
+                yield from body.primitives()
 
     def dependents(self, sources: Iterable[Value]) -> set[Value]:
         """`sources` and every value computed from them."""

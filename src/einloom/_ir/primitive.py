@@ -63,6 +63,8 @@ class Primitive:
     foldable: ClassVar[bool] = True  # may run at compile time when its operands are constants
     # Whether `transpose` takes float32 cotangents for 16-bit results. If not, they are rounded for it.
     takes_wide_cotangents: ClassVar[bool] = False
+    # It is there for what it does, as a print is. No pass may drop, repeat or reorder it, and nothing reads its result.
+    is_effect: ClassVar[bool] = False
 
     def infer(self, *operands: Any, **_: Any) -> TensorType | Sequence[TensorType]:
         """The result types, from the operands' types. Raises ShapeError if they do not fit."""
@@ -105,6 +107,15 @@ class KeepsBlocks(Primitive):
 
     def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
         """In place of `reference`, if one of the results' types has an encoding."""
+        raise NotImplementedError
+
+
+class Interpreted(Primitive):
+    """Outside a trace it runs on values, not on arrays, so that its operands may stay where and as they are."""
+
+    foldable = False
+
+    def interpret(self, *operands: Value) -> Sequence[Value]:
         raise NotImplementedError
 
 

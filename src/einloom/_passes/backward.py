@@ -14,11 +14,14 @@ With `u' = 1`, the gradient is `t' = s + x * c`. A value that is read twice gets
 so it is not computed. Only linear primitives have a rule for transposing: a composite without one is opened first.
 
 The cotangents of a 16-bit value are summed in float32, and rounded when a rule or the caller needs them narrow.
+
+Effects belong to the primal part, and happen once, before any cotangent is pulled back.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 from einloom._errors import DifferentiationError, located
 from einloom._ir.builder import Builder, decomposition, emit, origin
@@ -26,6 +29,7 @@ from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Composite, Linear, NotLinear, Operands, Primitive, Tangents
 from einloom._ir.value import Value, types_of
 from einloom._ops.elementwise import add, cast, widen
+from einloom._passes.effects import silenced
 
 
 class Separable(Primitive):
@@ -63,17 +67,25 @@ def _emit_opened(graph: Graph, arguments: Sequence[Value], active: set[Value]) -
 
 
 def opened(graph: Graph, linear: Sequence[bool]) -> Graph:
-    """The same graph, in which a value that depends on the `linear` inputs comes from a purely linear operation."""
-    reached = graph.dependents(value for value, flag in zip(graph.inputs, linear) if flag)
-    if not any(_needs_opening(op.primitive) and not reached.isdisjoint(op.operands) for op in graph.operations):
+    """The same graph, in which a value that depends on the `linear` inputs comes from a purely linear operation.
+
+    Those operations have no effects, since they never run forwards.
+    """
+    reached = graph.dependents(compress(graph.inputs, linear))
+    if any(_needs_opening(op.primitive) and not reached.isdisjoint(op.operands) for op in graph.operations):
+        with Builder() as builder:
+            inputs = builder.add_inputs(types_of(graph.inputs))
+            graph = builder.finish(_emit_opened(graph, inputs, set(compress(inputs, linear))))
+    if not graph.has_effects:
         return graph
-    with Builder() as builder:
-        inputs = builder.add_inputs(types_of(graph.inputs))
-        return builder.finish(_emit_opened(graph, inputs, {value for value, flag in zip(inputs, linear) if flag}))
+    return silenced(graph, readers_of=graph.dependents(compress(graph.inputs, linear)))
 
 
 class Transposer:
-    """A graph that is linear in its `Linear` arguments. Other values are emitted only once something needs them."""
+    """A graph that is linear in its `Linear` arguments. Other values are emitted only once something needs them.
+
+    Its effects are emitted when it is made.
+    """
 
     def __init__(self, graph: Graph, arguments: Operands) -> None:
         self._graph = graph = opened(graph.pruned(), [isinstance(argument, Linear) for argument in arguments])
@@ -81,6 +93,8 @@ class Transposer:
         self._active = graph.dependents(self._linear_inputs)
         self._values = {v: argument for v, argument in zip(graph.inputs, arguments) if isinstance(argument, Value)}
         self._producers = {result: (i, op) for i, op in enumerate(graph.operations) for result in op.results}
+        if graph.has_effects:
+            self._replay(graph.pruned(()).operations, self._values)
 
     def primal_outputs(self, count: int) -> list[Value]:
         """The first `count` outputs, which must not depend on the tangents."""
@@ -124,11 +138,14 @@ class Transposer:
                 if position not in needed:
                     needed[position] = operation
                     pending += operation.operands
-        for _, operation in sorted(needed.items()):
+        self._replay([operation for _, operation in sorted(needed.items())], values)
+        return [values.get(value, value) for value in wanted]
+
+    def _replay(self, operations: Iterable[Operation], values: dict[Value, Value]) -> None:
+        for operation in operations:
             operands = [values.get(operand, operand) for operand in operation.operands]
             with origin(operation, operands):
                 values.update(zip(operation.results, emit(operation.primitive, *operands)))
-        return [values.get(value, value) for value in wanted]
 
 
 def _rounded(cotangents: Tangents, values: Sequence[Value]) -> list[Value | None]:

@@ -7,10 +7,20 @@ from collections.abc import Callable, Sequence
 from einloom._ir.builder import Builder, decomposition, emit, origin
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
-from einloom._ir.primitive import Composite
+from einloom._ir.primitive import Composite, Primitive
 from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import map_all
+
+
+class MapsSomeResults(Primitive):
+    """A primitive of which some results may stay the same for all rows."""
+
+    def batch_some(
+        self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent
+    ) -> tuple[Sequence[Value], list[bool]]:
+        """In place of `batch`. Also says which results have the new axis."""
+        raise NotImplementedError
 
 
 def vectorize(
@@ -27,6 +37,8 @@ def vectorize(
         with origin(operation):
             if not any(incoming):
                 results = emit(primitive, *operands)
+            elif isinstance(primitive, MapsSomeResults):
+                results, outgoing = primitive.batch_some(operands, incoming, size)
             elif isinstance(primitive, Composite) and not primitive.overrides("batch"):
                 body = decomposition(primitive, types_of(operation.operands))
                 results, outgoing = vectorize(body, operands, incoming, size)

@@ -13,7 +13,7 @@ from typing import Any
 from einloom._errors import OutOfRangeError
 from einloom._ir.builder import Builder, Rewrite, eagerly, emit, emit_one, replay, result_types
 from einloom._ir.extents import Polynomial, Shape, largest_size
-from einloom._ir.graph import Graph
+from einloom._ir.graph import Graph, has_effects, with_bodies
 from einloom._ir.primitive import Composite, Primitive
 from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
@@ -54,6 +54,8 @@ class _Simplifier(Builder):
         self._seen: dict[Hashable, Sequence[Value]] = {}
 
     def _rewrite(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        if has_effects(primitive):
+            return [self.own(result) for result in self._simplified(primitive, operands)]
         key = primitive, *operands
         if key not in self._seen:
             results = self._simplified(primitive, operands)
@@ -71,12 +73,10 @@ class _Simplifier(Builder):
         if simpler is not None:
             return [simpler]
         replaced = self._folded(primitive, operands) or (self._legalize and self._legalize(primitive, operands))
-        return replaced or self.append(self._with_simple_body(primitive), operands)
+        return replaced or self.append(with_bodies(primitive, self._simple_body), operands)
 
-    def _with_simple_body(self, primitive: Any) -> Any:
-        if not isinstance(getattr(primitive, "body", None), Graph):
-            return primitive
-        return dataclasses.replace(primitive, body=simplify(primitive.body, self._keep, self._legalize))
+    def _simple_body(self, body: Graph) -> Graph:
+        return simplify(body, self._keep, self._legalize)
 
     def _folded(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:
         # Broadcasts and iotas cost nothing as they are, and something as stored constants.

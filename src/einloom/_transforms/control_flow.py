@@ -1,4 +1,4 @@
-"""`scan` and `checkpoint`."""
+"""`scan`, `while_loop`, `cond` and `checkpoint`."""
 
 from __future__ import annotations
 
@@ -8,26 +8,42 @@ from typing import Any
 
 import numpy as np
 
+from einloom._control.cond import emit_cond
 from einloom._control.recompute import Recompute
 from einloom._control.scan import Scan
-from einloom._ir.builder import emit
+from einloom._control.while_loop import emit_while
+from einloom._ir.builder import Builder, emit, origin, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType, distinct_names, with_encoding
 from einloom._ir.value import Value, types_of
+from einloom._ops import elementwise as ew
 from einloom._passes.batch import one_row
+from einloom._passes.effects import with_a_result
+from einloom._storage import dtypes
 from einloom._tensor.tensor import Tensor, wrap
-from einloom._tensor.values.operands import as_shape, as_type, common_dtype, dtype_error, shape_error, show, weak
+from einloom._tensor.values.operands import (
+    as_shape,
+    as_type,
+    common_dtype,
+    dtype_error,
+    is_operand,
+    shape_error,
+    show,
+    weak,
+)
 from einloom._transforms.tracing import (
     as_tree,
+    conform,
     conform_tree,
     flatten_values,
     leaf_tensor,
     require_callable,
+    trace_tree,
     trace_values,
     with_arguments,
 )
-from einloom._trees import Structure, flatten, unflatten
+from einloom._trees import Structure, flatten, map_trees, unflatten
 
 
 def scan(
@@ -62,7 +78,7 @@ def scan(
     traced = trace_values(body, [*plain, *[one_row(x.type) for x in sliced]])
     inputs, rows = traced.graph.inputs, len(carries) + len(sliced)
     ordered = [*inputs[: len(carries)], *inputs[rows:], *inputs[len(carries) : rows]]
-    graph = Graph(ordered, traced.graph.operations, traced.graph.outputs).pruned()
+    graph = with_a_result(Graph(ordered, traced.graph.operations, traced.graph.outputs).pruned())
     results = emit(
         Scan(graph, count, len(carries), len(traced.captures), bool(reverse)), *carries, *traced.captures, *sliced
     )
@@ -106,6 +122,85 @@ def _length(sliced: list[Value], length: int | None) -> Extent:
     return lengths.pop()
 
 
+def while_loop(go_on: Callable[[Any], Any], step: Callable[[Any], Any], init: Any) -> Any:
+    """Run `carry = step(carry)` for as long as `go_on(carry)`, and give the last carry. It has no reverse mode."""
+    require_callable("while_loop", go_on)
+    require_callable("while_loop", step)
+    leaves, structure = flatten(init)
+    starts = [leaf_tensor(leaf, "the carry of while_loop") for leaf in leaves]
+    carries = [start._value for start in starts]
+    if any(start._exact is not None for start in starts):
+        carries = _settled_numbers(lambda carry, _: (step(carry), None), starts, structure, [], flatten(None)[1])
+    types = [with_encoding(carry.type, None) for carry in carries]
+
+    def checked_test(carry: Any) -> Tensor:
+        verdict = _scalar("what while_loop's go_on returns", go_on(carry))
+        if verdict.dtype != dtypes.BOOL:
+            raise dtype_error(f"while_loop's go_on must return a boolean, not {verdict.type}; compare it with a number")
+        return Tensor(verdict)
+
+    def checked_step(carry: Any) -> list[Tensor]:
+        return list(
+            map(Tensor, conform_tree("the carry that while_loop's step returns", step(carry), structure, types))
+        )
+
+    test, body = (trace_tree(f, flatten((init,))[1], types) for f in (checked_test, checked_step))
+
+    def with_verdict(values: list[Value]) -> list[Value]:
+        return [*replay(test.graph.pruned(), [*values, *test.captures]), *values]
+
+    final = emit_while(with_verdict(carries), lambda state: with_verdict(replay(body.graph, state[1:] + body.captures)))
+    return as_tree(structure, final[1:], types)
+
+
+def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
+    """`if_true(*operands)` if the scalar `predicate` is true, else `if_false(*operands)`. Only that one runs.
+
+    Both are traced, and must give the same structure, dtypes and axes.
+    """
+    require_callable("cond", if_true)
+    require_callable("cond", if_false)
+    chosen = _scalar("the predicate of cond", predicate)
+    chosen = chosen if chosen.dtype == dtypes.BOOL else ew.not_equal(chosen, 0)
+    builders, results, structures = (Builder(), Builder()), [], []
+    for builder, branch in zip(builders, (if_true, if_false)):
+        arguments = map_trees(lambda leaf: leaf_tensor(leaf, "an operand of cond"), operands)
+        with builder, origin(None):
+            leaves, structure = flatten(branch(*arguments))
+            results.append([leaf_tensor(leaf, "the result of a branch of cond") for leaf in leaves])
+        structures.append(structure)
+    if structures[0] != structures[1]:
+        raise dtype_error(
+            f"the branches of cond must return the same structure, but if_true gives {structures[0]} "
+            f"and if_false gives {structures[1]}"
+        )
+    types, outputs = list(map(_common_type, *results)), []
+    for builder, name, tensors in zip(builders, ("if_true", "if_false"), results):
+        what = f"to match the other branch of cond, a result of {name}"
+        with builder:
+            outputs.append([conform(what, tensor, type_) for tensor, type_ in zip(tensors, types)])
+    return as_tree(structures[0], list(filter(None, emit_cond(chosen, builders, outputs))), types)
+
+
+def _scalar(what: str, given: Any) -> Value:
+    if not is_operand(given):
+        raise dtype_error(f"{what} must be a scalar, but is a {type(given).__name__}")
+    tensor = leaf_tensor(given, what)
+    if tensor.ndim:
+        raise shape_error(
+            f"{what} must be a scalar, but is {tensor._value.type}; reduce it with any or all, "
+            "or decide for each element with el.where or el.vmap"
+        )
+    return tensor._exact or tensor._value
+
+
+def _common_type(a: Tensor, b: Tensor) -> TensorType:
+    """A Python number takes the dtype of the other branch's result, and unnamed axes take its names."""
+    typed = [x.dtype for x in (a, b) if x._exact is None]
+    like = (a if a.names or not b.names else b)._value
+    return TensorType(typed[0] if typed else dtypes.promote(a.dtype, b.dtype), like.shape, like.names)
+
+
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, whose intermediate values the backward pass computes again instead of keeping them."""
     require_callable("checkpoint", f)
@@ -125,6 +220,6 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
             return f(*positional, **keywords)
 
         traced = trace_values(body, types_of(values))
-        return traced.tree(emit(Recompute(traced.graph.pruned()), *values, *traced.captures))
+        return traced.tree(emit(Recompute(with_a_result(traced.graph.pruned())), *values, *traced.captures))
 
     return checkpointed

@@ -20,8 +20,10 @@ from einloom._backends.cuda.runtime.stream import Stream
 from einloom._backends.residency import Allocation, Resident
 from einloom._compiler import pipeline
 from einloom._compiler.lowering.terms import Argument, Ref
+from einloom._control.cond import Cond
 from einloom._control.custom import CustomOp
 from einloom._control.scan import Scan
+from einloom._control.while_loop import While
 from einloom._ir.extents import Symbol, contiguous_strides
 from einloom._ir.graph import Graph, Operation
 from einloom._ops.mpi import MpiCall
@@ -44,7 +46,7 @@ class CudaDevice(CudaMemory, Accelerator):
     def runs(self, operation: Operation) -> bool:
         if isinstance(primitive := operation.primitive, Scan):
             return all(map(self.runs, primitive.body.operations))
-        return not isinstance(primitive, CustomOp | MpiCall)
+        return not (primitive.is_effect or isinstance(primitive, CustomOp | MpiCall | While | Cond))
 
     def compile_section(
         self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool

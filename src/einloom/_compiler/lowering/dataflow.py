@@ -12,13 +12,18 @@ from einloom._compiler.lowering.contractions import add_contraction, fits_intege
 from einloom._compiler.lowering.grouped import add_grouped_outer, add_grouped_product, fits_grouped_integer_product
 from einloom._compiler.lowering.nodes import (
     Copy,
+    Gate,
+    InTurn,
     Region,
     RegionWriter,
     Repeat,
 )
 from einloom._compiler.lowering.recurrences import add_recurrence
 from einloom._compiler.lowering.terms import BlockMatrix
+from einloom._compiler.lowering.updated_operands import updated_operands
+from einloom._control.cond import Cond
 from einloom._control.scan import Scan
+from einloom._control.while_loop import While
 from einloom._ir.builder import build
 from einloom._ir.extents import Extent, Shape, product, static_shape, upper_bound
 from einloom._ir.graph import Graph, Operation
@@ -35,7 +40,7 @@ from einloom._ops.paged import PagedAttention
 from einloom._ops.recurrence import Recurrence
 from einloom._ops.reducing import Reduce, identity
 from einloom._storage import dtypes
-from einloom._storage.dtypes import INT64, DType
+from einloom._storage.dtypes import BOOL, INT64, DType
 from einloom._storage.encoding import Encoding
 
 
@@ -43,6 +48,7 @@ def dataflow(graph: Graph, encodings: Sequence[Encoding | None] = (), for_blas: 
     """`encodings` are those of the arguments that will be passed in blocks.
 
     `for_blas` says that a library does the products, that nothing is in blocks, and that attention needs no parts.
+    A graph with effects gets one more output, the token that keeps them alive and in order.
     """
     arguments = [_input(value, encoding) for value, encoding in zip_longest(graph.inputs, encodings)]
     region = Region([access.buffer for access in arguments])
@@ -74,14 +80,19 @@ def _must_round_apart(primitive: Contract | GroupedContract, weight: Access) -> 
 
 
 class _Translator:
-    def __init__(self, region: Region, constants: dict[int, Access], for_blas: bool) -> None:
+    def __init__(
+        self, region: Region, constants: dict[int, Access], for_blas: bool, token: Access | None = None
+    ) -> None:
         self._writer = RegionWriter(region)
         self._constants = constants  # by the id of their storage
         self._for_blas = for_blas
+        self._token = token  # of the last effect so far
 
     def translate(self, graph: Graph, arguments: Sequence[Access]) -> None:
         for output in self._inline(graph, arguments):
             self._writer.add_output(output)
+        if self._token is not None:
+            self._writer.add_output(self._token)
 
     def _inline(self, graph: Graph, arguments: Sequence[Access]) -> list[Access]:
         accesses = dict(zip(graph.inputs, arguments))
@@ -91,7 +102,7 @@ class _Translator:
 
         for operation in graph.operations:
             results: Sequence[Access]
-            if all(0 in result.shape for result in operation.results):
+            if all(0 in result.shape for result in operation.results) and not operation.has_effects:
                 results = [_filled(0, result.dtype, result.shape) for result in operation.results]
             else:
                 results = self._operation(operation, [access(operand) for operand in operation.operands])
@@ -105,11 +116,19 @@ class _Translator:
         return self._constants.setdefault(id(value.storage), _input(value, encoding))
 
     def _operation(self, operation: Operation, operands: list[Access]) -> Sequence[Access]:
-        primitive, result, writer = operation.primitive, operation.results[0], self._writer
+        primitive, writer = operation.primitive, self._writer
         if isinstance(primitive, shapes.Split):
             return [operands[0].window(part.axis, part.start, part.size) for part in primitive.slices()]
         if isinstance(primitive, Scan):
             return self._scan(primitive, operands, operation.results)
+        if isinstance(primitive, While):
+            return self._while(primitive, operands)
+        if isinstance(primitive, Cond):
+            return self._cond(primitive, operands, operation.results)
+        if primitive.is_effect:
+            reads = [writer.stored(operand) for operand in (self._last_token(), *operands)]
+            self._token = writer.add(InTurn(primitive), reads, fresh(BOOL, ()))
+            return [self._token]
         if isinstance(primitive, AttentionFamily):
             return add_attention(writer, primitive, operands, operation.results, self._for_blas)
         if isinstance(primitive, PagedAttention):
@@ -119,6 +138,7 @@ class _Translator:
         if isinstance(primitive, Contract | GroupedContract) and _must_round_apart(primitive, operands[1]):
             in_floats = build(lambda *own: [primitive.with_rounding_apart(*own)], types_of(operation.operands))
             return self._inline(in_floats, operands)
+        result = operation.results[0]
         single = self._view(primitive, operands) or self._fusable(primitive, operands, result.dtype, result.shape)
         if single is not None:
             return [single]
@@ -194,9 +214,46 @@ class _Translator:
         stacks = [_filled(0, result.dtype, result.shape) for result in results[scan.carries :]]
         state = [self._writer.copy(access) for access in (counter, *carries, *stacks)]
         if upper_bound(scan.length) > 0:
-            body = Region([access.buffer for access in state])
-            _Translator(body, self._constants, self._for_blas).translate(scan.as_state_update(), [*state, *invariants])
-            made_inside = {write.source for node in body.nodes for write in node.writes}
-            from_outside = [read for node in body.nodes for read in node.reads if read.source not in made_inside]
-            self._writer.add_as_it_is(Repeat(scan.length, body), state + from_outside, *state)
+            self._repeat(scan.as_state_update(), state, [*state, *invariants], scan.length)
         return state[1:]
+
+    def _while(self, loop: While, operands: list[Access]) -> Sequence[Access]:
+        state = [self._writer.copy(access) for access in operands[: loop.carries]]
+        gate = Gate(state[0].buffer, True, loop.vote)
+        self._repeat(loop.body, state, [*state, *operands[loop.carries :]], None, gate)
+        return state
+
+    def _cond(self, cond: Cond, operands: list[Access], results: Sequence[Value]) -> Sequence[Access]:
+        """Both branches fill the same state. A result that is an update of an operand starts out as that operand."""
+        flag, arguments = self._writer.copy(operands[0]), operands[1:]
+        state: list[Access] = []
+        for result, position in zip(results, updated_operands(cond)):
+            if position is None or arguments[position].blocks or arguments[position] in state:
+                state.append(fresh(result.dtype, result.shape))
+                continue
+            start = arguments[position]
+            state.append(self._writer.copy(start))
+            arguments = [state[-1] if argument == start else argument for argument in arguments]
+        for wanted, branch in ((True, cond.if_true), (False, cond.if_false)):
+            self._repeat(branch, state, arguments, 1, Gate(flag.buffer, wanted, cond.vote))
+        return state
+
+    def _repeat(
+        self, graph: Graph, state: list[Access], arguments: list[Access], count: Extent | None, gate: Gate | None = None
+    ) -> None:
+        """Each run of `graph` replaces `state` by its outputs."""
+        token = None
+        if graph.has_effects:
+            token = self._token = self._writer.copy(self._last_token())
+            state = [*state, token]
+        if not state:
+            return
+        body = Region([access.buffer for access in state])
+        _Translator(body, self._constants, self._for_blas, token).translate(graph, arguments)
+        made_inside = {write.source for node in body.nodes for write in node.writes}
+        from_outside = [read for node in body.nodes for read in node.reads if read.source not in made_inside]
+        flags = [] if gate is None else [whole(gate.flag, ())]
+        self._writer.add_as_it_is(Repeat(count, body, gate), [*state, *flags, *from_outside], *state)
+
+    def _last_token(self) -> Access:
+        return _filled(False, BOOL, ()) if self._token is None else self._token

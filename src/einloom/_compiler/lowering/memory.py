@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Buffer
-from einloom._compiler.lowering.steps import Loop, Step
+from einloom._compiler.lowering.nodes import InTurn
+from einloom._compiler.lowering.steps import HostCall, Loop, Step
 from einloom._ir.extents import Extent, upper_bound
 
 _BEFORE_ALL_STEPS = -1
@@ -114,21 +115,27 @@ def form_waves(steps: Sequence[Step], homes: Homes) -> None:
     """Clear `waits` on each step that is independent of those in the wave so far, so that it joins them."""
     read: set[Buffer] = set()
     written: dict[Buffer, Buffer] = {}
-    after_loop = True
+    after_lone_step = True
     for step in steps:
         reads = set(map(homes.of, step.reads))
         writes = {homes.of(buffer): buffer for buffer in step.writes}
         needs_a_result = not reads.isdisjoint(written)
         # Two steps that fill the same buffer without reading it fill different parts of it.
         overwrites = any(home in read or written.get(home, buffer) is not buffer for home, buffer in writes.items())
-        step.waits = after_loop or isinstance(step.work, Loop) or overwrites or needs_a_result
+        step.waits = after_lone_step or _runs_alone(step) or overwrites or needs_a_result
         if step.waits:
             read, written = set(), {}
         read |= reads
         written |= writes
-        after_loop = isinstance(step.work, Loop)
+        after_lone_step = _runs_alone(step)
         if isinstance(step.work, Loop):
             form_waves(step.work.steps, homes)
+
+
+def _runs_alone(step: Step) -> bool:
+    """An effect does, so that it happens even if the next step fails."""
+    work = step.work
+    return isinstance(work, Loop) or (isinstance(work, HostCall) and isinstance(work.primitive, InTurn))
 
 
 def in_order(steps: Sequence[Step]) -> Iterator[Step]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from einloom._compiler.lowering.access import Access, Buffer, fresh, whole
 from einloom._compiler.lowering.kernels import record_words
@@ -12,6 +12,7 @@ from einloom._ir.extents import Extent, Shape, lower_bound, product, upper_bound
 from einloom._ir.primitive import Primitive
 from einloom._ops.block_rounding import RUN
 from einloom._ops.elementwise import Pointwise
+from einloom._ops.mpi import MpiCall
 from einloom._storage.block_table import BlockFormat
 from einloom._storage.dtypes import FLOAT32, INT32, INT64
 
@@ -83,11 +84,34 @@ class Region:
     outputs: list[Buffer] = field(default_factory=list)
 
 
+class Gate(NamedTuple):
+    """Lets an iteration start only if a boolean in memory has the `wanted` value."""
+
+    flag: Buffer
+    wanted: bool
+    vote: MpiCall | None  # the all-reduce by which ranks agree on it
+
+
 @dataclass(eq=False)
 class Repeat(Primitive):
+    """Runs its body `count` times, or until its gate is shut. A branch is a gated body that runs at most once."""
+
     name = "repeat"
-    count: Extent
+    count: Extent | None
     body: Region
+    gate: Gate | None = None
+
+
+@dataclass(frozen=True)
+class InTurn(Primitive):
+    """An effect that first reads a token from the one before it, and writes a token for the next."""
+
+    name = "in_turn"
+    effect: Primitive
+
+    def reference(self, token: Any, *arrays: Any) -> list[Any]:
+        self.effect.reference(*arrays)
+        return [token]
 
 
 @dataclass(eq=False)

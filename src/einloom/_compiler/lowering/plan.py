@@ -24,12 +24,16 @@ class Fused:
     groups: list[Group]
     arguments: list[Buffer]
     constants: list[Buffer]
-    outputs: list[Buffer]
+    ends: list[Buffer]  # the outputs, and then the last effect's token, if there is one
     layouts: LayoutChooser
 
     @property
     def inputs(self) -> list[Buffer]:
         return self.arguments + self.constants
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return self.ends[: len(self.graph.outputs)]
 
 
 @dataclass(frozen=True)
@@ -66,4 +70,4 @@ def _loop_step(loop: Repeat, group: Group, packing: Packing, homes: Homes) -> St
             steps.append(describe(Group([copy], (new.size,), stored={old}), packing))
     sources = [read.source for read in group.nodes[0].reads]
     used = list(dict.fromkeys(source for source in sources if isinstance(source, Buffer)))
-    return Step(Loop(loop.count, steps), used, set(used), state)
+    return Step(Loop(loop.count, steps, loop.gate), used, set(used), state)

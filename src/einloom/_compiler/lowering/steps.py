@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from einloom._compiler.lowering.access import Access, Buffer
 from einloom._compiler.lowering.kernels import Kernel
+from einloom._compiler.lowering.nodes import Gate
 from einloom._compiler.lowering.terms import Argument, Ref, Size
 from einloom._ir.extents import Extent, Shape
 from einloom._ir.primitive import Primitive
@@ -25,8 +26,9 @@ class HostCall(NamedTuple):
 
 
 class Loop(NamedTuple):
-    times: Extent
+    times: Extent | None  # at most, if it has a gate
     steps: list[Step]
+    gate: Gate | None = None
 
 
 @dataclass(eq=False)

@@ -9,8 +9,10 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
+from einloom._control.cond import Cond
 from einloom._control.recompute import Call
 from einloom._control.scan import Scan
+from einloom._control.while_loop import While
 from einloom._ir.builder import decomposition
 from einloom._ir.extents import static_shape
 from einloom._ir.graph import Graph, Operation
@@ -87,11 +89,15 @@ class SplitAxes:
                     for axis, label in enumerate(own):
                         if label is not None:
                             self._tie((value, axis), first.setdefault(label, (value, axis)))
-            elif isinstance(primitive, Composite | Scan):
+            elif isinstance(primitive, Cond):
+                for branch in primitive.branches:
+                    self._tie_graph(branch)
+                    self._tie_values((*operands[1:], *results), (*branch.inputs, *branch.outputs))
+            elif isinstance(primitive, Composite | Scan | While):
                 body = self.bodies[operation] = _body(primitive, types_of(operands)).pruned()
                 self._tie_graph(body)
                 self._tie_values((*operands, *results), (*body.inputs, *body.outputs))
-                if isinstance(primitive, Scan):
+                if isinstance(primitive, Scan | While):
                     self._tie_values(operands[: primitive.carries], results)
 
     def _note_granules(self, operation: Operation) -> None:
@@ -106,5 +112,5 @@ class SplitAxes:
             self._granules[axis] = math.lcm(self._granules.get(axis, 1), granule)
 
 
-def _body(primitive: Composite | Scan, operands: list[TensorType]) -> Graph:
-    return primitive.body if isinstance(primitive, Call | Scan) else decomposition(primitive, operands)
+def _body(primitive: Composite | Scan | While, operands: list[TensorType]) -> Graph:
+    return primitive.body if isinstance(primitive, Call | Scan | While) else decomposition(primitive, operands)

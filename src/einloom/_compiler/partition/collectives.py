@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
+from einloom._ir.builder import build
 from einloom._ir.primitive import Composite
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
+from einloom._ops.mpi import MpiCall
 from einloom._ops.shapes import concat, with_extent
 from einloom._storage.dtypes import INT64
 from einloom._storage.layouts import Cut
@@ -34,6 +36,15 @@ class Transport(ABC):
 
     @abstractmethod
     def emit_all_gather(self, token: Value, parts: Sequence[Value], cut: Cut) -> tuple[Value, Value]: ...
+
+    def vote(self) -> MpiCall | None:
+        """The all-reduce of integers by which processes take the same way at a branch, if there are several.
+
+        Their own predicates could differ, in the last bit of a float or because one of them has failed.
+        """
+        types = TOKEN, TensorType(INT64, (2,))
+        graph = build(lambda token, counts: self.emit_all_reduce(token, [counts]), types)
+        return next((primitive for primitive in graph.primitives() if isinstance(primitive, MpiCall)), None)
 
 
 class Threads(Transport):

@@ -24,8 +24,10 @@ from einloom._compiler.partition.axes import SplitAxes
 from einloom._compiler.partition.collectives import TOKEN, Transport
 from einloom._compiler.partition.shortcuts import without_collective
 from einloom._compiler.partition.spread import Converter, Parts, Spread, Unreduced, part_types
+from einloom._control.cond import Cond, branch_on
 from einloom._control.recompute import Recompute, as_recompute
 from einloom._control.scan import Scan
+from einloom._control.while_loop import While, emit_while
 from einloom._errors import ShardingError, warn
 from einloom._ir.builder import Builder, closed, emit, origin
 from einloom._ir.extents import largest_size
@@ -37,6 +39,7 @@ from einloom._ir.value import Value, scalar, types_of
 from einloom._ops.contraction import Contract
 from einloom._ops.elementwise import cast
 from einloom._ops.grouped import GroupedContract
+from einloom._ops.rules import present
 from einloom._ops.shapes import Broadcast, Sum, with_extent
 from einloom._storage import dtypes
 from einloom._storage.layouts import Cut
@@ -111,7 +114,14 @@ class _Splitter:
 
     def _operation(self, operation: Operation, operands: list[Spread]) -> Sequence[Spread]:
         primitive, body = operation.primitive, self._axes.bodies.get(operation)
+        if isinstance(primitive, Cond):
+            return self._cond(primitive, operands, [self._axes.cut(result) for result in operation.results])
+        if primitive.is_effect:
+            wholes = list(map(self.convert.whole, operands))
+            return emit(primitive, *wholes) if 0 in self._transport.local else []
         if body is not None:
+            if isinstance(primitive, While):
+                return self._while(primitive, body, operands)
             if isinstance(primitive, Scan):
                 return self._scan(primitive, body, operands)
             return self._recompute(body, operands) if isinstance(primitive, Recompute) else self.walk(body, operands)
@@ -194,6 +204,37 @@ class _Splitter:
         loop = replace(scan, body=split_body, carries=1 + len(state), wholes=len(wholes))
         self.convert.token, *results = emit(loop, self.convert.token, *state, *wholes, *sliced)
         return self._grouped(iter(results), outputs[:carries] + stacked(outputs[carries:]))
+
+    def _cond(self, cond: Cond, operands: list[Spread], cuts: list[Cut | None]) -> list[Spread]:
+        predicate = self.convert.whole(operands[0])
+
+        def split_branch(branch: Graph) -> list[Value]:
+            inner = _Splitter(self._axes, self.convert.nested())
+            parts = inner.flattened(inner.walk(branch, operands[1:]), cuts)
+            return [inner.convert.token, *parts]
+
+        self.convert.token, *results = map(
+            present, branch_on(predicate, cond.branches, split_branch, self._transport.vote())
+        )
+        return self._grouped(iter(results), cuts)
+
+    def _while(self, loop: While, body: Graph, operands: list[Spread]) -> list[Spread]:
+        """The token becomes the last carry."""
+        cuts = [self._axes.cut(value) for value in body.inputs]
+        # Converted before the loop, and not in each iteration.
+        wholes = self._grouped(
+            iter(self.flattened(operands[loop.carries :], cuts[loop.carries :])), cuts[loop.carries :]
+        )
+        cuts = cuts[: loop.carries]
+
+        def step(state: list[Value]) -> list[Value]:
+            inner = _Splitter(self._axes, Converter(self._transport, state[-1]))
+            parts = inner.flattened(inner.walk(body, [*self._grouped(iter(state), cuts), *wholes]), cuts)
+            return [*parts, inner.convert.token]
+
+        start = self.flattened(operands, cuts)
+        *results, self.convert.token = emit_while([*start, self.convert.token], step, self._transport.vote())
+        return self._grouped(iter(results), cuts)
 
 
 def _scaled(cut: Cut, value: Value, axis: int) -> Cut | None:

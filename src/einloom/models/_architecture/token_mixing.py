@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from einloom._control.cond import Cond
 from einloom._control.scan import Scan
+from einloom._control.while_loop import While
 from einloom._errors import ShapeError, located
 from einloom._ir.builder import decomposition
-from einloom._ir.graph import Operation
+from einloom._ir.graph import Operation, bodies_of
 from einloom._ir.primitive import Composite
 from einloom._ir.value import types_of
 from einloom._ops.shapes import ExtentValue, Iota
@@ -37,6 +39,8 @@ def _mixes_tokens(operation: Operation) -> bool:
             return not isinstance(extent, int)
         case Scan():
             return not isinstance(primitive.length, int) or any(map(_mixes_tokens, primitive.body.operations))
+        case Cond() | While():
+            return any(_mixes_tokens(own) for body in bodies_of(primitive).values() for own in body.operations)
     if all(isinstance(extent, int) for type_ in types for extent in type_.shape):
         return False
     if (labels := primitive.labels(*types)) is None:  # of a custom operation, nothing is known

@@ -31,6 +31,10 @@ CALLS = {
         "lambda x: el.scan(lambda y, _: (el.scan(lambda z, _: (el.cos(z), None), y, x)[0], None), x.sum(), x)[0]",
         10**6,
     ),
+    "an endless loop": (
+        "lambda x: el.while_loop(lambda y: (y != 2) & (x.size > 3), lambda y: y * el.cos(x).max(), x.max())",
+        10**5,
+    ),
 }
 
 

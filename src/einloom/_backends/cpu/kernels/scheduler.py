@@ -4,6 +4,11 @@ All tasks of a run are numbered in order, and each thread draws the next number 
 every task before its wave is done, and a thread waits for that before it draws. So nobody waits for a thread as
 such, only for work that has begun, and a worker that is asleep or descheduled costs nothing but its absence.
 
+A loop or a branch that depends on data has a gate, a flag that later steps may overwrite. A worker that came late
+would read another value, and number its tasks differently. So only the caller reads gates. It leads: it announces
+each stretch of the table between two gates with the number of its first task, and goes on once all of it is done. A
+worker walks the latest stretch, and never needs those that it has missed.
+
 Once the frame's error record is set, each thread finishes its task and leaves. If other processes wait for the job,
 the threads go on to its end instead, and skip all but the collectives.
 """
@@ -12,11 +17,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 
-from einloom._backends.cpu.kernels.code import I32, I64, PTR, Code, Index, Val, Variable, module_text, select
+from einloom._backends.cpu.kernels.code import (
+    I8,
+    I32,
+    I64,
+    PTR,
+    Code,
+    Index,
+    Val,
+    Variable,
+    is_static,
+    module_text,
+    select,
+)
 from einloom._backends.cpu.target import Target
 
 _NO_TICKET = -1
+_NO_MORE_STRETCHES = -2
 _SPINS_BEFORE_YIELDING = 2000
 _IDLE_ROUNDS = 3500  # of waiting for a job before a worker goes to sleep: a millisecond or two
 
@@ -29,7 +48,11 @@ class TableEntry(IntEnum):
     TASKS = 2  # where in the frame that count is
     WAITS = 3
     ALWAYS = 4  # runs even after an error, since other processes wait for it
-    WORDS = 5
+    LED = 5  # a loop that has a gate, or one inside it
+    GATE = 6  # where in the frame the address of its flag is, or 0
+    WANTED = 7  # of that flag, for an iteration to start
+    VOTE = 8  # where in the frame the four handles of the all-reduce are by which ranks agree on it, or 0
+    WORDS = 9
 
 
 class Job(IntEnum):
@@ -41,9 +64,14 @@ class Job(IntEnum):
     SCRATCH = 3
     SCRATCH_BYTES = 4
     AWAITED = 5  # by other processes
+    LED = 6  # whether any step is
     NEXT = 16
     DONE = 32
-    WORDS = 48
+    STRETCH = 48  # a number that grows with each announcement, and is odd while the next three words change
+    BEGIN = 49
+    END = 50
+    FIRST = 51
+    WORDS = 64
 
 
 class Board(IntEnum):
@@ -80,8 +108,16 @@ class _Words:
     def publish(self, word: int, value: Index) -> None:
         self._code.statement(f"store atomic {self._code.index(value)}, {self._at(word)} seq_cst, align 8")
 
+    def release(self, word: int, value: Val) -> None:
+        """Cheaper than `publish`. Whoever observes it also sees all that this thread wrote before."""
+        self._code.statement(f"store atomic {value}, {self._at(word)} release, align 8")
+
     def add(self, word: int, amount: int) -> Val:
         return self._code.value(I64, 1, f"atomicrmw add {self._at(word)}, i64 {amount} seq_cst")
+
+
+def _entry_at(job: _Words, step: Val) -> _Words:
+    return _Words(step.code.offset(job.get(Job.TABLE, PTR), I64, step * int(TableEntry.WORDS)))
 
 
 def _goes_on(job: _Words) -> Val:
@@ -108,7 +144,7 @@ def _walk(target: Target) -> Code:
     job, cursor, (begin, end, scratch) = _Words(code.parameters[0]), _Words(code.parameters[1]), code.parameters[2:]
     frame, step, left = _Words(job.get(Job.FRAME, PTR)), Variable(begin), Variable(code.index(0))
     for _ in code.repeat_while(lambda: step.get() < end):
-        entry = _Words(code.offset(job.get(Job.TABLE, PTR), I64, step.get() * int(TableEntry.WORDS)))
+        entry = _entry_at(job, step.get())
         count, following = frame.get(entry.get(TableEntry.TASKS)), step.get() + 1
         step.set(following)
         for looping in code.branches(entry.get(TableEntry.FUNCTION).equals(0)):
@@ -149,14 +185,97 @@ def _take_tasks(
     cursor.set(_Cursor.FIRST, first + tasks)
 
 
+def _lead(target: Target) -> Code:
+    """Like `walk`, for steps among which some are led. All earlier tasks are done on entering and on leaving."""
+    code = Code(target, "lead", [PTR, PTR, I64, I64, PTR])
+    job, cursor, (begin, end, scratch) = _Words(code.parameters[0]), _Words(code.parameters[1]), code.parameters[2:]
+    frame, step, left = _Words(job.get(Job.FRAME, PTR)), Variable(begin), Variable(code.index(0))
+    for _ in code.repeat_while(lambda: (step.get() < end) & _goes_on(job)):
+        start = step.get()
+        entry = _entry_at(job, start)
+        for led in code.branches(entry.get(TableEntry.LED).differs(0)):
+            if led:
+                step.set(start + 1 + entry.get(TableEntry.BODY))
+                left.set(frame.get(entry.get(TableEntry.TASKS)))
+                for _ in code.repeat_while(partial(_starts_iteration, code, job, entry, left)):
+                    left.set(left.get() - 1)
+                    code.run("lead", [job.address, cursor.address, start + 1, step.get(), scratch], declare=False)
+            else:
+                step.set(_end_of_stretch(code, job, start, end))
+                _announce(job, start, step.get(), cursor.get(_Cursor.FIRST))
+                code.run("walk", [job.address, cursor.address, start, step.get(), scratch], declare=False)
+                _wait_while(code, lambda _: (job.observe(Job.DONE) < cursor.get(_Cursor.FIRST)) & _goes_on(job))
+    return code
+
+
+def _end_of_stretch(code: Code, job: _Words, start: Val, end: Val) -> Val:
+    step, stop = Variable(start), Variable(end)
+    for _ in code.repeat_while(lambda: step.get() < stop.get()):
+        for _ in code.when(_entry_at(job, step.get()).get(TableEntry.LED).differs(0)):
+            stop.set(step.get())
+        step.set(step.get() + 1)
+    return stop.get()
+
+
+def _announce(job: _Words, begin: Val, end: Val, first: Val) -> None:
+    number = job.get(Job.STRETCH)
+    words = (Job.STRETCH, number + 1), (Job.BEGIN, begin), (Job.END, end), (Job.FIRST, first), (Job.STRETCH, number + 2)
+    for word, value in words:
+        job.release(word, value)
+
+
+def _starts_iteration(code: Code, job: _Words, entry: _Words, left: Variable) -> Val:
+    starts = Variable((left.get() > 0) & _goes_on(job))
+    for _ in code.when(starts.get() & entry.get(TableEntry.GATE).differs(0)):
+        starts.set(_gate_is_open(code, _Words(job.get(Job.FRAME, PTR)), entry))
+    return starts.get()
+
+
+def _gate_is_open(code: Code, frame: _Words, entry: _Words) -> Val:
+    """After a failure the flag means nothing, so every gate is shut, on all ranks at once."""
+    own, counts = (_Words(code.allocate("[2 x i64]")) for _ in range(2))
+    flag = code.load(frame.get(entry.get(TableEntry.GATE), PTR), I8)
+    for words in (own, counts):
+        words.set(0, select(flag.differs(0), 1, 0))
+        words.set(1, select(frame.observe(0).differs(0), 1, 0))
+    vote = entry.get(TableEntry.VOTE)
+    for _ in code.when(vote.differs(0)):
+        handles = [frame.get(vote + i) for i in (1, 2, 3)]
+        code.run(frame.get(vote, PTR), [own.address, counts.address, code.index(2), *handles])
+    is_open: Val = select(counts.get(0) > 0, 1, 0).equals(entry.get(TableEntry.WANTED)) & counts.get(1).equals(0)
+    return is_open
+
+
+def _follow(code: Code, job: _Words, cursor: _Words, scratch: Val) -> None:
+    """A ticket that is held for a later stretch keeps the leader from passing it, so this thread will find it."""
+    seen = Variable(code.index(0))
+    for _ in code.repeat_while(lambda: seen.get().differs(_NO_MORE_STRETCHES)):
+        _wait_while(code, lambda _: job.observe(Job.STRETCH).equals(seen.get()))
+        number = job.observe(Job.STRETCH)
+        begin, end, first = map(job.observe, (Job.BEGIN, Job.END, Job.FIRST))
+        seen.set(number)
+        for _ in code.when((number > 0) & (number & 1).equals(0) & job.observe(Job.STRETCH).equals(number)):
+            cursor.set(_Cursor.FIRST, first)
+            cursor.set(_Cursor.WAVE, first)
+            code.run("walk", [job.address, cursor.address, begin, end, scratch], declare=False)
+
+
 def _take_part(code: Code, job: _Words, thread: Index) -> Val:
-    """Work until no task is left to take. Returns how many the job has."""
+    """Work until no task is left to take. To the caller, which is thread 0, it returns how many the job has."""
     cursor = _Words(code.allocate(f"[{len(_Cursor)} x i64]"))
     cursor.set(_Cursor.TICKET, _NO_TICKET)
     cursor.set(_Cursor.FIRST, 0)
     cursor.set(_Cursor.WAVE, 0)
     scratch = code.offset(job.get(Job.SCRATCH, PTR), "i8", job.get(Job.SCRATCH_BYTES) * thread)
-    code.run("walk", [job.address, cursor.address, code.index(0), job.get(Job.STEPS), scratch], declare=False)
+    whole_table = [job.address, cursor.address, code.index(0), job.get(Job.STEPS), scratch]
+    for led in code.branches(job.get(Job.LED).differs(0)):
+        if not led:
+            code.run("walk", whole_table, declare=False)
+        elif is_static(thread, 0):
+            code.run("lead", whole_table, declare=False)
+            job.publish(Job.STRETCH, _NO_MORE_STRETCHES)
+        else:
+            _follow(code, job, cursor, scratch)
     return cursor.get(_Cursor.FIRST)
 
 
@@ -167,6 +286,7 @@ def _run(target: Target) -> Code:
     shared = board.address.convert("ptrtoint", I64).differs(0)
     job.set(Job.NEXT, 0)
     job.set(Job.DONE, 0)
+    job.set(Job.STRETCH, 0)
     for _ in code.when(shared):
         board.publish(Board.JOB, job.address.convert("ptrtoint", I64))
         board.add(Board.OFFERS, 1)
@@ -195,4 +315,4 @@ def _serve(target: Target) -> Code:
 
 
 def scheduler_text(target: Target) -> str:
-    return module_text([_walk(target), _run(target), _serve(target)])
+    return module_text([_walk(target), _lead(target), _run(target), _serve(target)])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from einloom._compiler.lowering.steps import HostCall, Loop, Step, StepArgument
 from einloom._compiler.lowering.terms import Size
 from einloom._ir.extents import Binding, Extent, Symbol, evaluate
 from einloom._ops.elementwise import CheckIndex
+from einloom._ops.mpi import MpiCall
 from einloom._storage.allocation import address_of, aligned, too_large
 from einloom._storage.dtypes import INT64, Array
 
@@ -38,6 +39,8 @@ _LONG_TASK_CYCLES = 3_000_000
 _LONGEST_TASK_CYCLES = 200_000_000  # what Ctrl-C may have to wait for
 _CYCLES_PER_STEP = 50
 _LONG_RUN_CYCLES = 500_000_000  # for each thread
+_ENDLESS = 1 << 61  # iterations
+_GUESSED_ITERATIONS = 100  # of a loop that only its gate ends
 
 
 class _Workload(NamedTuple):
@@ -45,6 +48,16 @@ class _Workload(NamedTuple):
 
     kernel: Kernel
     arguments: tuple[Extent, ...]
+
+
+class _Handle(NamedTuple):
+    """One of the words of a vote, which must lie side by side."""
+
+    vote: MpiCall
+    position: int
+
+
+_Number: TypeAlias = Extent | _Workload | _Handle
 
 
 class Sizing(NamedTuple):
@@ -69,14 +82,16 @@ class StepTable:
         self.first_number = self.first_slot + len(plan.slot_sizes)
         self._words = {buffer: ERROR_WORDS + i for i, buffer in enumerate(plan.inputs + self.new_outputs)}
         self._words |= {buffer: self.first_slot + slot for buffer, slot in plan.slots.items()}
-        self._numbers: dict[Extent | _Workload, int] = {}
-        self._runs: dict[Extent | _Workload, Extent] = {}  # how often a call does each piece of work
+        self._numbers: dict[_Number, int] = {}
+        self._runs: dict[_Workload, Extent] = {}  # how often a call does each piece of work
         self.checks: list[CheckIndex] = []
         self.host_calls = HostCalls()
         self._build_table()
+        loops = [step.work for step in in_order(plan.steps) if isinstance(step.work, Loop)]
+        self.may_never_end = any(loop.times is None for loop in loops)
         self.sizing = lru_cache(maxsize=256)(_Sizer(self, target, symbols, list(self._numbers), self._runs))
 
-    def _number(self, number: Extent | _Workload) -> int:
+    def _number(self, number: _Number) -> int:
         return self._numbers.setdefault(number, self.first_number + len(self._numbers))
 
     def _word(self, argument: StepArgument) -> int:
@@ -96,13 +111,26 @@ class StepTable:
         self.entries = np.zeros((len(steps), TableEntry.WORDS), INT64)
         address = address_of(self._slots)
         for row, step, words, times in zip(self.entries, steps, slots, _repetitions(self.plan.steps, 1)):
-            row[:] = *self._entry(step, address, words, times), isinstance(step.work, CollectiveKernel)
+            row[: TableEntry.ALWAYS] = self._entry(step, address, words, times)
+            row[TableEntry.ALWAYS] = isinstance(step.work, CollectiveKernel)
+            if isinstance(step.work, Loop):
+                self._enter_gate(row, step)
             address += len(words) * INT64.itemsize
+
+    def _enter_gate(self, row: Array, loop: Step) -> None:
+        gates = [step.work.gate for step in in_order([loop]) if isinstance(step.work, Loop)]
+        row[TableEntry.LED] = any(gates)
+        if (gate := gates[0]) is None:
+            return
+        row[TableEntry.GATE], row[TableEntry.WANTED] = self._word(gate.flag), gate.wanted
+        if gate.vote is not None:
+            words = [self._number(_Handle(gate.vote, position)) for position in range(len(gate.vote.handles))]
+            row[TableEntry.VOTE], row[TableEntry.ALWAYS] = words[0], True
 
     def _entry(self, step: Step, slots: int, words: list[int], times: Extent) -> tuple[int, int, int, int]:
         work = step.work
         if isinstance(work, Loop):
-            return 0, len(list(in_order(work.steps))), self._number(work.times), 1
+            return 0, len(list(in_order(work.steps))), self._number(_ENDLESS if work.times is None else work.times), 1
         if isinstance(work, HostCall):
             return self.host_calls.add(work, words), slots, self._number(1), step.waits
         sized = _Workload(work, tuple(0 if isinstance(a, Buffer | CheckIndex) else a for a in step.arguments))
@@ -114,7 +142,8 @@ def _repetitions(steps: Sequence[Step], times: Extent) -> Iterator[Extent]:
     for step in steps:
         yield times
         if isinstance(step.work, Loop):
-            yield from _repetitions(step.work.steps, times * step.work.times)
+            own = _GUESSED_ITERATIONS if step.work.times is None else step.work.times
+            yield from _repetitions(step.work.steps, times * own)
 
 
 class _Sizer:
@@ -125,8 +154,8 @@ class _Sizer:
         table: StepTable,
         target: Target,
         symbols: Sequence[Symbol],
-        numbers: list[Extent | _Workload],
-        runs: dict[Extent | _Workload, Extent],
+        numbers: list[_Number],
+        runs: dict[_Workload, Extent],
     ) -> None:
         self._slot_sizes, self._threads = table.plan.slot_sizes, table.pool.threads
         self._target, self._symbols, self._numbers, self._runs = target, symbols, numbers, runs
@@ -141,6 +170,8 @@ class _Sizer:
                 scratch = max(scratch, demand.scratch)
                 cost += (demand.cost + _CYCLES_PER_STEP) * runs // max(min(numbers[-1], self._threads), 1)
                 shared_cost += demand.cost * runs if numbers[-1] > 1 else 0
+            elif isinstance(number, _Handle):
+                numbers.append(number.vote.handles[number.position])
             else:
                 numbers.append(evaluate(number, binding))
         ends = [0]

@@ -32,6 +32,8 @@ class Workspace:
         self._job_address = ctypes.addressof(self._job)
         self._job[Job.TABLE], self._job[Job.STEPS] = address_of(table.entries), len(table.entries)
         self._job[Job.AWAITED] = int(table.entries[:, TableEntry.ALWAYS].any())
+        self._job[Job.LED] = int(table.entries[:, TableEntry.LED].any())
+        self._may_never_end = table.may_never_end
         self._running = RenewedLock()
         self._memory = allocate_region(0, "")
         self.sizing: Sizing | None = None
@@ -58,7 +60,7 @@ class Workspace:
         self._host_calls.bind(ctypes.addressof(self._frame), sizing.binding)
         self.sizing, self._parallel = sizing, sizing.parallel
         # A signal that arrived in native code would be raised on entering a callback, where nothing can catch it.
-        self._runs_aside = bool(self._host_calls) or (sizing.long and not self._job[Job.AWAITED])
+        self._runs_aside = bool(self._host_calls) or self._may_never_end or (sizing.long and not self._job[Job.AWAITED])
 
     def run(self, owner: object) -> None:
         """`owner` keeps alive all the memory that the frame points to."""

@@ -146,6 +146,7 @@ class _CudaRunner:
         actions: list[Action] = []
         for step in steps:
             if isinstance(step.work, Loop):
+                assert step.work.gate is None and step.work.times is not None  # Python drives the others
                 actions += self._bind(step.work.steps) * evaluate(step.work.times, self._sized.binding)
                 continue
             frame, work = self._sized.work[step]

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import einloom as el
+from einloom._control.printing import Print
 from einloom._ir.builder import decomposition
 from einloom._ir.graph import Graph
 from einloom._ir.primitive import Composite, Primitive
@@ -134,5 +135,5 @@ def test_every_primitive_has_a_sample():
     instances = {value for value in vars(elementwise).values() if isinstance(value, elementwise.Elementwise)}
     # These have no forward mode, or need a dynamic axis or a large vocabulary; tests/transforms covers them.
     elsewhere = {"custom_vjp", "custom_vjp_tangent", "extent", "head_loss", "loss_with_slope"}
-    elsewhere |= {"while_loop", "print"}  # one has no reverse mode, and the other no result
+    elsewhere |= {"while_loop", Print.name}  # one has no reverse mode, and the other no result
     assert {p.name for p in (kinds | instances) - sampled} == elsewhere

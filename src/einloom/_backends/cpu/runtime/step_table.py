@@ -57,7 +57,7 @@ class _Handle(NamedTuple):
     position: int
 
 
-_Number: TypeAlias = Extent | _Workload | _Handle
+_Entered: TypeAlias = Extent | _Workload | _Handle
 
 
 class Sizing(NamedTuple):
@@ -82,7 +82,7 @@ class StepTable:
         self.first_number = self.first_slot + len(plan.slot_sizes)
         self._words = {buffer: ERROR_WORDS + i for i, buffer in enumerate(plan.inputs + self.new_outputs)}
         self._words |= {buffer: self.first_slot + slot for buffer, slot in plan.slots.items()}
-        self._numbers: dict[_Number, int] = {}
+        self._numbers: dict[_Entered, int] = {}
         self._runs: dict[_Workload, Extent] = {}  # how often a call does each piece of work
         self.checks: list[CheckIndex] = []
         self.host_calls = HostCalls()
@@ -91,7 +91,7 @@ class StepTable:
         self.may_never_end = any(loop.times is None for loop in loops)
         self.sizing = lru_cache(maxsize=256)(_Sizer(self, target, symbols, list(self._numbers), self._runs))
 
-    def _number(self, number: _Number) -> int:
+    def _number(self, number: _Entered) -> int:
         return self._numbers.setdefault(number, self.first_number + len(self._numbers))
 
     def _word(self, argument: StepArgument) -> int:
@@ -154,7 +154,7 @@ class _Sizer:
         table: StepTable,
         target: Target,
         symbols: Sequence[Symbol],
-        numbers: list[_Number],
+        numbers: list[_Entered],
         runs: dict[_Workload, Extent],
     ) -> None:
         self._slot_sizes, self._threads = table.plan.slot_sizes, table.pool.threads

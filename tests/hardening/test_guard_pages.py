@@ -12,6 +12,7 @@ import einloom as el
 from einloom._backends.cpu.target import host_target
 from einloom._storage.block_table import FORMATS
 from tests.backends.cpu.kernels.test_attention import *  # noqa: F403
+from tests.backends.cpu.kernels.test_attention_scores import *  # noqa: F403
 from tests.backends.cpu.kernels.test_paged import *  # noqa: F403
 from tests.backends.cpu.kernels.test_products import *  # noqa: F403
 from tests.backends.cpu.kernels.test_recurrences import *  # noqa: F403

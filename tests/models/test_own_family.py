@@ -149,6 +149,11 @@ def test_a_decoder_that_mixes_tokens_by_itself_is_refused(own_folder, between):
         load_with(own_folder, between)
 
 
+def test_a_score_function_is_refused(own_folder):
+    with pytest.raises(el.Error, match="attend takes no score function"):
+        load_with(own_folder, lambda p, x: p.attend(x, x, x, score=lambda s, at: s))
+
+
 @pytest.mark.filterwarnings("ignore:.*no use for")
 def test_any_work_on_each_token_is_allowed(own_folder):
     def between(p, x):

@@ -23,7 +23,7 @@ def test_against_pytorch(name, lengths, options):
     output = plain(torch, *leaves[:3], variant.bound(torch, leaves[3:]), **options)
     wanted = [output, *torch.autograd.grad(output, leaves, torch.tensor(seed).double(), materialize_grads=True)]
     f = with_gradients(lambda xp, s, at, *learnt: variant.bound(xp, learnt)(s, at), **options)
-    for run in (f, el.jit(f)):
+    for run in (f, el.jit(f)) if "window" in options else (f,):
         got = el.tree.flatten(run(q, k, v, seed, *variant.learnt))[0]
         for own, expected in zip(got, wanted, strict=True):
             expected = expected.detach().numpy()

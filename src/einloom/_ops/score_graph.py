@@ -13,17 +13,40 @@ traced function to this form.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from einloom._ir.builder import emit_one
 from einloom._ir.graph import Graph, Operation
-from einloom._ir.value import Value
+from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops.indexing import Gather
 from einloom._ops.shapes import broadcast, full
 
 ReadSide: TypeAlias = Literal["query", "key", "table"]
+
+
+class ScoreGraph(Graph):
+    """Compares by what it computes. The function is traced anew for each call, which must not cost a new program."""
+
+    __slots__ = ("_key",)
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph.inputs, graph.operations, graph.outputs)
+        defined = [*graph.inputs, *(operation.results[0] for operation in graph.operations)]
+        numbers = {value: number for number, value in enumerate(defined)}
+
+        def identity(value: Value) -> Hashable:
+            return numbers[value] if value in numbers else (value.dtype, value.stored().read().tobytes())
+
+        operations = [(operation.primitive, *map(identity, operation.operands)) for operation in graph.operations]
+        self._key = *types_of(graph.inputs), *operations, identity(graph.outputs[0])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ScoreGraph) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
 
 class Rescoring:

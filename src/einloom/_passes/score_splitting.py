@@ -21,7 +21,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from einloom._errors import ShapeError, located
-from einloom._ir.builder import Builder, build, closed, decomposition, emit, emit_one, origin, replay, result_types
+from einloom._ir.builder import Builder, closed, decomposition, emit_one, origin, result_types
 from einloom._ir.extents import Extent, Shape, contiguous_strides, lower_bound, product, upper_bound
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Composite, Primitive
@@ -31,32 +31,14 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import AttentionOperands
 from einloom._ops.indexing import Gather
-from einloom._ops.score_graph import ReadSide
-from einloom._passes.batch import stacked, vectorize
+from einloom._ops.score_graph import ReadSide, ScoreGraph
+from einloom._passes.score_grid import OnGrid, ScoreGrid
 from einloom._storage.dtypes import INT32, INT64, DType
 
 # Quicker to compute again for each pair than to look up by the distance.
 _CHEAP = {"add", "subtract", "negative", "multiply", "abs", "maximum", "minimum", "where", "astype"}
 _CHEAP |= {"equal", "not_equal", "less", "less_equal", "and", "or", "xor", "invert"}
 _VIEWS = shapes.Broadcast | shapes.Reshape | shapes.Permute | shapes.Slice
-
-
-class OnGrid(NamedTuple):
-    """A value computed before attention. Its first axes are these of the grid `[*rows, keys, distances]`.
-
-    Its own axes follow, unless it has only one element for each position.
-    """
-
-    value: Value
-    axes: tuple[int, ...] = ()
-
-    @property
-    def dtype(self) -> DType:
-        return self.value.dtype
-
-    @property
-    def own_shape(self) -> Shape:
-        return self.value.shape[len(self.axes) :]
 
 
 class Visibility(NamedTuple):
@@ -84,7 +66,7 @@ class _PerPair:
 _Scalar: TypeAlias = OnGrid | _PerPair
 
 
-class _Selection(NamedTuple):
+class _TablePart(NamedTuple):
     """A part of a table that differs for each pair, such as `table[index]` on the way to `table[index, at.head]`."""
 
     table: OnGrid
@@ -93,7 +75,7 @@ class _Selection(NamedTuple):
     strides: Shape
 
 
-_Placed: TypeAlias = OnGrid | _PerPair | _Selection
+_Placed: TypeAlias = OnGrid | _PerPair | _TablePart
 
 
 class _NotElementwise(Exception):
@@ -109,58 +91,13 @@ def split_score(
     score = _PerPair(None, (), operands.q.dtype)
     given = [splitter.grid.place(capture) for capture in captures]
     (result,) = splitter.walk(traced, [score, splitter.query, splitter.key, *outer, *given])
-    assert not isinstance(result, _Selection)
+    assert not isinstance(result, _TablePart)
     return splitter.finish(score, result)
-
-
-class _Grid:
-    """Computes values before attention. The last axis has an entry for each difference of a query and a key."""
-
-    def __init__(self, operands: AttentionOperands[Value]) -> None:
-        rows, keys = operands.limit.shape, operands.k.shape[-2]
-        self.shape = (*rows, keys, rows[-1] + keys)
-        self.shared = tuple(range(operands.k.rank - 2))
-        self.query, self.key, self.distance = range(len(rows) - 1, len(rows) + 2)
-
-    def extents(self, axes: Sequence[int]) -> Shape:
-        return tuple(self.shape[axis] for axis in axes)
-
-    def position(self, axis: int) -> OnGrid:
-        return OnGrid(shapes.iota((self.shape[axis],), 0), (axis,))
-
-    def place(self, value: Value, axes: Sequence[int] = ()) -> OnGrid:
-        single = product(value.shape[len(axes) :]) == 1
-        return OnGrid(shapes.reshape(value, value.shape[: len(axes)] if single else value.shape), tuple(axes))
-
-    def number(self, number: Extent, dtype: DType = INT64) -> OnGrid:
-        return OnGrid(ew.lift(number, TensorType(dtype, ())))
-
-    def is_small(self, operands: Sequence[OnGrid]) -> bool:
-        """Whether a result of these would be the same for many pairs."""
-        return len({axis for x in operands for axis in x.axes if axis >= self.query}) <= 1
-
-    def spread(self, x: OnGrid, axes: Sequence[int]) -> Value:
-        own = range(len(axes), len(axes) + len(x.own_shape))
-        return shapes.broadcast(x.value, self.extents(axes) + x.own_shape, [*map(axes.index, x.axes), *own])
-
-    def compute(self, primitive: Primitive, operands: Sequence[OnGrid], types: Sequence[TensorType]) -> list[OnGrid]:
-        """`types` are what the primitive takes at one position."""
-        axes = sorted({axis for x in operands for axis in x.axes})
-        graph = build(lambda *values: emit(primitive, *values), [TensorType(own.dtype, own.shape) for own in types])
-        for axis in reversed(axes):
-            graph = _over_axis(graph, [axis in x.axes for x in operands], self.shape[axis])
-        values = [shapes.reshape(x.value, own.shape) for x, own in zip(operands, graph.inputs)]
-        return [self.place(result, axes) for result in replay(graph, values)]
-
-
-def _over_axis(graph: Graph, mapped: Sequence[bool], size: Extent) -> Graph:
-    types = [stacked(own.type, size) if has else own.type for own, has in zip(graph.inputs, mapped)]
-    return build(lambda *values: shapes.map_all(*vectorize(graph, values, mapped, size), size), types)
 
 
 class _ScoreSplitter:
     def __init__(self, operands: AttentionOperands[Value], visibility: Visibility) -> None:
-        self.grid = grid = _Grid(operands)
+        self.grid = grid = ScoreGrid(operands)
         self._operands, self._visibility = operands, visibility
         self._made: list[_PerPair] = []  # in order
         self._queries, self._keys = grid.extents([grid.query, grid.key])
@@ -187,7 +124,7 @@ class _ScoreSplitter:
 
     def _operation(self, operation: Operation, operands: list[_Placed]) -> Sequence[_Placed]:
         primitive, types = operation.primitive, types_of(operation.operands)
-        scalars = [x for x in operands if not isinstance(x, _Selection)]
+        scalars = [x for x in operands if not isinstance(x, _TablePart)]
         all_single = all(product(value.shape) == 1 for value in (*operation.operands, *operation.results))
         if all_single and isinstance(primitive, _VIEWS):
             return operands
@@ -293,11 +230,11 @@ class _ScoreSplitter:
             result = self._apply(ew.bitwise_and, result, other)
         return result
 
-    def _select(self, operation: Operation, source: OnGrid | _Selection, indices: Sequence[_Placed]) -> _Placed:
+    def _select(self, operation: Operation, source: OnGrid | _TablePart, indices: Sequence[_Placed]) -> _Placed:
         """Indexing, or a view of what indexing gave. Once one element is left, the kernel looks it up."""
         if isinstance(source, OnGrid):
             whole = operation.operands[0].shape
-            source = _Selection(source, self.grid.number(0), whole, contiguous_strides(whole))
+            source = _TablePart(source, self.grid.number(0), whole, contiguous_strides(whole))
         table, offset, shape, strides = source
         axes, wanted = list(zip(shape, strides)), operation.results[0].shape
         match operation.primitive:
@@ -313,7 +250,7 @@ class _ScoreSplitter:
             raise _NotElementwise
         if not long:
             return self._look_up(table, offset)
-        return _Selection(table, offset, wanted, tuple(0 if extent == 1 else long.pop(0)[1] for extent in wanted))
+        return _TablePart(table, offset, wanted, tuple(0 if extent == 1 else long.pop(0)[1] for extent in wanted))
 
     def _moved(self, offset: _Scalar, index: _Scalar, stride: Extent) -> _Scalar:
         step = index if stride == 1 else self._apply(ew.multiply, index, self.grid.number(stride))
@@ -367,7 +304,7 @@ class _ScoreSplitter:
             for made in kept:
                 assert made.primitive is not None
                 values[id(made)] = emit_one(made.primitive, *[values[id(x)] for x in made.operands])
-            graph = closed(builder, [values[id(result)]])
+            graph = ScoreGraph(closed(builder, [values[id(result)]]))
 
         grid = self.grid
         axes = {"query": tuple(range(grid.key)), "key": (*grid.shared, grid.key), "table": grid.shared}
@@ -388,7 +325,7 @@ def _is_zero(x: _Scalar) -> bool:
 
 
 def _one_index(index: _Placed, given: Value) -> _Scalar:
-    if isinstance(index, _Selection) or product(given.shape) != 1:
+    if isinstance(index, _TablePart) or product(given.shape) != 1:
         raise _NotElementwise
     return index
 

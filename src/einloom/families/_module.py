@@ -122,12 +122,18 @@ class Module:
         softcap: float | None = None,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
+        score: None = None,
     ) -> Tensor:
         """Self-attention, in which `q` is [..., seq, kv_heads, group, dim], and `k` and `v` lack "group".
 
         Layers that are given the very same `k` and `v` share them in the cache. Only an encoder takes a `bias`, over
-        "seq" and "key".
+        "seq" and "key". The `score` of `nn.attention` is refused, since the engine's kernel cannot run one.
         """
+        if score is not None:
+            raise ArgumentError(
+                "attend takes no score function, since the engine's paged attention cannot run one; "
+                "it has window, softcap and sinks, and an encoder may pass a bias"
+            )
         _require_axes("attend", {"q": q}, "seq", "kv_heads", "group", "dim")
         _require_axes("attend", {"k": k, "v": v}, "seq", "kv_heads", "dim")
         if window is not None and not (isinstance(window, int) and window > 0):

@@ -18,7 +18,8 @@ from einloom._ops.attention import AttentionOperands, Segments, attend
 from einloom._ops.indexing import Gather
 from einloom._ops.layers import Rope
 from einloom._ops.scoring import ScoreFunction
-from einloom._passes.score_splitting import OnGrid, Visibility, split_score
+from einloom._passes.score_grid import OnGrid
+from einloom._passes.score_splitting import Visibility, split_score
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._tensor.indexing import per_row

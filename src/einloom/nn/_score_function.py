@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from einloom._errors import TraceError
 from einloom._ir.builder import Builder, origin
 from einloom._ir.extents import Extent, product
 from einloom._ir.graph import Graph
@@ -33,9 +34,9 @@ class OuterAxes(NamedTuple):
 def axes_by_name(extents: Mapping[str, Extent]) -> OuterAxes:
     names = tuple(extents)
     batch, head = ([names.index(name) for name in own if name in names] for own in (["batch"], _HEAD_NAMES))
-    all_known = len(batch) + len(head) == len(names)
+    all_known = len(batch) + len(head) == len(names)  # any other axis might be one of heads
     outer = TensorType(INT64, tuple(extents.values()), names or None)
-    return OuterAxes(outer, batch if batch or all_known else None, head if head or all_known else None)
+    return OuterAxes(outer, batch if batch or all_known else None, head if all_known else None)
 
 
 class ScorePosition:
@@ -56,11 +57,11 @@ class ScorePosition:
     @property
     def head(self) -> Tensor:
         """The number of the query's head, among all of them."""
-        return self._number("head", self._axes.head, _HEAD_NAMES)
+        return self._number("head", self._axes.head)
 
     @property
     def batch(self) -> Tensor:
-        return self._number("batch", self._axes.batch, ["batch"])
+        return self._number("batch", self._axes.batch)
 
     def __getitem__(self, name: str) -> Tensor:
         names = self._axes.outer.names or ()
@@ -72,12 +73,12 @@ class ScorePosition:
             )
         return Tensor(self._outer[names.index(name)])
 
-    def _number(self, role: str, axes: Sequence[int] | None, known_as: Sequence[str]) -> Tensor:
+    def _number(self, role: str, axes: Sequence[int] | None) -> Tensor:
         outer = self._axes.outer
         if axes is None:
             raise shape_error(
-                f"attention: at.{role} counts along the axes of q named {' or '.join(map(repr, known_as))}, "
-                f'but q has {show(outer)}; use at["name"] for one of those'
+                f"attention: at.{role} has no clear meaning among the axes {show(outer)} of q, since only "
+                f'"batch" and {list(_HEAD_NAMES)} are known; use at["name"] for the position along any axis'
             )
         number = self._outer[axes[0]] if axes else scalar(0, INT64)
         for axis in axes[1:]:
@@ -99,8 +100,12 @@ def trace_score(
         # The score has an axis so that reducing it leaves an operation to refuse. Reducing a scalar would leave none.
         (score,) = builder.add_inputs([TensorType(dtype, (1,))])
         query, key, *outer = builder.add_inputs([TensorType(INT64, ())] * (2 + len(axes.outer.shape)))
-        result = _as_score(function(Tensor(score), ScorePosition(query, key, outer, axes)), dtype)
-        return builder.finish([result]).pruned(), list(builder.captures)
+        try:
+            result = function(Tensor(score), ScorePosition(query, key, outer, axes))
+        except TraceError as error:
+            advice = "choose with el.where, and make an el.tensor of a list or an array before indexing it"
+            raise TraceError(f"attention: score is traced, so {advice}: {error}") from error
+        return builder.finish([_as_score(result, dtype)]).pruned(), list(builder.captures)
 
 
 def _as_score(result: Operand, dtype: DType) -> Value:

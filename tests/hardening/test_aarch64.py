@@ -17,7 +17,7 @@ from tests.support.aarch64 import MISSING, Emulated
 from tests.support.checkpoints import random_ids
 from tests.support.experts import check_blocks_of_experts, check_floats
 from tests.support.models import tiny_folder
-from tests.support.random_kernels import check_blocks, check_product
+from tests.support.random_kernels import check_blocks, check_convolution, check_product, check_transposing
 from tests.support.random_programs import RandomProgram
 
 pytestmark = pytest.mark.skipif(
@@ -39,6 +39,12 @@ def test_a_generated_program(kind, seed):
 def test_products_of_seeded_sizes():
     for seed in range(15):
         check_product(np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("check", [check_convolution, check_transposing])
+@pytest.mark.parametrize("seed", range(2))
+def test_windows_and_tiles(check, seed):
+    check(np.random.default_rng(seed))
 
 
 @pytest.mark.parametrize("format_", FORMATS)

@@ -18,7 +18,13 @@ from tests.backends.cpu.kernels.test_products import *  # noqa: F403
 from tests.backends.cpu.kernels.test_recurrences import *  # noqa: F403
 from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.guards import guard_every_buffer
-from tests.support.random_kernels import check_attention, check_blocks, check_product
+from tests.support.random_kernels import (
+    check_attention,
+    check_blocks,
+    check_convolution,
+    check_product,
+    check_transposing,
+)
 from tests.support.random_programs import RandomProgram
 
 
@@ -40,7 +46,9 @@ def test_a_generated_program(kind, seed):
     check_program(RandomProgram(Random(f"guarded {kind} {seed}"), 8, **KINDS[kind]))
 
 
-@pytest.mark.parametrize(("check", "seeds"), [(check_product, 24), (check_attention, 10)])
+@pytest.mark.parametrize(
+    ("check", "seeds"), [(check_product, 24), (check_attention, 10), (check_convolution, 6), (check_transposing, 6)]
+)
 def test_seeded_sizes(check, seeds):
     for seed in range(seeds):
         check(np.random.default_rng(seed))

@@ -37,6 +37,16 @@ def _convolution(of_x, of_weight, **options):
     )
 
 
+def _pooling(ours, theirs):
+    """After a ReLU, which makes ties."""
+    settings = (3, 2), (2, 1), (1, 0)
+    return (
+        lambda x: ours(el.maximum(x, 0) + (x - el.stop_gradient(x)), *settings),
+        lambda x: theirs((x.relu() + (x - x.detach())).movedim(-1, 1), *settings).movedim(1, -1),
+        [(2, 7, 8, 3)],
+    )
+
+
 def _attend(q, k, v, mask=None, **options):
     return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
 
@@ -74,6 +84,8 @@ CASES = {
     "conv1d": _convolution((2, 9, 3), (4, 3, 3), stride=2, padding=2, dilation=3),
     "conv1d in groups": _convolution((2, 9, 6), (9, 2, 3), groups=3),
     "depthwise conv1d": _convolution((2, 10, 5), (5, 1, 4), groups=5, stride=4),
+    "max_pool2d": _pooling(nn.max_pool2d, functional.max_pool2d),
+    "avg_pool2d": _pooling(nn.avg_pool2d, functional.avg_pool2d),
     "attention": (nn.attention, _attend, QKV),
     "masked attention": (lambda *a: nn.attention(*a, MASK), lambda *a: _attend(*a, torch.tensor(MASK)), QKV),
     "biased attention": (lambda *a: nn.attention(*a, scale=2), lambda *a: _attend(*a, scale=2), [*QKV, (6, 1, 6)]),

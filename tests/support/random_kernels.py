@@ -1,10 +1,10 @@
-"""Products and attention of seeded sizes, which fall on either side of the edges of vectors, tiles and blocks."""
+"""Products, loops and attention of seeded sizes, on either side of the edges of vectors, tiles and blocks."""
 
 import numpy as np
 
 import einloom as el
 from einloom._storage.block_table import FORMATS
-from tests.support.compiled import Checked, assert_same_bits, whole_numbers
+from tests.support.compiled import DTYPES, Checked, assert_same_bits, whole_numbers
 from tests.support.pages import paged_attention, random_pages
 from tests.support.quantised import CheckedProduct, lossless, random_blocks
 
@@ -83,3 +83,32 @@ def check_paged_attention(rng):
     for count in (1, _size(rng, 32)):
         rows = np.sort(rng.permutation(len(pairs))[:count])
         assert_same_bits(attend(rows), together[rows])
+
+
+def check_convolution(rng):
+    """With both of its gradients. The batch and the height are dynamic half of the time."""
+    groups, dtype = int(rng.choice([1, 1, 2])), rng.choice(["float32", "float32", "bfloat16", "float64"])
+    inputs, outputs = _size(rng, 100), _size(rng, 130)
+    taps, stride, dilation, padding = (tuple(map(int, rng.integers(1, most, 2))) for most in (4, 4, 3, 3))
+
+    def f(x, weight):
+        weight = weight.astype(x.dtype)
+        y, back = el.vjp(lambda *both: el.nn.conv2d(*both, None, stride, padding, groups, dilation), x, weight)
+        return y, back(el.sign(y))
+
+    compiled = Checked(f, dynamic={"batch": 4, "height": 20} if rng.integers(2) else None)
+    weight = whole_numbers(rng, groups * outputs, inputs, *taps)
+    x = whole_numbers(rng, rng.integers(1, 5), rng.integers(3, 21), rng.integers(3, 12), groups * inputs, dtype=dtype)
+    compiled(el.tensor(x, ("batch", "height", "width", "channels")), weight)
+
+
+def check_transposing(rng):
+    rows, columns, dtype = _size(rng, 150), _size(rng, 150), rng.choice([*DTYPES])
+
+    def f(x, y):
+        mixed = el.maximum(x, y.transpose(*x.names))
+        return x.transpose("outer", "columns", "rows"), mixed, mixed.transpose(*y.names).astype("float32")
+
+    x, y = whole_numbers(rng, 2, rows, columns, dtype=dtype), whole_numbers(rng, columns, 2, rows, dtype=dtype)
+    compiled = Checked(f, dynamic={"rows": 150} if rng.integers(2) else None)
+    compiled(el.tensor(x, ("outer", "rows", "columns")), el.tensor(y, ("columns", "outer", "rows")))

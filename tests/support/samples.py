@@ -4,12 +4,14 @@ import numpy as np
 
 import einloom as el
 from einloom import nn
+from einloom._ops.windows import Window
 from tests.support.array_samples import ARRAY_SAMPLES
 from tests.support.attention_samples import ATTENTION_SAMPLES
 from tests.support.control_samples import CONTROL_SAMPLES
 from tests.support.elementwise_samples import ELEMENTWISE_SAMPLES
 from tests.support.grouped_samples import GROUPED_SAMPLES
 from tests.support.indexing_samples import INDEXING_SAMPLES
+from tests.support.pages import apply
 from tests.support.recurrence_samples import RECURRENCE_SAMPLES
 from tests.support.sample import on
 
@@ -99,6 +101,9 @@ SAMPLES = {
     "conv2d, depthwise": on(lambda x, w: nn.conv2d(x, w, None, (1, 2), 1, groups=2), (1, 3, 4, 2), (4, 1, 2, 3)),
     "conv1d": on(lambda x, w, b: nn.conv1d(x, w, b, 2, (2, 1), dilation=2), (2, 6, 3), (2, 3, 3), (2,)),
     "conv1d, depthwise": on(lambda x, w: nn.conv1d(x, w, padding=(4, 0), groups=3, dilation=2), (2, 5, 3), (3, 1, 3)),
+    "max_pool2d": on(lambda x: nn.max_pool2d(x, (3, 2), (2, 1), 1), (1, 5, 3, 2)),
+    "avg_pool2d": on(lambda x: nn.avg_pool2d(x, (2, 3), (3, 2), (0, 1)), (2, 6, 4, 1)),
+    "window": on(lambda x: apply(Window(1, places=2, width=3, stride=2, dilation=2, start=1), x), (2, 8, 2)),
     "softmax": on(lambda x: nn.softmax(x, 1), _CUBE),
     "log_softmax": on(nn.log_softmax, _CUBE),
     "logsumexp": on(lambda x: nn.logsumexp(x, (0, 2)), _CUBE),

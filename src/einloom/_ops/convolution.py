@@ -8,16 +8,18 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.extents import Extent, Shape, maximum, static_shape, upper_bound
+from einloom._ir.extents import Extent, Shape, static_shape, upper_bound
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
-from einloom._ops.contraction import Precision, contract
+from einloom._ops.contraction import Precision
+from einloom._ops.correlation import Correlation
 from einloom._ops.indexing import Gather
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import known, present
-from einloom._ops.shapes import Pad, broadcast, concat, flip, iota, move_axis, narrow, rename, reshape
+from einloom._ops.shapes import Pad, broadcast, concat, flip, iota, move_axis, narrow, permute, rename, reshape
+from einloom._ops.windows import Window, places_that_fit
 from einloom._storage import dtypes
 
 
@@ -33,12 +35,12 @@ class Sliding(NamedTuple):
 
     def places(self, length: Extent, width: Extent) -> Extent:
         """At how many places the kernel fits."""
-        return maximum(length - self.span(width) + self.stride, 0) // self.stride
+        return places_that_fit(length, width, self.stride, self.dilation)
 
 
 @dataclass(frozen=True)
 class Convolution(Composite):
-    """The weight is `[out, in / groups, *taps]`. The windows are gathered, then contracted."""
+    """The weight is `[out, in / groups, *taps]`."""
 
     name = "convolution"
     slidings: tuple[Sliding, ...]
@@ -48,30 +50,31 @@ class Convolution(Composite):
 
     def decompose(self, x: Value, weight: Value) -> Sequence[Value]:
         x, weight = rename(x, None), rename(weight, None)
-        for axis, (before, after) in enumerate(self.padding, 1):
-            if before or after:
-                x = emit_one(Pad(axis, before, before + x.shape[axis] + after), x)
         in_floats = x.dtype in dtypes.FLOATS or weight.dtype in dtypes.FLOATS
         if self.groups > 1 and weight.shape[1] == 1 and in_floats and static_shape(weight.shape):
             return [self._channel_by_channel(x, weight)]
-        return [self._contracted(x, weight)]
+        return [self._correlated(x, weight)]
 
-    def _contracted(self, x: Value, weight: Value) -> Value:
+    def _correlated(self, x: Value, weight: Value) -> Value:
         outputs, inputs, *widths = weight.shape
-        axes = range(len(widths))
-        for axis in reversed(axes):
-            x = _windows(x, axis + 1, widths[axis], self.slidings[axis])
-        places, taps = [f"place {axis}" for axis in axes], [f"tap {axis}" for axis in axes]
-        group = ["group"] if self.groups > 1 else []
-        if group:
-            x = reshape(x, (*x.shape[:-1], self.groups, inputs))
-            weight = reshape(weight, (self.groups, outputs // self.groups, inputs, *widths))
-        of_x = ["batch", *itertools.chain.from_iterable(zip(places, taps)), *group, "in"]
-        of_weight, of_result = [*group, "out", "in", *taps], ["batch", *places, *group, "out"]
-        result = contract(x, of_x, weight, of_weight, of_result, None, self.precision)
-        return reshape(result, (*result.shape[: 1 + len(places)], outputs))
+        windows = []
+        for axis, (width, sliding, (before, after)) in enumerate(zip(widths, self.slidings, self.padding), 1):
+            places = sliding.places(before + x.shape[axis] + after, width)
+            windows.append(Window(axis, places, width, sliding.stride, sliding.dilation, -before))
+        if self.groups == 1:
+            kernel = permute(weight, [*range(2, weight.rank), 1, 0])
+            return emit_one(Correlation(tuple(windows), self.precision), x, kernel)
+
+        x = move_axis(reshape(x, (*x.shape[:-1], self.groups, inputs)), x.rank - 1, 0)
+        weight = reshape(weight, (self.groups, outputs // self.groups, inputs, *widths))
+        kernel = permute(weight, [0, *range(3, weight.rank), 2, 1])
+        by_group = emit_one(Correlation(tuple(window.moved(1) for window in windows), self.precision), x, kernel)
+        return reshape(move_axis(by_group, 0, by_group.rank - 2), (*by_group.shape[1:-1], outputs))
 
     def _channel_by_channel(self, x: Value, weight: Value) -> Value:
+        for axis, (before, after) in enumerate(self.padding, 1):
+            if before or after:
+                x = emit_one(Pad(axis, before, before + x.shape[axis] + after), x)
         outputs, _, *widths = weight.shape
         if outputs != self.groups:
             repeated = broadcast(x, (*x.shape, outputs // self.groups), range(x.rank))
@@ -80,16 +83,6 @@ class Convolution(Composite):
         kernel = move_axis(reshape(weight, (outputs, *widths)), 0, len(widths))
         operands = [ew.cast(operand, dtypes.arithmetic(dtype)) for operand in (x, kernel)]
         return ew.cast(emit_one(DepthwiseConvolution(self.slidings), *operands), dtype)
-
-
-def _windows(x: Value, axis: int, width: Extent, sliding: Sliding) -> Value:
-    """Replace `axis` by two: the window, and the position within it."""
-    grid = sliding.places(x.shape[axis], width), width
-    shape = (*x.shape[:axis], *grid, *x.shape[axis + 1 :])
-    if sliding.span(width) == width == sliding.stride and grid[0] * width == x.shape[axis]:
-        return reshape(x, shape)
-    positions = ew.add(ew.multiply(iota(grid, 0), sliding.stride), ew.multiply(iota(grid, 1), sliding.dilation))
-    return emit_one(Gather(axis), x, broadcast(positions, shape, (axis, axis + 1)))
 
 
 @dataclass(frozen=True)

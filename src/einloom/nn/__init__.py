@@ -5,10 +5,12 @@ from einloom.nn._attention import attention, rope
 from einloom.nn._convolution import conv1d, conv2d
 from einloom.nn._normalising import cross_entropy, layer_norm, log_softmax, logsumexp, rms_norm, softmax
 from einloom.nn._one_hot import one_hot
+from einloom.nn._pooling import avg_pool2d, max_pool2d
 from einloom.nn._recurrences import gated_delta_rule, short_conv
 
 __all__ = [
     "attention",
+    "avg_pool2d",
     "conv1d",
     "conv2d",
     "cross_entropy",
@@ -19,6 +21,7 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
+    "max_pool2d",
     "one_hot",
     "relu",
     "rms_norm",

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from einloom._errors import ArgumentError
 from einloom._ir.builder import emit_one
-from einloom._ir.extents import Extent, exact_quotient, lower_bound, upper_bound
+from einloom._ir.extents import Extent, exact_quotient, upper_bound
 from einloom._ir.types import distinct_names
 from einloom._ir.value import Value
-from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.convolution import Convolution, Sliding
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Operand
-from einloom._tensor.values.dynamic import as_extent
 from einloom._tensor.values.operands import shape_error, show, value_of
 from einloom._tensor.values.precision import current_precision
-
-_PLACES = {"conv1d": ("length",), "conv2d": ("height", "width")}
+from einloom.nn._sliding import argument_error, checked_at_run_time, per_axis, places_of, whole, whole_per_axis
 
 
 def conv1d(
@@ -52,16 +47,15 @@ def _convolve(
     operation: str, x: Operand, weight: Operand, bias: Operand, stride: Any, padding: Any, groups: Any, dilation: Any
 ) -> Tensor:
     inputs, kernel = value_of(x), value_of(weight)
-    strides = [_whole(operation, "stride", n, 1) for n in _per_axis(operation, "stride", stride)]
-    dilations = [_whole(operation, "dilation", n, 1) for n in _per_axis(operation, "dilation", dilation)]
-    sides = tuple(_sides(operation, added) for added in _per_axis(operation, "padding", padding))
+    strides = whole_per_axis(operation, "stride", stride, 1)
+    dilations = whole_per_axis(operation, "dilation", dilation, 1)
+    sides = tuple(_sides(operation, added) for added in per_axis(operation, "padding", padding))
     slidings = tuple(map(Sliding, strides, dilations))
-    primitive = Convolution(slidings, sides, _whole(operation, "groups", groups, 1), current_precision())
+    primitive = Convolution(slidings, sides, whole(operation, "groups", groups, 1), current_precision())
     _check_shapes(operation, inputs, kernel, primitive)
     convolved = emit_one(primitive, inputs, kernel)
     for length, span in _lengths_and_spans(inputs, kernel, primitive):
-        if lower_bound(length - span) < 0:
-            convolved = _checked_at_run_time(operation, convolved, length, span)
+        convolved = checked_at_run_time(operation, convolved, length, span)
     result = Tensor(convolved)
     if bias is not None:
         offsets = value_of(bias)
@@ -76,32 +70,16 @@ def _convolve(
     return Tensor(shapes.rename(result._value, names))
 
 
-def _per_axis(operation: str, what: str, given: Any) -> Sequence[Any]:
-    places = _PLACES[operation]
-    if not isinstance(given, tuple | list):
-        return [given] * len(places)
-    if len(given) != len(places):
-        raise ArgumentError(f"{operation}: {what} must be an int or ({', '.join(places)}), not {given!r}")
-    return given
-
-
 def _sides(operation: str, given: Any) -> tuple[int, int]:
     if isinstance(given, str) or (isinstance(given, tuple | list) and len(given) != 2):
-        raise ArgumentError(f"{operation}: an axis's padding must be an int or (before, after), not {given!r}")
+        raise argument_error(operation, f"an axis's padding must be an int or (before, after), not {given!r}")
     before, after = given if isinstance(given, tuple | list) else (given, given)
-    return _whole(operation, "padding", before, 0), _whole(operation, "padding", after, 0)
-
-
-def _whole(operation: str, what: str, given: Any, least: int) -> int:
-    number = as_extent(given)
-    if not isinstance(number, int) or number < least:
-        raise ArgumentError(f"{operation}: {what} must be a static int, at least {least}, not {given!r}")
-    return number
+    return whole(operation, "padding", before, 0), whole(operation, "padding", after, 0)
 
 
 def _check_shapes(operation: str, x: Value, weight: Value, primitive: Convolution) -> None:
     both, groups = f"{show(x, 'x')} and {show(weight, 'weight')}", primitive.groups
-    rank, places = len(primitive.slidings) + 2, ", ".join(_PLACES[operation])
+    rank, places = len(primitive.slidings) + 2, ", ".join(places_of(operation))
     if x.rank != rank or weight.rank != rank or x.shape[-1] != weight.shape[1] * groups:
         per_group = "in" if groups == 1 else f"in / {groups}"
         raise shape_error(f"{operation}: {both} must be [batch, {places}, in] and [out, {per_group}, {places}]")
@@ -116,10 +94,3 @@ def _lengths_and_spans(x: Value, weight: Value, primitive: Convolution) -> list[
     """Along each axis: of the padded input, and of the dilated kernel."""
     axes = zip(x.shape[1:], weight.shape[2:], primitive.padding, primitive.slidings)
     return [(length + sum(sides), sliding.span(width)) for length, width, sides, sliding in axes]
-
-
-def _checked_at_run_time(operation: str, result: Value, length: Extent, span: Extent) -> Value:
-    """A dynamic axis may turn out shorter than the kernel. The result depends on the check, so that it is kept."""
-    check = ew.CheckIndex(span, upper_bound(length), 0, f"the padded length of {operation}'s input")
-    long_enough = ew.less(0, emit_one(check, emit_one(shapes.ExtentValue(length))))
-    return ew.select(shapes.broadcast(long_enough, result.shape, ()), result, 0)

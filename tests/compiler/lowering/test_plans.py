@@ -85,6 +85,11 @@ def test_a_broadcast_operand_is_never_copied():
     assert arena_bytes(el.matmul, (8, 1, 64, 64), (1, 12, 64, 64)) == 0
 
 
+def test_a_convolution_and_its_gradients_store_no_windows():
+    f, shape = el.grad(lambda x, w: (nn.conv2d(x, w, padding=1) ** 2).sum(), (0, 1)), (4, 32, 32, 16)
+    assert arena_bytes(f, shape, (16, 16, 3, 3)) < 5 * 4 * np.prod(shape)
+
+
 def test_empty_products_launch_nothing():
     assert kinds(el.matmul, (0, 3, 4), (4, 5)) == kinds(el.matmul, (3, 4), (4, 0)) == []
     assert "Product" not in kinds(el.matmul, (3, 0), (0, 5))

@@ -14,7 +14,7 @@ import mlx.core as mx
 from einloom._backends.mlx import fused
 from einloom._backends.mlx.elementwise import DTYPES, FUNCTIONS, Lazy, cast, number
 from einloom._ir.builder import bind_parameters
-from einloom._ir.extents import Binding, evaluate
+from einloom._ir.extents import Binding, contiguous_strides, evaluate
 from einloom._ir.graph import Graph
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
@@ -26,6 +26,7 @@ from einloom._ops.layers import Normalize
 from einloom._ops.reducing import Reduce, identity
 from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
+from einloom._ops.windows import Window
 from einloom._storage.dtypes import FLOATS, HALVES, INT64, DType
 
 StaticShape = tuple[int, ...]
@@ -100,6 +101,10 @@ def _structured(
             if full[0].size:
                 padded[_window(primitive, full[0].shape[primitive.axis])] = full[0]
             return padded
+        case Window(axis):
+            strides: Any = contiguous_strides(full[0].shape)
+            offset = primitive.start * strides[axis]
+            return mx.as_strided(mx.contiguous(full[0]), shape, primitive.strides(strides), offset)
         case shapes.Concat(axis):
             return mx.concatenate(full, axis)
         case shapes.Iota():

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Access, Uniform, at_index_0, merged
-from einloom._compiler.lowering.fusion import Group, elementwise_reads
+from einloom._compiler.lowering.fusion import Group
 from einloom._compiler.lowering.layouts import Packing
 from einloom._compiler.lowering.nodes import Copy, Node, Product
+from einloom._compiler.lowering.sinking import elementwise_reads
 from einloom._compiler.lowering.steps import StepArguments
 from einloom._compiler.lowering.terms import (
     Applied,

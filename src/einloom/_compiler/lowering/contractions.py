@@ -2,25 +2,36 @@
 
 Axes go by their letters. For `bsd,hde->bshe`, the depth is `d`, the rows are `b` and `s` taken as one axis, and the
 columns are `e`. The weight's `h` and `e` lie too far apart to be one axis, so `h` becomes a batch axis.
+
+A convolution's windows have rows and a depth that no one stride walks, and a copy would be many times the input's size.
+The CPU reads such an operand where it lies, as a `NestedProduct`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from einloom._compiler.lowering.access import Access, fresh, mergeable_runs, merged
+from einloom._compiler.lowering.access import Access, Buffer, fresh, mergeable_runs, merged
 from einloom._compiler.lowering.blocks import in_whole_blocks
 from einloom._compiler.lowering.matmul import plan_matmul
 from einloom._compiler.lowering.nodes import IntegerProduct, Product, RegionWriter
-from einloom._ir.extents import Extent, largest_size, lower_bound, product
+from einloom._ir.extents import Extent, largest_size, lower_bound, product, upper_bound
 from einloom._ops.contraction import Contract
 from einloom._storage.dtypes import FLOAT32
 
 _NARROW = 4  # a product with no more columns than this wastes most of each vector
 _ENOUGH_ROWS = 32  # to repay packing the other operand
 _ENOUGH_ROWS_FOR_BLAS = 2
+
+
+@dataclass(frozen=True)
+class NestedProduct(Product):
+    """Its left operand is `[*batch, *rows, *depth]`."""
+
+    depth_axes: int = 1
 
 
 class _Side(NamedTuple):
@@ -35,6 +46,10 @@ def add_contraction(writer: RegionWriter, primitive: Contract, a: Access, b: Acc
     result = primitive.result
     extents = dict(zip(primitive.left + primitive.right, a.shape + b.shape))
     left, right = _Side(a, primitive.left, rows), _Side(b, primitive.right, columns)
+    if not (for_blas or a.blocks or b.blocks):
+        for nested, other in ((left, right), (right, left)):
+            if _is_worth_nesting(nested, other, summed):
+                return _add_nested(writer, primitive, nested, other)
     # Only the right operand can be read in blocks.
     if not b.blocks and (a.blocks or _better_swapped(rows, columns, result, extents, for_blas)):
         left, right = right, left
@@ -59,6 +74,53 @@ def add_contraction(writer: RegionWriter, primitive: Contract, a: Access, b: Acc
     else:
         writer.add(Product(runs), reads, written)
     return _reordered(written, order, result)
+
+
+def _by_stride(side: _Side, letters: str) -> str:
+    """From the outermost in memory to the innermost."""
+    strides = dict(zip(side.letters, side.access.strides))
+    return "".join(sorted(letters, key=lambda letter: -abs(upper_bound(strides[letter]))))
+
+
+def _runs_of(side: _Side, letters: str) -> list[list[int]]:
+    return mergeable_runs(side.access.shape, [side.access.strides], map(side.letters.index, letters))
+
+
+def _is_worth_nesting(side: _Side, other: _Side, summed: str) -> bool:
+    """Whether it would otherwise be copied into more than its own memory, or multiplied a few rows at a time."""
+    access = side.access
+
+    def size(axes: Iterable[int]) -> int:
+        return largest_size(tuple(access.shape[axis] for axis in axes))
+
+    columns = largest_size(_reordered(other.access, other.letters, other.own).shape)
+    if not isinstance(access.source, Buffer) or columns == 1:
+        return False
+    varying = size(axis for axis, stride in enumerate(access.strides) if stride != 0)
+    rows, depth = _runs_of(side, side.own), _runs_of(side, summed)
+    if max(len(rows), len(depth)) > 1 and varying > upper_bound(access.source.size):
+        return True
+    is_cut_up = len(rows) > 1 and size(rows[-1]) < _ENOUGH_ROWS <= size(axis for run in rows for axis in run)
+    return is_cut_up and len(depth) <= 1 and columns > _NARROW and len(_runs_of(other, other.own)) == 1
+
+
+def _add_nested(writer: RegionWriter, primitive: Contract, left: _Side, right: _Side) -> Access:
+    """The rows and the depth go in the order of the left's memory, and the right is arranged to match."""
+    batch, *_, summed = primitive.groups()
+    extents = dict(zip(left.letters + right.letters, left.access.shape + right.access.shape))
+    down, deep = _by_stride(left, left.own), _by_stride(left, summed)
+    row_runs, depth_runs = _runs_of(left, down) or [[]], _runs_of(left, deep) or [[]]
+    nested = merged(left.access, [*[[left.letters.index(letter)] for letter in batch], *row_runs, *depth_runs])
+
+    ordered = writer.stored(_reordered(right.access, right.letters, batch + deep + right.own), narrower=True)
+    k, n = (product(extents[letter] for letter in letters) for letters in (deep, right.own))
+    matrices = writer.reshaped(ordered, (*ordered.shape[: len(batch)], k, n))
+
+    order = _stored_order("".join(c for c in batch + down + right.own if extents[c] != 1), primitive.result, extents)
+    runs = tuple(tuple(order.index(c) for c in letters if extents[c] != 1) for letters in (*batch, down, right.own))
+    written = fresh(primitive.dtype, tuple(extents[letter] for letter in order))
+    writer.add(NestedProduct(runs, depth_axes=len(depth_runs)), [nested, matrices], written)
+    return _reordered(written, order, primitive.result)
 
 
 def fits_integer_product(primitive: Contract, weight: Access) -> bool:

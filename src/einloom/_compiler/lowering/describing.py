@@ -10,7 +10,8 @@ from einloom._compiler.lowering.access import Access, Buffer, mergeable_runs, me
 from einloom._compiler.lowering.attention_nodes import MergeParts
 from einloom._compiler.lowering.attention_steps import attention_kernel, merge_kernel, paged_attention_kernel
 from einloom._compiler.lowering.bodies import BodyWriter, Walked
-from einloom._compiler.lowering.fusion import Group, is_elementwise_read
+from einloom._compiler.lowering.contractions import NestedProduct
+from einloom._compiler.lowering.fusion import Group
 from einloom._compiler.lowering.kernels import Kernel
 from einloom._compiler.lowering.layouts import Packing
 from einloom._compiler.lowering.nodes import (
@@ -23,6 +24,7 @@ from einloom._compiler.lowering.nodes import (
     SortRows,
 )
 from einloom._compiler.lowering.recurrences import recurrence_kernel
+from einloom._compiler.lowering.sinking import is_elementwise_read
 from einloom._compiler.lowering.steps import HostCall, Step, StepArguments
 from einloom._compiler.lowering.terms import Indexed
 from einloom._ir.extents import Shape, upper_bound
@@ -39,6 +41,7 @@ from einloom._ops.rules import other_axes
 from einloom._storage.dtypes import BFLOAT16
 
 _FEWEST_LANES = 4  # a shorter axis is not worth a vector
+_SMALLEST_SQUARE = 4
 
 
 def describe(group: Group, packing: Packing) -> Step:
@@ -114,13 +117,28 @@ def _loop_kernel(group: Group, shape: Shape, packing: Packing, arguments: StepAr
     vectorised = max(kept + reduced, key=lambda run: _merit(run, trial.walked), default=None)
     along_rows = vectorised in reduced
 
-    kept.sort(key=lambda run: run is vectorised)
+    may_be_tiled = not group.reduced and not group.has(Scatter)
+    crossing = _crossing(vectorised, kept, trial.walked) if vectorised and may_be_tiled else None
+
+    kept.sort(key=lambda run: (run is vectorised, run is crossing))
     if not isinstance(group.nodes[-1].primitive, Scatter):  # whose additions must keep their order
         reduced.sort(key=lambda run: run is vectorised)
     kept = kept or [[]]
     sizes = arguments.sizes(merged(trial.walked[0].access, kept + reduced).shape)
     body = BodyWriter(group, packing, arguments, kept + reduced).write()
-    return kernels.LoopKernel(sizes[: len(kept)], sizes[len(kept) :], along_rows, body)
+    return kernels.LoopKernel(sizes[: len(kept)], sizes[len(kept) :], along_rows, body, crossing is not None)
+
+
+def _crossing(vectorised: list[int], runs: Sequence[list[int]], accesses: Sequence[Walked]) -> list[int] | None:
+    """The axis along which memory is contiguous that is strided along the vectors, if both are long enough."""
+
+    def is_long(run: list[int]) -> bool:
+        return upper_bound(merged(accesses[0].access, [run]).shape[0]) >= _SMALLEST_SQUARE
+
+    in_memory = [access for access, _ in accesses if access.source is not None]
+    strided = [access for access in in_memory if access.strides[vectorised[-1]] not in (-1, 0, 1)]
+    crossing = (run for run in runs if is_long(run) and any(access.strides[run[-1]] == 1 for access in strided))
+    return next(crossing, None) if is_long(vectorised) else None
 
 
 class _Merit(NamedTuple):
@@ -159,12 +177,17 @@ def _product_kernel(group: Group, packing: Packing, arguments: StepArguments) ->
 def _factors(node: Node, packing: Packing, arguments: StepArguments) -> kernels.Factors:
     left, right, *_ = node.reads
     paneled = packing.read(node, 1)
-    return kernels.Factors(
+    factors = kernels.Factors(
         right=arguments.ref(right) if paneled is None else arguments.ref(paneled.access, paneled.axis),
         left=arguments.ref(left),
-        k=arguments.size(left.shape[-1]),
+        k=arguments.size(right.shape[-2] if isinstance(node.primitive, NestedProduct) else left.shape[-1]),
         in_bfloat16=left.dtype == right.dtype == BFLOAT16,
     )
+    if not isinstance(node.primitive, NestedProduct):
+        return factors
+    first_of_depth = len(left.shape) - node.primitive.depth_axes
+    rows, depth = left.shape[len(right.shape) - 2 : first_of_depth], left.shape[first_of_depth:]
+    return factors._replace(nesting=kernels.Nesting(arguments.sizes(rows), arguments.sizes(depth)))
 
 
 def _grouped_product_kernel(node: Node, arguments: StepArguments) -> kernels.GroupedProductKernel:

@@ -24,8 +24,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Access, Buffer, mergeable_runs
-from einloom._compiler.lowering.legalize import LONG_REDUCTION
-from einloom._compiler.lowering.nodes import Copy, Node, Product, Region, Repeat
+from einloom._compiler.lowering.long_reductions import LONG_REDUCTION
+from einloom._compiler.lowering.nodes import Node, Product, Region, Repeat
+from einloom._compiler.lowering.sinking import elementwise_reads, is_elementwise_read, sink_views
 from einloom._ir.extents import Shape, largest_size
 from einloom._ir.primitive import Primitive
 from einloom._ops.elementwise import Pointwise, add
@@ -75,17 +76,6 @@ class Group:
                 yield node, position, access
 
 
-def elementwise_reads(node: Node) -> Sequence[Access]:
-    """The reads whose element is picked by the loop's own position, and so may be computed on the spot."""
-    if isinstance(node.primitive, Copy | Scatter):
-        return node.reads[:1]
-    return node.reads if isinstance(node.primitive, Pointwise | Reduce) else ()
-
-
-def is_elementwise_read(node: Node, position: int) -> bool:
-    return position < len(elementwise_reads(node))
-
-
 def group_nodes(region: Region) -> list[Group]:
     """The region's kernels, in an order in which they can run."""
     groups = _Fuser(region).groups()
@@ -98,7 +88,7 @@ def group_nodes(region: Region) -> list[Group]:
 class _Fuser:
     def __init__(self, region: Region) -> None:
         self._outputs = set(region.outputs)
-        self._nodes = _needed(region)
+        self._nodes = sink_views(_needed(region), region.outputs)
         self._position = {node: i for i, node in enumerate(self._nodes)}
         self._writers: dict[object, list[Node]] = defaultdict(list)
         self._readers: dict[object, list[tuple[Node, int]]] = defaultdict(list)

@@ -22,13 +22,22 @@ CODE_WORDS = RUN // WORD_BYTES
 class LoopKernel(NamedTuple):
     """Threads share out the `kept` axes; the `reduced` ones are walked in order. Strides cover both, kept first.
 
-    Vectors run along the last reduced axis if `along_rows`, and else along the last kept one.
+    Vectors run along the last reduced axis if `along_rows`, and else along the last kept one. If it is
+    `tiled`, nothing is reduced, and some of its memory is contiguous along the last kept axis but one.
     """
 
     kept: tuple[Size, ...]
     reduced: tuple[Size, ...]
     along_rows: bool
     body: Body
+    tiled: bool = False
+
+
+class Nesting(NamedTuple):
+    """The axes that stand for a matrix's rows, and those for its depth, where no one stride walks them."""
+
+    rows: tuple[Size, ...]
+    depth: tuple[Size, ...]
 
 
 class Factors(NamedTuple):
@@ -36,6 +45,7 @@ class Factors(NamedTuple):
     right: Ref  # [*batch, k, n]
     k: Size
     in_bfloat16: bool = False  # both are, in the program and not only in memory
+    nesting: Nesting | None = None  # then the left is `[*batch, *rows, *depth]`
 
 
 class RowOrder(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from einloom._compiler.lowering.access import Access, Buffer
+from einloom._compiler.lowering.access import Access, Buffer, merged
 from einloom._compiler.lowering.fusion import Group
 from einloom._compiler.lowering.nodes import Node, Product
 from einloom._ir.extents import lower_bound, product, upper_bound
@@ -155,7 +155,8 @@ def _fewest_rows(node: Node) -> int:
     left, right, *_ = node.reads
     if _groups_rows(node):
         return lower_bound(product(left.shape[:-1])) // upper_bound(right.shape[0])
-    return lower_bound(left.shape[-2])
+    assert isinstance(node.primitive, Product)
+    return lower_bound(merged(node.writes[0], node.primitive.runs).shape[-2])
 
 
 def _all_reads(groups: Sequence[Group]) -> Iterator[tuple[Node, int, Access]]:

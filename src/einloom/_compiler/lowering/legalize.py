@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from einloom._compiler.lowering.long_reductions import in_two_levels
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import largest_size
 from einloom._ir.primitive import Composite, Primitive
@@ -17,14 +18,10 @@ from einloom._ops.paged import PagedAttention
 from einloom._ops.recurrence import Recurrence
 from einloom._ops.reducing import Reduce
 from einloom._ops.reductions import reduce
-from einloom._ops.rules import addition, other_axes
-from einloom._ops.shapes import broadcast, permute, reshape
+from einloom._ops.rules import addition
+from einloom._ops.shapes import broadcast, permute
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, BOOL, FLOATS, HALVES
-
-# A reduction of this many elements is worth more threads than it has results.
-LONG_REDUCTION = 1 << 17
-_PARTS = 64
 
 
 def has_kernel(composite: Composite) -> bool:
@@ -42,7 +39,7 @@ def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]
     elif isinstance(primitive, GroupedContract | GroupedOuter):
         result = _grouped(primitive, *operands)
     elif isinstance(primitive, Reduce):
-        result = _in_two_levels(primitive, operands[0])
+        result = in_two_levels(primitive, operands[0])
     return None if result is None else [result]
 
 
@@ -84,21 +81,3 @@ def _multiply_and_sum(primitive: Contract, a: Value, b: Value) -> Value:
     products = multiply(spread(a, primitive.left), spread(b, primitive.right))
     sums = reduce(addition(primitive.dtype), products, range(len(primitive.result), len(letters)))
     return ew.cast(sums, primitive.dtype)
-
-
-def _in_two_levels(primitive: Reduce, x: Value) -> Value | None:
-    """Reduce to one value through partial results. Their number follows from the shape, never from the threads."""
-    results = largest_size(tuple(x.shape[axis] for axis in other_axes(x.rank, primitive.axes)))
-    if results > 1 or largest_size(x.shape) < LONG_REDUCTION or x.dtype in HALVES:
-        return None
-    long = [axis for axis in primitive.axes if x.shape[axis] != 1]
-    extent = x.shape[long[0]]
-    if len(long) > 1:
-        partial = reduce(primitive.kind, x, [axis for axis in primitive.axes if axis != long[0]])
-    elif (primitive.kind, x.dtype) == ("min", dtypes.INT64):
-        return None  # as in argmax, whose candidate indices a reshape would force into memory
-    elif isinstance(extent, int) and extent % _PARTS == 0:
-        partial = reduce(primitive.kind, reshape(x, (_PARTS, extent // _PARTS)), [1])
-    else:
-        return None
-    return reshape(reduce(primitive.kind, partial, range(partial.rank)), (1,) * (x.rank - len(primitive.axes)))

@@ -44,26 +44,34 @@ class Blocking(NamedTuple):
         return depth * self.block_panels * self.width, depth * STRIP_LANES, self.result_rows * self.result_columns
 
 
-def is_narrow(kernel: ProductKernel, target: Target) -> bool:
-    """Whether one vector holds a whole row of the result, as for a low-rank adapter."""
-    fits = isinstance(kernel.n, int) and kernel.n <= target.lanes(kernel.dtype)
-    return fits and all(factors.right.panel_axis is None for factors in kernel.products)
+def _narrow_width(kernel: ProductKernel, target: Target) -> int | None:
+    """Of one or two vectors that hold a whole row of the result, as for a low-rank adapter or a thin convolution."""
+    if not isinstance(kernel.n, int) or any(factors.right.panel_axis is not None for factors in kernel.products):
+        return None
+    lanes = target.lanes(kernel.dtype)
+    return next((w for w in (lanes, 2 * lanes) if kernel.n <= w < target.panel_width(kernel.dtype)), None)
 
 
 def in_pairs(kernel: ProductKernel, factors: Factors, target: Target) -> bool:
     """Whether the CPU's bfloat16 instruction does it."""
+    if factors.nesting is not None:
+        run = factors.nesting.depth[-1]
+        if factors.left.strides[-1] != 1 or not isinstance(run, int) or run % 2:
+            return False
     return factors.in_bfloat16 and kernel.dtype == FLOAT32 and target.multiplies_bfloat16
 
 
 def packs_left(kernel: ProductKernel, factors: Factors, target: Target) -> bool:
+    if factors.nesting is not None:
+        return False
     if in_pairs(kernel, factors, target):
         return factors.left.strides[-1] != 1
     direct = factors.left.dtype == kernel.dtype and factors.left.strides[-1] in (0, 1)
-    return not direct and not is_narrow(kernel, target)
+    return not direct and _narrow_width(kernel, target) != target.lanes(kernel.dtype)
 
 
 def _limits(kernel: ProductKernel, target: Target) -> _Limits:
-    if any(factors.left.strides[-1] not in (0, 1) for factors in kernel.products):
+    if any(factors.left.strides[-1] not in (0, 1) and not factors.nesting for factors in kernel.products):
         # A transposed strip is gathered again for each block, so blocks are wide and shallow.
         return _Limits(320, 512, target.l2_bytes * 5 // 8)
     return _Limits(768, 256, _BLOCK_BYTES)  # a strip this deep fits in L1
@@ -71,8 +79,8 @@ def _limits(kernel: ProductKernel, target: Target) -> _Limits:
 
 def plan_blocking(kernel: ProductKernel, target: Target, m: Index, n: Index, depths: list[Index]) -> Blocking:
     tile, width = target.tile_rows, target.panel_width(kernel.dtype)
-    if is_narrow(kernel, target):
-        tile, width = STRIP_LANES, target.lanes(kernel.dtype)
+    if narrow := _narrow_width(kernel, target):
+        tile, width = STRIP_LANES, narrow
     limits, panels = _limits(kernel, target), ceil_div(n, width)
     # Elements of half the size let a block hold twice as many.
     density = 2 if all(in_pairs(kernel, factors, target) for factors in kernel.products) else 1

@@ -21,6 +21,7 @@ from einloom._backends.cpu.kernels import (
     rounded_rows,
     row_sorting,
     rows,
+    tiled_loops,
 )
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
 from einloom._backends.cpu.kernels.code import module_text
@@ -67,6 +68,8 @@ _GENERATORS = {
 def _generator(kernel: Kernel) -> _KernelRules:
     if isinstance(kernel, AttentionKernel) and kernel.gradients is not None:
         return _KernelRules(attention_gradient.generate, attention_gradient.demand)
+    if isinstance(kernel, LoopKernel) and kernel.tiled:
+        return _KernelRules(tiled_loops.generate, tiled_loops.demand)
     if isinstance(kernel, ProductKernel) and kernel.in_integers:
         return _KernelRules(integer_products.generate, integer_products.demand)
     if isinstance(kernel, RecurrenceKernel):

@@ -22,6 +22,8 @@ from einloom._ops.reducing import Kind, identity
 from einloom._storage import dtypes
 from einloom._storage.dtypes import DType
 
+_WIDE_CHUNK = 128
+_FEW_TERMS = 12
 _COMBINE: dict[Kind, Callable[[Val, Val], Val]] = {"sum": lambda a, b: a + b, "max": maximum, "min": minimum}
 
 
@@ -29,6 +31,8 @@ def _chunk(kernel: LoopKernel) -> int:
     """Elements of the last kept axis in a unit of work. Fixed, so that vectors start where they would on one thread."""
     if kernel.along_rows:
         return 1
+    if _walks_down_long_rows(kernel):
+        return _WIDE_CHUNK
     return 32 if kernel.reduced else 1024
 
 
@@ -68,9 +72,28 @@ def generate(code: KernelCode, kernel: LoopKernel) -> None:
 
 
 def _widths(kernel: LoopKernel, target: Target) -> list[int]:
+    """Of the vectors: the first covers what it can, then the next."""
     lanes = target.lanes(dtypes.FLOAT32)
-    light = cycles_per_element(kernel.body) < 8
-    return [min(2 * lanes, 32) if light else lanes, 4, 1]
+    widest = min(2 * lanes, 32) if _is_light(kernel) else lanes
+    if _walks_down_long_rows(kernel):
+        return [min(8 * lanes, _WIDE_CHUNK), lanes, 1]
+    length = kernel.reduced[-1] if kernel.along_rows else kernel.kept[-1]
+    if not isinstance(length, int) or length == 0:
+        return [widest, 4, 1]
+    dividing = min(length & -length, widest)
+    widths = [widest, dividing] if dividing >= 4 else [widest, 4, 1]
+    return [width for width in dict.fromkeys(widths) if width <= length]
+
+
+def _is_light(kernel: LoopKernel) -> bool:
+    return cycles_per_element(kernel.body) < 8
+
+
+def _walks_down_long_rows(kernel: LoopKernel) -> bool:
+    """Then each step down is to another page, and memory is quick only if it takes several cache lines there."""
+    length, reduces_down = kernel.kept[-1], bool(kernel.reduced) and not kernel.along_rows
+    is_long = isinstance(length, int) and length >= 8 * _WIDE_CHUNK
+    return reduces_down and is_long and len(kernel.body.terms) <= _FEW_TERMS and _is_light(kernel)
 
 
 class _Row:

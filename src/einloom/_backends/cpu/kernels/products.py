@@ -35,6 +35,7 @@ from einloom._backends.cpu.kernels.code import (
 from einloom._backends.cpu.kernels.dequantising import dequantise_outputs
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, matrix_of, prefetch_epilogue
+from einloom._backends.cpu.kernels.nested import NestedMatrix
 from einloom._backends.cpu.kernels.packing import (
     copy_words,
     pack_lines,
@@ -76,7 +77,7 @@ def generate(code: KernelCode, kernel: ProductKernel) -> None:
     m, n = code.size(kernel.m), code.size(kernel.n)
     planned = plan_blocking(kernel, code.target, m, n, [code.size(factors.k) for factors in kernel.products])
     scratch = [[code.scratch(kernel.dtype, part) for part in planned.scratch_parts(depth)] for depth in planned.depths]
-    packed = all(_is_packed_across(factors.right) for factors in kernel.products)
+    packed = all(_is_packed_across(factors.right) and not factors.nesting for factors in kernel.products)
     for rows, start, stop in own_row_blocks(code, kernel, planned.rows, planned.panels * planned.slices):
         streamed: Condition = rows.sharing <= STREAMED_ROWS if packed else False
         blocking = _for_group(code, kernel, planned, rows, streamed)
@@ -169,7 +170,7 @@ class _ProductWriter:
         rows: ProductRows,
     ) -> None:
         self._code, self._blocking, self._width = code, blocking, blocking.width
-        _, self._stored, k, _ = kernel.products[number]
+        left, self._stored, k, _, nesting = kernel.products[number]
         self._k, self._m, self._depth = code.size(k), rows.sharing, blocking.depths[number]
         self._left, self._right = rows.lefts[number], matrix_of(code, self._stored, rows.entry)
         if isinstance(kernel.grouping, GroupedDepth):
@@ -181,6 +182,10 @@ class _ProductWriter:
         self._packed_across = _is_packed_across(self._stored)
         self._ready = self._packed_across and self._stored.dtype == self._block.dtype
         self._packs_left = packs_left(kernel, kernel.products[number], code.target)
+        self._nested = nesting and NestedMatrix(code, self._left.start, left, nesting, parts[1])
+        is_one_panel = kernel.n == self._width and self._stored.strides[-2:] == (self._width, 1)
+        is_plain = self._stored.dtype == kernel.dtype and self._stored.panel_axis is None and not self._stored.blocks
+        self._ready |= is_one_panel and is_plain
 
     def _depth_range(self, depth_block: Index) -> tuple[Index, Index]:
         """Where a block of the depth starts, and how deep it is."""
@@ -192,6 +197,8 @@ class _ProductWriter:
     def pack_block(self, block: Patch, depth_block: Index) -> None:
         code, width, right = self._code, self._width, self._right
         (start, depth), size = self._depth_range(depth_block), self._depth * width
+        if self._nested:
+            self._nested.find_offsets(start, depth)
         if self._ready:
             return
         if self._stored.blocks:
@@ -252,7 +259,11 @@ class _ProductWriter:
         for panel in self._code.range(0, block.panels, streams):
             sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
             ahead = self._next_block(block, depth_block, row, panel)
-            self._multiply(left, tile, rows, sources, depth, result.at(0, panel * self._width), depth_block, ahead)
+            step = self._tile(left, tile, rows, sources, depth, result.at(0, panel * self._width), depth_block, ahead)
+            if self._nested:
+                self._nested.multiply(step, block.top + row)
+            else:
+                step.multiply(self._code)
 
     def _next_block(self, block: Patch, depth_block: Index, row: Index, panel: Index) -> Prefetch | None:
         """While the strips sweep a panel, they take turns to fetch the one that will be in its place."""
@@ -265,7 +276,7 @@ class _ProductWriter:
         turn = row // self._blocking.tile_rows * rounds * (CACHE_LINE // size) % (self._depth * self._width)
         return Prefetch([self._right.at(start, number + panel).start.at(turn)], 1)
 
-    def _multiply(
+    def _tile(
         self,
         left: Matrix,
         tile: int,
@@ -275,10 +286,9 @@ class _ProductWriter:
         result: Matrix,
         depth_block: Index,
         prefetch: Prefetch | None,
-    ) -> None:
+    ) -> Tile:
         width, accumulate = self._width, depth_block > 0
-        step = Tile(left, tile, rows, panels, width, depth, result, accumulate, prefetch, width, self._in_pairs)
-        step.multiply(self._code)
+        return Tile(left, tile, rows, panels, width, depth, result, accumulate, prefetch, width, self._in_pairs)
 
     def _pack_strip(self, left: Matrix, rows: Index, depth: Index) -> Matrix:
         code, tile = self._code, self._blocking.tile_rows
@@ -327,7 +337,7 @@ class _ProductWriter:
                     strip = left.at(row, start)
                     if self._in_pairs and self._packs_left:
                         strip = self._pack_strip(strip, rows, depth)
-                    self._multiply(strip, tile, rows, sources, depth, target, depth_block, ahead)
+                    self._tile(strip, tile, rows, sources, depth, target, depth_block, ahead).multiply(code)
 
     def _look_ahead(self, sources: list[Pointer], depth: Index, tile: int, row: Index) -> Prefetch:
         """One strip fetches just ahead of itself. Several share out the next panel, so that memory is never idle."""

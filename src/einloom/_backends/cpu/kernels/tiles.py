@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.code import Code, Condition, Index, Variable, larger, smaller
@@ -54,14 +54,17 @@ class Tile(NamedTuple):
     prefetch: Prefetch | None = None
     width: int | None = None  # of a panel, if it is not the target's own
     in_pairs: bool = False  # `left` is made of pairs like the panels, and the CPU multiplies those
+    offsets: Pointer | None = None  # of each depth from a row's start, in place of `left`'s stride
 
     @staticmethod
     def unrolled(panels: int) -> int:
         """Rows of words that each round of the loop takes from each panel."""
         return 4 if panels == 1 else 2
 
-    def multiply(self, code: Code) -> None:
-        starts = [self.left.at(smaller(row, self.valid_rows - 1) if row else 0).start for row in range(self.rows)]
+    def multiply(self, code: Code, start_of: Callable[[Index], Pointer] | None = None) -> None:
+        """`start_of` finds a row that `left`'s stride would not."""
+        rows = [smaller(row, self.valid_rows - 1) if row else 0 for row in range(self.rows)]
+        starts = [self.left.at(row).start if start_of is None else start_of(row) for row in rows]
         code.outline(_multiply, self._replace(valid_rows=0, left=self.left._replace(row_stride=0)), starts)
 
 
@@ -78,20 +81,25 @@ def _add_chain(code: Code, tile: Tile, starts: Sequence[Pointer], top: Index, de
     columns = [panel.at(offset * rows) for panel in tile.panels for offset in range(0, width, lanes)]
     sums = [[Variable(code.constant(0, IN_REGISTER[dtype], lanes)) for _ in columns] for _ in starts]
 
+    def along_row(k: Index) -> Index:
+        return k * tile.left.column_stride if tile.offsets is None else tile.offsets.at(k).load()
+
     def add_row(k: Index, number: int) -> None:
         """`number` counts within the word that starts at depth `k`."""
         places = [column.at(k * tile.panel_stride) for column in columns]
         factors = [half(load_words(place, lanes), number) if rows > 1 else place.load(lanes) for place in places]
         factors = [widened(factor, dtype) for factor in factors]
+        offset = along_row(k + number)
         for start, totals in zip(starts, sums):
-            element = widened(start.at((k + number) * tile.left.column_stride).load(), dtype).splat(lanes)
+            element = widened(start.at(offset).load(), dtype).splat(lanes)
             for factor, total in zip(factors, totals):
                 total.set(fma(element, factor, total.get()))
 
     def add_pair(k: Index) -> None:
         factors = [load_words(column.at(k * tile.panel_stride), lanes) for column in columns]
+        offset = along_row(k)
         for start, totals in zip(starts, sums):
-            pair = load_words(start.at(k * tile.left.column_stride)).splat(lanes)
+            pair = load_words(start.at(offset)).splat(lanes)
             for factor, total in zip(factors, totals):
                 total.set(add_products(total.get(), pair, factor))
 

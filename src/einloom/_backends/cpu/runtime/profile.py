@@ -105,8 +105,9 @@ class _Counter:
         if kernel.grouping is not None:
             return self._grouped_product(kernel, seconds)
         nbytes, texts = self._body_bytes(kernel.body, shape), []
-        for left, right, k, _ in kernel.products:
-            nbytes += self._bytes(left, (*shape[:-1], k)) + self._bytes(right, (*kernel.batch, k, kernel.n))
+        for left, right, k, _, nesting in kernel.products:
+            of_left = (*shape[:-1], k) if nesting is None else (*kernel.batch, *nesting.rows, *nesting.depth)
+            nbytes += self._bytes(left, of_left) + self._bytes(right, (*kernel.batch, k, kernel.n))
             held_as = right.blocks.format if right.blocks else right.dtype
             texts.append(f"{self._show((*shape[:-1], k))} @ {self._show((k, kernel.n))} {held_as}")
         flops = 2 * self._count(shape) * sum(self._count([factors.k]) for factors in kernel.products)
@@ -116,7 +117,7 @@ class _Counter:
         """Counted as if the rows were spread over as many groups as they can be."""
         groups, shape = self._count(kernel.batch), (kernel.m, kernel.n)
         nbytes, texts = self._body_bytes(kernel.body, (*kernel.batch, *shape)), []
-        for _, right, k, _ in kernel.products:
+        for _, right, k, *_ in kernel.products:
             nbytes += self._bytes(right, (min(groups, self._count([kernel.m])), k, kernel.n))
             held_as = right.blocks.format if right.blocks else right.dtype
             texts.append(f"{self._show((kernel.m, k))} @ {self._show((k, kernel.n))} {held_as}")

@@ -133,7 +133,7 @@ def _dots(kernel: ProductKernel, general: bool) -> CudaModule:
     with source.loop("thread_number() / 32", source.product(shape), "thread_count() / 32") as element:
         *entry, row, column = position = source.position(element, shape)
         sums = []
-        for left, right, depth, _ in kernel.products:
+        for left, right, depth, *_ in kernel.products:
             total = source.define(real, "0")
             with source.loop("threadIdx.x % 32", source.size(depth), "32") as k:
                 a, b = source.pointer(left, [*entry, row, k]), source.pointer(right, [*entry, k, column])

@@ -25,6 +25,14 @@ def caller_location() -> Location | None:
     return None
 
 
+def outermost_library_frame() -> FrameType:
+    """That of the call by which the code that is running now entered einloom."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_back.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame
+
+
 def warn(message: str) -> None:
     """Warn at the line that called into einloom."""
     frame, level = sys._getframe(), 1

@@ -37,9 +37,12 @@ class Watch(Protocol):
         """In place of `run_at_once`."""
 
     def after_compiled(
-        self, graph: Graph, binding: Binding, arguments: Sequence[Source], results: Sequence[Value]
+        self, graph: Graph, binding: Binding, arguments: Sequence[Source], results: Sequence[Value], at_once: bool
     ) -> None:
-        """The arguments still have the values that the call was given."""
+        """The arguments still have the values that the call was given.
+
+        `at_once` is for results that the caller reads without their being returned.
+        """
 
 
 class _Context(threading.local):

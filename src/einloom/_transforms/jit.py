@@ -12,7 +12,7 @@ from einloom._backends.device import Device, Prepared, Runnable
 from einloom._backends.registry import find_device, first_device
 from einloom._errors import ArgumentError, ShardingError
 from einloom._forking import RenewedLock
-from einloom._ir.builder import context, foreign_value
+from einloom._ir.builder import Watch, context, foreign_value
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
 from einloom._ir.sharding import Sharding, shard_count
@@ -66,7 +66,7 @@ def jit(
 
     @functools.wraps(f, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
-        return call(args, kwargs, current_precision())[0]
+        return call(args, kwargs, current_precision(), context.watch)[0]
 
     return jitted
 
@@ -102,6 +102,7 @@ class _Specialisation(NamedTuple):
     names: tuple[str, ...]  # of its symbols
     donated: list[int]
     result: TreeNode
+    graph: Graph  # as it was traced
 
 
 class Jitted:
@@ -125,10 +126,10 @@ class Jitted:
         self._lock = RenewedLock()
 
     def __call__(self, *args: Any) -> Any:
-        return self.call(args, {}, current_precision())[0]
+        return self.call(args, {}, current_precision(), context.watch)[0]
 
     def call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], precision: Precision = None
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], precision: Precision = None, watch: Watch | None = None
     ) -> tuple[Any, Prepared | None]:
         """The result and, outside a trace, the call itself, which can run again on the very same memory.
 
@@ -166,13 +167,16 @@ class Jitted:
         if program is None:
             with device.compiling_for(sources), at_precision(precision):
                 program = self._compile(key, args, sources, static, static_keywords, tuple(extents))
-                call = _prepared(program, sources, extents)
+                call = _prepared(program, sources, extents, watch)
         else:
-            call = _prepared(program, sources, extents)
+            call = _prepared(program, sources, extents, watch)
         for position in program.donated:
             if type(leaves[position]) is Tensor:
                 leaves[position]._value.storage = leaves[position]._exact = None
         call.run()
+        if watch is not None:
+            binding = {Symbol(name, self._bounds[name]): extent for name, extent in extents.items()}
+            watch.after_compiled(program.graph, binding, sources, call.results, at_once=False)
         return rebuild(program.result, map(Tensor, call.results)), call
 
     def _inspect(self, leaves: Sequence[Any]) -> tuple[list[Source], list[_Seen]]:
@@ -261,7 +265,9 @@ class Jitted:
             compiled = self._compile_graph(traced.graph, symbols, leaves, device)
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            program = self._programs[key] = _Specialisation(compiled, names, leaves, traced.structure._node)
+            program = self._programs[key] = _Specialisation(
+                compiled, names, leaves, traced.structure._node, traced.graph
+            )
             return program
 
     def _compile_graph(self, graph: Graph, symbols: list[Symbol], donated: list[int], device: Device) -> Runnable:
@@ -272,7 +278,13 @@ class Jitted:
         return ShardedProgram(device, graph, symbols, donated, self._sharding)
 
 
-def _prepared(program: _Specialisation, sources: Sequence[Source], extents: Mapping[str, int]) -> Prepared:
+def _prepared(
+    program: _Specialisation, sources: Sequence[Source], extents: Mapping[str, int], watch: Watch | None
+) -> Prepared:
+    if watch is not None:  # which may need the arguments again
+        for source in map(sources.__getitem__, program.donated):
+            if isinstance(source, Storage):
+                source.mark_shared()
     if program.donated and len(set(map(id, sources))) < len(sources):
         _share_repeated(sources)
     return program.compiled.prepare(sources, tuple(map(extents.__getitem__, program.names)))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from einloom._backends.device import Device, Prepared
 from einloom._backends.registry import find_device
 from einloom._errors import ArgumentError
-from einloom._ir.builder import foreign_value, replay, tracing
-from einloom._ir.extents import Extent, Symbol, as_symbol, evaluate, lower_bound, upper_bound
+from einloom._ir.builder import context, foreign_value, replay, tracing
+from einloom._ir.extents import Binding, Extent, Symbol, as_symbol, evaluate, lower_bound, upper_bound
 from einloom._ir.graph import Graph
 from einloom._ir.printer import format_graph
 from einloom._ir.types import TensorType, bind_type
@@ -124,8 +124,8 @@ class Executable:
         if tracing():
             return self._program(*arrays)
         call = self._prepare(arrays)
-        call.run()
-        return tuple(map(Tensor, call.results))
+        call.run(returns_results=True)
+        return tuple(map(Tensor, call.prepared.results))
 
     def bind(self, *arrays: Any) -> Bound:
         """Fix the arguments. NumPy arrays are kept, not copied, and each run reads them afresh."""
@@ -140,7 +140,7 @@ class Executable:
                 tensor._value.storage.mark_shared()  # donating it later must not overwrite what runs read
         return Bound(self._prepare(arrays))
 
-    def _prepare(self, arrays: Sequence[Any]) -> Prepared:
+    def _prepare(self, arrays: Sequence[Any]) -> _ExecutableCall:
         binding = self._program._binding(arrays)
         sources: list[Source] = []
         for i, (given, value) in enumerate(zip(arrays, self._program._graph.inputs)):
@@ -154,17 +154,31 @@ class Executable:
             # Renaming would take a snapshot of another bound executable's output, where it should be followed.
             same = isinstance(given, Tensor) and given._exact is None and given.names in (None, expected.names)
             sources.append(given._value.stored() if same else conformed.stored())
-        return self._compiled.prepare(sources, tuple(evaluate(binding[s], {}) for s in self._program._symbols))
+        extents = {symbol: evaluate(binding[symbol], {}) for symbol in self._program._symbols}
+        prepared = self._compiled.prepare(sources, tuple(extents.values()))
+        return _ExecutableCall(prepared, self._program._graph, extents, sources)
+
+
+class _ExecutableCall(NamedTuple):
+    prepared: Prepared
+    graph: Graph
+    binding: Binding
+    arguments: Sequence[Source]
+
+    def run(self, returns_results: bool) -> None:
+        self.prepared.run()
+        if (watch := context.watch) is not None:
+            watch.after_compiled(self.graph, self.binding, self.arguments, self.prepared.results, not returns_results)
 
 
 class Bound:
     """An executable with its arguments, results and arena all in place. Run it from one thread at a time."""
 
-    def __init__(self, call: Prepared) -> None:
+    def __init__(self, call: _ExecutableCall) -> None:
         self._call = call
-        for value in call.results:
+        for value in call.prepared.results:
             value.stored().mark_volatile()
-        self._outputs = tuple(map(Tensor, call.results))
+        self._outputs = tuple(map(Tensor, call.prepared.results))
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -172,4 +186,4 @@ class Bound:
         return self._outputs
 
     def run(self) -> None:
-        self._call.run()
+        self._call.run(returns_results=False)

@@ -1,4 +1,4 @@
-"""Branches, loops and prints, which Python drives on a device."""
+"""Branches, loops and debugging, which Python drives on a device."""
 
 import pytest
 from numpy.testing import assert_array_equal
@@ -36,3 +36,12 @@ def test_prints(device, capsys):
     for f in (noisy, el.jit(noisy), el.jit(lambda x: noisy(x) is None or None)):
         f(x)
         assert capsys.readouterr().out.splitlines() == PRINTED
+
+
+def test_a_nan_is_traced_to_its_operation(device):
+    def f(x):
+        return el.cond(x[0] > 0, el.log, el.exp, x) + 1
+
+    for run in (f, el.jit(f, donate_argnums=0)):
+        with el.debug.check_nans(), pytest.raises(FloatingPointError, match=r"(?s)^log made a NaN.*test_control\.py"):
+            run(el.tensor([1.0, -1.0], device=device))

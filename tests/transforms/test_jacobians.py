@@ -91,3 +91,16 @@ def test_results_that_are_empty_constant_or_infinite(jacobian):
 def test_refusals(call, message):
     with pytest.raises(el.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("transform", [el.jacfwd, el.jacrev, el.hessian])
+@pytest.mark.parametrize("has_aux", [False, True])
+def test_the_function_prints_once(transform, has_aux, capfd):
+    def f(x):
+        el.debug.print("seen {}", x.sum())
+        y = el.cond(x[0] > 0, el.sin, el.cos, x)
+        return (y, x) if has_aux else y
+
+    for run in (lambda f: f, el.jit):
+        run(transform(f, has_aux=has_aux))(el.ones(3))
+        assert capfd.readouterr().out == "seen 3.0\n"

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from einloom._ir.builder import Builder, replay
-from einloom._ir.extents import Extent, product
-from einloom._ir.graph import Graph
+from einloom._ir.extents import Extent, lower_bound, product
 from einloom._ir.types import Names, TensorType
 from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
@@ -72,15 +71,24 @@ def _by_columns(transform: str, f: Callable[..., Any], primals: tuple[Any, ...],
 
     fixed, (count, directions) = [*values, *traced.captures], _basis(inputs)
     flags = [False] * len(fixed) + [True] * len(directions) + [False] * len(builder.captures)
-    slopes = Graph(graph.inputs, graph.operations, graph.outputs[len(traced.graph.outputs) :])
-    stacks = shapes.map_all(*vectorize(slopes, [*fixed, *directions, *builder.captures], flags, count), count)
+    results, batched = vectorize(graph, [*fixed, *directions, *builder.captures], flags, count)
+    primal = len(traced.graph.outputs)
+    stacks = shapes.map_all(results[primal:], batched[primal:], count)
     blocks = []
     for columns, output in zip(stacks, outputs):
         parts = [shapes.move_axis(part, 0, part.rank - 1) for part in _parts(columns, inputs)]
         blocks.append([_block(part, output, own) for part, own in zip(parts, inputs)])
-    # Not from the batched graph, where a loop gives even its primal results a row for each direction.
-    aux = traced.tree(replay(traced.graph, fixed))[1] if has_aux else None
-    return aux, structure, blocks
+    if not has_aux:
+        return None, structure, blocks
+    if lower_bound(count) == 0:  # there may be no row to take them from
+        return traced.tree(replay(traced.graph, fixed))[1], structure, blocks
+    # A loop gives even its primal results a row for each direction, all alike.
+    own = [_first_row(x) if has_rows else x for x, has_rows in zip(results[:primal], batched)]
+    return traced.tree(own)[1], structure, blocks
+
+
+def _first_row(x: Value) -> Value:
+    return shapes.reshape(shapes.narrow(x, 0, 0, 1), x.shape[1:])
 
 
 def _by_rows(transform: str, f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool) -> _Jacobian:

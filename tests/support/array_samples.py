@@ -1,3 +1,8 @@
 """The samples of array functions."""
 
-ARRAY_SAMPLES = {}
+import einloom as el
+from tests.support.sample import on
+
+ARRAY_SAMPLES = {
+    "prod and cumulative_prod": on(lambda x: el.cumulative_prod(x, axis=1) + el.prod(x, axis=0), (2, 3)),
+}

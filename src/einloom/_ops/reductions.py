@@ -97,8 +97,12 @@ def mean(x: Value, axes: Sequence[int]) -> Value:
 
 
 def argmax(x: Value, axis: int) -> Value:
-    """The first position of the maximum, or of a NaN."""
-    chosen = equal(x, expand(reduce("max", x, [axis]), x.type, [axis]))
+    return position_of_extreme("max", x, axis)
+
+
+def position_of_extreme(kind: Kind, x: Value, axis: int) -> Value:
+    """The first position of the maximum or the minimum, or of a NaN."""
+    chosen = equal(x, expand(reduce(kind, x, [axis]), x.type, [axis]))
     if x.dtype in FLOATS:
         chosen = bitwise_or(chosen, not_equal(x, x))
     return reduce("min", select(chosen, iota(x.shape, axis, x.names), x.shape[axis]), [axis])

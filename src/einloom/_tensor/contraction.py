@@ -1,10 +1,12 @@
-"""Four ways to write a contraction."""
+"""The ways to write a contraction."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Sequence
 from itertools import combinations
+
+import numpy as np
 
 from einloom._errors import ArgumentError, warn
 from einloom._ir.extents import Extent, largest_size
@@ -13,12 +15,23 @@ from einloom._ir.value import Value
 from einloom._ops import contraction, reductions, shapes
 from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import BOOL
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.matmul import Labelled, drop_stretched, matrix_product
 from einloom._tensor.values.naming import names_of
-from einloom._tensor.values.operands import axes_of, require_same_extent, shape_error, show, value_of
+from einloom._tensor.values.operands import (
+    axes_of,
+    axis_of,
+    dtype_error,
+    require_alike,
+    require_same_extent,
+    shape_error,
+    show,
+    value_of,
+)
 from einloom._tensor.values.precision import current_precision
+from einloom._tensor.values.shaping import common_shape
 
 
 def matmul(x1: Operand, x2: Operand) -> Tensor:
@@ -48,18 +61,55 @@ def contract_by_name(x: Operand, w: Operand, axis: Axis | Sequence[Axis], precis
 
 def dot_general(a: Operand, b: Operand, contract: tuple[Axes, Axes], batch: tuple[Axes, Axes] = ((), ())) -> Tensor:
     """XLA's general product. The result has the batch axes, then a's others, then b's."""
-    x, y = value_of(a), value_of(b)
+    return _general_product("dot_general", value_of(a), value_of(b), contract, batch)
+
+
+@explains_keywords
+def tensordot(x1: Operand, x2: Operand, axes: int | tuple[Axes, Axes] = 2) -> Tensor:
+    """Sum over the last `axes` axes of x1 and the first of x2, or over a pair of lists of axes."""
+    a, b = value_of(x1), value_of(x2)
+    if isinstance(axes, tuple | list) and len(axes) == 2:
+        return _general_product("tensordot", a, b, (axes[0], axes[1]), ((), ()))
+    if not isinstance(axes, int | np.integer):
+        raise dtype_error(f"tensordot: axes must be a number, or a pair of the axes of x1 and of x2, not {axes!r}")
+    if not 0 <= axes <= min(a.rank, b.rank):
+        raise shape_error(f"tensordot: {show(a, 'x1')} and {show(b, 'x2')} do not have {axes} axes to sum over")
+    return _general_product("tensordot", a, b, (list(range(-axes, 0)), list(range(axes))), ((), ()))
+
+
+@explains_keywords
+def vecdot(x1: Operand, x2: Operand, *, axis: Axis = -1) -> Tensor:
+    """The sum of products along `axis`. The other axes broadcast, or go by name as in `contract`."""
+    a, b = value_of(x1), value_of(x2)
+    require_alike("vecdot", [a, b])
+    summed = axis_of("vecdot", a, axis), axis_of("vecdot", b, axis)
+    if a.names and b.names:
+        if a.names[summed[0]] != b.names[summed[1]]:
+            raise shape_error(f"vecdot: axis {axis} of {show(a, 'x1')} and of {show(b, 'x2')} differ; give a name")
+        return contract(Tensor(a), Tensor(b), a.names[summed[0]])
+    a, b = [shapes.move_axis(x, along, x.rank - 1) for x, along in zip((a, b), summed)]
+    if a.shape[-1] != b.shape[-1]:
+        raise shape_error(f"vecdot: the vectors along axis {axis} differ in length ({a.shape[-1]} vs {b.shape[-1]})")
+    shape = common_shape("vecdot", [a.shape, b.shape])
+    labels, extents = tuple(range(len(shape))), dict[Hashable, Extent](enumerate(shape))
+    left, right = [drop_stretched(Labelled(x, labels[-x.rank :]), extents) for x in (a, b)]
+    return Tensor(contraction.contract_as_typed(*left, *right, labels[:-1], current_precision()))
+
+
+def _general_product(
+    operation: str, x: Value, y: Value, contract: tuple[Axes, Axes], batch: tuple[Axes, Axes]
+) -> Tensor:
     left: list[Hashable] = [("a", axis) for axis in range(x.rank)]
     right: list[Hashable] = [("b", axis) for axis in range(y.rank)]
     free, paired = {*left, *right}, {}
     for role, (of_a, of_b) in (("batch", batch), ("contract", contract)):
-        own, other = axes_of("dot_general", x, of_a), axes_of("dot_general", y, of_b)
+        own, other = axes_of(operation, x, of_a), axes_of(operation, y, of_b)
         if [x.shape[axis] for axis in own] != [y.shape[axis] for axis in other]:
-            raise shape_error(f"dot_general: {show(x, 'a')} and {show(y, 'b')} disagree on {role}={(of_a, of_b)}")
+            raise shape_error(f"{operation}: {show(x, 'a')} and {show(y, 'b')} disagree on {role}={(of_a, of_b)}")
         paired[role] = [left[axis] for axis in own]
         for i, j in zip(own, other):
             if not {left[i], right[j]} <= free:
-                raise shape_error(f"dot_general: contract={contract} and batch={batch} share an axis")
+                raise shape_error(f"{operation}: contract={contract} and batch={batch} share an axis")
             free -= {left[i], right[j]}
             right[j] = left[i]
     result = [*paired["batch"], *[label for label in left + right if label in free]]

@@ -15,11 +15,13 @@ from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._tensor.indexing import take
-from einloom._tensor.tensor import Tensor
+from einloom._tensor.spellings import explains_keywords
+from einloom._tensor.tensor import Tensor, as_tensor
 from einloom._tensor.values import shaping
 from einloom._tensor.values.bare import Axes, Axis, Operand
-from einloom._tensor.values.dynamic import is_extent
+from einloom._tensor.values.dynamic import is_extent, present_extent
 from einloom._tensor.values.operands import (
+    align,
     as_names,
     as_shape,
     as_type,
@@ -32,16 +34,18 @@ from einloom._tensor.values.operands import (
     show,
     value_of,
 )
+from einloom._tensor.values.shaping import common_shape
 from einloom._tensor.values.subscript import window
 
 _REPEATING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
 
-def reshape(x: Operand, shape: Any) -> Tensor:
-    """The result is unnamed; `split_axis` and `merge_axes` keep names."""
+def reshape(x: Operand, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """The result is unnamed; `split_axis` and `merge_axes` keep names. No tensor changes, so `copy` has no effect."""
     return Tensor(shaping.reshape(x, shape))
 
 
+@explains_keywords
 def transpose(x: Operand, axes: Axes = None) -> Tensor:
     return Tensor(shaping.transpose(x, axes))
 
@@ -51,6 +55,16 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
     if value.names is not None and target != value.shape:
         raise shape_error(f"broadcast_to: {show(value, 'x')} is named; add axes to it with .expand(name=size)")
     return Tensor(fit("broadcast_to", value, TensorType(value.dtype, target, value.names)))
+
+
+def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
+    """Each with the shape that an elementwise function of them all would have, and its own dtype."""
+    return tuple(map(Tensor, align("broadcast_arrays", list(map(value_of, arrays))))) if arrays else ()
+
+
+def broadcast_shapes(*shapes: Any) -> tuple[int, ...]:
+    listed = [as_shape("broadcast_shapes", shape) for shape in shapes]
+    return tuple(present_extent(extent, as_tensor) for extent in common_shape("broadcast_shapes", listed))
 
 
 def in_one_order(operation: str, tensors: Iterable[Operand]) -> list[Value]:
@@ -66,15 +80,21 @@ def in_one_order(operation: str, tensors: Iterable[Operand]) -> list[Value]:
     return [shapes.permute(x, axes_of(operation, x, first.names)) for x in values]
 
 
+@explains_keywords
 def concat(tensors: Iterable[Operand], axis: Axis | None = 0) -> Tensor:
     values = in_one_order("concat", tensors if axis is not None else [reshape(x, -1) for x in tensors])
-    along = axis_of("concat", values[0], axis or 0)
+    return Tensor(joined("concat", values, axis or 0))
+
+
+def joined(operation: str, values: Sequence[Value], axis: Axis) -> Value:
+    along = axis_of(operation, values[0], axis)
     for value in values:
         if shapes.with_extent(value.type, along, 0) != shapes.with_extent(values[0].type, along, 0):
-            raise shape_error(f"concat along {axis!r}: {show(values[0])} and {show(value)} differ on another axis")
-    return Tensor(shapes.concat(values, along))
+            raise shape_error(f"{operation} along {axis!r}: {show(values[0])} and {show(value)} differ on another axis")
+    return shapes.concat(values, along)
 
 
+@explains_keywords
 def stack(tensors: Iterable[Operand], axis: Axis = 0) -> Tensor:
     """Join along a new axis. For named tensors `axis` is its name, and it goes first."""
     values = in_one_order("stack", tensors)
@@ -91,6 +111,7 @@ def stack(tensors: Iterable[Operand], axis: Axis = 0) -> Tensor:
     return Tensor(shapes.concat([shapes.reshape(value, shape, names) for value in values], along))
 
 
+@explains_keywords
 def split(x: Operand, indices_or_sections: Any, axis: Axis = 0) -> list[Tensor]:
     value = value_of(x)
     along = axis_of("split", value, axis)

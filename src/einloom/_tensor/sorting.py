@@ -10,17 +10,20 @@ from einloom._ops import shapes
 from einloom._ops.indexing import Gather
 from einloom._ops.reductions import TopIndices
 from einloom._storage.dtypes import FLOATS
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.operands import axis_of, value_of
 
 
+@explains_keywords
 def argsort(x: Operand, axis: Axis = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The indices that sort `x`. In either direction NaN comes last, and equal elements always keep their order."""
     value = value_of(x)
     return Tensor(_order("argsort", value, axis_of("argsort", value, axis), descending, stable))
 
 
+@explains_keywords
 def sort(x: Operand, axis: Axis = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """In either direction NaN comes last, and equal elements always keep their order."""
     value = value_of(x)

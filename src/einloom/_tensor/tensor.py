@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -14,7 +16,10 @@ from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import BOOL, INTEGERS, Array, as_dtype
 from einloom._storage.storage import Storage
 from einloom._tensor import devices
+from einloom._tensor.inspection import API_VERSIONS
+from einloom._tensor.spellings import MissingName, explains_keywords
 from einloom._tensor.values import arithmetic, naming, operands, shaping, statistics, subscript, updates
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Axes, Axis, BareTensor, NamesArgument, Operand
 from einloom._tensor.values.conversion import converted
 from einloom._tensor.values.dynamic import present_extent
@@ -82,6 +87,23 @@ class Tensor(BareTensor):
         value = devices.placed(self._value, device)
         return self if value is self._value else Tensor(value)
 
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """The array API standard's name for `to`."""
+        if stream is not None:
+            raise argument_error(f"to_device: streams cannot be chosen, so stream must be None, not {stream!r}")
+        return self.to(device)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        """The functions of the array API standard, for libraries that are written against it."""
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise argument_error(f"the array API version {api_version!r} is not one of {', '.join(API_VERSIONS)}")
+        return importlib.import_module("einloom._array_api")  # by name, since it is built on this class
+
+    if not TYPE_CHECKING:  # a type checker would take it for a promise of any name
+
+        def __getattr__(self, name: str) -> Any:
+            raise MissingName("Tensor", name)
+
     def _stored(self, use: str, way_out: str = "return it from the function and look at it outside") -> Storage:
         if self._value.scope is not None:
             message = f"{use} needs the values of {self._value.type}, but it is being traced and has none; {way_out}"
@@ -114,13 +136,20 @@ class Tensor(BareTensor):
         return device_of(self._value.storage).dlpack_device(self._value.storage)
 
     def __bool__(self) -> bool:
-        return bool(self._only_element("Python control flow", "use el.where, or mark the argument static"))
+        return bool(
+            self._only_element(
+                "Python control flow", "use el.where, el.cond or el.while_loop, or mark the argument static"
+            )
+        )
 
     def __int__(self) -> int:
         return int(self.item())
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __index__(self) -> int:
         if self.dtype not in INTEGERS or self.ndim:
@@ -168,6 +197,8 @@ class Tensor(BareTensor):
     __and__, __rand__ = _elementwise(ew.bitwise_and)
     __or__, __ror__ = _elementwise(ew.bitwise_or)
     __xor__, __rxor__ = _elementwise(ew.bitwise_xor)
+    __lshift__, __rlshift__ = _elementwise(ew.shift_left)
+    __rshift__, __rrshift__ = _elementwise(ew.shift_right)
     __lt__, __gt__ = _elementwise(ew.less)
     __le__, __ge__ = _elementwise(ew.less_equal)
     __eq__: _Operator = _elementwise(ew.equal)[0]  # type: ignore[assignment]
@@ -204,9 +235,7 @@ class Tensor(BareTensor):
 
     @property
     def mT(self) -> Tensor:
-        if self.ndim < 2:
-            raise operands.shape_error(f"mT needs at least two axes, but got {self._value.type}")
-        return Tensor(shaping.transpose(self, (*range(self.ndim - 2), -1, -2)))
+        return Tensor(shaping.matrix_transpose("mT", self))
 
     def named(self, *names: str) -> Tensor:
         """The same values with these axis names."""
@@ -236,32 +265,49 @@ class Tensor(BareTensor):
 
     # `out` is there because NumPy passes out=None when np.sum and its like are given a tensor.
 
+    @explains_keywords
     def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, out: None = None) -> Tensor:
         return Tensor(statistics.sum(self, axis, dtype, keepdims=keepdims))
 
+    @explains_keywords
     def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, out: None = None) -> Tensor:
         return Tensor(statistics.mean(self, axis, dtype, keepdims=keepdims))
 
+    @explains_keywords
     def var(
-        self, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, out: None = None
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        *,
+        ddof: float = 0,
+        keepdims: bool = False,
+        out: None = None,
+        correction: float | None = None,
     ) -> Tensor:
+        ddof = statistics.degrees_lost("var", ddof, correction)
         return Tensor(statistics.var(self, axis, dtype, ddof=ddof, keepdims=keepdims))
 
+    @explains_keywords
     def max(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
         return Tensor(statistics.max(self, axis, keepdims=keepdims))
 
+    @explains_keywords
     def min(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
         return Tensor(statistics.min(self, axis, keepdims=keepdims))
 
+    @explains_keywords
     def any(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
         return Tensor(statistics.any(self, axis, keepdims=keepdims))
 
+    @explains_keywords
     def all(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Tensor:
         return Tensor(statistics.all(self, axis, keepdims=keepdims))
 
+    @explains_keywords
     def argmax(self, axis: Axis | None = None, *, keepdims: bool = False, out: None = None) -> Tensor:
         return Tensor(statistics.argmax(self, axis, keepdims=keepdims))
 
+    @explains_keywords
     def cumsum(self, axis: Axis | None = None, dtype: Any = None, *, out: None = None) -> Tensor:
         return Tensor(statistics.cumsum(self, axis, dtype))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from einloom._ir.extents import Extent, Shape, exact_quotient, product
@@ -32,6 +33,18 @@ def resolve_shape(operation: str, subject: str, size: Extent, requested: Any) ->
     return as_shape(operation, shape)
 
 
+def common_shape(operation: str, listed: Sequence[Shape]) -> Shape:
+    """What NumPy broadcasts them to."""
+    backwards: list[Extent] = []
+    for extents in zip_longest(*map(reversed, listed), fillvalue=1):
+        distinct = set(extents) - {1}
+        if len(distinct) > 1:
+            shown = " and ".join(str(list(shape)) for shape in listed)
+            raise shape_error(f"{operation}: the shapes {shown} do not broadcast; extents must be equal or 1")
+        backwards.append(distinct.pop() if distinct else 1)
+    return tuple(reversed(backwards))
+
+
 def reshape(x: Operand, shape: Any) -> Value:
     value = value_of(x)
     return shapes.reshape(value, resolve_shape("reshape", show(value, "x"), product(value.shape), shape))
@@ -43,3 +56,10 @@ def transpose(x: Operand, axes: Axes = None) -> Value:
     if len(order) != value.rank:
         raise shape_error(f"transpose: {axes} must list every axis of {show(value, 'x')}")
     return shapes.permute(value, order)
+
+
+def matrix_transpose(operation: str, x: Operand) -> Value:
+    value = value_of(x)
+    if value.rank < 2:
+        raise shape_error(f"{operation} needs at least two axes, but got {value.type}")
+    return shapes.move_axis(value, value.rank - 1, value.rank - 2)

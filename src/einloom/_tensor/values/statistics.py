@@ -6,17 +6,21 @@ from typing import Any
 
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import product
+from einloom._ir.types import select_axes
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
 from einloom._ops.reducing import Kind
+from einloom._ops.rules import other_axes
+from einloom._ops.running import CumulativeProduct, ProductAlong
 from einloom._storage import dtypes
-from einloom._storage.dtypes import BOOL, FLOAT64, FLOATS, INT64, as_dtype
+from einloom._storage.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, UNSIGNED, as_dtype
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Axes, Axis, Operand
-from einloom._tensor.values.operands import axes_of, axis_of, shape_error, show, value_of
+from einloom._tensor.values.operands import as_type, axes_of, axis_of, dtype_error, fit, shape_error, show, value_of
 
 
-def _finish(result: Value, x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+def with_kept_axes(result: Value, x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     if keepdims:
         result = shapes.reshape(result, tuple(1 if a in axes else e for a, e in enumerate(x.shape)), x.names)
     return result
@@ -24,7 +28,7 @@ def _finish(result: Value, x: Value, axes: tuple[int, ...], keepdims: bool) -> V
 
 def _summable(x: Operand, dtype: Any) -> Value:
     value = value_of(x)
-    default = value.dtype if value.dtype in FLOATS else INT64
+    default = value.dtype if value.dtype in FLOATS else UINT64 if value.dtype in UNSIGNED else INT64
     return ew.cast(value, default if dtype is None else as_dtype(dtype))
 
 
@@ -45,29 +49,62 @@ def _require_elements(operation: str, x: Value, axes: tuple[int, ...]) -> None:
 def sum(x: Operand, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     value = _summable(x, dtype)
     axes = axes_of("sum", value, axis)
-    return _finish(reductions.reduce("max" if value.dtype == BOOL else "sum", value, axes), value, axes, keepdims)
+    return with_kept_axes(
+        reductions.reduce("max" if value.dtype == BOOL else "sum", value, axes), value, axes, keepdims
+    )
+
+
+def prod(x: Operand, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    value = _summable(x, dtype)
+    axes = axes_of("prod", value, axis)
+    if value.dtype == BOOL or not axes:
+        return with_kept_axes(reductions.reduce("min", value, axes), value, axes, keepdims)
+    first, others = sorted(axes)[0], other_axes(value.rank, axes)
+    before, after = others[:first], others[first:]
+    kept = select_axes(value.type, others)
+    shape = (*kept.shape[:first], product(value.shape[a] for a in axes), *kept.shape[first:])
+    rows = shapes.reshape(shapes.permute(value, (*before, *sorted(axes), *after)), shape)
+    products = ew.cast(emit_one(ProductAlong(first - rows.rank), ew.widen(rows)), value.dtype)
+    return with_kept_axes(shapes.reshape(products, kept.shape, kept.names), value, axes, keepdims)
 
 
 def mean(x: Operand, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     value, result = _averageable(x, dtype)
     axes = axes_of("mean", value, axis)
-    return _finish(ew.cast(reductions.mean(value, axes), result), value, axes, keepdims)
+    return with_kept_axes(ew.cast(reductions.mean(value, axes), result), value, axes, keepdims)
 
 
 def var(x: Operand, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
     value, result = _averageable(x, dtype)
-    axes = axes_of("var", value, axis)
-    deviation = ew.subtract(value, shapes.expand(reductions.mean(value, axes), value.type, axes))
+    return ew.cast(_variance("var", value, axis, ddof, keepdims), result)
+
+
+def std(x: Operand, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
+    value, result = _averageable(x, dtype)
+    return ew.cast(ew.sqrt(_variance("std", value, axis, ddof, keepdims)), result)
+
+
+def _variance(operation: str, x: Value, axis: Axes, ddof: float, keepdims: bool) -> Value:
+    axes = axes_of(operation, x, axis)
+    deviation = ew.subtract(x, shapes.expand(reductions.mean(x, axes), x.type, axes))
     squares = reductions.reduce_sum(ew.multiply(deviation, deviation), axes)
-    count = ew.lift(product(value.shape[a] for a in axes), squares.type)
-    return _finish(ew.cast(ew.divide(squares, ew.maximum(ew.subtract(count, ddof), 0)), result), value, axes, keepdims)
+    count = ew.lift(product(x.shape[a] for a in axes), squares.type)
+    degrees = ew.subtract(count, fit(operation, as_type(ddof, x.dtype), squares.type))
+    return with_kept_axes(ew.divide(squares, ew.maximum(degrees, 0)), x, axes, keepdims)
+
+
+def degrees_lost(operation: str, ddof: float, correction: float | None) -> float:
+    """NumPy's name and the array API standard's for one number."""
+    if correction is not None and ddof != 0:
+        raise argument_error(f"{operation}: ddof and correction mean the same; give one of them")
+    return ddof if correction is None else correction
 
 
 def _extreme(kind: Kind, x: Operand, axis: Axes, keepdims: bool) -> Value:
     value = value_of(x)
     axes = axes_of(kind, value, axis)
     _require_elements(kind, value, axes)
-    return _finish(reductions.reduce(kind, value, axes), value, axes, keepdims)
+    return with_kept_axes(reductions.reduce(kind, value, axes), value, axes, keepdims)
 
 
 def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
@@ -81,29 +118,66 @@ def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
 def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     value = ew.cast(value_of(x), BOOL)
     axes = axes_of("any", value, axis)
-    return _finish(reductions.reduce("max", value, axes), value, axes, keepdims)
+    return with_kept_axes(reductions.reduce("max", value, axes), value, axes, keepdims)
 
 
 def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Value:
     value = ew.cast(value_of(x), BOOL)
     axes = axes_of("all", value, axis)
-    return _finish(reductions.reduce("min", value, axes), value, axes, keepdims)
+    return with_kept_axes(reductions.reduce("min", value, axes), value, axes, keepdims)
 
 
-def _along(operation: str, x: Value, axis: Axis | None) -> tuple[Value, int]:
+def along_or_flat(operation: str, x: Value, axis: Axis | None) -> tuple[Value, int]:
     """NumPy's convention that no axis means the flattened tensor."""
     return (shapes.reshape(x, (product(x.shape),)), 0) if axis is None else (x, axis_of(operation, x, axis))
 
 
+def _position(kind: Kind, x: Operand, axis: Axis | None, keepdims: bool) -> Value:
+    value, operation = value_of(x), f"arg{kind}"
+    axes = axes_of(operation, value, axis)
+    _require_elements(operation, value, axes)
+    return with_kept_axes(
+        reductions.position_of_extreme(kind, *along_or_flat(operation, value, axis)), value, axes, keepdims
+    )
+
+
 def argmax(x: Operand, axis: Axis | None = None, *, keepdims: bool = False) -> Value:
-    value = value_of(x)
-    axes = axes_of("argmax", value, axis)
-    _require_elements("argmax", value, axes)
-    return _finish(reductions.argmax(*_along("argmax", value, axis)), value, axes, keepdims)
+    return _position("max", x, axis, keepdims)
+
+
+def argmin(x: Operand, axis: Axis | None = None, *, keepdims: bool = False) -> Value:
+    return _position("min", x, axis, keepdims)
 
 
 def cumsum(x: Operand, axis: Axis | None = None, dtype: Any = None) -> Value:
-    value, along = _along("cumsum", _summable(x, dtype), axis)
-    last = value.rank - 1
-    sums = emit_one(reductions.CumulativeSum(), shapes.move_axis(value, along, last))
-    return shapes.move_axis(sums, last, along)
+    return _running_sum(*along_or_flat("cumsum", _summable(x, dtype), axis))
+
+
+def _running_sum(x: Value, axis: int) -> Value:
+    last = x.rank - 1
+    return shapes.move_axis(emit_one(reductions.CumulativeSum(), shapes.move_axis(x, axis, last)), last, axis)
+
+
+def cumulative_sum(x: Operand, axis: Axis | None, dtype: Any, include_initial: bool) -> Value:
+    value, along = _to_accumulate("cumulative_sum", x, axis, dtype)
+    sums = _running_sum(value, along)
+    return _starting_with(0, sums, along) if include_initial else sums
+
+
+def cumulative_prod(x: Operand, axis: Axis | None, dtype: Any, include_initial: bool) -> Value:
+    value, along = _to_accumulate("cumulative_prod", x, axis, dtype)
+    products = ew.cast(emit_one(CumulativeProduct(along - value.rank), ew.widen(value)), value.dtype)
+    return _starting_with(1, products, along) if include_initial else products
+
+
+def _to_accumulate(operation: str, x: Operand, axis: Axis | None, dtype: Any) -> tuple[Value, int]:
+    value = _summable(x, dtype)
+    if axis is None and value.rank > 1:
+        raise shape_error(f"{operation}: {show(value, 'x')} has several axes; say which with axis=")
+    if value.dtype == BOOL:
+        raise dtype_error(f"{operation}: the dtype must be a number's, not bool")
+    return along_or_flat(operation, value, axis)
+
+
+def _starting_with(number: int, x: Value, axis: int) -> Value:
+    return shapes.concat([shapes.full(number, shapes.with_extent(x.type, axis, 1)), x], axis)

@@ -111,6 +111,10 @@ class Frame:
         strides = [self._add(math.prod(shape[axis + 1 :])) for axis in range(len(shape) - 1)]
         return Ref(self._add(memory), 0, dtype, (*strides, 1))
 
+    def number(self, value: int) -> Size:
+        """As an argument, so that launches which differ only in it share their code."""
+        return self._add(value)
+
     def _add(self, value: Scratch | int) -> Argument:
         self.arguments.append(value)
         return Argument(len(self.arguments) - 1)

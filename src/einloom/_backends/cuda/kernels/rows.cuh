@@ -27,10 +27,18 @@ template <class E> INLINE void select_few(const E* row, i64 stride, i64 length, 
     }
 }
 
-// One thread for an element, which counts those above it.
-template <class E> INLINE void place_by_rank(const E* row, i64 stride, i64 length, i64* results, i64 count, i64 i) {
-    const auto own = load(row + i * stride);
-    i64 above = 0;
-    for (i64 j = 0; j < length && above < count; j++) above += ranks_above(load(row + j * stride), j, own, i);
-    if (above < count) results[above] = i;
+// One pass of a merge sort, with a thread for each element. `sorted` has positions in the row, in runs of `run`.
+// An element goes after those of its own run that are before it, and those of the neighbouring run that rank above it.
+template <class E>
+INLINE void merge_element(const E* row, i64 stride, i64 length, i64* merged, i64 count, const i64* sorted, i64 run, i64 i) {
+    const i64 own = run == 1 ? i : sorted[i], neighbour = (i & -run) ^ run;
+    const auto value = load(row + own * stride);
+    i64 low = neighbour, high = neighbour + run < length ? neighbour + run : length;
+    while (low < high) {
+        const i64 middle = (low + high) / 2, other = run == 1 ? middle : sorted[middle];
+        if (ranks_above(load(row + other * stride), other, value, own)) low = middle + 1;
+        else high = middle;
+    }
+    const i64 place = (i & ~run) + (low - neighbour);
+    if (place < count) merged[place] = own;
 }

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch, team_size
 from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaModule, CudaSource
 from einloom._backends.cuda.kernels.terms import convert
 from einloom._compiler.lowering.kernels import RowKernel
+from einloom._compiler.lowering.terms import Ref, Size
 from einloom._ops.reducing import accumulator
 from einloom._storage import dtypes
 
@@ -22,7 +24,19 @@ def row_launches(kernel: RowKernel, frame: Frame) -> list[Work]:
         return for_threads(_running_sum(kernel, frame.general), rows)
     if count <= _MOST_PASSES:
         return launch(_select_few(kernel, frame.general), rows, team_size(length))
-    return for_threads(_place_by_rank(kernel, frame.general), rows * length)
+    return _merge_sort(kernel, frame)
+
+
+def _merge_sort(kernel: RowKernel, frame: Frame) -> list[Work]:
+    """The passes go back and forth between two pieces of scratch memory, and the last writes the results."""
+    shape = frame.sizes((*kernel.rows, kernel.length))
+    sorted_runs, spare = (frame.scratch(dtypes.INT64, shape) for _ in range(2))
+    runs, launches = [1 << power for power in range((shape[-1] - 1).bit_length())], []
+    for run in runs:
+        one_pass = kernel if run == runs[-1] else kernel._replace(target=spare, results=kernel.length)
+        launches += for_threads(_merge(one_pass, sorted_runs, frame.number(run), frame.general), math.prod(shape))
+        sorted_runs, spare = spare, sorted_runs
+    return launches
 
 
 @lru_cache(maxsize=256)
@@ -47,11 +61,12 @@ def _select_few(kernel: RowKernel, general: bool) -> CudaModule:
 
 
 @lru_cache(maxsize=256)
-def _place_by_rank(kernel: RowKernel, general: bool) -> CudaModule:
+def _merge(kernel: RowKernel, sorted_runs: Ref, run: Size, general: bool) -> CudaModule:
     source, grid = CudaSource(general, "rows"), (*kernel.rows, kernel.length)
     with source.loop("thread_number()", source.product(grid), "thread_count()") as element:
         *row, i = source.position(element, grid)
-        source.line(f"place_by_rank({_row(source, kernel, row)}, {i});")
+        arguments = _row(source, kernel, row), source.pointer(sorted_runs, row), source.size(run), i
+        source.line(f"merge_element({', '.join(arguments)});")
     return source.finish(THREADS)
 
 

@@ -87,9 +87,12 @@ def test_a_row_with_nothing_left_gives_zeros_and_finite_gradients():
 
 
 @pytest.mark.parametrize("run", [lambda f: f, el.jit], ids=["eager", "compiled"])
-def test_an_index_raises_only_where_the_query_sees_the_key(run):
+@pytest.mark.parametrize(
+    "score", [relative, lambda s, at: s + el.checkpoint(lambda back: TABLE[back, 0])(at.query - at.key)]
+)
+def test_an_index_raises_only_where_the_query_sees_the_key(run, score):
     def attend(window):
-        return run(lambda q: nn.attention(q, K, V, score=relative, **CACHED | {"window": window}))(Q)
+        return run(lambda q: nn.attention(q, K, V, score=score, **CACHED | {"window": window}))(Q)
 
     assert np.isfinite(attend(5)).all()
     with pytest.raises(el.Error, match=r"5 is out of range for an index into axis 0 of \[5, 4\]"):

@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from einloom._errors import ShapeError, located
 from einloom._ir.builder import Builder, closed, decomposition, emit_one, origin, result_types
@@ -130,13 +130,12 @@ class _ScoreSplitter:
             return operands
         if all_single and isinstance(primitive, ew.Pointwise):
             return [self._elementwise(primitive, scalars)]
+        if _can_be_opened(primitive) and not self._is_one_sided(operands):
+            return self.walk(decomposition(primitive, types).pruned(), operands, inside_composite=True)
         if len(scalars) == len(operands) and (tabulated := self._tabulated(scalars)) is not None:
             return self.grid.compute(primitive, tabulated, types)
         if isinstance(primitive, Gather | _VIEWS) and not isinstance(operands[0], _PerPair):
             return [self._select(operation, operands[0], operands[1:])]
-        # A rule for the derivative would be lost, unless it is that of the decomposition, as a checkpoint's is.
-        if isinstance(primitive, Composite) and (primitive.recomputed or not primitive.overrides("jvp")):
-            return self.walk(decomposition(primitive, types).pruned(), operands, inside_composite=True)
         raise _NotElementwise
 
     def _elementwise(self, primitive: Primitive, operands: Sequence[_Scalar]) -> _Scalar:
@@ -152,6 +151,10 @@ class _ScoreSplitter:
 
     def _varies_by_pair(self, x: _Scalar) -> bool:
         return isinstance(x, _PerPair) or self.grid.distance in x.axes
+
+    def _is_one_sided(self, operands: Sequence[_Placed]) -> bool:
+        outside = [x for x in operands if isinstance(x, OnGrid) and not self._varies_by_pair(x)]
+        return len(outside) == len(operands) and self.grid.is_small(outside)
 
     def _tabulated(self, operands: Sequence[_Scalar]) -> list[OnGrid] | None:
         """The operands outside the kernel, if an operation on them can run there."""
@@ -309,6 +312,11 @@ class _ScoreSplitter:
         grid = self.grid
         axes = {"query": tuple(range(grid.key)), "key": (*grid.shared, grid.key), "table": grid.shared}
         return SplitScore(graph, sides, [grid.spread(x, axes[side]) for x, side in zip(read, sides)])
+
+
+def _can_be_opened(primitive: Primitive) -> TypeGuard[Composite]:
+    """A rule for the derivative would be lost, unless it is that of the decomposition, as a checkpoint's is."""
+    return isinstance(primitive, Composite) and (primitive.recomputed or not primitive.overrides("jvp"))
 
 
 def _scalar_types(scalars: Sequence[_Scalar]) -> list[TensorType]:

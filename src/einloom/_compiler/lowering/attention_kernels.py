@@ -21,7 +21,7 @@ class ScoreRead(NamedTuple):
     side: ReadSide
     source: Ref
     element: int  # which the kernel supplies
-    index: int | None = None  # into a table, which the kernel clamps below `entries`
+    place: int | None = None  # the index into a table, which the kernel clamps below `entries`
     entries: Size = 0
     cotangent: int | None = None  # of the element, if the read is learnt
     # The CPU adds the cotangents up, in the shape of the source. CUDA stores each pair's, and its index beside it.

@@ -17,8 +17,9 @@ from einloom._compiler.lowering.terms import (
     Ref,
     Term,
 )
-from einloom._ir.builder import build
+from einloom._ir.builder import Builder, closed
 from einloom._ir.graph import Graph, Operation
+from einloom._ir.primitive import Composite, Primitive
 from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops.attention import AttentionFamily, AttentionGradient
@@ -37,8 +38,8 @@ def score_body(primitive: AttentionFamily, sources: Sequence[Ref], arguments: St
     for operation in graph.operations:
         if isinstance(operation.primitive, Gather):
             table, index = operation.operands
-            found = {"index": writer.term(index), "entries": arguments.size(table.shape[0])}
-            reads[number_of[table]] = reads[number_of[table]]._replace(**found)
+            number, entries = number_of[table], arguments.size(table.shape[0])
+            reads[number] = reads[number]._replace(place=writer.term(index), entries=entries)
             writer.define(operation.results[0], writer.term(table))
         else:
             writer.write(operation)
@@ -53,12 +54,15 @@ def _with_cotangents(primitive: AttentionFamily) -> Graph:
     graph = primitive.score
     assert graph is not None
     pulled = [None, *primitive.learnt] if isinstance(primitive, AttentionGradient) else []
-
-    def compute(score: Value, cotangent: Value, *reads: Value) -> list[Value]:
+    with Builder(_opened) as builder:
+        score, cotangent, *reads = builder.add_inputs(types_of([graph.inputs[0], *graph.inputs]))
         rescoring = Rescoring(graph, score, reads)
-        return [rescoring.result, *(rescoring.pull(cotangent, read) for read in pulled)]
+        return closed(builder, [rescoring.result, *(rescoring.pull(cotangent, read) for read in pulled)]).pruned()
 
-    return build(compute, types_of([graph.inputs[0], *graph.inputs])).pruned()
+
+def _opened(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:
+    """An elementwise composite has stayed whole until now, for the sake of its own slopes."""
+    return primitive.decompose(*operands) if isinstance(primitive, Composite) else None
 
 
 class _TermWriter:

@@ -60,8 +60,8 @@ class _Pairs(Addressing):
 
     def places(self, read: ScoreRead, table: Ref) -> list[Pointer]:
         """Of each lane's entry, in a table or in its gradient."""
-        assert read.index is not None
-        indices = larger(smaller(self.value(read.index), self.code.size(read.entries) - 1), 0)
+        assert read.place is not None
+        indices = larger(smaller(self.value(read.place), self.code.size(read.entries) - 1), 0)
         start, offsets = self.locate(table, self._entry), indices * self.last_stride(table)
         return [start.at(offsets.lane(lane)) for lane in range(indices.lanes)]
 

@@ -49,8 +49,8 @@ class _Method(CudaEvaluation):
         if number in self._reads and number not in self.names:
             read = self._reads[number]
             position = self._row if read.side == "query" else [*self._entry, "key"]
-            if read.index is not None:
-                position = [*self._entry, f"clamped({self.value(read.index)}, {self._own.size(read.entries)})"]
+            if read.place is not None:
+                position = [*self._entry, f"clamped({self.value(read.place)}, {self._own.size(read.entries)})"]
             element = f"load({self._own.pointer(read.source, position)})"
             self.names[number] = self._own.define(IN_REGISTER[read.source.dtype], element)
         return super().value(number)
@@ -58,7 +58,7 @@ class _Method(CudaEvaluation):
     def keep_cotangents(self) -> None:
         for read in self._score.learnt:
             self._keep(read.gradient, read.cotangent)
-            self._keep(read.indices, read.index)
+            self._keep(read.indices, read.place)
 
     def _keep(self, by_pairs: Ref | None, term: int | None) -> None:
         if by_pairs is not None and term is not None:

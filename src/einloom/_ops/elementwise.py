@@ -188,11 +188,17 @@ minimum: Elementwise = Elementwise("minimum", np.minimum, dtypes.ALL, _EXTREME_S
 absolute: Elementwise = Elementwise("abs", np.abs, NUMBERS, (lambda _, x: sign(x),))
 sign: Elementwise = Elementwise("sign", np.sign, NUMBERS)
 floor: Elementwise = Elementwise("floor", np.floor, FLOATS)
+copysign: Elementwise = Elementwise(
+    "copysign", np.copysign, FLOATS, (lambda _, a, b: multiply(copysign(1, a), copysign(1, b)), None)
+)
 stop_gradient: Elementwise = _Identity("stop_gradient", np.asarray, dtypes.ALL)
 
 exp: Elementwise = Elementwise("exp", np.exp, FLOATS, (lambda y, x: y,))
+expm1: Elementwise = Elementwise("expm1", np.expm1, FLOATS, (lambda _, x: exp(x),))
 log: Elementwise = Elementwise("log", np.log, FLOATS, (lambda _, x: divide(1, x),))
 log1p: Elementwise = Elementwise("log1p", np.log1p, FLOATS, (lambda _, x: divide(1, add(x, 1)),))
+log2: Elementwise = Elementwise("log2", np.log2, FLOATS, (lambda _, x: divide(1 / math.log(2), x),))
+log10: Elementwise = Elementwise("log10", np.log10, FLOATS, (lambda _, x: divide(1 / math.log(10), x),))
 sqrt: Elementwise = Elementwise("sqrt", np.sqrt, FLOATS, (lambda y, x: divide(0.5, y),))
 rsqrt: Elementwise = Elementwise(
     "rsqrt", lambda x: 1 / np.sqrt(x), FLOATS, (lambda y, x: multiply(-0.5, multiply(y, multiply(y, y))),)

@@ -84,6 +84,12 @@ def integer_range(dtype: DType) -> range:
     return range(int(limits.min), int(limits.max) + 1)
 
 
+def float_limits(dtype: DType) -> np.finfo[Any]:
+    """`np.finfo`, for bfloat16 too."""
+    limits: np.finfo[Any] = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return limits
+
+
 def extreme(dtype: DType, *, highest: bool) -> bool | int | float:
     if dtype == BOOL:
         return highest

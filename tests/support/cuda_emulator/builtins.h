@@ -41,4 +41,5 @@ static inline unsigned long long atomicCAS(unsigned long long* at, unsigned long
 #define UNARY(name) extern "C" double name(double) noexcept; extern "C" float name##f(float) noexcept;
 #define BINARY(name) extern "C" double name(double, double) noexcept; extern "C" float name##f(float, float) noexcept;
 UNARY(fabs) UNARY(floor) UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sqrt) UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos)
-BINARY(pow) BINARY(fmod) BINARY(copysign)
+UNARY(expm1) UNARY(log2) UNARY(log10)
+BINARY(pow) BINARY(fmod) BINARY(copysign) BINARY(atan2)

@@ -77,25 +77,32 @@ def _scale(a: Lazy, b: Lazy) -> Lazy:
     return mx.where(mx.isnan(product) & ((a == 0) | (b == 0)), 0, product)
 
 
+def _copysign(a: Lazy, b: Lazy) -> Lazy:
+    return mx.where((a.view(mx.int32) ^ b.view(mx.int32)) < 0, -a, a)
+
+
 def _sigmoid(x: Lazy) -> Lazy:
     decay = mx.exp(-mx.abs(x))
     return mx.where(x < 0, decay, 1) / (1 + decay)
 
 
 def _remainder(a: Lazy, b: Lazy) -> Lazy:
-    return mx.remainder(a, b if _is_float(a) else mx.where(_traps(b), 1, b))
+    if _is_float(a):
+        return _copysign(mx.remainder(a, b), b)
+    return mx.remainder(a, mx.where(_traps(b), 1, b))
 
 
 def _floor_divide(a: Lazy, b: Lazy) -> Lazy:
     rest = _remainder(a, b)
+    steps_down = (rest != 0) & ((a < 0) != (b < 0))
     if not _is_float(a):
         # Towards zero first, where the subtraction cannot overflow and the division is exact.
-        traps, steps_down = _traps(b), (rest != 0) & ((a < 0) != (b < 0))
-        exact = (a - mx.where(steps_down, rest - b, rest)) // mx.where(traps, 1, b)
-        return mx.where(traps, a * b, exact - steps_down.astype(a.dtype))
-    steps_down = (rest != 0) & ((a < 0) != (b < 0))
+        exact = (a - mx.where(steps_down, rest - b, rest)) // mx.where(_traps(b), 1, b)
+        return mx.where(_traps(b), a * b, exact - steps_down.astype(a.dtype))
     towards_zero = mx.remainder(mx.abs(a), mx.abs(b)) * mx.sign(a)
-    return mx.where(b == 0, a / b, mx.round((a - towards_zero) / b) - steps_down.astype(a.dtype))
+    quotient = (a - towards_zero) / b - steps_down.astype(a.dtype)
+    whole = mx.floor(quotient)
+    return mx.where(b == 0, a / b, _copysign(mx.where(quotient - whole > 0.5, whole + 1, whole), a / b))
 
 
 def _power(a: Lazy, b: Lazy) -> Lazy:
@@ -125,10 +132,14 @@ def _random_bits(key: Lazy, counter: Lazy) -> Lazy:
     return low.astype(mx.int64) | (high.astype(mx.int64) << 32)
 
 
-_SAME_NAME = "add subtract negative multiply divide maximum minimum abs floor exp log log1p sqrt rsqrt tanh erf sin cos"
+_SAME_NAME = "add subtract negative multiply divide maximum minimum abs floor equal not_equal less less_equal where"
+_SAME_NAME += " exp expm1 log log1p log2 log10 sqrt rsqrt tanh erf cos"
 FUNCTIONS: dict[str, Callable[..., Lazy]] = {
-    **{name: getattr(mx, name) for name in f"{_SAME_NAME} equal not_equal less less_equal where".split()},
+    **{name: getattr(mx, name) for name in _SAME_NAME.split()},
     "scale": _scale,
+    "copysign": _copysign,
+    "sin": lambda x: mx.where(x == 0, x, mx.sin(x)),  # on the CPU its own loses the sign of zero
+    "atan2": mx.arctan2,
     "floor_divide": _floor_divide,
     "remainder": _remainder,
     "power": _power,

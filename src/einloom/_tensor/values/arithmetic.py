@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 from einloom._errors import ArgumentError
+from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import full
 from einloom._storage import dtypes
@@ -27,6 +31,14 @@ def apply(primitive: ew.Elementwise, *operands: Operand) -> BareTensor:
     return weak(result) if all(t._exact for t in tensors) else BareTensor(result)
 
 
+def apply_to_floats(name: str, function: Callable[..., Value], *operands: Operand) -> BareTensor:
+    """The same for a function that is written with the primitives."""
+    tensors = [as_bare(x) for x in operands]
+    dtype = common_dtype(tensors, floating=True)
+    result = function(*align(name, [as_type(t, dtype) for t in tensors]))
+    return weak(result) if all(t._exact for t in tensors) else BareTensor(result)
+
+
 def power(base: Operand, exponent: Operand) -> BareTensor:
     x = as_bare(base)
     if type(exponent) not in (int, float) or x._exact is not None:
@@ -36,7 +48,9 @@ def power(base: Operand, exponent: Operand) -> BareTensor:
         raise ArgumentError(f"{value.type} cannot be raised to the power {exponent}; convert it to a float first")
     wide = ew.widen(value)
     if exponent in (0.5, -0.5):
-        result = ew.sqrt(wide) if exponent > 0 else ew.rsqrt(wide)
+        # Unlike a root, such a power takes -0.0 and -inf for positive.
+        radicand = ew.select(ew.equal(wide, -math.inf), math.inf, ew.add(wide, 0))
+        result = ew.sqrt(radicand) if exponent > 0 else ew.rsqrt(radicand)
     elif exponent in range(_LARGEST_UNROLLED_POWER + 1):
         result = wide if exponent else full(1, wide.type)
         for _ in range(int(exponent) - 1):

@@ -104,6 +104,7 @@ class Val:
     __rfloordiv__: Callable[[Val, Number], Val]
     __mod__: Callable[[Val, Number], Val]
     __rmod__: Callable[[Val, Number], Val]
+    __lshift__: Callable[[Val, Number], Val]
     __add__, __radd__ = _arithmetic("add", "fadd", 0)
     __sub__, __rsub__ = _arithmetic("sub", "fsub", 0)
     __mul__, __rmul__ = _arithmetic("mul", "fmul", 1)

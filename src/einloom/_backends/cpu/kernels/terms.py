@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from einloom._backends.cpu.kernels.calling import KernelCode
 from einloom._backends.cpu.kernels.code import BITS, I64, Index, Val, dot, is_static, larger, select, smaller
 from einloom._backends.cpu.kernels.elements import IN_MEMORY, Pointer, convert, decode, encode_exact, rounded
 from einloom._backends.cpu.kernels.functions import FUNCTIONS
 from einloom._backends.cpu.kernels.pairs import among_pairs
+from einloom._backends.cpu.kernels.powers import power_of_constant
 from einloom._compiler.lowering.terms import (
     Applied,
     Body,
@@ -24,18 +27,29 @@ from einloom._compiler.lowering.terms import (
     Term,
     operands_of,
 )
-from einloom._storage.dtypes import BFLOAT16
+from einloom._storage.dtypes import BFLOAT16, FLOAT64, FLOATS, INTEGERS
 
+# Rough cycles for an element of float32. One of float64 takes twice as many.
 _COSTLY = {"exp": 2, "sigmoid": 3, "silu": 3, "log": 3, "log1p": 4, "tanh": 4, "erf": 4, "random_bits": 8}
-_COSTLY |= dict.fromkeys(["sin", "cos", "power", "floor_divide", "remainder"], 20)
+_COSTLY |= {"expm1": 2, "log2": 4, "log10": 4, "sin": 3, "cos": 3, "atan2": 4, "power": 7}
+_COSTLY |= {"floor_divide": 4, "remainder": 3}
+_LANE_BY_LANE = {("erf", FLOAT64): 60}
+_LANE_BY_LANE |= {(name, dtype): 20 for name in ("floor_divide", "remainder", "power") for dtype in INTEGERS}
 
 
 def is_costly(term: Term) -> bool:
     return term.operation in _COSTLY
 
 
+def _cycles(term: Term) -> float:
+    if not is_costly(term):
+        return 0.15
+    in_vectors = _COSTLY[term.operation] * (2 if term.dtype == FLOAT64 else 1)
+    return _LANE_BY_LANE.get((term.operation, term.dtype), in_vectors)
+
+
 def cycles_per_element(body: Body) -> float:
-    return sum(_COSTLY.get(term.operation, 0.15) for term in body.terms) + 0.3 * len(body.stores)
+    return sum(map(_cycles, body.terms)) + 0.3 * len(body.stores)
 
 
 def _reads_pairs(ref: Ref, indexed: Indexed) -> bool:
@@ -121,6 +135,10 @@ class Evaluation:
             case CheckedIndex():
                 return self._checked(operands[0], *code.sizes([term.low, term.high, term.wrap, term.check]))
         assert isinstance(term, Applied), "reductions and products are supplied from outside"
+        last = self._body.terms[term.operands[-1]]
+        if term.operation == "power" and term.dtype in FLOATS and isinstance(last, Constant):
+            exponent = float(np.frombuffer(last.bits, last.dtype)[0])
+            return rounded(power_of_constant(operands[0], exponent), term.dtype)
         return rounded(FUNCTIONS[term.operation](*operands), term.dtype)
 
     def _look_up(self, term: Lookup) -> Val:

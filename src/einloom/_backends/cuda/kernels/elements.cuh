@@ -118,16 +118,21 @@ INTEGER_OPERATIONS(u64, u64)
     INLINE T op_scale(T a, T b) { T p = a * b; return p != p && (a == 0 || b == 0) ? (T)0 : p; }              \
     INLINE T op_abs(T x) { return fabs##F(x); }                                                               \
     INLINE T op_floor(T x) { return floor##F(x); }                                                            \
+    INLINE T op_copysign(T a, T b) { return copysign##F(a, b); }                                              \
     INLINE T op_power(T a, T b) { return pow##F(a, b); }                                                      \
     INLINE T op_exp(T x) { return exp##F(x); }                                                                \
+    INLINE T op_expm1(T x) { return expm1##F(x); }                                                            \
     INLINE T op_log(T x) { return log##F(x); }                                                                \
     INLINE T op_log1p(T x) { return log1p##F(x); }                                                            \
+    INLINE T op_log2(T x) { return log2##F(x); }                                                              \
+    INLINE T op_log10(T x) { return log10##F(x); }                                                            \
     INLINE T op_sqrt(T x) { return sqrt##F(x); }                                                              \
     INLINE T op_rsqrt(T x) { return 1 / sqrt##F(x); }                                                         \
     INLINE T op_tanh(T x) { return tanh##F(x); }                                                              \
     INLINE T op_erf(T x) { return erf##F(x); }                                                                \
     INLINE T op_sin(T x) { return sin##F(x); }                                                                \
     INLINE T op_cos(T x) { return cos##F(x); }                                                                \
+    INLINE T op_atan2(T y, T x) { return atan2##F(y, x); }                                                    \
     INLINE T op_sigmoid(T x) { T decay = exp##F(-fabs##F(x)); return (x < 0 ? decay : (T)1) / (1 + decay); }  \
     INLINE T op_silu(T x) { return (x < SILU_FLOOR ? (T)SILU_FLOOR : x) * op_sigmoid(x); }                    \
     INLINE T op_remainder(T a, T b) {                                                                         \

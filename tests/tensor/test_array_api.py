@@ -15,7 +15,7 @@ from tests.support.compiled import fenced
 
 xp = el.ones(1).__array_namespace__()
 every_group = pytest.mark.parametrize("calls", ARRAY_CALLS)
-_EXTENSIONS_AND_COMPLEX = {"fft", "linalg", "complex64", "complex128", "imag"}
+_EXTENSIONS_AND_COMPLEX = {"fft", "linalg", "complex64", "complex128"}
 _STRICT_S_OWN = {name for name in strict.__all__ if "strict" in name.lower()} | {"Device", "__version__"}
 STANDARD = set(strict.__all__) - _EXTENSIONS_AND_COMPLEX - _STRICT_S_OWN
 DTYPES = [name for name in strict.__array_namespace_info__().dtypes() if "complex" not in name]

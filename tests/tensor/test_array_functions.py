@@ -141,6 +141,14 @@ def test_vector_norms():
     assert math.isnan(norm([math.nan, math.inf]).item())
 
 
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("float64", 1e300)])
+def test_a_compiled_norm_and_its_gradient_do_not_overflow(dtype, size):
+    x = (np.array([[size], [1 / size], [0]]) * [3, -4]).astype(dtype)
+    lengths, directions = el.jit(el.vmap(el.value_and_grad(norm)))(x)
+    assert_allclose(lengths, [5 * size, 5 / size, 0], rtol=1e-6)
+    assert_allclose(directions, [[0.6, -0.8], [0.6, -0.8], [0, 0]], rtol=1e-6)
+
+
 @pytest.mark.parametrize("order", ORDERS)
 def test_the_gradient_of_a_norm(order):
     gradient, x = el.grad(lambda x: norm(x, ord=order)), np.float32([3, -4, 0.5])

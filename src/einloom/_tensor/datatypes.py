@@ -50,8 +50,9 @@ def finfo(type: Any, /) -> FloatLimits:
     dtype = _dtype_of(type)
     if dtype not in FLOATS:
         raise dtype_error(f"finfo is for floats, not {dtype}; for integers use el.iinfo")
-    limits = ml_dtypes.finfo(dtype)
-    return FloatLimits(limits.bits, *map(float, (limits.eps, limits.max, limits.min, limits.smallest_normal)), dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    eps, largest, smallest_normal = map(float, (limits.eps, limits.max, limits.smallest_normal))
+    return FloatLimits(limits.bits, eps, largest, -largest, smallest_normal, dtype)
 
 
 def iinfo(type: Any, /) -> IntegerLimits:

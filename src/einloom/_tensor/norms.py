@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from numbers import Real
 
-import numpy as np
-
+from einloom._ir.builder import emit_one
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
+from einloom._ops.norms import EuclideanNorm, as_unit
 from einloom._storage.dtypes import BOOL, INT64
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
@@ -36,6 +36,8 @@ def vector_norm(x: Operand, axis: Axes = None, ord: float = 2, *, keepdims: bool
 def _norm(x: Value, axes: tuple[int, ...], order: float) -> Value:
     if order == 0:
         return reductions.reduce_sum(ew.cast(ew.cast(x, BOOL), INT64), axes)
+    if order == 2:
+        return emit_one(EuclideanNorm(tuple(sorted(axes))), x)
     magnitudes = ew.absolute(x)
     if order == 1:
         return reductions.reduce_sum(magnitudes, axes)
@@ -44,16 +46,6 @@ def _norm(x: Value, axes: tuple[int, ...], order: float) -> Value:
     dominant = reductions.reduce("max" if order > 0 else "min", magnitudes, axes)
     if math.isinf(order):
         return ew.select(ew.less(dominant, 0), 0, dominant)  # the maximum of nothing is -inf
-    unit = _as_unit(dominant)
-    if order == 2:
-        # Not the magnitudes, whose second derivative at 0 is lost.
-        scaled = ew.divide(x, shapes.expand(unit, x.type, axes))
-        return ew.multiply(ew.sqrt(reductions.reduce_sum(ew.multiply(scaled, scaled), axes)), unit)
+    unit = as_unit(dominant)
     powers = ew.power(ew.divide(magnitudes, shapes.expand(unit, x.type, axes)), order)
     return ew.multiply(ew.power(reductions.reduce_sum(powers, axes), 1 / order), unit)
-
-
-def _as_unit(dominant: Value) -> Value:
-    """A divisor with a finite reciprocal. Any constant gives the same norm, so it needs no derivative."""
-    limits = np.finfo(dominant.dtype)
-    return ew.minimum(ew.maximum(ew.stop_gradient(dominant), float(limits.smallest_normal)), float(limits.max))

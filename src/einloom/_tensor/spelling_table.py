@@ -25,7 +25,7 @@ OUR_SPELLINGS = {
         "float single": "use el.float32",
         "double float_": "use el.float64",
         "int long int_ intp": "use el.int64",
-        "complex64 complex128 cfloat imag angle fft": _NO_COMPLEX,
+        "complex64 complex128 cfloat angle fft": _NO_COMPLEX,
         "promote_types": "use el.result_type",
         "issubdtype is_floating_point": 'use el.isdtype, as in el.isdtype(x.dtype, "real floating")',
         "Inf Infinity": "use el.inf",

@@ -68,6 +68,8 @@ def test_layers_and_collectives_work_in_the_script_that_threads_run():
             for result in (layer(x), combine([s(x) for s in layer.shards]), combine([layer.shards[rank](x)])):
                 assert np.array_equal(result, x @ weight.T + bias)
         assert p.all_reduce(el.full((), rank + 1, "bfloat16")).item() == 3
+        assert p.all_reduce(el.full((), 200 + rank, "uint8")).item() == 401 % 256
+        assert p.all_reduce(el.full((), 2**62 + rank, "uint64")).item() == 2**63 + 1
         os.write(1, b"%d %d\\n" % (rank, el._backends.cpu.device.CPU.threads))
     """)
     threads = max(CPU.threads // 2, 1)

@@ -16,9 +16,11 @@ from tests.compiler.test_random_programs import KINDS, check_program
 from tests.support.aarch64 import MISSING, Emulated
 from tests.support.checkpoints import random_ids
 from tests.support.experts import check_blocks_of_experts, check_floats
+from tests.support.integers import check_integer_operations
 from tests.support.models import tiny_folder
 from tests.support.random_kernels import check_blocks, check_convolution, check_product, check_transposing
 from tests.support.random_programs import RandomProgram
+from tests.support.special_values import check_special_values
 
 pytestmark = pytest.mark.skipif(
     bool(MISSING), reason=f"needs {' and '.join(MISSING)}, from Debian's qemu-user and gcc-aarch64-linux-gnu"
@@ -34,6 +36,11 @@ def cpu(request, monkeypatch, tmp_path):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_generated_program(kind, seed):
     check_program(RandomProgram(Random(f"aarch64 {kind} {seed}"), 8, **KINDS[kind]))
+
+
+def test_elementwise_functions_and_unsigned_integers():
+    check_special_values("float32", el.jit)
+    check_integer_operations("uint8", el.jit)
 
 
 def test_products_of_seeded_sizes():

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+METHODS = ("set", "add")
 _UFUNCS = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
 
 

@@ -8,10 +8,10 @@ from numpy.testing import assert_array_equal
 
 import einloom as el
 from tests.support.compiled import assert_close, check
-from tests.support.subscripts import as_arguments, random_case, updated
+from tests.support.sharding import collectives, partitioned
+from tests.support.subscripts import METHODS, as_arguments, random_case, updated
 
 RNG = np.random.default_rng(0)
-METHODS = ("set", "add")
 
 
 def everything(x, index, values):
@@ -192,3 +192,12 @@ def test_take_follows_the_standard():
     for name, x, indices, options in cases:
         reference = getattr(xp, name)(xp.asarray(x), xp.asarray(indices), **options)
         assert_close(getattr(el, name)(x, indices, **options), np.from_dlpack(reference))
+
+
+def test_a_cache_that_is_split_by_heads_is_updated_where_it_lies():
+    def f(cache, ids, row):
+        return cache.at[{"row": ids[0]}].set(row).at[{"row": ids}].set(row).at[{"row": slice(1)}].add(row)
+
+    arguments = X, el.tensor([1, 2, 1]), X[{"row": 0}]
+    assert not collectives(partitioned(f, arguments, ["head"], 2).graph)
+    assert_array_equal(el.jit(f, shard={"head": 2})(*arguments), f(*arguments))

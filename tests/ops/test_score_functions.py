@@ -176,6 +176,20 @@ def test_any_operation_may_prepare_what_it_reads():
     assert_all_close(el.jit(with_gradients(score))(*arguments), with_gradients(by_hand)(*arguments), 1e-4)
 
 
+def test_elementwise_composites_keep_their_own_slopes():
+    """The formula of `asinh` goes through `abs`, which would make the slope at 0 zero."""
+
+    def score(xp, s, at, shift):
+        return el.asinh(s + shift) + el.logaddexp(s, at.key - at.query)
+
+    def by_hand(xp, s, at, shift):
+        x = s + shift
+        return el.log(x + el.sqrt(x * x + 1)) + el.log(el.exp(s) + el.exp(at.key - at.query))
+
+    arguments = Q * (np.arange(9) % 2).astype(np.float32)[:, None], K, V, SEED, np.array(0, np.float32)
+    assert_all_close(el.jit(with_gradients(score))(*arguments), with_gradients(by_hand)(*arguments))
+
+
 def test_layers_share_a_kernel_and_store_no_scores():
     def loss(x, *tables):
         for table in tables:

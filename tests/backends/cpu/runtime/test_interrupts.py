@@ -58,6 +58,21 @@ def test_it_is_not_lost_in_a_custom_operation():
     np.testing.assert_allclose(f(x, 1), np.tanh(x), rtol=1e-6)
 
 
+def test_a_handler_runs_inside_an_endless_loop_and_may_call_it():
+    def handler(*_):
+        raise TimeoutError(countdown(3).item())
+
+    countdown = el.jit(lambda n: el.while_loop(lambda s: s[0] != 0, lambda s: (s[0] - 1, s[1] + 2), (n, 0))[1])
+    assert countdown(1).item() == 2
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(TimeoutError, match="6"):
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            countdown(-1)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
 def test_a_handler_that_does_not_raise_lets_the_call_finish():
     seen = []
     nudge = el.custom_op(

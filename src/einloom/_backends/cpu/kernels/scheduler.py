@@ -9,6 +9,8 @@ would read another value, and number its tasks differently. So only the caller r
 each stretch of the table between two gates with the number of its first task, and goes on once all of it is done. A
 worker walks the latest stretch, and never needs those that it has missed.
 
+A loop with a gate may never end, so the leader also lets Python handle its signals, about once a second.
+
 Once the frame's error record is set, each thread finishes its task and leaves. If other processes wait for the job,
 the threads go on to its end instead, and skip all but the collectives.
 """
@@ -33,6 +35,8 @@ from einloom._backends.cpu.kernels.code import (
     select,
 )
 from einloom._backends.cpu.target import Target
+
+INTERRUPTED = -2  # in the error record
 
 _NO_TICKET = -1
 _NO_MORE_STRETCHES = -2
@@ -65,6 +69,7 @@ class Job(IntEnum):
     SCRATCH_BYTES = 4
     AWAITED = 5  # by other processes
     LED = 6  # whether any step is
+    SIGNALS = 7  # the address of a `Signals`, in the main thread, or 0
     NEXT = 16
     DONE = 32
     STRETCH = 48  # a number that grows with each announcement, and is odd while the next three words change
@@ -72,6 +77,19 @@ class Job(IntEnum):
     END = 50
     FIRST = 51
     WORDS = 64
+
+
+class Signals(IntEnum):
+    """The words through which the leader handles signals. The first five are the addresses of C functions."""
+
+    TIME = 0
+    TAKE_GIL = 1
+    HANDLE = 2
+    FETCH_ERROR = 3
+    RELEASE_GIL = 4
+    SECOND = 5  # in which they were last handled
+    RAISED = 6  # the type, value and traceback of what a handler raised
+    WORDS = 9
 
 
 class Board(IntEnum):
@@ -227,8 +245,27 @@ def _announce(job: _Words, begin: Val, end: Val, first: Val) -> None:
 def _starts_iteration(code: Code, job: _Words, entry: _Words, left: Variable) -> Val:
     starts = Variable((left.get() > 0) & _goes_on(job))
     for _ in code.when(starts.get() & entry.get(TableEntry.GATE).differs(0)):
+        _handle_signals(code, job)
         starts.set(_gate_is_open(code, _Words(job.get(Job.FRAME, PTR)), entry))
     return starts.get()
+
+
+def _handle_signals(code: Code, job: _Words) -> None:
+    frame, signals = _Words(job.get(Job.FRAME, PTR)), _Words(job.get(Job.SIGNALS, PTR))
+
+    def result_of(function: Signals, kind: str, arguments: str = "") -> Val:
+        return code.value(kind, 1, f"call {kind} {signals.get(function, PTR).name}({arguments})")
+
+    for _ in code.when(job.get(Job.SIGNALS).differs(0) & frame.observe(0).equals(0)):
+        now = result_of(Signals.TIME, I64, "ptr null")
+        for _ in code.when(now.differs(signals.get(Signals.SECOND))):
+            signals.set(Signals.SECOND, now)
+            state = result_of(Signals.TAKE_GIL, I32)
+            for _ in code.when(result_of(Signals.HANDLE, I32).differs(0)):
+                places = [code.offset(signals.address, I64, Signals.RAISED + i) for i in range(3)]
+                code.run(signals.get(Signals.FETCH_ERROR, PTR), places)
+                frame.publish(0, INTERRUPTED)
+            code.run(signals.get(Signals.RELEASE_GIL, PTR), [state])
 
 
 def _gate_is_open(code: Code, frame: _Words, entry: _Words) -> Val:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from einloom._backends.cpu.kernels.calling import ERROR_WORDS
-from einloom._backends.cpu.kernels.scheduler import Job, TableEntry
+from einloom._backends.cpu.kernels.scheduler import INTERRUPTED, Job, TableEntry
 from einloom._backends.cpu.runtime.host_calls import HOST_FAILURE
+from einloom._backends.cpu.runtime.signals import SignalHandling
 from einloom._backends.cpu.runtime.step_table import Sizing, StepTable
 from einloom._forking import RenewedLock
 from einloom._ops.elementwise import CheckIndex
@@ -33,7 +34,7 @@ class Workspace:
         self._job[Job.TABLE], self._job[Job.STEPS] = address_of(table.entries), len(table.entries)
         self._job[Job.AWAITED] = int(table.entries[:, TableEntry.ALWAYS].any())
         self._job[Job.LED] = int(table.entries[:, TableEntry.LED].any())
-        self._may_never_end = table.may_never_end
+        self._signals = SignalHandling() if table.may_never_end else None
         self._running = RenewedLock()
         self._memory = allocate_region(0, "")
         self.sizing: Sizing | None = None
@@ -60,10 +61,13 @@ class Workspace:
         self._host_calls.bind(ctypes.addressof(self._frame), sizing.binding)
         self.sizing, self._parallel = sizing, sizing.parallel
         # A signal that arrived in native code would be raised on entering a callback, where nothing can catch it.
-        self._runs_aside = bool(self._host_calls) or self._may_never_end or (sizing.long and not self._job[Job.AWAITED])
+        self._runs_aside = bool(self._host_calls) or (sizing.long and not self._job[Job.AWAITED])
 
     def run(self, owner: object) -> None:
         """`owner` keeps alive all the memory that the frame points to."""
+        if self._signals is not None:
+            here = not self._runs_aside and threading.current_thread() is threading.main_thread()
+            self._job[Job.SIGNALS] = self._signals.address if here else 0
         if self._runs_aside and threading.current_thread() is threading.main_thread():
             self._run_aside(owner)
         else:
@@ -74,6 +78,8 @@ class Workspace:
 
     def _failure(self) -> BaseException:
         failure, index, low, high = self._frame[:ERROR_WORDS]
+        if failure == INTERRUPTED and self._signals is not None:
+            return self._signals.take_failure()
         if failure == HOST_FAILURE:
             return self._host_calls.take_failure(ctypes.addressof(self._frame))
         check: CheckIndex = self._checks[failure - 1]

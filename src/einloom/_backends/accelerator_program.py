@@ -10,6 +10,7 @@ from einloom._backends.cpu.device import CPU
 from einloom._backends.driven import Driver, driver_for, has_collectives, run_once
 from einloom._backends.residency import Allocation, Resident
 from einloom._backends.sections import Runner, Section, SectionCompiler, Site, cut_into_sections
+from einloom._control.tiny_branches import without_tiny_branches
 from einloom._errors import Error
 from einloom._ir.extents import Symbol, evaluate
 from einloom._ir.graph import Graph
@@ -30,7 +31,7 @@ class AcceleratorProgram:
     ) -> None:
         self.device, self.symbols = device, symbols
         self.output_types = types_of(graph.outputs)
-        graph = device.optimise(graph)
+        graph = device.optimise(without_tiny_branches(graph))
         self.inputs = graph.inputs
         self.sections = cut_into_sections(graph, device)
         self.has_collectives = has_collectives(graph)

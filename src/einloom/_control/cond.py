@@ -192,7 +192,7 @@ class _Halves:
         return replay(Graph([*second.inputs, *saved], second.operations, second.outputs), [*arguments, *saved.values()])
 
 
-def _is_harmless(primitive: Primitive) -> bool:
+def is_harmless(primitive: Primitive) -> bool:
     """On any values: it cannot fail, and its derivative turns a cotangent of zero into zero."""
     return isinstance(primitive, _Light | Cond) and not isinstance(primitive, ew.CheckIndex)
 
@@ -202,7 +202,7 @@ def _for_some_rows(
 ) -> list[Value]:
     """The branch's results, of which only the rows that take part mean anything."""
     (size,) = taking_part.shape
-    if all(map(_is_harmless, branch.primitives())):
+    if all(map(is_harmless, branch.primitives())):
         return map_all(*vectorize(branch, arguments, mapped, size), size)
 
     def results(has_rows: bool) -> Tangents:

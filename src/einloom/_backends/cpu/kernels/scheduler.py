@@ -9,6 +9,8 @@ would read another value, and number its tasks differently. So only the caller r
 each stretch of the table between two gates with the number of its first task, and goes on once all of it is done. A
 worker walks the latest stretch, and never needs those that it has missed.
 
+Where there is nothing to share, in a job without workers or a stretch of single tasks, the caller skips the counters.
+
 A loop with a gate may never end, so the leader also lets Python handle its signals, about once a second.
 
 Once the frame's error record is set, each thread finishes its task and leaves. If other processes wait for the job,
@@ -22,6 +24,7 @@ from enum import IntEnum
 from functools import partial
 
 from einloom._backends.cpu.kernels.code import (
+    I1,
     I8,
     I32,
     I64,
@@ -70,6 +73,7 @@ class Job(IntEnum):
     AWAITED = 5  # by other processes
     LED = 6  # whether any step is
     SIGNALS = 7  # the address of a `Signals`, in the main thread, or 0
+    SHARED = 8  # with workers
     NEXT = 16
     DONE = 32
     STRETCH = 48  # a number that grows with each announcement, and is odd while the next three words change
@@ -157,8 +161,9 @@ def _wait_while(code: Code, condition: Callable[[Val], Val]) -> None:
         rounds.set(rounds.get() + 1)
 
 
-def _walk(target: Target) -> Code:
-    code = Code(target, "walk", [PTR, PTR, I64, I64, PTR])
+def _walk(target: Target, alone: bool) -> Code:
+    """`walk(job, cursor, begin, end, scratch)`: do this thread's share of some steps, or `alone` all of them."""
+    code = Code(target, "walk_alone" if alone else "walk", [PTR, PTR, I64, I64, PTR])
     job, cursor, (begin, end, scratch) = _Words(code.parameters[0]), _Words(code.parameters[1]), code.parameters[2:]
     frame, step, left = _Words(job.get(Job.FRAME, PTR)), Variable(begin), Variable(code.index(0))
     for _ in code.repeat_while(lambda: step.get() < end):
@@ -171,10 +176,19 @@ def _walk(target: Target) -> Code:
                 left.set(count)
                 for _ in code.repeat_while(lambda: (left.get() > 0) & _goes_on(job)):
                     left.set(left.get() - 1)
-                    code.run("walk", [job.address, cursor.address, following, step.get(), scratch], declare=False)
+                    code.run(code.name, [job.address, cursor.address, following, step.get(), scratch], declare=False)
+            elif alone:
+                for task in code.range(0, count):
+                    _do_task(code, frame, entry, task, count, scratch)
             else:
                 _take_tasks(code, job, cursor, frame, entry, count, scratch)
     return code
+
+
+def _do_task(code: Code, frame: _Words, entry: _Words, task: Index, tasks: Val, scratch: Val) -> None:
+    for _ in code.when(frame.observe(0).equals(0) | entry.get(TableEntry.ALWAYS).differs(0)):
+        arguments = [frame.address, entry.get(TableEntry.SLOTS, PTR), code.index(task), tasks, scratch]
+        code.run(entry.get(TableEntry.FUNCTION, PTR), arguments)
 
 
 def _take_tasks(
@@ -195,9 +209,7 @@ def _take_tasks(
             cursor.set(_Cursor.TICKET, job.add(Job.NEXT, 1))  # of a later step, if another thread was quicker
         task = cursor.get(_Cursor.TICKET) - first
         for _ in code.when((task >= 0) & (task < tasks)):
-            for _ in code.when(frame.observe(0).equals(0) | entry.get(TableEntry.ALWAYS).differs(0)):
-                arguments = [frame.address, entry.get(TableEntry.SLOTS, PTR), task, tasks, scratch]
-                code.run(entry.get(TableEntry.FUNCTION, PTR), arguments)
+            _do_task(code, frame, entry, task, tasks, scratch)
             job.add(Job.DONE, 1)
             cursor.set(_Cursor.TICKET, _NO_TICKET)
     cursor.set(_Cursor.FIRST, first + tasks)
@@ -219,19 +231,28 @@ def _lead(target: Target) -> Code:
                     left.set(left.get() - 1)
                     code.run("lead", [job.address, cursor.address, start + 1, step.get(), scratch], declare=False)
             else:
-                step.set(_end_of_stretch(code, job, start, end))
-                _announce(job, start, step.get(), cursor.get(_Cursor.FIRST))
-                code.run("walk", [job.address, cursor.address, start, step.get(), scratch], declare=False)
-                _wait_while(code, lambda _: (job.observe(Job.DONE) < cursor.get(_Cursor.FIRST)) & _goes_on(job))
+                step.set(_lead_stretch(code, job, cursor, start, end, scratch))
     return code
 
 
-def _end_of_stretch(code: Code, job: _Words, start: Val, end: Val) -> Val:
-    step, stop = Variable(start), Variable(end)
+def _lead_stretch(code: Code, job: _Words, cursor: _Words, start: Val, end: Val, scratch: Val) -> Val:
+    """Do the steps before the next that is led, and return where that is."""
+    frame, step, stop = _Words(job.get(Job.FRAME, PTR)), Variable(start), Variable(end)
+    divisible = Variable(code.constant(0, I1))
     for _ in code.repeat_while(lambda: step.get() < stop.get()):
-        for _ in code.when(_entry_at(job, step.get()).get(TableEntry.LED).differs(0)):
-            stop.set(step.get())
+        entry = _entry_at(job, step.get())
+        stop.set(select(entry.get(TableEntry.LED).differs(0), step.get(), end))
+        is_kernel = entry.get(TableEntry.FUNCTION).differs(0)
+        divisible.set(divisible.get() | (is_kernel & (frame.get(entry.get(TableEntry.TASKS)) > 1)))
         step.set(step.get() + 1)
+    stretch = [job.address, cursor.address, start, stop.get(), scratch]
+    for shared in code.branches(divisible.get() & job.get(Job.SHARED).differs(0)):
+        if shared:
+            _announce(job, start, stop.get(), cursor.get(_Cursor.FIRST))
+            code.run("walk", stretch, declare=False)
+            _wait_while(code, lambda _: (job.observe(Job.DONE) < cursor.get(_Cursor.FIRST)) & _goes_on(job))
+        else:
+            code.run("walk_alone", stretch, declare=False)
     return stop.get()
 
 
@@ -305,7 +326,7 @@ def _take_part(code: Code, job: _Words, thread: Index) -> Val:
     cursor.set(_Cursor.WAVE, 0)
     scratch = code.offset(job.get(Job.SCRATCH, PTR), "i8", job.get(Job.SCRATCH_BYTES) * thread)
     whole_table = [job.address, cursor.address, code.index(0), job.get(Job.STEPS), scratch]
-    for led in code.branches(job.get(Job.LED).differs(0)):
+    for led in code.branches(job.get(Job.LED).differs(0) | job.get(Job.SHARED).equals(0)):
         if not led:
             code.run("walk", whole_table, declare=False)
         elif is_static(thread, 0):
@@ -324,6 +345,7 @@ def _run(target: Target) -> Code:
     job.set(Job.NEXT, 0)
     job.set(Job.DONE, 0)
     job.set(Job.STRETCH, 0)
+    job.set(Job.SHARED, select(shared, 1, 0))
     for _ in code.when(shared):
         board.publish(Board.JOB, job.address.convert("ptrtoint", I64))
         board.add(Board.OFFERS, 1)
@@ -352,4 +374,4 @@ def _serve(target: Target) -> Code:
 
 
 def scheduler_text(target: Target) -> str:
-    return module_text([_walk(target), _lead(target), _run(target), _serve(target)])
+    return module_text([_walk(target, False), _walk(target, True), _lead(target), _run(target), _serve(target)])

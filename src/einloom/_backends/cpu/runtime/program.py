@@ -14,6 +14,7 @@ from einloom._compiler import pipeline
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.legalize import has_cpu_kernel
 from einloom._compiler.lowering.plan import Fused
+from einloom._control.tiny_branches import without_tiny_branches
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType, bind_type
@@ -97,7 +98,8 @@ class CpuProgram:
 
     def __init__(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], threads: int) -> None:
         self._target, self._pool = host_target(), pool_of(threads)
-        self._graph, self._output_types = pipeline.optimise(graph, has_cpu_kernel), types_of(graph.outputs)
+        self._graph = pipeline.optimise(without_tiny_branches(graph), has_cpu_kernel)
+        self._output_types = types_of(graph.outputs)
         self._symbols, self._donated = symbols, donated
         self._fusions: dict[_Encodings, _Fusion] = {}
 

@@ -1,5 +1,6 @@
 """Functions of `(control, n, x, w)`, where `control` supplies `cond` and `while_loop`: einloom, or plain Python."""
 
+from functools import reduce
 from types import SimpleNamespace
 
 import numpy as np
@@ -61,6 +62,60 @@ def _nested(control, n, x, w):
 
 
 PROGRAMS = {"swapping": _swapping, "updating": _updating, "nested": _nested}
+
+
+_MOVES = [
+    lambda n, a, b, c: (a, b, c),
+    lambda n, a, b, c: (b, c, a),
+    lambda n, a, b, c: (a, a, c),
+    lambda n, a, b, c: (a.T, b[::-1], c),
+    lambda n, a, b, c: (el.tanh(a @ b), b, a),
+    lambda n, a, b, c: (el.sin(a + c), b, c / 2),
+    lambda n, a, b, c: (a.at[n % 4].set(a[(n + 1) % 4] + b[0]), b, c),
+    lambda n, a, b, c: (a, b.at[n % 4].add(c[1]), b),
+    lambda n, a, b, c: (a, el.ones_like(b), c.reshape(16).at[n % 16].set(2.0).reshape(4, 4)),
+]
+
+
+def random_nest(random, with_while):
+    """Branches and loops inside each other, over three matrices that they swap, share, update and close over."""
+
+    def block(depth):
+        parts = [part(depth) for _ in range(random.randint(1, 2))]
+        return lambda control, n, state: reduce(lambda state, own: own(control, n, state), parts, state)
+
+    def part(depth):
+        kind = random.choice(
+            ["move", "cond", "cond", "scan", "while" if with_while else "checkpoint"] if depth else ["move"]
+        )
+        if kind == "move":
+            move = random.choice(_MOVES)
+            return lambda control, n, state: move(n, *state)
+        first, second, salt = block(depth - 1), block(depth - 1), random.randrange(6)
+
+        def run(control, n, state):
+            def step(i, carry):
+                return first(control, n + i, carry if salt % 3 else (*carry[:2], state[0]))
+
+            if kind == "cond":
+                predicate = (n + salt) % 3 == 0 if salt % 2 else state[0].sum() > 0.123
+                return control.cond(
+                    predicate, lambda own: first(control, n, own), lambda _: second(control, n, state), state
+                )
+            if kind == "while":
+                return control.while_loop(lambda s: s[0] < (n + salt) % 3, lambda s: (s[0] + 1, step(*s)), (0, state))[
+                    1
+                ]
+            if control is not el:
+                return step(1, step(0, state)) if kind == "scan" else step(0, state)
+            if kind == "scan":
+                return el.scan(lambda carry, i: (step(i, carry), None), state, el.arange(2))[0]
+            return el.checkpoint(step)(0, state)
+
+        return run
+
+    whole = block(3)
+    return lambda control, n, x, w: whole(control, n, (w, w * x, w.T + x))
 
 
 def noisy(x):

@@ -1,5 +1,8 @@
 """`cond` and `while_loop`, against Python's own `if` and `while`."""
 
+import os
+from random import Random
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -7,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import einloom as el
 from einloom._backends.cpu.device import CPU
 from tests.support.compiled import Checked
-from tests.support.control_programs import PROGRAMS, assert_trees_close, draw, in_python
+from tests.support.control_programs import PROGRAMS, assert_trees_close, draw, in_python, random_nest
 
 RNG = np.random.default_rng(0)
 
@@ -135,6 +138,53 @@ def test_trees_numbers_names_and_dynamic_axes():
         assert final["x"].names == ("seq", "e") and final["sum"].dtype == total.dtype == "float64"
         assert_allclose(final["x"], [x, x + 1, 2 * x + 2, 2 * x + 3][limit])
         assert (total.item(), number.item()) == (pytest.approx(0 if length > 2 else x.sum().item()), 2.5)
+
+
+def test_python_numbers_adapt_inside_a_loop():
+    def f(total, x):
+        step = lambda s: (s[0] + 1, s[1] + 0.5, s[2] + s[0], s[3] * s[1])  # noqa: E731
+        return el.while_loop(lambda s: s[0] < 3, step, (0, 1.0, total, x))
+
+    results = Checked(f)(el.zeros((), "int32"), el.ones((), "bfloat16"))
+    assert [x.dtype for x in results] == ["int64", "float32", "int32", "bfloat16"]
+    assert [x.item() for x in results] == [3, 2.5, 3, 3]
+
+
+def test_quantised_and_packed_weights_in_a_branch_in_a_loop():
+    def f(x, w, q):
+        def step(i, x):
+            return i + 1, el.tanh(el.cond(i % 2 == 0, lambda: x @ w.T, lambda: x @ q.T))
+
+        return el.while_loop(lambda s: s[0] < 2, lambda s: step(*s), (0, x))[1], el.cond(
+            x[0, 0] < 9, lambda: q, lambda: w
+        )
+
+    x, w = (el.tensor(RNG.standard_normal((rows, 64)) / 8, dtype="float32") for rows in (2, 64))
+    q = el.quantize(w, "q8_0", axis=1)
+    last, chosen = Checked(f, 1e-3)(x, w, q)
+    assert_allclose(last, el.tanh(el.tanh(x @ w.T) @ q.T), atol=1e-3)
+    assert_array_equal(chosen, q)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EINLOOM_TEST_PROGRAMS", "6"))))
+def test_generated_nests(seed):
+    """Those without a while_loop are differentiated too."""
+    program, rows = random_nest(Random(seed), with_while=seed % 2 == 0), [draw(seed + i) for i in range(3)]
+
+    def ours(n, x, w):
+        results, pull = el.vjp(lambda *xs: program(el, n, *xs), x, w)
+        return results, pull(results) if seed % 2 else None
+
+    compiled = el.jit(ours, donate_argnums=2)
+    got = [compiled(n, x, el.tensor(w)) for n, x, w in rows]
+    for (n, x, w), (results, cotangents) in zip(rows, got):
+        assert_trees_close(results, in_python(program)(n, x, w))
+        if cotangents:
+            ends = [in_python(program)(n, x + h * x, w - h * w) for h in (1e-7, -1e-7)]
+            ahead, behind = (sum((own**2).sum().item() for own in end) / 2 for end in ends)
+            slope = (cotangents[0] * x).sum() - (cotangents[1] * w).sum()
+            assert slope.item() == pytest.approx((ahead - behind) / 2e-7, rel=1e-4, abs=1e-4)
+    assert_trees_close(el.vmap(ours)(*map(el.stack, zip(*rows))), el.tree.map(lambda *own: el.stack(own), *got))
 
 
 def test_state_is_updated_in_place():

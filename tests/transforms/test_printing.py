@@ -18,7 +18,7 @@ def lines(capsys):
 @eager_and_compiled
 def test_formats(run, lines):
     def f(x, n):
-        say("{} {} {}", x[0], n, n > 1)
+        say("{0} {1} {2} {0:>5}", x[0], n, n > 1)
         say("{loss:.{digits}f} {0:03d} {0:x} {{}}", n, loss=x[0], digits=3, ordered=True)
         say("{} {:+.1f} {!s:>5}|", x, x.astype("bfloat16"), n)
         say("{} and {!r} {:.2f} {:.1f}", "{0} {x.y}", "{}", 2.5, np.array([1.0, 2.0]))
@@ -28,7 +28,7 @@ def test_formats(run, lines):
 
     run(f)(el.tensor([0.1, -2.0]), 12)
     assert lines() == [
-        "0.1 12 True",
+        "0.1 12 True   0.1",
         "0.100 012 c {}",
         "[ 0.1 -2. ] [+0.1 -2.0]    12|",
         "{0} {x.y} and '{}' 2.50 [1.0 2.0]",

@@ -29,7 +29,12 @@ class Blank(NamedTuple):
         array = array.astype(arithmetic(array.dtype), copy=False)
         if self.as_text or not self.spec:
             return format(str(array), self.spec)
-        return np.array2string(array, formatter={"all": lambda element: format(element.item(), self.spec)})
+        return np.array2string(array, formatter={"all": self._element})
+
+    def _element(self, element: np.generic) -> str:
+        """Without a precision, a float32 has the fewest digits that tell it apart, not those of a Python float."""
+        is_shortened = isinstance(element, np.floating) and "." not in self.spec
+        return format(float(str(element)) if is_shortened else element.item(), self.spec)
 
 
 @dataclass(frozen=True)

@@ -39,11 +39,10 @@ from einloom._transforms.tracing import (
     flatten_values,
     leaf_tensor,
     require_callable,
-    trace_tree,
     trace_values,
     with_arguments,
 )
-from einloom._trees import Structure, flatten, map_trees, unflatten
+from einloom._trees import Structure, flatten, unflatten
 
 
 def scan(
@@ -129,27 +128,39 @@ def while_loop(go_on: Callable[[Any], Any], step: Callable[[Any], Any], init: An
     leaves, structure = flatten(init)
     starts = [leaf_tensor(leaf, "the carry of while_loop") for leaf in leaves]
     carries = [start._value for start in starts]
-    if any(start._exact is not None for start in starts):
-        carries = _settled_numbers(lambda carry, _: (step(carry), None), starts, structure, [], flatten(None)[1])
+    still_numbers: set[int] = set()  # these go on adapting to what they meet, as they would in Python's own loop
+
+    def trial(carry: Any, _: None) -> tuple[Any, None]:
+        new = step(carry)
+        pairs = enumerate(zip(starts, flatten(new)[0]))
+        still_numbers.update(i for i, (start, leaf) in pairs if _is_number(start) and _is_number(leaf))
+        return new, None
+
+    if any(map(_is_number, starts)):
+        carries = _settled_numbers(trial, starts, structure, [], flatten(None)[1])
     types = [with_encoding(carry.type, None) for carry in carries]
 
-    def checked_test(carry: Any) -> Tensor:
-        verdict = _scalar("what while_loop's go_on returns", go_on(carry))
+    def as_carry(values: list[Value]) -> Any:
+        return unflatten(structure, [wrap(weak(x)) if i in still_numbers else Tensor(x) for i, x in enumerate(values)])
+
+    def checked_test(values: list[Value]) -> Tensor:
+        verdict = _scalar("what while_loop's go_on returns", go_on(as_carry(values)))
         if verdict.dtype != dtypes.BOOL:
             raise dtype_error(f"while_loop's go_on must return a boolean, not {verdict.type}; compare it with a number")
         return Tensor(verdict)
 
-    def checked_step(carry: Any) -> list[Tensor]:
-        return list(
-            map(Tensor, conform_tree("the carry that while_loop's step returns", step(carry), structure, types))
-        )
+    def checked_step(values: list[Value]) -> list[Tensor]:
+        new = conform_tree("the carry that while_loop's step returns", step(as_carry(values)), structure, types)
+        return list(map(Tensor, new))
 
-    test, body = (trace_tree(f, flatten((init,))[1], types) for f in (checked_test, checked_step))
+    test, body = trace_values(checked_test, types), trace_values(checked_step, types)
 
     def with_verdict(values: list[Value]) -> list[Value]:
         return [*replay(test.graph.pruned(), [*values, *test.captures]), *values]
 
-    final = emit_while(with_verdict(carries), lambda state: with_verdict(replay(body.graph, state[1:] + body.captures)))
+    final = emit_while(
+        with_verdict(carries), lambda state: with_verdict(replay(body.graph.pruned(), state[1:] + body.captures))
+    )
     return as_tree(structure, final[1:], types)
 
 
@@ -162,11 +173,12 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     require_callable("cond", if_false)
     chosen = _scalar("the predicate of cond", predicate)
     chosen = chosen if chosen.dtype == dtypes.BOOL else ew.not_equal(chosen, 0)
+    given, of_operands = flatten(operands)
+    tensors = [leaf_tensor(leaf, "an operand of cond") for leaf in given]
     builders, results, structures = (Builder(), Builder()), [], []
     for builder, branch in zip(builders, (if_true, if_false)):
-        arguments = map_trees(lambda leaf: leaf_tensor(leaf, "an operand of cond"), operands)
         with builder, origin(None):
-            leaves, structure = flatten(branch(*arguments))
+            leaves, structure = flatten(branch(*unflatten(of_operands, tensors)))
             results.append([leaf_tensor(leaf, "the result of a branch of cond") for leaf in leaves])
         structures.append(structure)
     if structures[0] != structures[1]:
@@ -175,11 +187,16 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
             f"and if_false gives {structures[1]}"
         )
     types, outputs = list(map(_common_type, *results)), []
-    for builder, name, tensors in zip(builders, ("if_true", "if_false"), results):
+    for builder, name, own in zip(builders, ("if_true", "if_false"), results):
         what = f"to match the other branch of cond, a result of {name}"
         with builder:
-            outputs.append([conform(what, tensor, type_) for tensor, type_ in zip(tensors, types)])
+            outputs.append([conform(what, tensor, type_) for tensor, type_ in zip(own, types)])
     return as_tree(structures[0], list(filter(None, emit_cond(chosen, builders, outputs))), types)
+
+
+def _is_number(leaf: Any) -> bool:
+    """Whether it is a Python number, or comes from such alone."""
+    return leaf._exact is not None if isinstance(leaf, Tensor) else type(leaf) in (int, float)
 
 
 def _scalar(what: str, given: Any) -> Value:

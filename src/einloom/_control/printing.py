@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Blank(NamedTuple):
             return format(str(array), self.spec)
         return np.array2string(array, formatter={"all": self._element})
 
-    def _element(self, element: np.generic) -> str:
+    def _element(self, element: Any) -> str:
         """Without a precision, a float32 has the fewest digits that tell it apart, not those of a Python float."""
         is_shortened = isinstance(element, np.floating) and "." not in self.spec
         return format(float(str(element)) if is_shortened else element.item(), self.spec)

@@ -162,7 +162,8 @@ class Jitted:
             program = self._programs.get(key)
         except TypeError as error:
             labels = {position: name for name, position in named.items()}
-            refuse_unhashable({**{labels.get(i, i): args[i] for i in static}, **static_keywords}, error)
+            given = [*[(labels.get(i, i), args[i]) for i in static], *static_keywords.items()]
+            refuse_unhashable(dict(given), error)
         extents = self._extents(seen) if self._bounds else {}
         if program is None:
             with device.compiling_for(sources), at_precision(precision):

@@ -142,6 +142,7 @@ def test_a_mistake_is_named_when_the_model_loads(own_folder, between, message):
         lambda p, x: el.nn.short_conv(x, p.weight("w", {"tap": 2, **EMBED})),
         lambda p, x: el.scan(lambda total, row: (total + row,) * 2, p.weight("w", EMBED), x)[1],
         lambda p, x: el.checkpoint(lambda x: x * x.max("seq"))(x),
+        lambda p, x: el.cond(True, lambda: x * x.max("seq"), lambda: x),
     ],
 )
 def test_a_decoder_that_mixes_tokens_by_itself_is_refused(own_folder, between):

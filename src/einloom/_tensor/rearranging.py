@@ -216,5 +216,5 @@ def _repeated(x: Value, times: Shape, *, whole: bool) -> Value:
 
 
 def _listed(given: Any) -> list[Any]:
-    is_several = isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1)
+    is_several = isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", None) != 0
     return list(given) if is_several else [given]

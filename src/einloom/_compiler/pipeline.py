@@ -10,12 +10,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from einloom._compiler.chunked_loss import chunk_losses
+from einloom._compiler.loops.invariants import hoist_invariants
+from einloom._compiler.loops.products import batch_products
 from einloom._compiler.lowering.dataflow import dataflow
 from einloom._compiler.lowering.fusion import group_nodes
-from einloom._compiler.lowering.layouts import LayoutChooser, Packing, PanelWidth
+from einloom._compiler.lowering.layouts import LayoutChooser, PanelWidth
 from einloom._compiler.lowering.legalize import has_kernel, legalize
 from einloom._compiler.lowering.memory import Homes, assign_slots, form_waves, share_memory
 from einloom._compiler.lowering.plan import Fused, StepPlan, describe_steps
+from einloom._compiler.lowering.small_loops import inline_small_loops
 from einloom._compiler.partition.collectives import Transport
 from einloom._compiler.partition.partition import Partitioned, partition
 from einloom._ir.builder import Rewrite
@@ -37,7 +40,9 @@ def split(graph: Graph, sharding: Sharding, transport: Transport) -> Partitioned
 def optimise(graph: Graph, keep: Callable[[Composite], bool] = has_kernel, rewrite: Rewrite = legalize) -> Graph:
     """Only operations that the back end runs well: the composites to `keep`, and what `rewrite` leaves."""
     graph = chunk_losses(graph)
-    return simplify(graph, keep, rewrite)
+    graph = batch_products(graph)
+    graph = simplify(graph, keep, rewrite)
+    return hoist_invariants(graph)
 
 
 def fuse(graph: Graph, panel_width: PanelWidth | None, encodings: Sequence[Encoding | None] = ()) -> Fused:
@@ -56,8 +61,11 @@ def plan(fused: Fused, layouts: Sequence[Panels | None], donated: Sequence[int])
     """The steps and their memory, for one layout of each input. `fused.layouts` chooses those when a call comes."""
     inputs, outputs, homes = fused.inputs, fused.outputs, Homes()
     packed = {buffer: layout for buffer, layout in zip(inputs, layouts) if layout is not None}
-    steps = describe_steps(fused.groups, Packing(packed, fused.layouts.panel_width), homes)
+    packing = fused.layouts.packing(packed)
+    steps = describe_steps(fused.groups, packing, homes)
     steps = share_memory(steps, outputs, dict.fromkeys(inputs[i] for i in donated), homes)
     form_waves(steps, homes)
     slots, slot_sizes = assign_slots(steps, homes, outside={*inputs, *map(homes.of, outputs)})
+    if packing.for_cpu:
+        steps = inline_small_loops(steps, homes)
     return StepPlan(steps, inputs, outputs, homes, slots, slot_sizes)

@@ -134,6 +134,10 @@ class Phases(NamedTuple):
     def size(self) -> Extent:
         return self.over_taps.width
 
+    def after(self, zeros: Extent) -> Phases:
+        """For a cotangent that has been padded."""
+        return self._replace(over_cotangent=replace(self.over_cotangent, start=self.over_cotangent.start + zeros))
+
 
 def taps_of(kernel: Value, phases: Sequence[Phases], first_axis: int) -> Value:
     """Each axis of taps becomes two: the position in `over_cotangent`, and the phase."""
@@ -159,6 +163,9 @@ def gather_back(per_window: Sequence[Value], windows: Sequence[Window], shape: S
             window = replace(window, places=spaced.size, stride=1)
         simple.append(window)
     along_axes = [_phases(window, shape[window.axis]) for window in simple]
+    widest = [own[0].over_cotangent for own in along_axes]
+    per_window = [padded(x, widest)[0] for x in per_window]  # once for all phases
+    along_axes = [[phases.after(maximum(-first.start, 0)) for phases in own] for own, first in zip(along_axes, widest)]
 
     def joined(chosen: list[Phases]) -> Value:
         if len(chosen) == len(simple):

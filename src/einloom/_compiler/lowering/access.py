@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from einloom._compiler.lowering.terms import BlockMatrix
 from einloom._ir.extents import Extent, Shape, contiguous_strides, product
-from einloom._ir.value import Value
+from einloom._ir.value import Value, scalar
 from einloom._ops.indexing import index_axes
 from einloom._ops.rules import other_axes
 from einloom._storage.dtypes import INT64, DType
@@ -117,6 +117,11 @@ def whole(buffer: Buffer, shape: Shape) -> Access:
 
 def fresh(dtype: DType, shape: Shape) -> Access:
     return whole(Buffer(dtype, _contiguous(shape)[0]), shape)
+
+
+def filled(number: object, dtype: DType, shape: Shape) -> Access:
+    bits = scalar(number, dtype).stored().read().tobytes()
+    return Access(Uniform(dtype, bits), dtype, 0, shape, (0,) * len(shape))
 
 
 def at_index_0(table: Access, indices: Access, axis: int) -> Access:

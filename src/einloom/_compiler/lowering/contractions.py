@@ -20,6 +20,8 @@ from einloom._compiler.lowering.matmul import plan_matmul
 from einloom._compiler.lowering.nodes import IntegerProduct, Product, RegionWriter
 from einloom._ir.extents import Extent, largest_size, lower_bound, product, upper_bound
 from einloom._ops.contraction import Contract
+from einloom._ops.elementwise import multiply
+from einloom._ops.reducing import Reduce
 from einloom._storage.dtypes import FLOAT32
 
 _NARROW = 4  # a product with no more columns than this wastes most of each vector
@@ -49,7 +51,8 @@ def add_contraction(writer: RegionWriter, primitive: Contract, a: Access, b: Acc
     if not (for_blas or a.blocks or b.blocks):
         for nested, other in ((left, right), (right, left)):
             if _is_worth_nesting(nested, other, summed):
-                return _add_nested(writer, primitive, nested, other)
+                has_columns = any(extents[letter] != 1 for letter in other.own)
+                return (_add_nested if has_columns else _add_dots)(writer, primitive, nested, other)
     # Only the right operand can be read in blocks.
     if not b.blocks and (a.blocks or _better_swapped(rows, columns, result, extents, for_blas)):
         left, right = right, left
@@ -94,7 +97,7 @@ def _is_worth_nesting(side: _Side, other: _Side, summed: str) -> bool:
         return largest_size(tuple(access.shape[axis] for axis in axes))
 
     columns = largest_size(_reordered(other.access, other.letters, other.own).shape)
-    if not isinstance(access.source, Buffer) or columns == 1:
+    if not isinstance(access.source, Buffer):
         return False
     varying = size(axis for axis, stride in enumerate(access.strides) if stride != 0)
     rows, depth = _runs_of(side, side.own), _runs_of(side, summed)
@@ -102,6 +105,19 @@ def _is_worth_nesting(side: _Side, other: _Side, summed: str) -> bool:
         return True
     is_cut_up = len(rows) > 1 and size(rows[-1]) < _ENOUGH_ROWS <= size(axis for run in rows for axis in run)
     return is_cut_up and len(depth) <= 1 and columns > _NARROW and len(_runs_of(other, other.own)) == 1
+
+
+def _add_dots(writer: RegionWriter, primitive: Contract, left: _Side, right: _Side) -> Access:
+    """With one column, a loop can run its vectors along the depth or the rows."""
+    extents = dict(zip(left.letters + right.letters, left.access.shape + right.access.shape))
+    letters, kept = primitive.result + _by_stride(left, primitive.groups()[3]), len(primitive.result)
+    shape = tuple(extents[letter] for letter in letters)
+    factors = [
+        side.access.broadcast(shape, map(letters.index, side.letters))._replace(dtype=primitive.dtype)
+        for side in (left, right)
+    ]
+    products = writer.add(multiply, factors, fresh(primitive.dtype, shape))
+    return writer.add(Reduce("sum", tuple(range(kept, len(shape)))), [products], fresh(primitive.dtype, shape[:kept]))
 
 
 def _add_nested(writer: RegionWriter, primitive: Contract, left: _Side, right: _Side) -> Access:

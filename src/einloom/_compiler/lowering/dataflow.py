@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from einloom._compiler.lowering.access import Access, Buffer, Uniform, fresh, whole
+from einloom._compiler.lowering.access import Access, Buffer, filled, fresh, whole
+from einloom._compiler.lowering.assembly import Assembler
 from einloom._compiler.lowering.attention_nodes import add_attention, add_paged_attention
 from einloom._compiler.lowering.blocks import gather_rows
 from einloom._compiler.lowering.contractions import add_contraction, fits_integer_product
@@ -28,11 +30,11 @@ from einloom._ir.builder import build
 from einloom._ir.extents import Extent, Shape, product, static_shape, upper_bound
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import Primitive
-from einloom._ir.value import Value, scalar, types_of
+from einloom._ir.value import Value, types_of
 from einloom._ops import shapes
 from einloom._ops.attention import AttentionFamily
 from einloom._ops.contraction import Contract
-from einloom._ops.elementwise import Cast, Pointwise
+from einloom._ops.elementwise import Cast, Pointwise, add
 from einloom._ops.grouped import GroupedContract, GroupedOuter
 from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.mpi import MpiCall
@@ -66,11 +68,6 @@ def _input(value: Value, encoding: Encoding | None) -> Access:
     return whole(buffer, tuple(shape[axis] for axis in order)).select(shapes.inverse(order))
 
 
-def _filled(number: object, dtype: DType, shape: Shape) -> Access:
-    bits = scalar(number, dtype).stored().read().tobytes()
-    return Access(Uniform(dtype, bits), dtype, 0, shape, (0,) * len(shape))
-
-
 def _must_round_apart(primitive: Contract | GroupedContract, weight: Access) -> bool:
     """Whether it is in "int8", but no kernel can read its weight in integers."""
     if primitive.precision != "int8":
@@ -85,6 +82,7 @@ class _Translator:
         self, region: Region, constants: dict[int, Access], for_blas: bool, token: Access | None = None
     ) -> None:
         self._writer = RegionWriter(region)
+        self._assembler = Assembler(self._writer)
         self._constants = constants  # by the id of their storage
         self._for_blas = for_blas
         self._token = token  # of the last effect so far
@@ -97,6 +95,7 @@ class _Translator:
 
     def _inline(self, graph: Graph, arguments: Sequence[Access]) -> list[Access]:
         accesses = dict(zip(graph.inputs, arguments))
+        uses = Counter([*(operand for operation in graph.operations for operand in operation.operands), *graph.outputs])
 
         def access(value: Value) -> Access:
             return accesses[value] if value.scope is not None else self._constant(value)
@@ -104,15 +103,18 @@ class _Translator:
         for operation in graph.operations:
             results: Sequence[Access]
             if all(0 in result.shape for result in operation.results) and not operation.has_effects:
-                results = [_filled(0, result.dtype, result.shape) for result in operation.results]
+                results = [filled(0, result.dtype, result.shape) for result in operation.results]
             else:
                 results = self._operation(operation, [access(operand) for operand in operation.operands])
-            accesses.update(zip(operation.results, results))
+            for value, result in zip(operation.results, results):
+                accesses[value] = result
+                if uses[value] > 1:
+                    self._assembler.keep_whole(result)
         return list(map(access, graph.outputs))
 
     def _constant(self, value: Value) -> Access:
         if set(value.shape) <= {1}:
-            return _filled(value.stored().read().reshape(()), value.dtype, value.shape)
+            return filled(value.stored().read().reshape(()), value.dtype, value.shape)
         encoding = None if self._for_blas else value.type._encoding
         return self._constants.setdefault(id(value.storage), _input(value, encoding))
 
@@ -179,7 +181,9 @@ class _Translator:
         writer, result = self._writer, fresh(dtype, shape)
         match primitive:
             case Reduce(kind) if 0 in operands[0].shape:
-                return _filled(identity(kind, dtype), dtype, shape)
+                return filled(identity(kind, dtype), dtype, shape)
+            case Pointwise() if primitive is add and (total := self._assembler.sum_with_padded(operands)):
+                return total
             case Pointwise() | Reduce():
                 return writer.add(primitive, operands, result)
             case Gather(axis) if rows := gather_rows(writer, operands[0], operands[1], axis):
@@ -193,17 +197,11 @@ class _Translator:
                     writer.add(primitive, [updates, writer.stored(indices, narrower=True), result], result)
                 return result
             case shapes.Concat(axis):
-                start: Extent = 0
-                for part in operands:
-                    writer.add(Copy(), [part], result.window(axis, start, part.shape[axis]))
-                    start = start + part.shape[axis]
-                return result
-            case shapes.Pad(axis, start, _, step):
-                writer.add(Copy(), [_filled(0, dtype, shape)], result)
-                writer.add(Copy(), [operands[0], result], result.window(axis, start, operands[0].shape[axis], step))
-                return result
+                return self._assembler.concat(operands, axis, result)
+            case shapes.Pad():
+                return self._assembler.pad(primitive, operands[0], result)
             case Contract() | GroupedContract() | GroupedOuter() if any(0 in own.shape for own in operands):
-                return _filled(0, dtype, shape)
+                return filled(0, dtype, shape)
             case Contract():
                 return add_contraction(writer, primitive, operands[0], operands[1], self._for_blas)
             case GroupedContract():
@@ -215,11 +213,11 @@ class _Translator:
     def _scan(self, scan: Scan, operands: list[Access], results: Sequence[Value]) -> Sequence[Access]:
         """The loop's state is a counter, the carries and the stacked outputs, each updated in place if it can be."""
         carries, invariants = operands[: scan.carries], operands[scan.carries :]
-        counter = _filled(0, INT64, ())
-        stacks = [_filled(0, result.dtype, result.shape) for result in results[scan.carries :]]
-        state = [self._writer.copy(access) for access in (counter, *carries, *stacks)]
-        if upper_bound(scan.length) > 0:
-            self._repeat(scan.as_state_update(), state, [*state, *invariants], scan.length)
+        if upper_bound(scan.length) == 0:
+            return [*carries, *[filled(0, result.dtype, result.shape) for result in results[scan.carries :]]]
+        state = [self._writer.copy(access) for access in (filled(0, INT64, ()), *carries)]
+        state += [fresh(result.dtype, result.shape) for result in results[scan.carries :]]
+        self._repeat(scan.as_state_update(), state, [*state, *invariants], scan.length)
         return state[1:]
 
     def _while(self, loop: While, operands: list[Access]) -> Sequence[Access]:
@@ -261,4 +259,4 @@ class _Translator:
         self._writer.add_as_it_is(Repeat(count, body, gate), [*state, *flags, *from_outside], *state)
 
     def _last_token(self) -> Access:
-        return _filled(False, BOOL, ()) if self._token is None else self._token
+        return filled(False, BOOL, ()) if self._token is None else self._token

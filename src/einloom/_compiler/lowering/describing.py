@@ -41,6 +41,7 @@ from einloom._ops.rules import other_axes
 from einloom._storage.dtypes import BFLOAT16
 
 _FEWEST_LANES = 4  # a shorter axis is not worth a vector
+_ALWAYS_FILLING = 16  # in a shorter axis, a tail of single elements would take most of the time
 _SMALLEST_SQUARE = 4
 
 
@@ -130,20 +131,24 @@ def _loop_kernel(group: Group, shape: Shape, packing: Packing, arguments: StepAr
 
 
 def _crossing(vectorised: list[int], runs: Sequence[list[int]], accesses: Sequence[Walked]) -> list[int] | None:
-    """The axis along which memory is contiguous that is strided along the vectors, if both are long enough."""
+    """The axis along which memory is contiguous that is strided along the vectors, if tiles can make use of it."""
 
     def is_long(run: list[int]) -> bool:
         return upper_bound(merged(accesses[0].access, [run]).shape[0]) >= _SMALLEST_SQUARE
 
+    def crosses(run: list[int], access: Access) -> bool:
+        length, step = merged(access, [run]).shape[0], access.strides[vectorised[-1]]
+        return access.strides[run[-1]] == 1 and step not in (-1, 0, 1) and (is_long(run) or step == length)
+
     in_memory = [access for access, _ in accesses if access.source is not None]
-    strided = [access for access in in_memory if access.strides[vectorised[-1]] not in (-1, 0, 1)]
-    crossing = (run for run in runs if is_long(run) and any(access.strides[run[-1]] == 1 for access in strided))
+    crossing = (run for run in runs if any(crosses(run, access) for access in in_memory))
     return next(crossing, None) if is_long(vectorised) else None
 
 
 class _Merit(NamedTuple):
     """Of running vectors along an axis. Earlier fields count first, and more is better."""
 
+    fills_vectors: bool
     long_enough: bool
     few_strided: int
     contiguous: int
@@ -155,7 +160,8 @@ def _merit(run: list[int], accesses: Sequence[Walked]) -> _Merit:
     in_memory = [access for access, per_row in accesses if not per_row and access.source is not None]
     strides = [abs(upper_bound(access.strides[run[-1]])) for access in in_memory]
     strided = sum(stride > 1 for stride in strides)
-    return _Merit(length >= _FEWEST_LANES, -strided, strides.count(1), run[-1])
+    fills_vectors = length >= _ALWAYS_FILLING or length % _FEWEST_LANES == 0
+    return _Merit(fills_vectors, length >= _FEWEST_LANES, -strided, strides.count(1), run[-1])
 
 
 def _product_kernel(group: Group, packing: Packing, arguments: StepArguments) -> kernels.ProductKernel:

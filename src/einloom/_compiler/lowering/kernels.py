@@ -6,7 +6,7 @@ and a kernel's `repr` is its identity in the disk cache.
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from einloom._compiler.lowering.attention_kernels import AttentionKernel, MergeKernel, PagedAttentionKernel
 from einloom._compiler.lowering.recurrence_kernels import RecurrenceKernel
@@ -23,7 +23,8 @@ class LoopKernel(NamedTuple):
     """Threads share out the `kept` axes; the `reduced` ones are walked in order. Strides cover both, kept first.
 
     Vectors run along the last reduced axis if `along_rows`, and else along the last kept one. If it is
-    `tiled`, nothing is reduced, and some of its memory is contiguous along the last kept axis but one.
+    `tiled`, nothing is reduced, and some of its memory is contiguous along the last kept axis but one. That axis may be
+    as short as 2, if such memory has no gaps.
     """
 
     kept: tuple[Size, ...]
@@ -165,8 +166,23 @@ class CollectiveKernel(NamedTuple):
     target: Ref
 
 
+class InlinedKernel(NamedTuple):
+    kernel: Any
+    arguments: tuple[Argument, ...]  # which of the enclosing kernel's each of its own is
+
+
+class SerialKernel(NamedTuple):
+    """One task runs its body `times` times, or for good, but only while a boolean `flag` has the `wanted` value."""
+
+    times: Size | None
+    body: tuple[Any, ...]  # each an `InlinedKernel` or a `SerialKernel`
+    flag: Ref | None = None
+    wanted: bool = True
+
+
 Kernel: TypeAlias = (
-    CollectiveKernel
+    SerialKernel
+    | CollectiveKernel
     | LoopKernel
     | ProductKernel
     | AttentionKernel

@@ -101,6 +101,7 @@ class Packing(NamedTuple):
 
     packed: Mapping[Buffer, Panels]
     panel_width: PanelWidth
+    for_cpu: bool  # and not for a BLAS library, which has no panels
 
     def read(self, node: Node, position: int) -> Paneled | None:
         """How the node reads an operand, if that is in panels."""
@@ -113,10 +114,14 @@ class LayoutChooser:
 
     def __init__(self, groups: Sequence[Group], panel_width: PanelWidth | None) -> None:
         self.panel_width: PanelWidth = panel_width or (lambda _: 1)
+        self._for_cpu = panel_width is not None
         self._reads: dict[Buffer, list[tuple[Node, int]]] = {}
         for node, position, access in _all_reads(groups):
             if isinstance(access.source, Buffer):
                 self._reads.setdefault(access.source, []).append((node, position))
+
+    def packing(self, packed: Mapping[Buffer, Panels]) -> Packing:
+        return Packing(packed, self.panel_width, self._for_cpu)
 
     def constants(self) -> list[Buffer]:
         return [buffer for buffer in self._reads if buffer.constant is not None]
@@ -132,22 +137,28 @@ class LayoutChooser:
     def _worth_packing(self, buffer: Buffer) -> Panels | None:
         products = [(node, at) for node, at in self._reads.get(buffer, []) if isinstance(node.primitive, Product)]
         # A weight that is also read transposed is being trained through, and may be a new one each call.
-        wanted = {self._natural(buffer, node, position) for node, position in products}
-        few_rows = any(_fewest_rows(node) <= _FEW_ROWS for node, _ in products)
+        wanted = {natural_panels(node, self.panel_width) if position == 1 else None for node, position in products}
+        few_rows = any(has_few_rows(node) for node, _ in products)
         return wanted.pop() if len(wanted) == 1 and few_rows else None
 
-    def _natural(self, buffer: Buffer, node: Node, position: int) -> Panels | None:
-        """The panels that one product would like this operand in."""
-        size = buffer.size
-        if position != 1 or not isinstance(size, int) or size < _SMALLEST_PACKED:
-            return None
-        width, paired = self.panel_width(node.writes[0].dtype), buffer.dtype == BFLOAT16
-        match node.reads[1].strides[-2:]:
-            case (1, int(depth)) if depth > 1 and size % depth == 0 and size // depth >= width:
-                return Panels(size // depth, depth, width, outputs_first=True, paired=paired)
-            case (int(outputs), 1) if outputs >= width and size % outputs == 0:
-                return Panels(outputs, size // outputs, width, outputs_first=False, paired=paired)
+
+def natural_panels(product: Node, panel_width: PanelWidth) -> Panels | None:
+    """Those in which a product would like all the memory of its right operand."""
+    right = product.reads[1]
+    size = right.buffer.size
+    if not isinstance(size, int) or size < _SMALLEST_PACKED:
         return None
+    width, paired = panel_width(product.writes[0].dtype), right.buffer.dtype == BFLOAT16
+    match right.strides[-2:]:
+        case (1, int(depth)) if depth > 1 and size % depth == 0 and size // depth >= width:
+            return Panels(size // depth, depth, width, outputs_first=True, paired=paired)
+        case (int(outputs), 1) if outputs >= width and size % outputs == 0:
+            return Panels(outputs, size // outputs, width, outputs_first=False, paired=paired)
+    return None
+
+
+def has_few_rows(product: Node) -> bool:
+    return _fewest_rows(product) <= _FEW_ROWS
 
 
 def _fewest_rows(node: Node) -> int:

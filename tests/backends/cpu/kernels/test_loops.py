@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import einloom as el
 from tests.support.compiled import check, whole_numbers
 from tests.support.random_kernels import check_transposing
 
@@ -16,3 +17,21 @@ def test_rows_of_every_kind_of_length():
     rng = np.random.default_rng(0)
     arrays = [whole_numbers(rng, 5, length) for length in (3, 8, 16, 24, 36, 48, 1024 + 48, 1024 + 131)]
     check(lambda xs: [(x.sum(0), x.max(1), x - x.min(1, keepdims=True)) for x in xs], arrays)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8", "float64"])
+def test_a_short_axis_is_interleaved_in_registers(dtype):
+    rng = np.random.default_rng(0)
+    arrays = [abs(whole_numbers(rng, 2, 83, channels)).astype(dtype) for channels in (2, 3, 10)]
+    check(lambda xs: [(x.mT, x * x[0, 0], x.reshape(2, -1, 83).mT) for x in xs], arrays)
+
+
+def test_a_reduction_stores_as_it_goes_only_what_it_has_finished_reading():
+    def f(x):
+        doubled = x * 2
+        centred = doubled - doubled.max(1, keepdims=True)
+        return centred, centred.sum(1)
+
+    x = whole_numbers(np.random.default_rng(0), 3, 70)
+    for got, wanted in zip(el.jit(f, donate_argnums=0)(el.tensor(x)), f(x)):
+        np.testing.assert_array_equal(got, wanted)

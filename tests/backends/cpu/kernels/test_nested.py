@@ -25,3 +25,8 @@ def test_rows_with_gaps_meet_a_weight_in_panels():
     f, weight = Checked(lambda x, w: x[:, 1:] @ w.T), el.tensor(whole_numbers(rng, 150, 800))
     for _ in range(2):
         f(whole_numbers(rng, 9, 5, 800), weight)
+
+
+def test_one_output_channel():
+    rng = np.random.default_rng(0)
+    check(el.nn.conv2d, whole_numbers(rng, 2, 6, 7, 20, dtype="bfloat16"), whole_numbers(rng, 1, 20, 3, 2))

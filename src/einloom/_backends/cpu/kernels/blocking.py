@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from einloom._backends.cpu.kernels.code import Index, larger, select, smaller
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import Factors, ProductKernel
-from einloom._integers import ceil_div
+from einloom._integers import ceil_div, round_up
 from einloom._storage.dtypes import FLOAT32
 
 STREAMED_ROWS = 24
@@ -16,6 +16,7 @@ STREAMS = 4
 STRIP_LANES = 8  # a packed strip of the left operand has its rows as the lanes of one panel
 _FEWEST_ROWS, _MOST_ROWS = 96, 576  # that a block may have, if there are that many
 _SLICE_ROWS, _MOST_SLICES = 32, 16
+_WORTH_NARROWING = 0.85
 _BLOCK_BYTES = 224 << 10
 
 
@@ -45,11 +46,13 @@ class Blocking(NamedTuple):
 
 
 def _narrow_width(kernel: ProductKernel, target: Target) -> int | None:
-    """Of one or two vectors that hold a whole row of the result, as for a low-rank adapter or a thin convolution."""
+    """Of one or two vectors, if whole panels would be much padding, as for a low-rank adapter or a convolution."""
     if not isinstance(kernel.n, int) or any(factors.right.panel_axis is not None for factors in kernel.products):
         return None
-    lanes = target.lanes(kernel.dtype)
-    return next((w for w in (lanes, 2 * lanes) if kernel.n <= w < target.panel_width(kernel.dtype)), None)
+    lanes, in_whole_panels = target.lanes(kernel.dtype), round_up(kernel.n, target.panel_width(kernel.dtype))
+    if kernel.n <= lanes:
+        return lanes
+    return 2 * lanes if round_up(kernel.n, 2 * lanes) < _WORTH_NARROWING * in_whole_panels else None
 
 
 def in_pairs(kernel: ProductKernel, factors: Factors, target: Target) -> bool:

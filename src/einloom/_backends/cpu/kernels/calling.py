@@ -7,6 +7,7 @@ The kernel does its `task`-th share of its work, and may use its thread's `scrat
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
 from einloom._backends.cpu.kernels.code import I8, I64, PTR, Code, Index, Val, product, unravel
@@ -37,8 +38,18 @@ class KernelCode(Code):
         super().__init__(target, KERNEL_NAME, [PTR, PTR, I64, I64, PTR])
         self._frame, self._slots, self._task, self._tasks, self._scratch = self.parameters
         self._arguments: dict[tuple[Argument, str], Val] = {}
+        self._renumbered: Sequence[Argument] | None = None
+
+    @contextmanager
+    def inlining(self, arguments: Sequence[Argument]) -> Iterator[None]:
+        """For writing all the work of another kernel, which has these of this one's arguments."""
+        outer = self._task, self._tasks, self._scratch
+        self._renumbered, self._task, self._tasks = arguments, self.index(0), self.index(1)
+        yield
+        self._renumbered, (self._task, self._tasks, self._scratch) = None, outer
 
     def _argument(self, argument: Argument, kind: str) -> Val:
+        argument = argument if self._renumbered is None else self._renumbered[argument.number]
         if (argument, kind) not in self._arguments:
             # Loaded on entry, where it is available to all of the function.
             lines, self._lines = self._lines, self._entry

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from einloom._backends.cpu.kernels import (
@@ -21,6 +22,7 @@ from einloom._backends.cpu.kernels import (
     rounded_rows,
     row_sorting,
     rows,
+    serial_loops,
     tiled_loops,
 )
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
@@ -38,6 +40,7 @@ from einloom._compiler.lowering.kernels import (
     ProductKernel,
     RoundingKernel,
     RowKernel,
+    SerialKernel,
     SortKernel,
 )
 from einloom._compiler.lowering.recurrence_kernels import RecurrenceKernel
@@ -68,6 +71,8 @@ _GENERATORS = {
 def _generator(kernel: Kernel) -> _KernelRules:
     if isinstance(kernel, AttentionKernel) and kernel.gradients is not None:
         return _KernelRules(attention_gradient.generate, attention_gradient.demand)
+    if isinstance(kernel, SerialKernel):
+        return _KernelRules(partial(serial_loops.generate, _generate), partial(serial_loops.demand, demand_of))
     if isinstance(kernel, LoopKernel) and kernel.tiled:
         return _KernelRules(tiled_loops.generate, tiled_loops.demand)
     if isinstance(kernel, ProductKernel) and kernel.in_integers:
@@ -77,9 +82,13 @@ def _generator(kernel: Kernel) -> _KernelRules:
     return _GENERATORS[type(kernel)]
 
 
+def _generate(code: KernelCode, kernel: Kernel) -> None:
+    _generator(kernel).generate(code, kernel)
+
+
 def kernel_text(kernel: Kernel, target: Target) -> str:
     code = KernelCode(target)
-    _generator(kernel).generate(code, kernel)
+    _generate(code, kernel)
     return module_text([code])
 
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
-from einloom._backends.cpu.kernels.code import Index, Val, Variable, fitting, product, smaller
+from einloom._backends.cpu.kernels.code import Index, Val, Variable, dot, fitting, product, smaller
 from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, convert, rounded
 from einloom._backends.cpu.kernels.functions import maximum, minimum
-from einloom._backends.cpu.kernels.row_terms import worth_keeping
+from einloom._backends.cpu.kernels.row_terms import stores_with, worth_keeping
 from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
+from einloom._backends.cpu.kernels.tiles import CACHE_LINE
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import LoopKernel
 from einloom._compiler.lowering.terms import (
@@ -24,6 +25,8 @@ from einloom._storage.dtypes import DType
 
 _WIDE_CHUNK = 128
 _FEW_TERMS = 12
+_FAR_BYTES = 2048
+_ROWS_AHEAD = 8
 _COMBINE: dict[Kind, Callable[[Val, Val], Val]] = {"sum": lambda a, b: a + b, "max": maximum, "min": minimum}
 
 
@@ -111,22 +114,24 @@ class _Row:
         """`places` are for the terms that are worth keeping from one walk to the next."""
         self._places, self._stored = places, set[int]()
         self._code, self._kernel, self._kept, self._lanes, self._widths = code, kernel, kept, lanes, widths
+        self._unstored = [store for store in kernel.body.stores if not store.per_row]
         position = [*kept, *[0] * len(kernel.reduced)]
         self._row = Evaluation(code, kernel.body, position, len(kept) - 1, lanes, lambda _: None)
 
     def run(self) -> None:
-        self._kernel.body.compute_rows(self._reduce, self._row.value)
-        stores = self._kernel.body.stores
-        if full := [store for store in stores if not store.per_row]:
+        body = self._kernel.body
+        body.compute_rows(self._reduce, self._row.value)
+        if self._unstored:
             for evaluation, _ in self._elements():
-                evaluation.store(full)
-        self._row.store([store for store in stores if store.per_row])
+                evaluation.store(self._unstored)
+        self._row.store([store for store in body.stores if store.per_row])
 
     def _elements(self) -> Iterator[tuple[Evaluation, int]]:
         code, body, sizes = self._code, self._kernel.body, self._code.sizes(self._kernel.reduced)
         known = self._row.values.get
         if not self._kernel.along_rows:
             for indices in code.grid(sizes):
+                self._prefetch_below(self._kept + indices)
                 yield Evaluation(code, body, self._kept + indices, len(self._kept) - 1, self._lanes, known), self._lanes
             return
         earlier = frozenset(self._stored)
@@ -144,15 +149,30 @@ class _Row:
                         place.at(last).store(evaluation.values[number])
                         self._stored.add(number)
 
+    def _prefetch_below(self, position: list[Index]) -> None:
+        """A CPU's own prefetcher does not follow a walk from page to page."""
+        code, vector_axis = self._code, len(self._kept) - 1
+        for ref in self._kernel.body.loads() if self._kernel.reduced else ():
+            step, per_line = ref.strides[-1], CACHE_LINE // ref.dtype.itemsize
+            is_far = isinstance(step, int) and step * ref.dtype.itemsize >= _FAR_BYTES
+            if is_far and ref.strides[vector_axis] == 1 and self._lanes >= per_line:
+                below = code.pointer(ref).at(dot(position, code.sizes(ref.strides)) + _ROWS_AHEAD * code.size(step))
+                for column in range(0, self._lanes, per_line):
+                    below.at(column).prefetch(level=2)
+
     def _reduce(self, terms: dict[int, Reduction]) -> None:
         widths = [self._lanes]
         if self._kernel.along_rows:
             widths = list(fitting(self._widths, self._code.size(self._kernel.reduced[-1])))
         totals = {(n, lanes): Variable(self._identity(term, lanes)) for n, term in terms.items() for lanes in widths}
+        stores_too = stores_with(self._kernel.body, terms)
         for evaluation, lanes in self._elements():
             for number, term in terms.items():
                 element = convert(evaluation.value(term.operand), term.dtype, term.running_dtype)
                 totals[number, lanes].set(_COMBINE[term.kind](totals[number, lanes].get(), element))
+            evaluation.store(self._unstored if stores_too else ())
+        if stores_too:
+            self._unstored = []
         for number, term in terms.items():
             combine = _COMBINE[term.kind]
             result = totals[number, widths[0]].get().fold(combine, self._lanes)

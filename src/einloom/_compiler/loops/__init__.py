@@ -1,0 +1,1 @@
+"""Moving work out of scans."""

@@ -1,4 +1,4 @@
-"""The Python in the manual runs, each page from top to bottom, and the example learns."""
+"""The Python in the manual runs, each page from top to bottom, and the examples learn."""
 
 import os
 import re
@@ -45,5 +45,17 @@ def test_a_page_runs_and_prints_what_its_comments_say(page, tmp_path, monkeypatc
             assert all(part.strip() in printed for part in shown.split("..."))
 
 
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
+
+
 def test_the_example_transformer_learns_its_task():
-    assert runpy.run_path(str(ROOT / "examples" / "reverse_digits.py"))["main"]() > 0.95
+    assert example("reverse_digits")() > 0.95
+
+
+def test_the_example_gpt_learns_more_than_how_often_each_byte_occurs():
+    assert example("small_gpt")(steps=100) < 2.6  # counting bytes gives a loss above 3
+
+
+def test_the_example_convolutional_network_learns_its_task():
+    assert example("shapes_convnet")(steps=200) > 0.9

@@ -4,7 +4,7 @@ import numpy as np
 
 import einloom as el
 from einloom import nn
-from einloom._ops.windows import Window
+from einloom._ops.windows import SlidingWindow
 from tests.support.array_samples import ARRAY_SAMPLES
 from tests.support.attention_samples import ATTENTION_SAMPLES
 from tests.support.control_samples import CONTROL_SAMPLES
@@ -103,7 +103,7 @@ SAMPLES = {
     "conv1d, depthwise": on(lambda x, w: nn.conv1d(x, w, padding=(4, 0), groups=3, dilation=2), (2, 5, 3), (3, 1, 3)),
     "max_pool2d": on(lambda x: nn.max_pool2d(x, (3, 2), (2, 1), 1), (1, 5, 3, 2)),
     "avg_pool2d": on(lambda x: nn.avg_pool2d(x, (2, 3), (3, 2), (0, 1)), (2, 6, 4, 1)),
-    "window": on(lambda x: apply(Window(1, places=2, width=3, stride=2, dilation=2, start=1), x), (2, 8, 2)),
+    "window": on(lambda x: apply(SlidingWindow(1, places=2, width=3, stride=2, dilation=2, start=1), x), (2, 8, 2)),
     "softmax": on(lambda x: nn.softmax(x, 1), _CUBE),
     "log_softmax": on(nn.log_softmax, _CUBE),
     "logsumexp": on(lambda x: nn.logsumexp(x, (0, 2)), _CUBE),

@@ -19,7 +19,7 @@ from einloom._ops.indexing import Gather
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import known, present
 from einloom._ops.shapes import Pad, broadcast, concat, flip, iota, move_axis, narrow, permute, rename, reshape
-from einloom._ops.windows import Window, places_that_fit
+from einloom._ops.windows import SlidingWindow, places_that_fit
 from einloom._storage import dtypes
 
 
@@ -60,7 +60,7 @@ class Convolution(Composite):
         windows = []
         for axis, (width, sliding, (before, after)) in enumerate(zip(widths, self.slidings, self.padding), 1):
             places = sliding.places(before + x.shape[axis] + after, width)
-            windows.append(Window(axis, places, width, sliding.stride, sliding.dilation, -before))
+            windows.append(SlidingWindow(axis, places, width, sliding.stride, sliding.dilation, -before))
         if self.groups == 1:
             kernel = permute(weight, [*range(2, weight.rank), 1, 0])
             return emit_one(Correlation(tuple(windows), self.precision), x, kernel)

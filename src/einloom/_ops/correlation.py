@@ -14,7 +14,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops.contraction import Precision, contract
 from einloom._ops.rules import known, present
 from einloom._ops.shapes import map_all, move_axis, permute, reshape
-from einloom._ops.windows import Phases, Window, gather_back, padded, taps_of, with_places
+from einloom._ops.windows import Phases, SlidingWindow, gather_back, padded, taps_of, with_places
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, FLOAT32, DType
 
@@ -24,7 +24,7 @@ class Correlation(Composite):
     """`[*shared, batch, *lengths, in]` by `[*shared, *taps, in, out]` gives `[*shared, batch, *places, out]`."""
 
     name = "correlation"
-    windows: tuple[Window, ...]
+    windows: tuple[SlidingWindow, ...]
     precision: Precision = None
 
     @property
@@ -65,7 +65,7 @@ class Correlation(Composite):
     def _cotangent_of_kernel(self, cotangent: Value, x: Value) -> Value:
         """The cotangent is the kernel here, so places trade roles with taps, and the batch with the channels."""
         x, windows = padded(x, self.windows)  # as in the forward pass, which has done it
-        swapped = [Window(w.axis, w.width, w.places, w.dilation, w.stride, w.start) for w in windows]
+        swapped = [SlidingWindow(w.axis, w.width, w.places, w.dilation, w.stride, w.start) for w in windows]
         batch, channels = self._batch_axis, x.rank - 1
         x = permute(x, [*range(batch), channels, *range(batch + 1, channels), batch])
         by_channel = emit_one(replace(self, windows=tuple(swapped)), x, move_axis(cotangent, batch, channels - 1))

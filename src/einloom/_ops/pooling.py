@@ -14,13 +14,13 @@ from einloom._ops import elementwise as ew
 from einloom._ops.reductions import reduce, reduce_sum
 from einloom._ops.rules import LinearMap, known, other_axes, present
 from einloom._ops.shapes import broadcast, expand, iota, map_all, reshape
-from einloom._ops.windows import Phases, Window, gather_back, slide, tap_axes, taps_of, with_places
+from einloom._ops.windows import Phases, SlidingWindow, gather_back, slide, tap_axes, taps_of, with_places
 from einloom._storage.dtypes import INT32
 
 
 @dataclass(frozen=True)
-class _Pool(Composite):
-    windows: tuple[Window, ...]
+class _Pooling(Composite):
+    windows: tuple[SlidingWindow, ...]
 
     def infer(self, x: TensorType, *_: TensorType) -> TensorType:
         return TensorType(x.dtype, with_places(x.shape, self.windows))
@@ -37,7 +37,7 @@ class _Pool(Composite):
         return broadcast(self._tap_numbers(), taps.shape, tap_axes(self.windows))
 
 
-class MaxPool(_Pool):
+class MaxPool(_Pooling):
     """As in PyTorch, the first of the taps that tie has all of the derivative."""
 
     name = "max_pool"
@@ -53,7 +53,7 @@ class MaxPool(_Pool):
         return [result], emit(SumPool(self.windows), present(tangents[0]), chosen)
 
 
-class SumPool(_Pool, LinearMap):
+class SumPool(_Pooling, LinearMap):
     """Of all taps, or with a second operand only of the one in each window whose number that gives."""
 
     name = "sum_pool"

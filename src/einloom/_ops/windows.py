@@ -32,7 +32,7 @@ from einloom._storage.dtypes import Array
 
 
 @dataclass(frozen=True)
-class Window(LinearMap):
+class SlidingWindow(LinearMap):
     """Replaces `axis` by `[places, width]`, whose element `[p, t]` is the one at `start + p * stride + t * dilation`.
 
     As an operation it stays inside the axis. `slide` also takes one that does not, and adds zeros first.
@@ -51,7 +51,7 @@ class Window(LinearMap):
         """Just after the last tap of the last window."""
         return self.start + (self.places - 1) * self.stride + (self.width - 1) * self.dilation + 1
 
-    def moved(self, axes: int) -> Window:
+    def moved(self, axes: int) -> SlidingWindow:
         return replace(self, axis=self.axis + axes)
 
     def infer(self, x: TensorType) -> TensorType:
@@ -94,13 +94,13 @@ def places_that_fit(length: Extent, width: Extent, stride: int, dilation: int = 
     return maximum(length - span + stride, 0) // stride
 
 
-def with_places(shape: Shape, windows: Sequence[Window]) -> Shape:
+def with_places(shape: Shape, windows: Sequence[SlidingWindow]) -> Shape:
     """The shape that has one element for each window."""
     places = {window.axis: window.places for window in windows}
     return tuple(places.get(axis, extent) for axis, extent in enumerate(shape))
 
 
-def padded(x: Value, windows: Sequence[Window]) -> tuple[Value, list[Window]]:
+def padded(x: Value, windows: Sequence[SlidingWindow]) -> tuple[Value, list[SlidingWindow]]:
     """`x` with zeros wherever the windows leave it, and the same windows on that."""
     inside = []
     for window in windows:
@@ -112,7 +112,7 @@ def padded(x: Value, windows: Sequence[Window]) -> tuple[Value, list[Window]]:
     return x, inside
 
 
-def slide(x: Value, windows: Sequence[Window]) -> Value:
+def slide(x: Value, windows: Sequence[SlidingWindow]) -> Value:
     """The windows, which are in the order of their axes. Each axis is followed by its taps; see `tap_axes`."""
     x, inside = padded(x, windows)
     for window in reversed(inside):
@@ -120,15 +120,17 @@ def slide(x: Value, windows: Sequence[Window]) -> Value:
     return x
 
 
-def tap_axes(windows: Sequence[Window]) -> list[int]:
+def tap_axes(windows: Sequence[SlidingWindow]) -> list[int]:
     return [window.axis + earlier + 1 for earlier, window in enumerate(windows)]
 
 
 class Phases(NamedTuple):
     """Neighbouring phases along one axis, whose elements all gather as many taps."""
 
-    over_cotangent: Window
-    over_taps: Window  # at `[j, phase]`, the tap that a phase takes from the `j`-th of its windows, counting backwards
+    over_cotangent: SlidingWindow
+    over_taps: (
+        SlidingWindow  # at `[j, phase]`, the tap that a phase takes from the `j`-th of its windows, counting backwards
+    )
 
     @property
     def size(self) -> Extent:
@@ -150,7 +152,9 @@ def taps_of(kernel: Value, phases: Sequence[Phases], first_axis: int) -> Value:
 Gathering = Callable[[Sequence[Value], Sequence[Phases]], Value]
 
 
-def gather_back(per_window: Sequence[Value], windows: Sequence[Window], shape: Shape, gather: Gathering) -> Value:
+def gather_back(
+    per_window: Sequence[Value], windows: Sequence[SlidingWindow], shape: Shape, gather: Gathering
+) -> Value:
     """A cotangent of `shape` for what the windows slid over, from tensors that have an element for each window.
 
     `gather` gives that of some phases along each axis. It has `[over_cotangent.places, size]` in place of the axis.
@@ -179,17 +183,17 @@ def gather_back(per_window: Sequence[Value], windows: Sequence[Window], shape: S
     return result
 
 
-def _has_phases(window: Window) -> bool:
+def _has_phases(window: SlidingWindow) -> bool:
     """If not, zeros go between the cotangent's elements, which makes the stride 1."""
     return window.stride == 1 or (window.dilation == 1 and static_shape((window.start, window.width)) is not None)
 
 
-def _first_round(window: Window) -> Extent:
+def _first_round(window: SlidingWindow) -> Extent:
     """A round has one element of each phase. This one holds the first of the axis."""
     return -window.start // window.stride
 
 
-def _phases(window: Window, length: Extent) -> list[Phases]:
+def _phases(window: SlidingWindow, length: Extent) -> list[Phases]:
     stride, first_round = window.stride, _first_round(window)
     rounds = ceil_div(length - window.start - first_round * stride, stride)
     fewest_taps = window.width // stride
@@ -197,8 +201,8 @@ def _phases(window: Window, length: Extent) -> list[Phases]:
 
     def phases(first: Extent, count: Extent, taps: Extent) -> Phases:
         start = first_round - (taps - 1) * window.dilation
-        over_cotangent = Window(window.axis, rounds, taps, 1, window.dilation, start)
-        return Phases(over_cotangent, Window(0, taps, count, stride, 1, first))
+        over_cotangent = SlidingWindow(window.axis, rounds, taps, 1, window.dilation, start)
+        return Phases(over_cotangent, SlidingWindow(0, taps, count, stride, 1, first))
 
     both = phases(0, with_one_more, fewest_taps + 1), phases(with_one_more, stride - with_one_more, fewest_taps)
     return [own for own in both if own.size != 0]

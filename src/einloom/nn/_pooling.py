@@ -10,7 +10,7 @@ from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.pooling import MaxPool, SumPool
 from einloom._ops.shapes import concat, full, rename, with_extent
-from einloom._ops.windows import Window, places_that_fit
+from einloom._ops.windows import SlidingWindow, places_that_fit
 from einloom._storage import dtypes
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Operand
@@ -29,7 +29,7 @@ def max_pool2d(x: Operand, size: _Pair, stride: _Pair | None = None, padding: _P
         if window.start != 0:
             margin = full(lowest, with_extent(padded.type, window.axis, -window.start))
             padded = concat([margin, padded, margin], window.axis)
-    inside = tuple(Window(window.axis, window.places, window.width, window.stride) for window in windows)
+    inside = tuple(SlidingWindow(window.axis, window.places, window.width, window.stride) for window in windows)
     return _finished("max_pool2d", emit_one(MaxPool(inside), padded), given, windows)
 
 
@@ -42,7 +42,7 @@ def avg_pool2d(x: Operand, size: _Pair, stride: _Pair | None = None, padding: _P
     return _finished("avg_pool2d", ew.cast(means, dtype), given, windows)
 
 
-def _windows(operation: str, x: Value, size: Any, stride: Any, padding: Any) -> tuple[Window, ...]:
+def _windows(operation: str, x: Value, size: Any, stride: Any, padding: Any) -> tuple[SlidingWindow, ...]:
     if x.rank != 4:
         raise shape_error(f"{operation}: {show(x, 'x')} must be [batch, height, width, channels]")
     widths, margins = whole_per_axis(operation, "size", size, 1), whole_per_axis(operation, "padding", padding, 0)
@@ -54,11 +54,11 @@ def _windows(operation: str, x: Value, size: Any, stride: Any, padding: Any) -> 
         length = x.shape[axis] + 2 * margin
         if upper_bound(length) < width:
             raise shape_error(f"{operation}: a window of {size!r} does not fit in {show(x, 'x')}, which is NHWC")
-        windows.append(Window(axis, places_that_fit(length, width, step), width, step, start=-margin))
+        windows.append(SlidingWindow(axis, places_that_fit(length, width, step), width, step, start=-margin))
     return tuple(windows)
 
 
-def _finished(operation: str, result: Value, x: Value, windows: tuple[Window, ...]) -> Tensor:
+def _finished(operation: str, result: Value, x: Value, windows: tuple[SlidingWindow, ...]) -> Tensor:
     for window in windows:
         result = checked_at_run_time(operation, result, x.shape[window.axis] - 2 * window.start, window.width)
     return Tensor(rename(result, x.names))

@@ -26,7 +26,7 @@ from einloom._ops.layers import Normalize
 from einloom._ops.reducing import Reduce, identity
 from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
-from einloom._ops.windows import Window
+from einloom._ops.windows import SlidingWindow
 from einloom._storage.dtypes import FLOATS, HALVES, INT64, DType
 
 StaticShape = tuple[int, ...]
@@ -101,7 +101,7 @@ def _structured(
             if full[0].size:
                 padded[_window(primitive, full[0].shape[primitive.axis])] = full[0]
             return padded
-        case Window(axis):
+        case SlidingWindow(axis):
             strides: Any = contiguous_strides(full[0].shape)
             offset = primitive.start * strides[axis]
             return mx.as_strided(mx.contiguous(full[0]), shape, primitive.strides(strides), offset)

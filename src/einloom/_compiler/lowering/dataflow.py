@@ -41,7 +41,7 @@ from einloom._ops.mpi import MpiCall
 from einloom._ops.paged import PagedAttention
 from einloom._ops.recurrence import Recurrence
 from einloom._ops.reducing import Reduce, identity
-from einloom._ops.windows import Window
+from einloom._ops.windows import SlidingWindow
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, INT64, DType
 from einloom._storage.encoding import Encoding
@@ -160,7 +160,7 @@ class _Translator:
                 return operands[0].select(order)
             case shapes.Slice(axis, start, size, step):
                 return operands[0].window(axis, start, size, step)
-            case Window(axis, places, width, start=start):
+            case SlidingWindow(axis, places, width, start=start):
                 rest = operands[0].window(axis, start, operands[0].shape[axis])
                 shape = (*rest.shape[:axis], places, width, *rest.shape[axis + 1 :])
                 return rest.laid_out(shape, primitive.strides(rest.strides))

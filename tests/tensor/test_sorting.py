@@ -48,7 +48,7 @@ def test_along_a_name(options):
         assert_array_equal(values, np.sort(x, 0))
 
 
-def test_a_row_too_long_for_scratch_memory():
+def test_a_row_too_long_to_merge():
     x = (np.arange(largest._LONGEST_MERGED + 1, dtype="float32") // 3)[::-1]
     assert_array_equal(el.jit(el.argsort)(x), np.argsort(x, kind="stable"))
 

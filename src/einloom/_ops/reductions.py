@@ -34,26 +34,27 @@ class Extremum(Reduce):
 
 @dataclass(frozen=True)
 class CumulativeSum(LinearMap):
-    """Along the last axis."""
-
     name = "cumsum"
+    axis: int = -1  # negative, so that a batch axis in front does not move it
 
     def infer(self, x: TensorType) -> TensorType:
-        require(len(x.shape) > 0 and x.dtype != BOOL, self, x)
+        require(-len(x.shape) <= self.axis < 0 and x.dtype != BOOL, self, x)
         return x
 
     def reference(self, x: Array) -> Array:
-        return rounded_from_accumulator(np.cumsum(x.astype(accumulator(x.dtype)), -1, accumulator(x.dtype)), x.dtype)
+        wide = accumulator(x.dtype)
+        return rounded_from_accumulator(np.cumsum(x.astype(wide), self.axis, wide), x.dtype)
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         cotangent = present(cotangents[0])
-        return [flip(emit_one(self, flip(cotangent, cotangent.rank - 1)), cotangent.rank - 1)]
+        along = cotangent.rank + self.axis
+        return [flip(emit_one(self, flip(cotangent, along)), along)]
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         return emit(self, *operands)
 
     def labels(self, x: TensorType) -> Labels:
-        return all_but(len(x.shape) - 1, x)
+        return all_but(len(x.shape) + self.axis, x)
 
 
 @dataclass(frozen=True)

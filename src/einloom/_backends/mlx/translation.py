@@ -119,8 +119,8 @@ def _structured(
             if not full[0].size:
                 return mx.broadcast_to(number(identity(kind, dtype), dtype), shape)
             return getattr(mx, kind)(_widened(full[0], dtype), axes).astype(DTYPES[dtype])
-        case CumulativeSum():
-            return mx.cumsum(_widened(full[0], dtype), -1).astype(DTYPES[dtype])
+        case CumulativeSum(axis):
+            return mx.cumsum(_widened(full[0], dtype), axis).astype(DTYPES[dtype])
         case TopIndices():
             keys = full[0].astype(mx.int32) if full[0].dtype == mx.bool_ else full[0]
             ascending = mx.argsort(keys[..., ::-1], -1)  # stable, with NaN last

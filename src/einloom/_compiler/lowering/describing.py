@@ -38,6 +38,7 @@ from einloom._ops.paged import PagedAttention
 from einloom._ops.recurrence import Recurrence
 from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
+from einloom._ops.running import AlongAxis
 from einloom._storage.dtypes import BFLOAT16
 
 _FEWEST_LANES = 4  # a shorter axis is not worth a vector
@@ -96,8 +97,10 @@ def _work(group: Group, packing: Packing, arguments: StepArguments) -> Kernel | 
             return _grouped_product_kernel(node, arguments)
         case MpiCall():
             return _collective_kernel(node.primitive, node, arguments)
-        case CumulativeSum() | TopIndices():
-            return _row_kernel(node, arguments)
+        case CumulativeSum(axis) | AlongAxis(axis):
+            return _row_kernel(node, axis, arguments)
+        case TopIndices():
+            return _row_kernel(node, -1, arguments)
         case SortRows():
             return _sort_kernel(node, arguments)
         case RoundRows():
@@ -209,13 +212,15 @@ def _sort_kernel(node: Node, arguments: StepArguments) -> kernels.SortKernel:
     return kernels.SortKernel(rows, count, arguments.ref(groups), kernels.RowOrder(*map(arguments.ref, node.writes)))
 
 
-def _row_kernel(node: Node, arguments: StepArguments) -> kernels.RowKernel:
-    source, target = node.reads[0], node.writes[0]
+def _row_kernel(node: Node, axis: int, arguments: StepArguments) -> kernels.RowKernel:
+    accesses, shape = (*node.writes, *node.reads), node.reads[0].shape
+    along = axis % len(shape)
+    runs = mergeable_runs(shape, [access.strides for access in accesses], other_axes(len(shape), [along]))
+    target, source, *factors = [merged(access, [*(runs or [[]]), [along]]) for access in accesses]
     *rows, length = arguments.sizes(source.shape)
     results = arguments.size(target.shape[-1])
-    return kernels.RowKernel(
-        node.primitive.name, tuple(rows), length, results, arguments.ref(source), arguments.ref(target)
-    )
+    refs = map(arguments.ref, (source, target, *factors))
+    return kernels.RowKernel(node.primitive.name, tuple(rows), length, results, *refs)
 
 
 def _rounding_kernel(primitive: RoundRows, node: Node, arguments: StepArguments) -> kernels.RoundingKernel:

@@ -131,7 +131,7 @@ class GroupedProductKernel(NamedTuple):
 
 
 class RowKernel(NamedTuple):
-    """`operation` ("cumsum" or "top_indices") turns each row of `length` elements into `results` elements."""
+    """The primitive named `operation` turns each row of `length` elements into `results` elements."""
 
     operation: str
     rows: tuple[Size, ...]
@@ -139,6 +139,7 @@ class RowKernel(NamedTuple):
     results: Size
     source: Ref
     target: Ref
+    factors: Ref | None = None  # of "scaled_sums"
 
 
 class PackKernel(NamedTuple):

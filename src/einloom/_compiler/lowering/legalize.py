@@ -14,11 +14,13 @@ from einloom._ops import elementwise as ew
 from einloom._ops.attention import Attention, AttentionGradient, AttentionWithLogSumExp
 from einloom._ops.contraction import Contract, contract
 from einloom._ops.grouped import GroupedContract, GroupedOuter
+from einloom._ops.norms import EuclideanNorm
 from einloom._ops.paged import PagedAttention
 from einloom._ops.recurrence import Recurrence
 from einloom._ops.reducing import Reduce
 from einloom._ops.reductions import reduce
 from einloom._ops.rules import addition
+from einloom._ops.running import AlongAxis
 from einloom._ops.shapes import broadcast, permute
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, BOOL, FLOATS, HALVES
@@ -29,7 +31,8 @@ def has_kernel(composite: Composite) -> bool:
 
 
 def has_cpu_kernel(composite: Composite) -> bool:
-    return has_kernel(composite) or isinstance(composite, PagedAttention | GroupedContract | GroupedOuter | Recurrence)
+    only_on_cpu = PagedAttention | GroupedContract | GroupedOuter | Recurrence | AlongAxis | EuclideanNorm
+    return has_kernel(composite) or isinstance(composite, only_on_cpu)
 
 
 def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:
@@ -38,6 +41,8 @@ def legalize(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]
         result = _contraction(primitive, *operands)
     elif isinstance(primitive, GroupedContract | GroupedOuter):
         result = _grouped(primitive, *operands)
+    elif isinstance(primitive, EuclideanNorm):
+        result = primitive.with_float64(*operands)
     elif isinstance(primitive, Reduce):
         result = in_two_levels(primitive, operands[0])
     return None if result is None else [result]

@@ -154,8 +154,7 @@ def cumsum(x: Operand, axis: Axis | None = None, dtype: Any = None) -> Value:
 
 
 def _running_sum(x: Value, axis: int) -> Value:
-    last = x.rank - 1
-    return shapes.move_axis(emit_one(reductions.CumulativeSum(), shapes.move_axis(x, axis, last)), last, axis)
+    return emit_one(reductions.CumulativeSum(axis - x.rank), x)
 
 
 def cumulative_sum(x: Operand, axis: Axis | None, dtype: Any, include_initial: bool) -> Value:

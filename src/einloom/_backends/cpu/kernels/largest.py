@@ -1,4 +1,4 @@
-"""Three ways to find where a row's largest elements are. All give what `TopIndices` defines."""
+"""Four ways to find where a row's largest elements are. All give what `TopIndices` defines."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from einloom._backends.cpu.kernels.calling import KernelCode, scratch_bytes
 from einloom._backends.cpu.kernels.code import BITS, I1, I32, I64, Index, Val, Variable, larger, select, smaller
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.functions import FUNCTIONS
+from einloom._backends.cpu.kernels.radix import RadixSort, radix_cycles_and_scratch, suits_radix
 from einloom._backends.cpu.target import Target
 from einloom._integers import round_up
 from einloom._storage.dtypes import FLOAT32, HALVES, INT32, INT64, DType
@@ -36,6 +37,8 @@ def _suits_merging(length: Any, count: Any) -> Any:
 
 def cycles_and_scratch(dtype: DType, length: int, count: int, target: Target) -> tuple[int, int]:
     """For one row."""
+    if suits_radix(dtype, length, count):
+        return radix_cycles_and_scratch(dtype, length)
     if _suits_passes(dtype, length, count):
         lanes = target.lanes(FLOAT32)
         return length + count * (40 + length // lanes), scratch_bytes(INT32, round_up(length, lanes))
@@ -52,6 +55,14 @@ class Selector:
         self._keys, self._positions = code.scratch(INT64, 2 * (length + 1)), code.scratch(INT64, 2 * (length + 1))
 
     def select_largest(self, row: StridedRow, results: Pointer) -> None:
+        code, dtype, length = self._code, row.first.dtype, self._length
+        for by_radix in code.branches(suits_radix(dtype, length, self._count)):
+            if by_radix:
+                RadixSort(code, lambda i: _key(row.load(i)), dtype, length, self._keys.address).order(results)
+            else:
+                self._by_comparing(row, results)
+
+    def _by_comparing(self, row: StridedRow, results: Pointer) -> None:
         code, length, count = self._code, self._length, self._count
         for in_passes in code.branches(_suits_passes(row.first.dtype, length, count)):
             if in_passes:

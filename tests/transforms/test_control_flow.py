@@ -107,3 +107,14 @@ def test_checkpoint_trades_memory_for_recomputation():
     plain, frugal = gradient(block), gradient(el.checkpoint(block))
     assert frugal.arena_bytes < plain.arena_bytes / 2
     assert_allclose(frugal(w, x)[0], plain(w, x)[0], atol=1e-9)
+
+
+@pytest.mark.parametrize("update", [lambda x, i: x[i - 1] + 1, lambda x, i: x[0]], ids=["gathered", "sliced"])
+def test_a_table_is_updated_in_place_from_its_own_rows(update):
+    def f(table):
+        return el.scan(lambda x, i: (x.at[i].set(update(x, i)), None), table, el.arange(1, 200))[0]
+
+    table = rand(200, 100)
+    compiled = el.compile(el.trace(f, table))
+    assert compiled.arena_bytes < table.nbytes / 10
+    assert_array_equal(compiled(table)[0], f(table))

@@ -5,7 +5,7 @@ from einloom import nn
 
 SHAPES = ("disc", "square", "ring", "cross")
 SIDE, CHANNELS = 24, (1, 16, 32, 64)
-BATCH, STEPS = 64, 400
+BATCH, STEPS = 64, 1000
 
 
 def pictures(key, count):
@@ -36,7 +36,7 @@ def logits(params, images):
     x = images
     for weight, bias in params["layers"]:
         x = nn.max_pool2d(nn.relu(nn.conv2d(x, weight, bias, padding=1)), 2)
-    return x.mean((1, 2)) @ params["head"]
+    return x.max((1, 2)) @ params["head"]
 
 
 def loss(params, images, labels):
@@ -44,7 +44,7 @@ def loss(params, images, labels):
 
 
 def main(steps=STEPS):
-    optimizer = el.optim.adamw(el.optim.warmup_cosine(peak=1e-2, warmup=20, steps=steps))
+    optimizer = el.optim.adamw(el.optim.warmup_cosine(peak=3e-3, warmup=20, steps=steps))
 
     def update(params, state, key):
         value, grads = el.value_and_grad(loss)(params, *pictures(key, BATCH))
@@ -56,7 +56,7 @@ def main(steps=STEPS):
     state = optimizer.init(params)
     for step in range(1, steps + 1):
         value, params, state = update(params, state, el.random.fold_in(for_batches, step))
-        if step % 50 == 0:
+        if step % 100 == 0:
             print(f"step {step}: loss {value:.3f}")
 
     images, labels = pictures(for_testing, 1000)

@@ -13,7 +13,7 @@ import einloom as el
 from einloom import contract, nn
 
 SIZES = {"vocab": 256, "embed": 128, "heads": 4, "dim": 32, "mlp": 512}
-LAYERS, CONTEXT, BATCH, STEPS = 3, 64, 16, 800
+LAYERS, CONTEXT, BATCH, STEPS = 3, 64, 16, 600
 TEMPERATURE = 0.7
 
 

@@ -58,4 +58,4 @@ def test_the_example_gpt_learns_more_than_how_often_each_byte_occurs():
 
 
 def test_the_example_convolutional_network_learns_its_task():
-    assert example("shapes_convnet")(steps=200) > 0.9
+    assert example("shapes_convnet")(steps=400) > 0.9

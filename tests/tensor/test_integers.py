@@ -83,3 +83,8 @@ def test_they_are_saved_and_lent(tmp_path):
     el.save(tmp_path / "tree", arrays)
     for dtype, loaded in el.load(tmp_path / "tree").items():
         assert_same_bits(np.from_dlpack(loaded), arrays[dtype])
+
+
+def test_a_python_integer_adapts_to_an_unsigned_carry():
+    last, _ = el.scan(lambda _, x: (7, None), el.zeros((), "uint8"), length=2)
+    assert (last.dtype, last.item()) == ("uint8", 7)

@@ -140,3 +140,15 @@ def test_dynamic_extents_and_what_was_printed_before_an_error(lines):
     with pytest.raises(IndexError):
         compiled(el.arange(3, names="n"), 5)
     assert lines() == ["1 of 2: [0 1]", "found 1", "5 of 3: [0 1 2]"]
+
+
+def test_a_scan_prints_once_under_a_jacobian(capfd):
+    def f(x):
+        def step(h, _):
+            el.debug.print("{}", h.sum())
+            return 2 * h, None
+
+        return el.scan(step, x, length=2)[0]
+
+    assert el.jit(el.jacfwd(f))(el.ones(3)).numpy().tolist() == [[4, 0, 0], [0, 4, 0], [0, 0, 4]]
+    assert capfd.readouterr().out.split() == ["3.0", "6.0"]

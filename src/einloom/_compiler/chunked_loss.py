@@ -12,14 +12,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
-from typing import Any
 
 from einloom._compiler.frozen_head import HeadLoss, is_head
 from einloom._control.recompute import Recompute
 from einloom._integers import ceil_div
 from einloom._ir.builder import Builder, build, emit, origin
 from einloom._ir.extents import largest_size
-from einloom._ir.graph import Graph, Operation
+from einloom._ir.graph import Graph, Operation, with_bodies
 from einloom._ir.sharding import Sharding
 from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
@@ -34,14 +33,9 @@ _MOST_CHUNKS = 32
 _FEWEST_LOGITS = 1 << 21
 
 
-def _has_loss(graph: Graph) -> bool:
-    bodies = [body for op in graph.operations if isinstance(body := getattr(op.primitive, "body", None), Graph)]
-    return any(isinstance(op.primitive, CrossEntropy) for op in graph.operations) or any(map(_has_loss, bodies))
-
-
 def chunk_losses(graph: Graph, sharding: Sharding | None = None) -> Graph:
     """`sharding` is how the graph will be split later, which the chunks must suit."""
-    if not _has_loss(graph):
+    if not any(isinstance(primitive, CrossEntropy) for primitive in graph.primitives()):
         return graph
     graph = graph.pruned()
     producers = {result: operation for operation in graph.operations for result in operation.results}
@@ -49,9 +43,7 @@ def chunk_losses(graph: Graph, sharding: Sharding | None = None) -> Graph:
     with Builder() as builder:
         values = dict(zip(graph.inputs, builder.add_inputs(types_of(graph.inputs))))
         for operation in graph.operations:
-            primitive: Any = operation.primitive
-            if isinstance(getattr(primitive, "body", None), Graph):
-                primitive = replace(primitive, body=chunk_losses(primitive.body, sharding))
+            primitive = with_bodies(operation.primitive, lambda body: chunk_losses(body, sharding))
             recipe = _Recipe(operation.operands[0], producers, uses) if isinstance(primitive, CrossEntropy) else None
             operands = [values.get(operand, operand) for operand in operation.operands]
             with origin(operation):

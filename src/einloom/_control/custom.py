@@ -153,7 +153,7 @@ class CustomOp(Primitive):
         message = f"the implementation of {self.name} returned {found}, but its result= promises {list(self.types)}"
         if [type_.shape for type_ in found] != [type_.shape for type_ in self.types]:
             raise ShapeError(message)
-        if not all(np.can_cast(a.dtype, dtypes.arithmetic(b.dtype), "same_kind") for a, b in zip(found, self.types)):
+        if not all(dtypes.converts_within_kind(a.dtype, b.dtype) for a, b in zip(found, self.types)):
             raise DTypeError(message)
         return [dtypes.convert(result, type_.dtype) for result, type_ in zip(results, self.types)]
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from einloom._ir.builder import Builder, build, closed, emit, emit_one, replay
+from einloom._ir.builder import Builder, closed, emit, emit_one, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
 from einloom._ir.primitive import Linear, Operands, Primitive, Tangents
@@ -23,7 +23,7 @@ from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.rules import known, require
 from einloom._ops.shapes import broadcast, full, map_all, move_axis, or_zeros
 from einloom._passes.backward import Separable, Transposer, opened
-from einloom._passes.batch import one_row, stacked, vectorize
+from einloom._passes.batch import MapsSomeResults, one_row, stacked, vectorize
 from einloom._passes.forward import push_forward
 from einloom._storage.dtypes import INT64, Array, arithmetic
 
@@ -45,7 +45,7 @@ def _wide(type_: TensorType) -> TensorType:
 
 
 @dataclass(frozen=True)
-class Scan(Separable):
+class Scan(Separable, MapsSomeResults):
     """Operands: the carries, the values that every iteration sees whole, then those that it sees one row of.
 
     The body takes the same, and returns the new carries, then one row of each further result.
@@ -207,14 +207,31 @@ class Scan(Separable):
         backward = Scan(body, self.length, len(start), of_wholes.count(False), not self.reverse)
         return _scatter(emit(backward, *start, *given, *stacks), linear)
 
-    def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
-        flags = [True] * self.carries + list(mapped[self.carries :])
-        types = [stacked(value.type, size) if flag else value.type for value, flag in zip(self.body.inputs, flags)]
-        body = build(lambda *values: map_all(*vectorize(self.body, values, flags, size), size), types)
-        carries, wholes, sliced = self._parts(operands)
+    def batch_some(
+        self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent
+    ) -> tuple[Sequence[Value], list[bool]]:
+        """A carry that is the same for all rows stays single, as the primal ones do under `jacfwd`."""
+        traced: list[tuple[Graph, list[bool]]] = []
+
+        def trace(flags: list[bool]) -> list[bool]:
+            with Builder() as builder:
+                types = [stacked(x.type, size) if flag else x.type for x, flag in zip(self.body.inputs, flags)]
+                outputs, varying = vectorize(self.body, builder.add_inputs(types), flags, size)
+                wanted = [flag or (i < self.carries and flags[i]) for i, flag in enumerate(varying)]
+                traced.append((closed(builder, _mapped_as(outputs, varying, wanted, size)), wanted))
+            return wanted
+
+        flags = self._settle(mapped, trace)
+        (body, varying), count = traced[-1], self.carries
+        carries, wholes, sliced = self._parts(_mapped_as(operands, mapped, flags, size))
         sliced = [move_axis(x, 0, 1) if flag else x for x, flag in zip(sliced, self._parts(flags)[2])]
-        results = emit(replace(self, body=body), *map_all(carries, mapped, size), *wholes, *sliced)
-        return [*results[: self.carries], *[move_axis(result, 1, 0) for result in results[self.carries :]]]
+        results = emit(replace(self, body=body), *carries, *wholes, *sliced)
+        stacks = [move_axis(x, 1, 0) if flag else x for x, flag in zip(results[count:], varying[count:])]
+        return [*results[:count], *stacks], varying
+
+
+def _mapped_as(values: Sequence[Value], mapped: Sequence[bool], wanted: Sequence[bool], size: Extent) -> list[Value]:
+    return map_all(values, [has or not needs for has, needs in zip(mapped, wanted)], size)
 
 
 def _is_costly(primitive: Primitive) -> bool:

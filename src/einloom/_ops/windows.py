@@ -128,9 +128,8 @@ class Phases(NamedTuple):
     """Neighbouring phases along one axis, whose elements all gather as many taps."""
 
     over_cotangent: SlidingWindow
-    over_taps: (
-        SlidingWindow  # at `[j, phase]`, the tap that a phase takes from the `j`-th of its windows, counting backwards
-    )
+    # At `[j, phase]`, the tap that a phase takes from the `j`-th of its windows, counting backwards.
+    over_taps: SlidingWindow
 
     @property
     def size(self) -> Extent:

@@ -90,6 +90,11 @@ def float_limits(dtype: DType) -> np.finfo[Any]:
     return limits
 
 
+def converts_within_kind(source: DType, target: DType) -> bool:
+    """Whether no float becomes an integer, and no number a boolean."""
+    return {source, target} <= INTEGERS or np.can_cast(source, arithmetic(target), "same_kind")
+
+
 def extreme(dtype: DType, *, highest: bool) -> bool | int | float:
     if dtype == BOOL:
         return highest

@@ -17,7 +17,7 @@ from einloom._ir.sharding import Sharding
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import rename
-from einloom._storage.dtypes import arithmetic
+from einloom._storage.dtypes import converts_within_kind
 from einloom._tensor.tensor import Tensor, as_tensor
 from einloom._tensor.values.operands import as_type, dtype_error, fit, is_operand, shape_error, show
 from einloom._trees import Structure, flatten, leaves_like, unflatten
@@ -73,7 +73,7 @@ def conform(what: str, given: Any, expected: TensorType) -> Value:
     """`given` as a value of exactly the expected type. Named axes may be in any order; Python numbers adapt."""
     tensor = leaf_tensor(given, what)
     value = tensor._value
-    if tensor._exact is not None and np.can_cast(value.dtype, arithmetic(expected.dtype), "same_kind"):
+    if tensor._exact is not None and converts_within_kind(value.dtype, expected.dtype):
         value = as_type(tensor, expected.dtype)
     if value.dtype != expected.dtype:
         raise dtype_error(f"{what} must be {expected}, but is {value.type}; convert it with astype")

@@ -1,5 +1,6 @@
 """The operations that neural networks are made of, with PyTorch's conventions."""
 
+from einloom._tensor.spellings import suggest_names as _suggest_names
 from einloom.nn._activations import dropout, gelu, log_sigmoid, relu, sigmoid, silu, softplus
 from einloom.nn._attention import attention, rope
 from einloom.nn._convolution import conv1d, conv2d
@@ -32,3 +33,5 @@ __all__ = [
     "softmax",
     "softplus",
 ]
+
+_suggest_names(__name__)

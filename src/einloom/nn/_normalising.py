@@ -16,6 +16,7 @@ from einloom._ops.layers import Normalize
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.softmax import CrossEntropy, LogSoftmax, LogSumExp, Softmax
 from einloom._storage import dtypes
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.operands import axes_of, axis_of, fit, float_value, index_value, shape_error, show, value_of
@@ -41,14 +42,17 @@ def _over_axes(composite: Callable[[tuple[int, ...]], Primitive], operation: str
     return Tensor(ew.cast(emit_one(composite(axes), ew.widen(value)), value.dtype))
 
 
+@explains_keywords
 def softmax(x: Operand, axis: Axes = LAST) -> Tensor:
     return _over_axes(Softmax, "softmax", x, axis)
 
 
+@explains_keywords
 def log_softmax(x: Operand, axis: Axes = LAST) -> Tensor:
     return _over_axes(LogSoftmax, "log_softmax", x, axis)
 
 
+@explains_keywords
 def logsumexp(x: Operand, axis: Axes = LAST) -> Tensor:
     return _over_axes(LogSumExp, "logsumexp", x, axis)
 

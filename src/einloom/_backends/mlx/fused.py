@@ -23,7 +23,7 @@ from einloom._ops.attention import Attention
 from einloom._ops.contraction import Contract
 from einloom._ops.layers import Normalize, Rope
 from einloom._passes.simplify import uniform_value
-from einloom._storage.dtypes import FLOAT32, INT32, INTEGERS
+from einloom._storage.dtypes import FLOAT32, INT32, INT64
 
 Producers = Mapping[Value, Operation]
 
@@ -104,7 +104,7 @@ def _positions_and_frequencies(cos: Value, sin: Value, producers: Producers) -> 
 
 def _is_position(value: Value, producers: Producers) -> bool:
     """Whether these are integers that cannot be negative, since Metal's kernel takes them as unsigned."""
-    if value.dtype not in INTEGERS or value not in producers:
+    if value.dtype not in (INT32, INT64) or value not in producers:  # a narrower one may have wrapped
         return False
     primitive, operands = producers[value].primitive, producers[value].operands
     if primitive is ew.maximum:

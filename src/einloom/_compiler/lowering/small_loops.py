@@ -13,6 +13,7 @@ from einloom._compiler.lowering.terms import Size
 from einloom._ir.extents import upper_bound
 
 _MOST_STEPS = 40  # since their code is not shared with equal steps
+_ITERATIONS_AT_ONCE = 256
 _MOST_ELEMENTS = 1024
 _MOST_MULTIPLICATIONS = 16384
 
@@ -28,8 +29,12 @@ def _inlined(step: Step, loop: Loop, homes: Homes) -> Step:
         work = loop._replace(steps=inline_small_loops(loop.steps, homes))
         return Step(work, step.arguments, step.reads, step.writes)
     arguments = StepArguments()
-    kernel = _as_kernel(loop, arguments, homes)
-    return Step(kernel, arguments.listed, step.reads, step.writes)
+    if loop.times is not None:
+        return Step(_as_kernel(loop, arguments, homes), arguments.listed, step.reads, step.writes)
+    # A loop that may never end goes back to the scheduler now and then, which looks out for Ctrl-C.
+    stretch = _as_kernel(loop._replace(times=_ITERATIONS_AT_ONCE), arguments, homes)
+    inner = Step(stretch, arguments.listed, step.reads, step.writes)
+    return Step(loop._replace(steps=[inner]), step.arguments, step.reads, step.writes)
 
 
 def _is_tiny(step: Step) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 import einloom as el
-from tests.compiler.lowering.test_plans import arena_bytes
+from tests.compiler.lowering.test_plans import arena_bytes, steps
 from tests.support.compiled import Checked, check, whole_numbers
 
 
@@ -37,3 +37,16 @@ def test_slices_of_a_dynamic_axis_may_be_empty():
     compiled = Checked(el.grad(loss), dynamic={"seq": 9})
     for length in (1, 2, 3, 9):
         compiled(el.tensor(whole_numbers(np.random.default_rng(0), length, 4), ("seq", "dim")))
+
+
+def test_a_strided_pad_that_leaves_no_zeros_still_waits_for_them():
+    def f(x, w, cotangent):
+        return el.vjp(lambda x: el.nn.conv1d(x, w, stride=2, groups=8), x)[1](cotangent)
+
+    shapes = (5, 1, 8), (8, 1, 1), (5, 1, 8)
+    check(f, *[whole_numbers(np.random.default_rng(0), *shape) for shape in shapes])
+    in_wave = set()
+    for step in steps(f, *shapes):
+        in_wave = set() if step.waits else in_wave
+        assert in_wave.isdisjoint(step.writes)
+        in_wave.update(step.writes)

@@ -61,9 +61,9 @@ def describe(group: Group, packing: Packing) -> Step:
 
 
 def _computed_inside(group: Group) -> set[Buffer]:
-    """What the kernel holds in a term, and so never loads. A scatter only changes part of a buffer."""
-    writes = [node.writes[0] for node in group.nodes if not isinstance(node.primitive, Scatter)]
-    return {write.buffer for write in writes if write.is_whole()}
+    """What the kernel holds in a term, and so never loads. A node that reads its own result changes what was there."""
+    filling = [node for node in group.nodes if all(read.source is not node.writes[0].source for read in node.reads)]
+    return {node.writes[0].buffer for node in filling if node.writes[0].is_whole()}
 
 
 def _overwritable(group: Group, write: Access, reads: set[Buffer]) -> list[Buffer]:

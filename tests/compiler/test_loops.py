@@ -9,7 +9,7 @@ from einloom._compiler.loops import products
 from einloom._compiler.lowering.kernels import PackKernel, SerialKernel
 from einloom._compiler.lowering.memory import in_order
 from einloom._control.scan import Scan
-from tests.compiler.lowering.test_plans import steps
+from tests.compiler.lowering.test_plans import arena_bytes, steps
 from tests.support.compiled import Checked, check, whole_numbers
 
 
@@ -94,6 +94,15 @@ def test_invariants_are_computed_once_unless_they_outgrow_their_operands():
     check(f, *arrays)
     (names,) = inside(f, *arrays)
     assert "sign" not in names and "abs" in names
+
+
+def test_a_gather_that_outgrows_its_table_is_never_stored():
+    def f(table, xs):
+        rows = el.arange(600) % 2
+        return el.scan(lambda total, x: (total + (table[rows] * x).sum(), None), 0.0, xs)[0]
+
+    check(f, *numbers((2, 1000), (3,)))
+    assert arena_bytes(f, (2, 1000), (3,)) < 600 * 1000
 
 
 def test_an_index_is_not_checked_for_a_loop_that_never_runs():

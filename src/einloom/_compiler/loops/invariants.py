@@ -10,6 +10,7 @@ from einloom._ir.extents import largest_size
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.value import Value
 from einloom._ops.elementwise import Cast, Pointwise
+from einloom._ops.indexing import Gather
 from einloom._ops.shapes import ExtentValue, Iota
 from einloom._storage import dtypes
 
@@ -24,13 +25,13 @@ def _hoist(scan: OpenScan) -> Sequence[Value]:
     stored: dict[Value, int] = {}  # the elements behind each view
 
     def admits(operation: Operation) -> bool:
-        """Inside the loop, an elementwise result that outgrows its operands may never be stored at all."""
+        """Inside the loop, an elementwise or gathered result that outgrows its operands may never be stored at all."""
         given = sum(stored.get(operand, largest_size(operand.shape)) for operand in operation.operands)
         if _is_free(operation):
             stored.update(dict.fromkeys(operation.results, given))
             return True
         made = largest_size(operation.results[0].shape)
-        return not isinstance(operation.primitive, Pointwise) or made <= max(given, _ALWAYS_WORTH_STORING)
+        return not isinstance(operation.primitive, Pointwise | Gather) or made <= max(given, _ALWAYS_WORTH_STORING)
 
     invariant = scan.computed_from(scan.wholes, admits)
     made = [op.results[0] for op in scan.operations if op.results[0] in invariant and not _is_free(op)]

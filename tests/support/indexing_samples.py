@@ -14,8 +14,14 @@ def _several_arrays(x, y):
     return x.at[places % 2, 1:, places].add(y[:, None])[[[1], [0]], :, places]
 
 
+def _extremes(x, y):
+    places = _repeating(y[:, 0])
+    return x.at[places].max(y) + x.at[places].min(y) + x.at[places, 1].multiply(1.5)
+
+
 INDEXING_SAMPLES = {
     "set at repeated places": on(lambda x, y: x.at[:, _repeating(y[0, :, 0])].set(y), (2, 3, 2), (2, 5, 2)),
     "set slices": on(lambda x, y: x.at[::-1, :, 1::2].set(y).at[1, 0].add(y[0, 0, 1]), (2, 3, 4), (2, 1, 2)),
+    "extremes at repeated places": on(_extremes, (3, 2), (6, 2)),
     "several index arrays": on(_several_arrays, (2, 3, 4), (6,)),
 }

@@ -4,7 +4,7 @@ import math
 
 from tests.support.program_writer import ProgramWriter, least, most, require, wide_eps
 
-_UPDATES = ("set", "set", "add")
+_UPDATES = ("set", "set", "add", "add", "multiply", "min", "max")
 
 
 class StructuredSteps(ProgramWriter):

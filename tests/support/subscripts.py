@@ -2,7 +2,7 @@
 
 import numpy as np
 
-METHODS = ("set", "add")
+METHODS = ("set", "add", "multiply", "min", "max")
 _UFUNCS = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
 
 

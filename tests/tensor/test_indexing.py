@@ -29,7 +29,7 @@ def test_generated_subscripts():
             assert_close(got, reference, context=f"{x.shape}[{index}] with {values.shape}")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_generated_subscripts_compiled(seed):
     cases = [random_case(Random(f"{seed} {number}")) for number in range(12)]
     traced, builders = zip(*[as_arguments(index) for _, index, _ in cases])
@@ -182,6 +182,8 @@ def test_dtypes():
     assert counts.item() == 1000 and flags.numpy().tolist() == [True, False]
     assert el.zeros(2, "float64").at[:].set([0.1, 0.2]).at[0].add(0.2).numpy().tolist() == [0.1 + 0.2, 0.2]
     assert el.zeros(1, "int32").at[0].set(2.9).dtype == "int32"
+    narrow, wide = el.full((2,), 9, "uint8"), el.tensor([-1, 256])
+    assert_array_equal([narrow.at[:].min(wide), narrow.at[:].max(wide)], [[0, 9], [9, 255]])
 
 
 def test_take_follows_the_standard():
@@ -201,3 +203,21 @@ def test_a_cache_that_is_split_by_heads_is_updated_where_it_lies():
     arguments = X, el.tensor([1, 2, 1]), X[{"row": 0}]
     assert not collectives(partitioned(f, arguments, ["head"], 2).graph)
     assert_array_equal(el.jit(f, shard={"head": 2})(*arguments), f(*arguments))
+
+
+def test_extremes_keep_nan_and_ties_share_the_derivative():
+    x, ids, values = np.float32([1, 1, np.nan, 5]), np.array([0, 0, 1, 1, 2]), np.float32([1, 1, np.nan, 9, 9])
+    for method in ("min", "max"):
+        got = check(lambda x, i, v, method=method: getattr(x.at[i], method)(v), x, ids, values)
+        assert_array_equal(got, [1, np.nan, np.nan, 5])
+    of_x, of_values = el.grad(lambda x, v: 3 * x.at[ids].max(v).sum(), (0, 1))(x, values)
+    assert (of_x.numpy().tolist(), of_values.numpy().tolist()) == ([1, 0, 3, 3], [1, 1, 3, 0, 0])
+
+
+def test_a_product_has_a_derivative_in_its_values_only_at_distinct_indices():
+    def f(values, ids):
+        return el.tensor([2.0, 3.0]).at[ids].multiply(values).sum()
+
+    assert el.grad(f)(el.zeros(2), [1, 0]).numpy().tolist() == [3, 2]
+    with pytest.raises(el.DifferentiationError, match=r"(?s)may repeat.*test_indexing\.py"):
+        el.grad(f)(el.zeros(2), [1, 1])

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from einloom._ir.builder import emit, emit_one
+from einloom._errors import DifferentiationError, located
+from einloom._ir.builder import current_location, emit, emit_one
 from einloom._ir.extents import Extent, Shape, minimum, product
-from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
+from einloom._ir.primitive import Labels, Linear, NotLinear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
@@ -39,6 +41,11 @@ def _fits(axis: int, table: TensorType, indices: TensorType) -> bool:
 def _positions(axis: int, table: Shape, indices: Array) -> tuple[Array, ...]:
     grid = np.indices(indices.shape, sparse=True)
     return (*grid[:axis], indices, *grid[index_axes(axis, len(table), indices.ndim).stop :])
+
+
+def _flat_positions(axis: int, table: Any, indices: Array) -> Array:
+    """In the order of the indices. Over several axes NumPy would write in the order of their memory."""
+    return np.ravel(np.ravel_multi_index(_positions(axis, table, indices), table))
 
 
 def _labels(axis: int, table: TensorType, indices: TensorType) -> tuple[list[Hashable], list[Hashable]]:
@@ -96,14 +103,18 @@ class Scatter(Primitive):
     """Adds updates to the table in the order of the indices, or replaces elements, whose indices must then differ."""
 
     name = "scatter"
-    __match_args__ = ("axis", "in_order")
     axis: int
     add: bool
 
     @property
+    def combine(self) -> str | None:
+        """The name of the elementwise primitive that joins an update to its element."""
+        return ew.add.name if self.add else None
+
+    @property
     def in_order(self) -> bool:
         """Whether updates can meet in one element, so that a back end must make them one after another."""
-        return self.add
+        return self.combine is not None
 
     def infer(self, table: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         matching = (updates.dtype, updates.shape) == (table.dtype, indices.shape)
@@ -168,9 +179,7 @@ class Overwrite(Scatter):
     def reference(self, table: Array, indices: Array, updates: Array) -> Array:
         result = np.array(table, order="C")
         if updates.size:
-            # Over several axes NumPy assigns in the order of the memory, not in that of the indices.
-            flat = np.ravel_multi_index(_positions(self.axis, table.shape, indices), table.shape)
-            result.reshape(-1)[np.ravel(flat)] = np.ravel(updates)
+            result.reshape(-1)[_flat_positions(self.axis, table.shape, indices)] = np.ravel(updates)
         return result
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
@@ -194,3 +203,54 @@ class Overwrite(Scatter):
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         alike = shifted(self.alike) if mapped[1] else (0, *shifted(self.alike))
         return emit(replace(self, axis=self.axis + 1, alike=alike), *map_all(operands, mapped, size))
+
+
+@dataclass(frozen=True)
+class Fold(Scatter):
+    """Joins updates to their elements in the order of the indices, by a product, a minimum or a maximum."""
+
+    name = "fold"
+    add: bool = field(default=False, repr=False)
+    function: ew.Elementwise = ew.multiply
+
+    @property
+    def combine(self) -> str:
+        return self.function.name
+
+    def reference(self, table: Array, indices: Array, updates: Array) -> Array:
+        result = np.array(table, order="C")
+        if updates.size:
+            ufunc: Any = self.function.function
+            ufunc.at(result.reshape(-1), _flat_positions(self.axis, table.shape, indices), np.ravel(updates))
+        return result
+
+    def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
+        (table, indices, updates), result = operands, emit_one(self, *operands)
+        if self.function is not ew.multiply:
+            return [result], [self._shared_among_ties(result, operands, tangents)]
+        if tangents[2] is not None:
+            message = (
+                "x.at[index].multiply has no derivative in its values where an index may repeat; "
+                "if none does, write x.at[index].set(x[index] * values)"
+            )
+            raise DifferentiationError(located(message, current_location()))
+        return [result], [ew.scale(present(tangents[0]), emit_one(self, full(1, table.type), indices, updates))]
+
+    def _shared_among_ties(self, result: Value, operands: Sequence[Value], tangents: Tangents) -> Value:
+        """The mean of the tangents of those among an element and its updates that equal the result."""
+
+        def is_chosen(x: Value, extreme: Value) -> Value:
+            return ew.cast(ew.bitwise_or(ew.equal(x, extreme), ew.not_equal(x, x)), x.dtype)
+
+        (table, indices, updates), adding = operands, Scatter(self.axis, add=True)
+        of_table, of_updates = (
+            is_chosen(table, result),
+            is_chosen(updates, emit_one(Gather(self.axis), result, indices)),
+        )
+        total = full(0, table.type) if tangents[0] is None else ew.scale(tangents[0], of_table)
+        if tangents[2] is not None:
+            total = emit_one(adding, total, indices, ew.scale(tangents[2], of_updates))
+        return ew.divide(total, emit_one(adding, of_table, indices, of_updates))
+
+    def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
+        raise NotLinear

@@ -25,7 +25,7 @@ from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.value import Value
 from einloom._ops.elementwise import CheckIndex
-from einloom._ops.indexing import Scatter
+from einloom._ops.indexing import Fold, Scatter
 from einloom._ops.mpi import MpiCall
 from einloom._storage.dtypes import BFLOAT16, FLOAT64, INT64, UINT64, Array, DType
 
@@ -80,6 +80,8 @@ class MlxDevice(Accelerator):
         return for_mlx(graph)
 
     def runs(self, operation: Operation) -> bool:
+        if isinstance(operation.primitive, Fold):
+            return False  # MLX does not say what its atomic maximum and minimum make of NaN
         if isinstance(operation.primitive, Scatter):
             return operation.results[0].dtype not in (INT64, UINT64)  # Metal has no 64-bit atomics
         return not isinstance(operation.primitive, CustomOp | MpiCall | Scan)

@@ -21,7 +21,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import Attention
 from einloom._ops.contraction import Contract
-from einloom._ops.indexing import Gather, Scatter, index_axes
+from einloom._ops.indexing import Gather, Overwrite, Scatter, index_axes
 from einloom._ops.layers import Normalize
 from einloom._ops.reducing import Reduce, identity
 from einloom._ops.reductions import CumulativeSum, TopIndices
@@ -168,10 +168,16 @@ def _scatter(primitive: Scatter, table: Lazy, indices: Lazy, updates: Lazy) -> L
     stretched = (*indices.shape[:axis], *updates.shape[own.start : own.stop], *indices.shape[own.stop :])
     indices = mx.broadcast_to(_clamped(indices, table.shape[axis]), stretched)
     indices, updates = (x.reshape(*x.shape[:axis], -1, *x.shape[own.stop :]) for x in (indices, updates))
-    if not primitive.add:
-        return mx.put_along_axis(table, indices, updates, axis)
     grid = [mx.expand_dims(mx.arange(size), tuple(other_axes(table.ndim, [i]))) for i, size in enumerate(table.shape)]
-    return table.at[(*grid[:axis], indices, *grid[axis + 1 :])].add(updates)
+    places = (*grid[:axis], indices, *grid[axis + 1 :])
+    if primitive.add:
+        return table.at[places].add(updates)
+    if isinstance(primitive, Overwrite):
+        # Writes race on a GPU, so all that meet in one element are given the value of the last.
+        numbers = mx.expand_dims(mx.arange(indices.shape[axis]), tuple(other_axes(table.ndim, [axis])))
+        latest = mx.zeros(table.shape, mx.int32).at[places].maximum(numbers)
+        updates = mx.take_along_axis(updates, mx.take_along_axis(latest, indices, axis), axis)
+    return mx.put_along_axis(table, indices, updates, axis)
 
 
 def _contract(primitive: Contract, a: Lazy, b: Lazy) -> Lazy:

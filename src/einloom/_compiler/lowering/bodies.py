@@ -61,7 +61,7 @@ class BodyWriter:
             operands = tuple(self._operand(access, reads_per_row) for access in elementwise_reads(node))
             if isinstance(primitive, Scatter):
                 target, indexed = self._indexed(written, node.reads[1], primitive.axis, per_row=False)
-                stores.append(Store(operands[0], target, indexed=indexed, add=primitive.add))
+                stores.append(Store(operands[0], target, indexed=indexed, combine=primitive.combine))
                 continue
             term = self._result(node, operands, per_row)
             if written.is_whole():

@@ -41,6 +41,7 @@ from einloom._ops.mpi import MpiCall
 from einloom._ops.paged import PagedAttention
 from einloom._ops.recurrence import Recurrence
 from einloom._ops.reducing import Reduce, identity
+from einloom._ops.slice_update import UpdateSlices
 from einloom._ops.windows import SlidingWindow
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, INT64, DType
@@ -197,6 +198,15 @@ class _Translator:
                 writer.add(Copy(), [table], result)
                 if 0 not in updates.shape:
                     writer.add(primitive, [updates, writer.stored(indices, narrower=True), result], result)
+                return result
+            case UpdateSlices():
+                (table, updates), box = operands, result
+                for own in primitive.slices(table.shape, updates.shape):
+                    box = box.window(own.axis, own.start, own.size, own.step)
+                if box == result:
+                    return updates
+                writer.add(Copy(), [table], result)
+                writer.add(Copy(), [updates, result], box)
                 return result
             case shapes.Concat(axis):
                 return self._assembler.concat(operands, axis, result)

@@ -24,6 +24,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Access, Buffer, mergeable_runs
+from einloom._compiler.lowering.early_reads import read_before_updates
 from einloom._compiler.lowering.long_reductions import LONG_REDUCTION
 from einloom._compiler.lowering.nodes import Node, Product, Region, Repeat
 from einloom._compiler.lowering.sinking import elementwise_reads, is_elementwise_read, sink_views
@@ -88,7 +89,7 @@ def group_nodes(region: Region) -> list[Group]:
 class _Fuser:
     def __init__(self, region: Region) -> None:
         self._outputs = set(region.outputs)
-        self._nodes = sink_views(_needed(region), region.outputs)
+        self._nodes = read_before_updates(sink_views(_needed(region), region.outputs), region.outputs)
         self._position = {node: i for i, node in enumerate(self._nodes)}
         self._writers: dict[object, list[Node]] = defaultdict(list)
         self._readers: dict[object, list[tuple[Node, int]]] = defaultdict(list)
@@ -316,10 +317,10 @@ def _new_group(node: Node) -> Group:
     match node.primitive:
         case Reduce(_, axes):
             return Group([node], node.reads[0].shape, axes, {node})
-        case Scatter(axis, adds):
-            # Additions to one element must not race, so each thread takes all the indices for its own columns.
+        case Scatter(axis) as scatter:
+            # Updates of one element must not race, so each thread takes all the indices for its own columns.
             updates, table = node.reads[0], node.writes[0]
-            in_order = index_axes(axis, len(table.shape), len(updates.shape)) if adds else ()
+            in_order = index_axes(axis, len(table.shape), len(updates.shape)) if scatter.in_order else ()
             return Group([node], updates.shape, tuple(in_order))
         case Pointwise() | Gather() | Product():
             return Group([node], node.writes[0].shape)

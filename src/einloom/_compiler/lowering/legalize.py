@@ -22,12 +22,13 @@ from einloom._ops.reductions import reduce
 from einloom._ops.rules import addition
 from einloom._ops.running import AlongAxis
 from einloom._ops.shapes import broadcast, permute
+from einloom._ops.slice_update import UpdateSlices
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, BOOL, FLOATS, HALVES
 
 
 def has_kernel(composite: Composite) -> bool:
-    return isinstance(composite, Attention | AttentionWithLogSumExp | AttentionGradient)
+    return isinstance(composite, Attention | AttentionWithLogSumExp | AttentionGradient | UpdateSlices)
 
 
 def has_cpu_kernel(composite: Composite) -> bool:

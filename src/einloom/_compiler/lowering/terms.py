@@ -149,7 +149,7 @@ class Store(NamedTuple):
     target: Ref
     per_row: bool = False
     indexed: Indexed | None = None
-    add: bool = False
+    combine: str | None = None  # the elementwise operation that joins the term to what is there
 
 
 class _Pass(NamedTuple):

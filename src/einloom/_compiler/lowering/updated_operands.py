@@ -9,6 +9,7 @@ from einloom._ir.graph import Graph, Operation
 from einloom._ir.value import Value
 from einloom._ops.indexing import Scatter
 from einloom._ops.shapes import Reshape
+from einloom._ops.slice_update import UpdateSlices
 
 
 def updated_operands(cond: Cond) -> list[int | None]:
@@ -30,7 +31,7 @@ def _updated_inputs(branch: Graph) -> list[int | None]:
 def _updates(operation: Operation) -> list[tuple[Value, Value]]:
     """The results that can stay in an operand's memory, each with that operand."""
     primitive, operands, results = operation.primitive, operation.operands, operation.results
-    if isinstance(primitive, Scatter | Reshape):
+    if isinstance(primitive, Scatter | UpdateSlices | Reshape):
         return [(results[0], operands[0])]
     if isinstance(primitive, Scan | While):
         return list(zip(results[: primitive.carries], operands))

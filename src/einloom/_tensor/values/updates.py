@@ -9,9 +9,9 @@ from einloom._errors import TraceError, caller_location, located
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
-from einloom._ops.indexing import Overwrite, Scatter
+from einloom._ops.indexing import Fold, Overwrite, Scatter
 from einloom._storage import dtypes
-from einloom._storage.dtypes import BOOL, FLOATS, INT32, DType
+from einloom._storage.dtypes import BOOL, FLOATS, INT32, INTEGERS, DType
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.entries import ArrayEntry, MaskEntry, SubscriptEntry, ignoring_mask, parse, without_masks
 from einloom._tensor.values.operands import as_type, copied, dtype_error, fit, show, to_array, value_of
@@ -53,13 +53,46 @@ class AtIndex(Generic[T]):
         """Where an index repeats, all of its values are added, in order."""
         return self._updated("add", ew.add, values)
 
+    def multiply(self, values: Operand) -> T:
+        """Where an index may repeat, all of its values count, but there is no derivative in them."""
+        return self._updated("multiply", ew.multiply, values)
+
+    def min(self, values: Operand) -> T:
+        """The least of each element and its values. Those that tie share its derivative."""
+        return self._updated("min", ew.minimum, values)
+
+    def max(self, values: Operand) -> T:
+        """The greatest of each element and its values. Those that tie share its derivative."""
+        return self._updated("max", ew.maximum, values)
+
     def _updated(self, method: str, combine: ew.Elementwise | None, values: Operand) -> T:
         x, operation = self._value, f"x.at[...].{method}"
-        if combine is not None and _kind((given := value_of(values)).dtype) > _kind(x.dtype) and 0 not in given.shape:
-            raise dtype_error(f"{operation} keeps the dtype of {x.type}, which cannot hold {given.type}; use astype")
-        # Python's floats in a list are converted at once, not by way of float32.
-        new = copied(to_array(values, x.dtype)) if isinstance(values, list | tuple) else as_type(values, x.dtype)
+        new = _converted(values, x.dtype) if combine is None else _operand(operation, x, combine, values)
         return self._wrap(_update(operation, x, self._entries, combine, new))
+
+
+def _converted(values: Operand, dtype: DType) -> Value:
+    """Python's floats in a list are converted at once, not by way of float32."""
+    return copied(to_array(values, dtype)) if isinstance(values, list | tuple) else as_type(values, dtype)
+
+
+def _operand(operation: str, x: Value, combine: ew.Elementwise, values: Operand) -> Value:
+    given = value_of(values)
+    if _kind(given.dtype) > _kind(x.dtype) and 0 not in given.shape:
+        raise dtype_error(f"{operation} keeps the dtype of {x.type}, which cannot hold {given.type}; use astype")
+    if combine in (ew.minimum, ew.maximum) and given.dtype in INTEGERS and x.dtype in INTEGERS:
+        return _saturated(given, x.dtype)
+    return _converted(values, x.dtype)
+
+
+def _saturated(integers: Value, dtype: DType) -> Value:
+    """Wrapping round would change their order."""
+    own, held = dtypes.integer_range(integers.dtype), dtypes.integer_range(dtype)
+    if own[0] < held[0]:
+        integers = ew.maximum(integers, held[0])
+    if own[-1] > held[-1]:
+        integers = ew.minimum(integers, held[-1])
+    return ew.cast(integers, dtype)
 
 
 def _kind(dtype: DType) -> int:
@@ -88,17 +121,23 @@ def _without_leading_ones(new: Value, rank: int) -> Value:
 
 
 def _write(x: Value, selection: Selection, combine: ew.Elementwise | None, new: Value) -> Value:
-    if selection.is_box():
-        return selection.write_box(new if combine is None else _combined(combine, selection.read(), new))
     repeats = selection.may_repeat()
+    # Distinct elements can be read, combined and written back, which has every derivative. A sum needs no reading.
+    if combine is not None and not repeats and (selection.is_box() or combine is not ew.add):
+        return _write(x, selection, None, _combined(combine, selection.read(), new))
+    if selection.is_box():
+        return selection.write_box(new)
     if combine is None:
         if repeats:
             return selection.scatter(x, new, lambda axis, alike: Overwrite(axis, alike=alike))
         return selection.scatter(x, new, lambda axis, _: Scatter(axis, add=False))
     # 16 bits would be rounded after each of an element's updates.
     wide = dtypes.arithmetic(_countable(x.dtype)) if repeats else _countable(x.dtype)
-    written = selection.scatter(ew.cast(x, wide), ew.cast(new, wide), lambda axis, _: Scatter(axis, add=True))
-    return ew.cast(written, x.dtype)
+
+    def combining(axis: int, _: tuple[int, ...]) -> Scatter:
+        return Scatter(axis, add=True) if combine is ew.add else Fold(axis, function=combine)
+
+    return ew.cast(selection.scatter(ew.cast(x, wide), ew.cast(new, wide), combining), x.dtype)
 
 
 def _countable(dtype: DType) -> DType:

@@ -11,6 +11,7 @@ from einloom._backends.cpu.kernels.code import Index, Val, Variable, dot, fittin
 from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, convert, rounded
 from einloom._backends.cpu.kernels.functions import maximum, minimum
 from einloom._backends.cpu.kernels.row_terms import stores_with, worth_keeping
+from einloom._backends.cpu.kernels.scatters import generate_rows, scatters_rows
 from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE
 from einloom._backends.cpu.target import Target
@@ -55,6 +56,9 @@ def _kept_as(kernel: LoopKernel, number: int) -> DType:
 def generate(code: KernelCode, kernel: LoopKernel) -> None:
     *outer, last = code.sizes(kernel.kept)
     chunk, widths = _chunk(kernel), _widths(kernel, code.target)
+    if scatters_rows(kernel):
+        generate_rows(code, kernel, chunk, widths)
+        return
     grid = [*outer, ceil_div(last, chunk)]
     numbers, length = worth_keeping(kernel)
     places = {number: code.scratch(_kept_as(kernel, number), length) for number in numbers}

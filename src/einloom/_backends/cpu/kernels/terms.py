@@ -88,8 +88,8 @@ class Evaluation:
                 found = self._indexed(store.target, store.indexed)
                 places = [(*place, value.lane(i) if len(found) > 1 else value) for i, place in enumerate(found)]
             for pointer, stride, part in places:
-                if store.add:
-                    pointer.store(pointer.load(part.lanes, stride) + part, stride)
+                if store.combine:
+                    pointer.store(FUNCTIONS[store.combine](pointer.load(part.lanes, stride), part), stride)
                 else:
                     pointer.store_bits(encode_exact(part, pointer.dtype), stride)
 

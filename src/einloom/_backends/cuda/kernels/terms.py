@@ -67,7 +67,7 @@ class CudaEvaluation:
         for store, value in [(store, self.value(store.term)) for store in stores]:
             exists, place = self._place(store.target, store.indexed)
             place = self._source.define("auto", f"{exists} ? {place} : nullptr")
-            total = f"op_add(load({place}), {value})" if store.add else value
+            total = f"op_{store.combine}(load({place}), {value})" if store.combine else value
             self._source.line(f"if ({exists}) store({place}, {total});")
 
     def _place(self, ref: Ref, indexed: Indexed | None) -> tuple[str, str]:

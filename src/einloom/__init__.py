@@ -244,7 +244,7 @@ def _load(name: str) -> _typing.Any:
     """Load each part on first use, so that importing einloom stays quick."""
     if name == "__array_namespace_info__":
         return getattr(_importlib.import_module("einloom._array_api"), name)
-    if name not in __all__ and (name.startswith("_") or not hasattr(_importlib.import_module("einloom._api"), name)):
+    if name not in __all__:
         raise _importlib.import_module("einloom._tensor.spellings").MissingName("einloom", name)
     core = _importlib.import_module("einloom._api")  # always first, so that threads import in one order
     if name in _SUBMODULES:

@@ -62,6 +62,8 @@ def _layout(operation: str, shape: Any, names: Any, dtype: Any) -> tuple[Shape, 
 
 def key(seed: int | Tensor) -> Tensor:
     """A key, which is an int64 scalar. Seeds count modulo 2**64."""
+    if isinstance(seed, Tensor) and seed.dtype == UINT64:
+        seed = seed.astype(INT64)  # wraps, where an index would be clamped
     value = index_value("random.key", _wrapped(seed) if isinstance(seed, int) else seed)
     if value.rank:
         raise shape_error(f"random.key needs a scalar seed, not {show(value)}")

@@ -12,6 +12,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.indexing import Gather, Scatter, index_axes
 from einloom._storage.dtypes import BOOL, INT64
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.dynamic import as_extent
@@ -41,12 +42,14 @@ def _table(operation: str, x: Operand, axis: Axis | None) -> tuple[Value, int]:
     )
 
 
+@explains_keywords
 def take(x: Operand, indices: Operand, axis: Axis | None = None) -> Tensor:
     """The axes of `indices` replace `axis`. Names that they share with the other axes of `x` are matched up."""
     table, along = _table("take", x, axis)
     return Tensor(gather("take", table, index_value("take", indices), along))
 
 
+@explains_keywords
 def take_along_axis(x: Operand, indices: Operand, axis: Axis | None = -1) -> Tensor:
     table, along = _table("take_along_axis", x, axis)
     positions = index_value("take_along_axis", indices)

@@ -35,7 +35,7 @@ def batch_products(graph: Graph) -> Graph:
 
 
 @dataclass
-class _Term:
+class _SummedProduct:
     """A product that each step adds to a carry, through some views."""
 
     carry: int
@@ -80,7 +80,7 @@ class _Batcher:
             return self._bytes_of_all(filter(self._varies, operation.results)) <= _MOST_BYTES
 
         inputs = scan.wholes | scan.rows
-        early, chosen = scan.computed_from(inputs, is_small), []
+        early, chosen = scan.computed_from(inputs, is_small), list[Value]()
         for operation in scan.operations:
             if isinstance(operation.primitive, Contract) and operation.results[0] in early:
                 varying = list(map(self._varies, operation.operands))
@@ -93,7 +93,7 @@ class _Batcher:
         scan.rows |= zip(chosen, stacks)
         scan.remove_producers(chosen)
 
-    def _take_terms(self, number: int, carry: Value) -> list[_Term]:
+    def _take_terms(self, number: int, carry: Value) -> list[_SummedProduct]:
         """If nothing but the end of the loop reads a running sum, remove the products from it."""
         scan = self._scan
         additions = self._additions(scan.outputs[number])
@@ -125,7 +125,7 @@ class _Batcher:
                 pending += operation.operands
         return found[::-1]
 
-    def _as_term(self, carry: int, value: Value) -> _Term | None:
+    def _as_term(self, carry: int, value: Value) -> _SummedProduct | None:
         views: list[Operation] = []
         while (operation := self._private_producer(value)) and isinstance(operation.primitive, Permute | Reshape):
             views.insert(0, operation)
@@ -135,7 +135,7 @@ class _Batcher:
         is_shallow = _size(operation, operation.primitive.groups()[3]) < _ENOUGH_ROWS
         if not is_shallow or operation.primitive.precision == "int8" or not all(map(self._varies, operation.operands)):
             return None
-        return _Term(carry, operation, views) if self._reserve(operation.operands) else None
+        return _SummedProduct(carry, operation, views) if self._reserve(operation.operands) else None
 
 
 def _size(product: Operation, letters: str) -> int:
@@ -145,7 +145,7 @@ def _size(product: Operation, letters: str) -> int:
     return largest_size(tuple(extents[letter] for letter in letters))
 
 
-def _over_all_steps(term: _Term, a: Value, b: Value) -> Value:
+def _over_all_steps(term: _SummedProduct, a: Value, b: Value) -> Value:
     one = term.product.primitive
     assert isinstance(one, Contract)
     with origin(term.product):

@@ -193,8 +193,6 @@ class _Translator:
                 return writer.add(primitive, [writer.stored(operand, narrower=True) for operand in operands], result)
             case Scatter():
                 table, indices, updates = operands
-                if isinstance(table.source, Buffer) and updates.source is table.source:
-                    updates = writer.copy(updates)  # so that nothing reads the table after its copy
                 writer.add(Copy(), [table], result)
                 if 0 not in updates.shape:
                     writer.add(primitive, [updates, writer.stored(indices, narrower=True), result], result)

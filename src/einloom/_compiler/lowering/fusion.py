@@ -173,7 +173,7 @@ class _Fuser:
     def _make_room(self, node: Node, group: Group) -> bool:
         """Whether the group's loop can compute the node. If so, the loop is reshaped as the node needs."""
         uses, reduces = self._uses(node, group), isinstance(node.primitive, Reduce)
-        if uses is None or self._reads_updated_table(node, group):
+        if uses is None:
             return False
         if uses == {_Use.FULL} and not reduces:
             # As an epilogue, a sum of products is stored once, where a row's loop would load every term.
@@ -191,14 +191,6 @@ class _Fuser:
         if fits:
             group.per_row.add(node)
         return fits
-
-    def _reads_updated_table(self, node: Node, group: Group) -> bool:
-        """As in `x.at[i].set(x[j] + 1)`. Read in the scatter's kernel, `x` could not be updated in place."""
-        root = group.nodes[0]
-        if not isinstance(root.primitive, Scatter):
-            return False
-        table = self._writers[root.writes[0].source][0].reads[0].source
-        return isinstance(table, Buffer) and any(read.source is table for read in node.reads)
 
     def _sums_products(self, node: Node) -> bool:
         if node.primitive is not add:

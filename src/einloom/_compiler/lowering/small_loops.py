@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from einloom._compiler.lowering.access import Buffer, whole
 from einloom._compiler.lowering.kernels import InlinedKernel, LoopKernel, ProductKernel, SerialKernel
@@ -39,8 +40,8 @@ def _inlined(step: Step, loop: Loop, homes: Homes) -> Step:
 
 def _is_tiny(step: Step) -> bool:
     def count(sizes: Iterable[Size]) -> int:
-        extents = [size if isinstance(size, int) else step.arguments[size.number] for size in sizes]
-        return math.prod(upper_bound(extent) for extent in extents)  # type: ignore[arg-type]
+        extents: Any = [size if isinstance(size, int) else step.arguments[size.number] for size in sizes]
+        return math.prod(upper_bound(extent) for extent in extents)
 
     match step.work:
         case Loop(gate=gate):

@@ -22,17 +22,17 @@ _INTERLEAVED = 4  # rows that advance together otherwise, since each step waits 
 _STRETCHES = 32, 16, 4, 1
 
 
-class _Rule(NamedTuple):
+class _Accumulation(NamedTuple):
     start: int
     step: Callable[..., Val]  # from the total and an element of each operand
     keeps_every_total: bool = True
 
 
 RULES = {
-    "cumsum": _Rule(0, lambda total, x: total + x),
-    "cumprod": _Rule(1, lambda total, x: total * x),
-    "prod": _Rule(1, lambda total, x: total * x, keeps_every_total=False),
-    "scaled_sums": _Rule(0, lambda total, term, factor: FUNCTIONS["scale"](total, factor) + term),
+    "cumsum": _Accumulation(0, lambda total, x: total + x),
+    "cumprod": _Accumulation(1, lambda total, x: total * x),
+    "prod": _Accumulation(1, lambda total, x: total * x, keeps_every_total=False),
+    "scaled_sums": _Accumulation(0, lambda total, term, factor: FUNCTIONS["scale"](total, factor) + term),
 }
 
 

@@ -19,6 +19,8 @@ def caller_location() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
+        if path == "<string>":  # generated code, such as a dataclass's __init__, belongs to its module
+            path = frame.f_globals.get("__file__") or path
         if not path.startswith(_PACKAGE) or path.startswith(_FAMILIES):
             return path, frame.f_lineno
         frame = frame.f_back

@@ -119,7 +119,7 @@ MISTAKES = {
     "groups must be .* at least 1": lambda: nn.conv1d(X, W, groups=0),
     "dilation must be .* at least 1": lambda: nn.conv1d(X, W, dilation=0),
     "padding must be .* at least 0": lambda: nn.conv1d(X, W, padding=(1, -1)),
-    "padding must be .* not 'same'": lambda: nn.conv1d(X, W, padding="same"),
+    "padding must be .* not 'full'": lambda: nn.conv1d(X, W, padding="full"),
     r"padding must be .* not \(1, 1, 1\)": lambda: nn.conv1d(X, W, padding=(1, 1, 1)),
     "the kernel does not fit": lambda: nn.conv1d(X, W, dilation=3),
     "needs one entry per output": lambda: nn.conv1d(X, W, np.ones(4)),

@@ -150,6 +150,29 @@ def test_python_numbers_adapt_inside_a_loop():
     assert [x.item() for x in results] == [3, 2.5, 3, 3]
 
 
+def test_python_numbers_keep_their_precision_through_branches_and_loops():
+    def f(x):
+        time, total = el.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 0.1, s[1] + s[0]), (0.0, x))
+        rate = el.cond(x > 0, lambda: 0.1, lambda: 1)
+        return time * x, total, rate * x, rate * x.astype("bfloat16")
+
+    time, total = 0.0, 1.0
+    while time < 1:
+        time, total = time + 0.1, total + time
+    *exact, narrow = Checked(f)(el.ones((), "float64"))
+    assert [x.item() for x in exact] == [time, total, 0.1] and narrow.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(("start", "dtype"), [(0, "float32"), (0.0, "float64"), (0.0, "float32"), (0, "uint8")])
+def test_a_dtype_reaches_python_numbers_through_other_carries(start, dtype):
+    x, starts = el.tensor(2, dtype=dtype), (start,) * 3
+    shifted = lambda s: (s[1], s[2], s[2] + x)  # noqa: E731
+    looped = el.while_loop(lambda s: s[2] < 8, shifted, starts)
+    scanned, _ = el.scan(lambda s, _: (shifted(s), None), starts, length=4)
+    for results in (looped, scanned):
+        assert [(x.item(), x.dtype) for x in results] == [(4, dtype), (6, dtype), (8, dtype)]
+
+
 def test_quantised_and_packed_weights_in_a_branch_in_a_loop():
     def f(x, w, q):
         def step(i, x):

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from einloom._errors import DTypeError, OutOfRangeError, located
+from einloom._errors import DTypeError, Location, OutOfRangeError, located
 from einloom._ir.builder import current_location, emit, emit_one
 from einloom._ir.extents import Extent, Polynomial, Shape
 from einloom._ir.primitive import KeepsBlocks, Labels, Linear, NotLinear, Operands, Primitive, Tangents
@@ -283,6 +283,8 @@ class CheckIndex(Pointwise):
     high: Extent
     wrap: Extent
     subject: str = field(repr=False)
+    # Compiled code fails long after the line has run. Equal checks on different lines are still made only once.
+    location: Location | None = field(default_factory=current_location, repr=False, compare=False)
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.dtype == INT64, self, x)
@@ -296,7 +298,7 @@ class CheckIndex(Pointwise):
 
     def error(self, index: int, low: Extent, high: Extent) -> OutOfRangeError:
         allowed = "which is empty" if isinstance(high, int) and high < 0 else f"which takes {low} to {high}"
-        return OutOfRangeError(f"{index} is out of range for {self.subject}, {allowed}")
+        return OutOfRangeError(located(f"{index} is out of range for {self.subject}, {allowed}", self.location))
 
 
 def select(condition: Value, a: Liftable, b: Liftable) -> Value:

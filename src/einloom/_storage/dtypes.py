@@ -46,7 +46,8 @@ def as_dtype(dtype: Any) -> DType:
         resolved = np.dtype(object)
     if dtype is not None and resolved in _SUPPORTED:
         return _SUPPORTED[resolved]
-    raise DTypeError(f"dtype {dtype!s} is not supported; convert to one of {', '.join(map(str, ALL))}")
+    message = f"dtype {dtype!s} is not supported; convert to one of {', '.join(map(str, ALL))}"
+    raise DTypeError(located(message, caller_location()))
 
 
 def promote(a: DType, b: DType) -> DType:

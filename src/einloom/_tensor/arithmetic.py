@@ -10,11 +10,21 @@ from einloom._ops import composed
 from einloom._ops import elementwise as ew
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor, apply, as_tensor, wrap
 from einloom._tensor.values import rounding
 from einloom._tensor.values.arithmetic import apply_to_floats
 from einloom._tensor.values.bare import Operand
-from einloom._tensor.values.operands import align, as_type, common_dtype, dtype_error, float_value, value_of, weak
+from einloom._tensor.values.operands import (
+    align,
+    as_bare,
+    as_type,
+    common_dtype,
+    dtype_error,
+    float_value,
+    value_of,
+    weak,
+)
 
 
 def exp(x: Operand) -> Tensor:
@@ -156,6 +166,7 @@ def trunc(x: Operand, /) -> Tensor:
     return _whole("trunc", rounding.trunc, x)
 
 
+@explains_keywords
 def round(x: Operand, /) -> Tensor:
     """Halves go to the even neighbour."""
     return _whole("round", rounding.nearest, x)
@@ -230,7 +241,7 @@ def clip(
 
 def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
     """`x` where `condition` holds, else `y`. The other branch gets no gradient, even where its slope is infinite."""
-    branches = [as_tensor(x), as_tensor(y)]
+    branches = [as_bare(x), as_bare(y)]
     dtype = common_dtype(branches)
     a, b, chosen = align("where", [*[as_type(t, dtype) for t in branches], ew.cast(value_of(condition), BOOL)])
     result = ew.select(chosen, a, b)

@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from einloom._errors import ArgumentError, warn
+from einloom._errors import warn
 from einloom._ir.extents import Extent, largest_size
 from einloom._ir.types import distinct_names
 from einloom._ir.value import Value
@@ -17,6 +17,7 @@ from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import BOOL
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.matmul import Labelled, drop_stretched, matrix_product
 from einloom._tensor.values.naming import names_of
@@ -65,6 +66,7 @@ def dot_general(a: Operand, b: Operand, contract: tuple[Axes, Axes], batch: tupl
 
 
 @explains_keywords
+@explains_keywords
 def tensordot(x1: Operand, x2: Operand, axes: int | tuple[Axes, Axes] = 2) -> Tensor:
     """Sum over the last `axes` axes of x1 and the first of x2, or over a pair of lists of axes."""
     a, b = value_of(x1), value_of(x2)
@@ -77,6 +79,7 @@ def tensordot(x1: Operand, x2: Operand, axes: int | tuple[Axes, Axes] = 2) -> Te
     return _general_product("tensordot", a, b, (list(range(-axes, 0)), list(range(axes))), ((), ()))
 
 
+@explains_keywords
 @explains_keywords
 def vecdot(x1: Operand, x2: Operand, *, axis: Axis = -1) -> Tensor:
     """The sum of products along `axis`. The other axes broadcast, or go by name as in `contract`."""
@@ -172,10 +175,10 @@ def _parse(subscripts: str, values: Sequence[Value]) -> tuple[list[Labelled], tu
     term = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
     text = subscripts.replace(" ", "") if isinstance(subscripts, str) else "?"
     if not re.fullmatch(rf"{term}(,{term})*(->{term})?", text):
-        raise ArgumentError(f"einsum: cannot read {subscripts!r}; it should look like 'bij,bjk->bik'")
+        raise argument_error(f"einsum: cannot read {subscripts!r}; it should look like 'bij,bjk->bik'")
     inputs, arrow, output = text.partition("->")
     if inputs.count(",") + 1 != len(values):
-        raise ArgumentError(f"einsum {subscripts!r} has {inputs.count(',') + 1} operands, but got {len(values)}")
+        raise argument_error(f"einsum {subscripts!r} has {inputs.count(',') + 1} operands, but got {len(values)}")
 
     def spell(written: str, hidden: int) -> tuple[Hashable, ...]:
         before, dots, after = written.partition("...")
@@ -190,7 +193,7 @@ def _parse(subscripts: str, values: Sequence[Value]) -> tuple[list[Labelled], tu
         output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
     result = spell(output, hidden)
     if len(set(result)) < len(result) or not set(result) <= {label for x in terms for label in x.labels}:
-        raise ArgumentError(f"einsum {subscripts!r}: each output letter must appear once there, and in an operand")
+        raise argument_error(f"einsum {subscripts!r}: each output letter must appear once there, and in an operand")
     return terms, result
 
 

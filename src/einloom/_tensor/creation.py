@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from einloom._backends.registry import device_of
-from einloom._errors import ArgumentError
 from einloom._integers import ceil_div
 from einloom._ir import extents
 from einloom._ir.types import TensorType
@@ -18,6 +17,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops.shapes import broadcast, iota
 from einloom._storage.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, as_dtype, promote
 from einloom._tensor.devices import placed
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.tensor import tensor as tensor  # pickles from the first release name it here
 from einloom._tensor.values.arguments import argument_error
@@ -28,6 +28,7 @@ from einloom._tensor.values.operands import (
     as_names,
     as_shape,
     as_type,
+    dtype_error,
     fit,
     index_value,
     require_alike,
@@ -36,6 +37,7 @@ from einloom._tensor.values.operands import (
 )
 
 
+@explains_keywords
 def full(
     shape: Any, fill_value: Operand, dtype: Any = None, *, names: NamesArgument = None, device: str | None = None
 ) -> Tensor:
@@ -47,14 +49,17 @@ def full(
     )
 
 
+@explains_keywords
 def zeros(shape: Any, dtype: Any = None, *, names: NamesArgument = None, device: str | None = None) -> Tensor:
     return full(shape, 0, FLOAT32 if dtype is None else dtype, names=names, device=device)
 
 
+@explains_keywords
 def ones(shape: Any, dtype: Any = None, *, names: NamesArgument = None, device: str | None = None) -> Tensor:
     return full(shape, 1, FLOAT32 if dtype is None else dtype, names=names, device=device)
 
 
+@explains_keywords
 def empty(shape: Any, dtype: Any = None, *, names: NamesArgument = None, device: str | None = None) -> Tensor:
     """Zeros, since nothing can fill a tensor in afterwards."""
     return zeros(shape, dtype, names=names, device=device)
@@ -95,9 +100,9 @@ def arange(
     device: str | None = None,
 ) -> Tensor:
     start, stop = (0, start) if stop is None else (start, stop)
-    start, stop, step = [x.item() if isinstance(x, Tensor | np.ndarray) else x for x in (start, stop, step)]
+    start, stop, step = map(_as_number, (start, stop, step))
     if step == 0:
-        raise ArgumentError("arange: the step must not be zero")
+        raise argument_error("arange: the step must not be zero")
     if all(map(is_extent, (start, stop, step))):
         start, stop, step = as_extent(start), as_extent(stop), step.__index__()
         count = extents.maximum(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
@@ -105,7 +110,7 @@ def arange(
     else:
         start, stop, step = float(start), float(stop), float(step)
         if not math.isfinite((stop - start) / step):
-            raise ArgumentError(f"arange: cannot count from {start} to {stop} in steps of {step}")
+            raise argument_error(f"arange: cannot count from {start} to {stop} in steps of {step}")
         count = max(math.ceil((stop - start) / step), 0)
         exact, default = FLOAT64, FLOAT32
     value = ew.cast(iota((count,), 0, as_names("arange", names, (count,))), exact)
@@ -114,6 +119,15 @@ def arange(
     return Tensor(placed(ew.cast(value, default if dtype is None else as_dtype(dtype)), device))
 
 
+def _as_number(x: Any) -> Any:
+    if isinstance(x, Tensor | np.ndarray) and x.size == 1:
+        return x.item()
+    if isinstance(x, Tensor | np.ndarray) or (not hasattr(x, "__float__") and not is_extent(x)):
+        raise dtype_error(f"arange: start, stop and step must be numbers, but one is {x!r}")
+    return x
+
+
+@explains_keywords
 def linspace(
     start: Operand,
     stop: Operand,
@@ -156,12 +170,14 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
     return tuple(Tensor(broadcast(vector, shape, [axis], names)) for vector, axis in zip(vectors, order))
 
 
+@explains_keywords
 def tril(x: Operand, k: int = 0) -> Tensor:
     """Zeros above the `k`-th diagonal of the last two axes."""
     value = value_of(x)
     return Tensor(ew.select(ew.less_equal(*_diagonals("tril", value, k)), value, 0))
 
 
+@explains_keywords
 def triu(x: Operand, k: int = 0) -> Tensor:
     """Zeros below the `k`-th diagonal of the last two axes."""
     value = value_of(x)

@@ -36,6 +36,11 @@ class FloatLimits:
     smallest_normal: float
     dtype: DType
 
+    @property
+    def tiny(self) -> float:
+        """NumPy's and PyTorch's name for `smallest_normal`."""
+        return self.smallest_normal
+
 
 @dataclass(frozen=True)
 class IntegerLimits:

@@ -17,7 +17,7 @@ from einloom._ops import shapes
 from einloom._ops.indexing import Gather
 from einloom._ops.rules import other_axes
 from einloom._storage.allocation import require_room
-from einloom._storage.dtypes import INT64
+from einloom._storage.dtypes import INT64, UINT64
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values import shaping
@@ -52,6 +52,7 @@ def matrix_transpose(x: Operand) -> Tensor:
     return Tensor(shaping.matrix_transpose("matrix_transpose", x))
 
 
+@explains_keywords
 def moveaxis(x: Operand, source: Axis | Sequence[Axis], destination: Axis | Sequence[Axis]) -> Tensor:
     """The other axes keep their order. A name as `destination` stands for the place where that axis is now."""
     value = value_of(x)
@@ -140,6 +141,8 @@ def _rolled(x: Value, shift: Any, axis: int) -> Value:
         if not wrapped:
             return x
         return shapes.concat(emit(shapes.Split(axis, (length - wrapped, wrapped)), x)[::-1], axis)
+    if getattr(shift, "dtype", None) == UINT64:  # as an index, its upper half would saturate
+        shift = Tensor(ew.remainder(value_of(shift), maximum(length, 1)))
     if (distance := index_value("roll", shift)).rank:
         raise shape_error(f"roll: each shift must be one integer, not {distance.type}")
     distance = shapes.broadcast(ew.remainder(distance, maximum(length, 1)), (length,), ())
@@ -187,6 +190,7 @@ def _repeated_unevenly(x: Value, counts: Any, axis: int) -> Value:
     return _taken(x, constant(np.repeat(np.arange(counts.size, dtype=INT64), counts.astype(INT64))), axis)
 
 
+@explains_keywords
 def tile(x: Operand, repetitions: Any) -> Tensor:
     """All of `x` several times over: a count for each of the last axes, or a dict from axis to count."""
     value = value_of(x)

@@ -12,17 +12,29 @@ from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
 from einloom._ops.indexing import Gather
 from einloom._storage import dtypes
-from einloom._storage.dtypes import FLOAT64, FLOATS, INT64, INTEGERS
+from einloom._storage.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, UINT64
 from einloom._tensor.sorting import sort
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.arguments import argument_error
-from einloom._tensor.values.bare import Operand
-from einloom._tensor.values.operands import as_bare, as_type, index_value, promoted, shape_error, show
+from einloom._tensor.values.bare import BareTensor, Operand
+from einloom._tensor.values.operands import (
+    as_bare,
+    as_type,
+    comparable_dtype,
+    copied,
+    index_value,
+    promoted,
+    shape_error,
+    show,
+    to_array,
+)
 from einloom._tensor.values.positions import gather
 
 _MOST_COMPARED = 64  # elements of a table; up to here, vectors of comparisons beat a search
 
 
+@explains_keywords
 def searchsorted(x1: Operand, x2: Operand, side: str = "left", sorter: Operand = None) -> Tensor:
     """Where each of `x2` would go in the ascending vector `x1`: before its equals, or with "right" after them."""
     if side not in ("left", "right"):
@@ -42,6 +54,7 @@ def searchsorted(x1: Operand, x2: Operand, side: str = "left", sorter: Operand =
     return Tensor(ew.minimum(_search(_never_empty(table), wanted, side), table.shape[0]))
 
 
+@explains_keywords
 def isin(x1: Operand, x2: Operand, *, invert: bool = False) -> Tensor:
     """Whether each of `x1` equals any of `x2`."""
     wanted, members = _in_one_dtype(x1, x2)
@@ -57,13 +70,24 @@ def isin(x1: Operand, x2: Operand, *, invert: bool = False) -> Tensor:
     return Tensor(ew.invert(found) if invert else found)
 
 
-def _in_one_dtype(*operands: Operand) -> list[Value]:
+def _in_one_dtype(x1: Operand, x2: Operand) -> list[Value]:
     """Integers meet floats in float64, since promotion would round neighbouring ones to the same number."""
-    tensors = list(map(as_bare, operands))
+    tensors = [_listed_beside(x1, x2), _listed_beside(x2, x1)]
     has_integers = any(x.dtype in INTEGERS and x._exact is None for x in tensors)
     if has_integers and any(x.dtype in FLOATS for x in tensors):
         return [ew.stop_gradient(as_type(x, FLOAT64)) for x in tensors]
+    if has_integers:
+        dtype = comparable_dtype(tensors)
+        return [as_type(x, dtype) for x in tensors]
     return list(map(ew.stop_gradient, promoted(tensors)))
+
+
+def _listed_beside(x: Operand, other: Operand) -> BareTensor:
+    """A list of Python integers is int64, which has no dtype in common with uint64."""
+    tensor = as_bare(x)
+    if isinstance(x, list | tuple) and tensor.dtype == INT64 and getattr(other, "dtype", None) == UINT64:
+        return BareTensor(copied(to_array(x, UINT64)))
+    return tensor
 
 
 def _all_pairs(table: Value, wanted: Value) -> tuple[Value, Value]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from einloom._errors import ArgumentError
 from einloom._ir import extents
 from einloom._ir.builder import emit
 from einloom._ir.extents import exact_quotient
@@ -18,8 +17,9 @@ from einloom._tensor.indexing import take
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor, as_tensor
 from einloom._tensor.values import shaping
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Axes, Axis, Operand
-from einloom._tensor.values.dynamic import is_extent, present_extent
+from einloom._tensor.values.dynamic import as_extent, present_extent, static_extent
 from einloom._tensor.values.operands import (
     align,
     as_names,
@@ -27,6 +27,7 @@ from einloom._tensor.values.operands import (
     as_type,
     axes_of,
     axis_of,
+    dtype_error,
     fit,
     promoted,
     require_alike,
@@ -40,6 +41,7 @@ from einloom._tensor.values.subscript import window
 _REPEATING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
 
+@explains_keywords
 def reshape(x: Operand, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The result is unnamed; `split_axis` and `merge_axes` keep names. No tensor changes, so `copy` has no effect."""
     return Tensor(shaping.reshape(x, shape))
@@ -50,6 +52,7 @@ def transpose(x: Operand, axes: Axes = None) -> Tensor:
     return Tensor(shaping.transpose(x, axes))
 
 
+@explains_keywords
 def broadcast_to(x: Operand, shape: Any) -> Tensor:
     value, target = value_of(x), as_shape("broadcast_to", shape)
     if value.names is not None and target != value.shape:
@@ -67,11 +70,16 @@ def broadcast_shapes(*shapes: Any) -> tuple[int, ...]:
     return tuple(present_extent(extent, as_tensor) for extent in common_shape("broadcast_shapes", listed))
 
 
-def in_one_order(operation: str, tensors: Iterable[Operand]) -> list[Value]:
-    listed = list(tensors)
-    if not listed:
+def _at_least_one(operation: str, tensors: Iterable[Operand]) -> list[Operand]:
+    if not isinstance(tensors, Iterable):
+        raise dtype_error(f"{operation} needs a list of tensors, not a {type(tensors).__name__}")
+    if not (listed := list(tensors)):
         raise shape_error(f"{operation} needs at least one tensor")
-    values = promoted(listed)
+    return listed
+
+
+def in_one_order(operation: str, tensors: Iterable[Operand]) -> list[Value]:
+    values = promoted(_at_least_one(operation, tensors))
     require_alike(operation, values)
     first = values[0]
     for value in values:
@@ -82,8 +90,9 @@ def in_one_order(operation: str, tensors: Iterable[Operand]) -> list[Value]:
 
 @explains_keywords
 def concat(tensors: Iterable[Operand], axis: Axis | None = 0) -> Tensor:
-    values = in_one_order("concat", tensors if axis is not None else [reshape(x, -1) for x in tensors])
-    return Tensor(joined("concat", values, axis or 0))
+    if axis is None:
+        tensors, axis = [reshape(x, -1) for x in _at_least_one("concat", tensors)], 0
+    return Tensor(joined("concat", in_one_order("concat", tensors), axis))
 
 
 def joined(operation: str, values: Sequence[Value], axis: Axis) -> Value:
@@ -116,8 +125,8 @@ def split(x: Operand, indices_or_sections: Any, axis: Axis = 0) -> list[Tensor]:
     value = value_of(x)
     along = axis_of("split", value, axis)
     extent = value.shape[along]
-    if is_extent(indices_or_sections):
-        count = indices_or_sections.__index__()
+    if not isinstance(indices_or_sections, Iterable) or getattr(indices_or_sections, "ndim", None) == 0:
+        count = static_extent(as_extent(indices_or_sections))
         size = exact_quotient(extent, count) if count > 0 else None
         if size is None:
             raise shape_error(f"split: axis {axis!r} of {show(value, 'x')} does not divide into {count} equal parts")
@@ -146,10 +155,11 @@ def _per_side(what: str, x: Value, given: Any) -> list[Sequence[Any]]:
         raise shape_error(f"pad: {what}={given!r} is not a (before, after) pair per axis of {show(x, 'x')}") from None
 
 
+@explains_keywords
 def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     """`pad_width` may also be a dict from axis to width."""
     if mode != "constant" and mode not in _REPEATING_MODES:
-        raise ArgumentError(f"pad: mode must be one of {('constant', *_REPEATING_MODES)}, not {mode!r}")
+        raise argument_error(f"pad: mode must be one of {('constant', *_REPEATING_MODES)}, not {mode!r}")
     value = value_of(x)
     fills = _per_side("constant_values", value, constant_values)
     for axis, sides in enumerate(_per_side("pad_width", value, pad_width)):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from einloom._errors import DTypeError, Error, caller_location, located
-from einloom._tensor.spelling_table import KEYWORDS, OUR_SPELLINGS
+from einloom._tensor.spelling_table import KEYWORDS, OPTIONS_WE_LACK, OUR_SPELLINGS
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -87,15 +87,21 @@ def _names_in(place: str) -> list[str]:
 def explains_keywords(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Answer another library's keyword, such as PyTorch's `dim`, with the one that `function` has for it."""
     own = inspect.signature(function).parameters
-    ours = {theirs: keyword for theirs, choices in KEYWORDS.items() for keyword in choices if keyword in own}
-    ours = {theirs: keyword for theirs, keyword in ours.items() if theirs not in own}
 
     @functools.wraps(function)
     def explaining(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
         for keyword in keywords:
-            if keyword in ours:
-                message = f"{function.__name__} has no argument {keyword!r}; write {ours[keyword]}="
+            if keyword not in own:
+                advice = _keyword_advice(function.__name__, keyword, [name for name in own if name != "self"])
+                message = f"{function.__name__} has no argument {keyword!r}; {advice}"
                 raise DTypeError(located(message, caller_location()))
         return function(*arguments, **keywords)
 
     return explaining
+
+
+def _keyword_advice(function: str, keyword: str, own: list[str]) -> str:
+    if advice := OPTIONS_WE_LACK.get((function, keyword)):
+        return advice
+    ours = next((choice for choice in KEYWORDS.get(keyword, ()) if choice in own), None)
+    return f"write {ours}=" if ours else f"its arguments are {', '.join(own)}"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from einloom._backends.registry import device_of
-from einloom._errors import DTypeError, ShapeError, TraceError, caller_location, located
+from einloom._errors import ShapeError, TraceError, caller_location, located
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import BOOL, INTEGERS, Array, as_dtype
@@ -122,7 +122,9 @@ class Tensor(BareTensor):
     def _only_element(self, use: str, way_out: str) -> Any:
         array = self._stored(use, way_out).view()
         if array.size != 1:
-            raise ShapeError(f"{use} needs one element, but {self._value.type} has {array.size}; reduce it first")
+            raise operands.shape_error(
+                f"{use} needs one element, but {self._value.type} has {array.size}; reduce it first"
+            )
         return array.item()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -153,7 +155,7 @@ class Tensor(BareTensor):
 
     def __index__(self) -> int:
         if self.dtype not in INTEGERS or self.ndim:
-            raise DTypeError(f"only an integer scalar can stand for an int, not {self._value.type}")
+            raise operands.dtype_error(f"only an integer scalar can stand for an int, not {self._value.type}")
         return int(self._only_element("a size or a slice", "use el.dynamic_slice, or mark the argument static"))
 
     def __format__(self, spec: str) -> str:
@@ -171,17 +173,20 @@ class Tensor(BareTensor):
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise DTypeError("a scalar has no length")
+            raise operands.dtype_error("a scalar has no length")
         return self.shape[0].__index__()
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
+    def __contains__(self, element: Operand) -> bool:
+        return operands.is_operand(element) and bool((self == element).any())
+
     def __getitem__(self, index: Any) -> Tensor:
         return Tensor(subscript.getitem(self._value, index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise DTypeError("tensors are immutable; write x = x.at[index].set(value)")
+        raise operands.dtype_error("tensors are immutable; write x = x.at[index].set(value)")
 
     @property
     def at(self) -> updates.At[Tensor]:
@@ -206,6 +211,12 @@ class Tensor(BareTensor):
     __hash__ = None  # type: ignore[assignment]
     __pow__, __rpow__ = _operator(lambda a, b: wrap(arithmetic.power(a, b)))
     __matmul__, __rmatmul__ = _operator(lambda a, b: Tensor(matrix_product(a, b)))
+
+    def __divmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return apply(ew.floor_divide, other, self), apply(ew.remainder, other, self)
 
     def __neg__(self) -> Tensor:
         return apply(ew.negative, self)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,11 @@ from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType, distinct_names, with_encoding
 from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
+from einloom._ops.shapes import rename
 from einloom._passes.batch import one_row
 from einloom._passes.effects import with_a_result
 from einloom._storage import dtypes
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor, wrap
 from einloom._tensor.values.operands import (
     as_shape,
@@ -45,6 +47,7 @@ from einloom._transforms.tracing import (
 from einloom._trees import Structure, flatten, unflatten
 
 
+@explains_keywords
 def scan(
     step: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -61,7 +64,7 @@ def scan(
     starts = [leaf_tensor(leaf, "the carry of scan") for leaf in leaves]
     sliced, of_xs = flatten_values(xs, "the xs of scan")
     count = _length(sliced, length)
-    carries = [start._value for start in starts]
+    carries = [start._value for start in _settled_numbers(step, starts, of_carry, sliced, of_xs)]
 
     def body(values: list[Value]) -> Any:
         tensors = list(map(Tensor, values))
@@ -71,8 +74,6 @@ def scan(
         new = conform_tree("the carry that scan's step returns", returned[0], of_carry, types_of(carries))
         return list(map(Tensor, new)), returned[1]
 
-    if any(start._exact is not None for start in starts):
-        carries = _settled_numbers(step, starts, of_carry, sliced, of_xs)
     plain = [with_encoding(carry.type, None) for carry in carries]  # only the first could be in blocks
     traced = trace_values(body, [*plain, *[one_row(x.type) for x in sliced]])
     inputs, rows = traced.graph.inputs, len(carries) + len(sliced)
@@ -92,21 +93,50 @@ def scan(
 
 def _settled_numbers(
     step: Callable[[Any, Any], Any], starts: list[Tensor], of_carry: Structure, sliced: list[Value], of_xs: Structure
-) -> list[Value]:
-    """The carries, with each Python number in the dtype that one step turns it into."""
+) -> list[Tensor]:
+    """The carries, with each Python number in the dtype that the steps turn it into. It stays one if it meets no other.
 
-    def trial(values: list[Value]) -> Any:
-        carry = [wrap(weak(value)) if start._exact else Tensor(value) for start, value in zip(starts, values)]
-        returned = step(unflatten(of_carry, carry), unflatten(of_xs, map(Tensor, values[len(starts) :])))
-        return returned[0] if isinstance(returned, tuple | list) and returned else None
+    One step may not tell: in `a, b = b, b + x`, the dtype of `x` reaches `a` in the second.
+    """
+    numbers, carries = sum(map(_is_number, starts)), starts
+    while numbers:
+        results = _after_one_step(step, carries, of_carry, sliced, of_xs)
+        before, carries = carries, list(map(_settled, starts, carries, results))
+        widened = any(old.dtype != new.dtype for old, new in zip(before, carries))
+        some_settled = 0 < sum(map(_is_number, carries)) < sum(map(_is_number, before))
+        if numbers == 1 or not (widened or some_settled):
+            break
+    return carries
 
-    types = [*[(start._exact or start._value).type for start in starts], *[one_row(x.type) for x in sliced]]
-    traced = trace_values(trial, types)
-    after = traced.output_types if traced.structure == of_carry else [start._value.type for start in starts]
-    return [
-        as_type(start, common_dtype([start, Tensor(Value(type_))])) if start._exact else start._value
-        for start, type_ in zip(starts, after)
-    ]
+
+def _after_one_step(
+    step: Callable[[Any, Any], Any], carries: list[Tensor], of_carry: Structure, sliced: list[Value], of_xs: Structure
+) -> list[Tensor]:
+    """Only their dtypes may be looked at. A step that returns the wrong structure is reported by the real trace."""
+    with Builder() as builder, origin(None):
+        inputs = builder.add_inputs([(carry._exact or carry._value).type for carry in carries])
+        rows = builder.add_inputs([one_row(x.type) for x in sliced])
+        tensors = list(map(_like, carries, inputs))
+        returned = step(unflatten(of_carry, tensors), unflatten(of_xs, map(Tensor, rows)))
+        leaves, structure = flatten(returned[0] if isinstance(returned, tuple | list) and returned else None)
+        return [leaf_tensor(leaf, "the carry of a loop") for leaf in leaves] if structure == of_carry else carries
+
+
+def _settled(start: Tensor, carry: Tensor, result: Tensor) -> Tensor:
+    if not _is_number(start):
+        return start
+    value = as_type(start, common_dtype([carry, result]))
+    return wrap(weak(value)) if _is_number(carry) and _is_number(result) else Tensor(value)
+
+
+def _is_number(x: Tensor) -> bool:
+    """Whether it is a Python number, or comes from such alone."""
+    return x._exact is not None
+
+
+def _like(x: Tensor, value: Value) -> Tensor:
+    """`value` as a tensor, which adapts to what it meets if `x` does."""
+    return wrap(weak(value)) if _is_number(x) else Tensor(value)
 
 
 def _length(sliced: list[Value], length: int | None) -> Extent:
@@ -121,27 +151,20 @@ def _length(sliced: list[Value], length: int | None) -> Extent:
     return lengths.pop()
 
 
+@explains_keywords
 def while_loop(go_on: Callable[[Any], Any], step: Callable[[Any], Any], init: Any) -> Any:
     """Run `carry = step(carry)` for as long as `go_on(carry)`, and give the last carry. It has no reverse mode."""
     require_callable("while_loop", go_on)
     require_callable("while_loop", step)
     leaves, structure = flatten(init)
     starts = [leaf_tensor(leaf, "the carry of while_loop") for leaf in leaves]
-    carries = [start._value for start in starts]
-    still_numbers: set[int] = set()  # these go on adapting to what they meet, as they would in Python's own loop
-
-    def trial(carry: Any, _: None) -> tuple[Any, None]:
-        new = step(carry)
-        pairs = enumerate(zip(starts, flatten(new)[0]))
-        still_numbers.update(i for i, (start, leaf) in pairs if _is_number(start) and _is_number(leaf))
-        return new, None
-
-    if any(map(_is_number, starts)):
-        carries = _settled_numbers(trial, starts, structure, [], flatten(None)[1])
+    # Those that stay Python numbers keep their 64 bits and go on adapting, as they would in Python's own loop.
+    starts = _settled_numbers(lambda carry, _: (step(carry), None), starts, structure, [], flatten(None)[1])
+    carries = [start._exact or start._value for start in starts]
     types = [with_encoding(carry.type, None) for carry in carries]
 
-    def as_carry(values: list[Value]) -> Any:
-        return unflatten(structure, [wrap(weak(x)) if i in still_numbers else Tensor(x) for i, x in enumerate(values)])
+    def as_carry(values: Sequence[Value]) -> Any:
+        return unflatten(structure, list(map(_like, starts, values)))
 
     def checked_test(values: list[Value]) -> Tensor:
         verdict = _scalar("what while_loop's go_on returns", go_on(as_carry(values)))
@@ -161,9 +184,10 @@ def while_loop(go_on: Callable[[Any], Any], step: Callable[[Any], Any], init: An
     final = emit_while(
         with_verdict(carries), lambda state: with_verdict(replay(body.graph.pruned(), state[1:] + body.captures))
     )
-    return as_tree(structure, final[1:], types)
+    return as_carry([rename(value, type_.names) for value, type_ in zip(final[1:], types)])
 
 
+@explains_keywords
 def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """`if_true(*operands)` if the scalar `predicate` is true, else `if_false(*operands)`. Only that one runs.
 
@@ -191,12 +215,10 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
         what = f"to match the other branch of cond, a result of {name}"
         with builder:
             outputs.append([conform(what, tensor, type_) for tensor, type_ in zip(own, types)])
-    return as_tree(structures[0], list(filter(None, emit_cond(chosen, builders, outputs))), types)
-
-
-def _is_number(leaf: Any) -> bool:
-    """Whether it is a Python number, or comes from such alone."""
-    return leaf._exact is not None if isinstance(leaf, Tensor) else type(leaf) in (int, float)
+    values = filter(None, emit_cond(chosen, builders, outputs))
+    named = [rename(value, type_.names) for value, type_ in zip(values, types)]
+    both_numbers = [_is_number(a) and _is_number(b) for a, b in zip(*results)]
+    return unflatten(structures[0], [wrap(weak(x)) if both else Tensor(x) for x, both in zip(named, both_numbers)])
 
 
 def _scalar(what: str, given: Any) -> Value:
@@ -213,11 +235,13 @@ def _scalar(what: str, given: Any) -> Value:
 
 def _common_type(a: Tensor, b: Tensor) -> TensorType:
     """A Python number takes the dtype of the other branch's result, and unnamed axes take its names."""
-    typed = [x.dtype for x in (a, b) if x._exact is None]
+    typed = [x.dtype for x in (a, b) if not _is_number(x)]
+    exact = [x._exact.dtype for x in (a, b) if x._exact is not None]
     like = (a if a.names or not b.names else b)._value
-    return TensorType(typed[0] if typed else dtypes.promote(a.dtype, b.dtype), like.shape, like.names)
+    return TensorType(typed[0] if typed else dtypes.promote(*exact), like.shape, like.names)
 
 
+@explains_keywords
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, whose intermediate values the backward pass computes again instead of keeping them."""
     require_callable("checkpoint", f)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from einloom._control.custom import CustomOp
-from einloom._errors import ArgumentError, DifferentiationError, located
+from einloom._errors import DifferentiationError, located
 from einloom._ir.builder import current_location, emit, origin
 from einloom._ir.primitive import Linear, Operands, Tangents
 from einloom._ir.types import TensorType
@@ -15,6 +15,7 @@ from einloom._ir.value import Value, types_of
 from einloom._ops.contraction import Precision
 from einloom._storage.dtypes import FLOATS, Array
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.operands import dtype_error
 from einloom._tensor.values.precision import PRECISIONS, at_precision, current_precision
 from einloom._transforms.tracing import conform, leaf_tensor, require_callable
@@ -117,7 +118,7 @@ class CustomOperation:
 def custom_op(name: str, version: int, impl: Callable[..., Any], result: Callable[..., Any]) -> CustomOperation:
     """`impl` maps read-only arrays to an array (or a tuple of them), and `result` maps their specs to its spec."""
     if not isinstance(name, str) or not name or not isinstance(version, int):
-        raise ArgumentError(f"custom_op needs a name and an integer version, but got {name!r} and {version!r}")
+        raise argument_error(f"custom_op needs a name and an integer version, but got {name!r} and {version!r}")
     require_callable("custom_op's impl", impl)
     require_callable("custom_op's result", result)
     return CustomOperation(name, version, impl, result)

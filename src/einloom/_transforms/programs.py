@@ -9,7 +9,6 @@ import numpy as np
 
 from einloom._backends.device import Device, Prepared
 from einloom._backends.registry import find_device
-from einloom._errors import ArgumentError
 from einloom._ir.builder import context, foreign_value, replay, tracing
 from einloom._ir.extents import Binding, Extent, Symbol, as_symbol, evaluate, lower_bound, upper_bound
 from einloom._ir.graph import Graph
@@ -21,6 +20,7 @@ from einloom._ops.shapes import rename
 from einloom._storage.dtypes import as_dtype
 from einloom._storage.storage import Source
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.operands import as_names, as_shape, dtype_error, shape_error, show
 from einloom._transforms.tracing import conform, dynamic_bounds, leaf_tensor, make_dynamic, require_callable, trace_tree
 from einloom._trees import flatten
@@ -29,7 +29,7 @@ from einloom._trees import flatten
 def spec(dtype: Any, shape: Any = None, names: Any = None, **sizes: int) -> TensorType:
     """The type of a tensor: `spec("float32", (4, 3))`, or with named axes `spec("float32", m=4, k=3)`."""
     if sizes and (shape is not None or names is not None):
-        raise ArgumentError("spec takes either a shape (and names) or sizes by name, not both")
+        raise argument_error("spec takes either a shape (and names) or sizes by name, not both")
     extents = as_shape("spec", sizes.values() if shape is None else shape)
     return TensorType(as_dtype(dtype), extents, as_names("spec", tuple(sizes) or names, extents))
 
@@ -131,7 +131,7 @@ class Executable:
         """Fix the arguments. NumPy arrays are kept, not copied, and each run reads them afresh."""
         for i, (array, type_) in enumerate(zip(arrays, self._program.inputs)):
             if isinstance(array, np.ndarray) and not (array.flags.c_contiguous and array.dtype.isnative):
-                raise ArgumentError(
+                raise argument_error(
                     f"bind: argument {i} ({type_}) is not contiguous in native byte order, so later changes to it "
                     "would go unseen; bind np.ascontiguousarray(...) of it and write to that"
                 )

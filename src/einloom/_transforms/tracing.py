@@ -19,6 +19,7 @@ from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import rename
 from einloom._storage.dtypes import converts_within_kind
 from einloom._tensor.tensor import Tensor, as_tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.operands import as_type, dtype_error, fit, is_operand, shape_error, show
 from einloom._trees import Structure, flatten, leaves_like, unflatten
 
@@ -96,10 +97,10 @@ def positions(what: str, numbers: int | Iterable[int], count: int) -> tuple[int,
     """Argument numbers, with negative ones counted from the end."""
     listed = as_numbers(what, numbers)
     if not all(-count <= number < count for number in listed):
-        raise ArgumentError(f"{what}={numbers} is out of range for {count} positional arguments")
+        raise argument_error(f"{what}={numbers} is out of range for {count} positional arguments")
     resolved = tuple(number % count for number in listed)
     if len(set(resolved)) < len(resolved):
-        raise ArgumentError(f"{what}={numbers} lists an argument twice")
+        raise argument_error(f"{what}={numbers} lists an argument twice")
     return resolved
 
 
@@ -107,7 +108,7 @@ def as_numbers(what: str, numbers: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, numbers if isinstance(numbers, Iterable) else [numbers]))
     except TypeError:
-        raise ArgumentError(f"{what} must be an int or a tuple of ints, not {numbers!r}") from None
+        raise argument_error(f"{what} must be an int or a tuple of ints, not {numbers!r}") from None
 
 
 def with_arguments(args: Sequence[Any], chosen: Sequence[int], replacements: Iterable[Any]) -> list[Any]:
@@ -126,7 +127,7 @@ def dynamic_bounds(dynamic: Mapping[str, int] | None) -> dict[str, int]:
         isinstance(name, str) and isinstance(bound, int | np.integer) and bound > 0 for name, bound in bounds.items()
     )
     if not valid:
-        raise ArgumentError(f'dynamic must map axis names to positive bounds, as in {{"seq": 512}}, not {dynamic!r}')
+        raise argument_error(f'dynamic must map axis names to positive bounds, as in {{"seq": 512}}, not {dynamic!r}')
     return {name: int(bound) for name, bound in bounds.items()}
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from einloom import random
-from einloom._errors import ArgumentError
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._tensor.arithmetic import where
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor, apply, as_tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.operands import float_value, value_of
 
@@ -27,6 +28,7 @@ def silu(x: Operand) -> Tensor:
     return apply(ew.silu, x)
 
 
+@explains_keywords
 def softplus(x: Operand) -> Tensor:
     """log(1 + exp(x))."""
     value = float_value(x)
@@ -53,7 +55,7 @@ def _rounded_corner(x: Value, negative: Value) -> Value:
 def gelu(x: Operand, approximate: bool = False) -> Tensor:
     """With `approximate`, the tanh form."""
     if approximate not in (True, False):
-        raise ArgumentError(f"gelu: approximate must be True or False, not {approximate!r}")
+        raise argument_error(f"gelu: approximate must be True, for the tanh form, or False, not {approximate!r}")
     value = float_value(x)
     wide = ew.widen(value)
     if approximate:
@@ -66,12 +68,13 @@ def gelu(x: Operand, approximate: bool = False) -> Tensor:
     return Tensor(ew.cast(gated, value.dtype))
 
 
+@explains_keywords
 def dropout(x: Operand, rate: float, key: Tensor) -> Tensor:
     """Zero each element with probability `rate`, and scale the rest so that the expectation stays."""
     tensor = Tensor(float_value(x))
     if isinstance(rate, int | float):
         if not 0 <= rate <= 1:
-            raise ArgumentError(f"dropout: the rate must be between 0 and 1, not {rate}")
+            raise argument_error(f"dropout: the rate must be between 0 and 1, not {rate}")
         if rate == 0:
             return tensor
     kept = random.uniform(key, tensor.shape, tensor.names) >= rate

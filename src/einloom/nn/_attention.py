@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from einloom._errors import ArgumentError
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, Shape, exact_quotient, upper_bound
 from einloom._ir.types import TensorType, select_axes
@@ -23,7 +22,9 @@ from einloom._passes.score_splitting import Visibility, split_score
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._tensor.indexing import per_row
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.operands import (
     align,
@@ -59,6 +60,7 @@ class _Problem(NamedTuple):
     outer_axes: OuterAxes
 
 
+@explains_keywords
 def attention(
     q: Operand,
     k: Operand,
@@ -130,7 +132,7 @@ def _checked_window(window: object) -> int | None:
     if isinstance(window, bool) or not isinstance(window, numbers.Integral):
         raise dtype_error(f"attention: window must be a Python int that is not traced, not {_kind_of(window)}")
     if int(window) < 1:
-        raise ArgumentError(f"attention: window counts the query's own key, so it must be at least 1, not {window}")
+        raise argument_error(f"attention: window counts the query's own key, so it must be at least 1, not {window}")
     return int(window)
 
 
@@ -141,7 +143,7 @@ def _checked_softcap(softcap: object) -> float | None:
         raise dtype_error(f"attention: softcap must be a Python number that is not traced, not {_kind_of(softcap)}")
     least, most = _SOFTCAPS
     if softcap < least or not softcap <= most:  # NaN fails the second
-        raise ArgumentError(f"attention: softcap must be from {least} to {most}, or None for no cap, not {softcap}")
+        raise argument_error(f"attention: softcap must be from {least} to {most}, or None for no cap, not {softcap}")
     return float(softcap)
 
 

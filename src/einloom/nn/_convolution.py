@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from einloom._ir.builder import emit_one
@@ -10,32 +11,37 @@ from einloom._ir.types import distinct_names
 from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._ops.convolution import Convolution, Sliding
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Operand
+from einloom._tensor.values.dynamic import static_extent
 from einloom._tensor.values.operands import shape_error, show, value_of
 from einloom._tensor.values.precision import current_precision
 from einloom.nn._sliding import argument_error, checked_at_run_time, per_axis, places_of, whole, whole_per_axis
 
 
+@explains_keywords
 def conv1d(
     x: Operand,
     weight: Operand,
     bias: Operand = None,
     stride: int = 1,
-    padding: int | tuple[int, int] = 0,
+    padding: str | int | tuple[int, ...] = 0,
     groups: int = 1,
     dilation: int = 1,
 ) -> Tensor:
     """`x` is NLC and `weight` OIK, by position. `padding` may be `(before, after)`. Names go as in `conv2d`."""
-    return _convolve("conv1d", x, weight, bias, stride, [padding], groups, dilation)
+    is_two_sides = isinstance(padding, tuple | list) and len(padding) != 1
+    return _convolve("conv1d", x, weight, bias, stride, [padding] if is_two_sides else padding, groups, dilation)
 
 
+@explains_keywords
 def conv2d(
     x: Operand,
     weight: Operand,
     bias: Operand = None,
     stride: int | tuple[int, int] = 1,
-    padding: int | tuple[int | tuple[int, int], int | tuple[int, int]] = 0,
+    padding: str | int | tuple[int | tuple[int, int], int | tuple[int, int]] = 0,
     groups: int = 1,
     dilation: int | tuple[int, int] = 1,
 ) -> Tensor:
@@ -49,8 +55,10 @@ def _convolve(
     inputs, kernel = value_of(x), value_of(weight)
     strides = whole_per_axis(operation, "stride", stride, 1)
     dilations = whole_per_axis(operation, "dilation", dilation, 1)
-    sides = tuple(_sides(operation, added) for added in per_axis(operation, "padding", padding))
     slidings = tuple(map(Sliding, strides, dilations))
+    if isinstance(padding, str):
+        padding = _named_padding(operation, padding, kernel, slidings)
+    sides = tuple(_sides(operation, added) for added in per_axis(operation, "padding", padding))
     primitive = Convolution(slidings, sides, whole(operation, "groups", groups, 1), current_precision())
     _check_shapes(operation, inputs, kernel, primitive)
     convolved = emit_one(primitive, inputs, kernel)
@@ -68,6 +76,18 @@ def _convolve(
         return result
     names = distinct_names((*inputs.names[:-1], kernel.names[0] if kernel.names else inputs.names[-1]))
     return Tensor(shapes.rename(result._value, names))
+
+
+def _named_padding(operation: str, name: str, weight: Value, slidings: Sequence[Sliding]) -> Any:
+    """As in PyTorch, "same" is for a stride of 1, and an odd zero goes after."""
+    if name not in ("same", "valid"):
+        raise argument_error(operation, f'padding must be "same", "valid" or numbers, not {name!r}')
+    if name == "valid" or weight.rank != len(slidings) + 2 or 0 in weight.shape:  # a wrong weight is refused later
+        return 0
+    if any(sliding.stride != 1 for sliding in slidings):
+        raise argument_error(operation, 'padding="same" needs a stride of 1; give (before, after) for each axis')
+    totals = [static_extent(sliding.span(width)) - 1 for sliding, width in zip(slidings, weight.shape[2:])]
+    return [(total // 2, total - total // 2) for total in totals]
 
 
 def _sides(operation: str, given: Any) -> tuple[int, int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from einloom._errors import ArgumentError
 from einloom._ir.builder import emit_one
 from einloom._ir.primitive import Primitive
 from einloom._ir.types import select_axes
@@ -18,6 +17,7 @@ from einloom._ops.softmax import CrossEntropy, LogSoftmax, LogSumExp, Softmax
 from einloom._storage import dtypes
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.operands import axes_of, axis_of, fit, float_value, index_value, shape_error, show, value_of
 from einloom._tensor.values.positions import describe_axis
@@ -77,21 +77,24 @@ def _norm(operation: str, x: Operand, weight: Operand, bias: Operand, axis: Axes
     return Tensor(ew.cast(result, dtype))
 
 
+@explains_keywords
 def layer_norm(x: Operand, weight: Operand, bias: Operand, axis: Axes = LAST, eps: float = 1e-5) -> Tensor:
     """`weight` and `bias` may be None."""
     return _norm("layer_norm", x, weight, bias, axis, eps)
 
 
+@explains_keywords
 def rms_norm(x: Operand, weight: Operand, bias: Operand = None, axis: Axes = LAST, eps: float = 1e-6) -> Tensor:
     return _norm("rms_norm", x, weight, bias, axis, eps)
 
 
+@explains_keywords
 def cross_entropy(
     logits: Operand, targets: Operand, axis: Axis = LAST, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """The loss for integer targets. "mean" divides by the targets that count, and gives 0 if there are none."""
     if reduction not in ("mean", "sum", "none"):
-        raise ArgumentError(f'cross_entropy: reduction must be "mean", "sum" or "none", not {reduction!r}')
+        raise argument_error(f'cross_entropy: reduction must be "mean", "sum" or "none", not {reduction!r}')
     value, labels = float_value(logits), index_value("cross_entropy", targets)
     classes = axis_of("cross_entropy", value, given_axis("cross_entropy", value, axis))
     rows = shapes.move_axis(ew.widen(value), classes, value.rank - 1)

@@ -12,6 +12,7 @@ from einloom._ops.pooling import MaxPool, SumPool
 from einloom._ops.shapes import concat, full, rename, with_extent
 from einloom._ops.windows import SlidingWindow, places_that_fit
 from einloom._storage import dtypes
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.operands import shape_error, show, value_of
@@ -20,6 +21,7 @@ from einloom.nn._sliding import argument_error, checked_at_run_time, whole_per_a
 _Pair = int | tuple[int, int]
 
 
+@explains_keywords
 def max_pool2d(x: Operand, size: _Pair, stride: _Pair | None = None, padding: _Pair = 0) -> Tensor:
     """`x` is NHWC, by position, and keeps its names. The stride is `size` unless it is given."""
     given = value_of(x)
@@ -33,6 +35,7 @@ def max_pool2d(x: Operand, size: _Pair, stride: _Pair | None = None, padding: _P
     return _finished("max_pool2d", emit_one(MaxPool(inside), padded), given, windows)
 
 
+@explains_keywords
 def avg_pool2d(x: Operand, size: _Pair, stride: _Pair | None = None, padding: _Pair = 0) -> Tensor:
     """Like `max_pool2d`. Padding counts as zeros."""
     given = value_of(x)

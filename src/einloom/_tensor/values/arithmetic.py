@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from einloom._errors import ArgumentError
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import full
-from einloom._storage import dtypes
-from einloom._storage.dtypes import BOOL, FLOATS, INT32, INT64
+from einloom._storage.dtypes import BOOL, FLOATS, INT32, INTEGERS
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import BareTensor, Operand
-from einloom._tensor.values.operands import align, as_bare, as_type, common_dtype, known_to_fit, weak
+from einloom._tensor.values.operands import align, as_bare, as_type, common_dtype, comparable_dtype, weak
 
 _ON_BOOLEANS = {ew.add: ew.bitwise_or, ew.multiply: ew.bitwise_and}
 _LARGEST_UNROLLED_POWER = 4
@@ -25,8 +24,8 @@ def apply(primitive: ew.Elementwise, *operands: Operand) -> BareTensor:
     if dtype == BOOL:
         primitive = _ON_BOOLEANS.get(primitive, primitive)
         dtype = INT32 if primitive in (ew.floor_divide, ew.remainder, ew.power) else dtype
-    elif primitive.result == BOOL and dtypes.widens(dtype, INT64) and not all(known_to_fit(t, dtype) for t in tensors):
-        dtype = INT64  # `ids != -100` has an answer even for unsigned ids
+    elif primitive.result == BOOL and dtype in INTEGERS:
+        dtype = comparable_dtype(tensors)
     result = primitive(*align(primitive.name, [as_type(t, dtype) for t in tensors]))
     return weak(result) if all(t._exact for t in tensors) else BareTensor(result)
 
@@ -45,7 +44,7 @@ def power(base: Operand, exponent: Operand) -> BareTensor:
         return apply(ew.power, x, exponent)
     value = as_type(x, common_dtype([x, as_bare(exponent)]))
     if exponent < 0 and value.dtype not in FLOATS:
-        raise ArgumentError(f"{value.type} cannot be raised to the power {exponent}; convert it to a float first")
+        raise argument_error(f"{value.type} cannot be raised to the power {exponent}; convert it to a float first")
     wide = ew.widen(value)
     if exponent in (0.5, -0.5):
         # Unlike a root, such a power takes -0.0 and -inf for positive.

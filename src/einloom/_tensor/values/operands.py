@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from einloom._backends import dlpack
-from einloom._errors import DTypeError, ShapeError, caller_location, located
+from einloom._errors import DTypeError, ShapeError, TraceError, caller_location, located
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, Polynomial, Shape, lower_bound, upper_bound
 from einloom._ir.types import Names, TensorType, describe_axes
@@ -46,12 +46,7 @@ def is_operand(x: object) -> bool:
 
 def to_array(data: Any, dtype: DType | None = None) -> Array:
     """`data` in NumPy, copied only if need be. Python floats become float32 unless `dtype` says otherwise."""
-    try:
-        array = (
-            _foreign_array(data) if not isinstance(data, BareTensor) and dlpack.location_of(data) else np.asarray(data)
-        )
-    except ValueError as error:
-        raise shape_error(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
+    array = _in_numpy(data)
     if array.dtype.kind in "OSU":
         raise dtype_error(f"expected a tensor, an array or numbers within 64 bits, but got {type(data).__name__}")
     if dtype is None:
@@ -62,6 +57,19 @@ def to_array(data: Any, dtype: DType | None = None) -> Array:
     if dtype in INTEGERS and array.dtype != dtype and _only_python(data):
         array = _fitting_integers(data, array, dtype)
     return dtypes.convert(array, dtype)
+
+
+def _in_numpy(data: Any) -> Array:
+    try:
+        is_foreign = not isinstance(data, BareTensor) and dlpack.location_of(data)
+        return _foreign_array(data) if is_foreign else np.asarray(data)
+    except ValueError as error:
+        raise shape_error(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
+    except TraceError:
+        if not isinstance(data, list | tuple):
+            raise
+        message = f"this {type(data).__name__} holds traced tensors; join them first, with el.stack or el.tensor"
+        raise TraceError(located(message, caller_location())) from None
 
 
 def _fitting_integers(data: Any, array: Array, dtype: DType) -> Array:
@@ -120,6 +128,16 @@ def python_number(number: bool | int | float) -> Array:
     return np.asarray(number, BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FLOAT64)
 
 
+class _Listed(BareTensor):
+    """A list of Python floats counts as float32, but is not rounded to that on its way to another dtype."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        super().__init__(copied(to_array(items)))
+        self.items = items
+
+
 def as_bare(x: Operand) -> BareTensor:
     if isinstance(x, BareTensor):
         return x
@@ -127,6 +145,8 @@ def as_bare(x: Operand) -> BareTensor:
         return weak(constant(python_number(x)))
     if isinstance(x, DynamicExtent | Polynomial):
         return weak(emit_one(ExtentValue(as_extent(x))))
+    if isinstance(x, list | tuple):
+        return _Listed(x)
     # A copy, since the result may be a view and the caller may change the array afterwards.
     return BareTensor(copied(to_array(x)))
 
@@ -143,7 +163,7 @@ def float_value(x: Operand) -> Value:
 def index_value(operation: str, x: Operand) -> Value:
     """Integers of any width, as int64."""
     if not isinstance(x, BareTensor | DynamicExtent | Polynomial):
-        array = np.asarray(x)
+        array = _in_numpy(x)
         if array.dtype.kind in "iu" or (array.size == 0 and isinstance(x, list | tuple)):
             x = np.minimum(array, np.uint64(2**63 - 1)) if array.dtype == np.uint64 else array
             x = x.astype(INT64)
@@ -160,6 +180,8 @@ def as_type(x: Operand, dtype: DType) -> Value:
     """`x` in `dtype`. A Python number is converted from its exact value, and must fit."""
     tensor = as_bare(x)
     exact = tensor._exact
+    if isinstance(tensor, _Listed) and tensor.dtype == FLOAT32 and dtype != FLOAT32:
+        return copied(to_array(tensor.items, dtype))
     if exact is None:
         return cast(tensor._value, dtype)
     may_not_fit = exact.dtype != dtype and exact.dtype in INTEGERS and dtype in INTEGERS
@@ -178,7 +200,7 @@ def as_type(x: Operand, dtype: DType) -> Value:
     return cast(exact, dtype)
 
 
-def known_to_fit(tensor: BareTensor, dtype: DType) -> bool:
+def _known_to_fit(tensor: BareTensor, dtype: DType) -> bool:
     """False for a Python integer that is outside the integer `dtype`, or whose value is not known yet."""
     exact = tensor._exact
     if exact is None:
@@ -196,6 +218,13 @@ def common_dtype(tensors: Sequence[BareTensor], *, floating: bool = False) -> DT
         return reduce(dtypes.promote, [dtype for dtype in strong if dtype in FLOATS] or [FLOAT32])
     dtype = reduce(dtypes.promote, strong)
     return INT64 if dtype == BOOL and len(strong) < len(tensors) else dtype
+
+
+def comparable_dtype(tensors: Sequence[BareTensor]) -> DType:
+    """The common dtype, or int64 if a Python integer may not fit it: `ids != -100` has an answer for unsigned ids."""
+    dtype = common_dtype(tensors)
+    must_widen = dtypes.widens(dtype, INT64) and not all(_known_to_fit(t, dtype) for t in tensors)
+    return INT64 if must_widen else dtype
 
 
 def promoted(operands: Iterable[Operand]) -> list[Value]:
@@ -222,6 +251,8 @@ def _is_scalar(x: Any) -> bool:
 def as_names(operation: str, names: Any, shape: Shape) -> Names:
     if names is None:
         return None
+    if isinstance(names, np.dtype | type):
+        raise shape_error(f"{operation}: this argument is for the names of the axes; give a dtype as dtype=")
     listed = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
     if not all(isinstance(name, str) and name for name in listed):
         raise shape_error(f"{operation}: axis names must be non-empty strings, but got {listed}; name all axes or none")
@@ -239,6 +270,8 @@ def axis_of(operation: str, x: Value, axis: Any) -> int:
             way_out = "" if x.names else "; name its axes with .named(...), or give the axis by number"
             raise shape_error(f'{operation}: {show(x, "x")} has no axis "{axis}"{way_out}')
         return (x.names or ()).index(axis)
+    if isinstance(axis, np.ndarray) and not axis.ndim:
+        axis = axis.item()
     if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
         raise dtype_error(f"{operation}: an axis is an int or a name, not {axis!r}")
     if not -x.rank <= axis < x.rank:
@@ -250,7 +283,7 @@ def axes_of(operation: str, x: Value, axes: Axes) -> tuple[int, ...]:
     """Axis numbers in the order given; None means all."""
     if axes is None:
         return tuple(range(x.rank))
-    listed = axes if isinstance(axes, Iterable) and not isinstance(axes, str) else [axes]
+    listed = axes if isinstance(axes, Iterable) and not isinstance(axes, str) and not _is_scalar(axes) else [axes]
     numbers = tuple(axis_of(operation, x, axis) for axis in listed)
     if len(set(numbers)) < len(numbers):
         raise shape_error(f"{operation}: {axes} repeats an axis of {show(x, 'x')}")

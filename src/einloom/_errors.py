@@ -19,9 +19,9 @@ def caller_location() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if path == "<string>":  # generated code, such as a dataclass's __init__, belongs to its module
-            path = frame.f_globals.get("__file__") or path
-        if not path.startswith(_PACKAGE) or path.startswith(_FAMILIES):
+        # Generated code, such as a dataclass's __init__, has no file but that of its module.
+        owner = str(frame.f_globals.get("__file__")) if path == "<string>" else path
+        if not owner.startswith(_PACKAGE) or path.startswith(_FAMILIES):
             return path, frame.f_lineno
         frame = frame.f_back
     return None

@@ -30,6 +30,12 @@ def test_a_search_takes_integers_that_the_table_cannot_hold():
     assert el.searchsorted(huge, [0, 7]).numpy().tolist() == [0, 1]
 
 
+def test_hashes_serve_as_segments():
+    q, segments = el.random.normal(el.random.key(0), (1, 2, 4, 8)), np.array([[0, 0, 1, 1]], np.uint64)
+    wanted = nn.attention(q, q, q, segments=segments)
+    assert_array_equal(nn.attention(q, q, q, segments=segments + np.uint64(2**63)), wanted)
+
+
 def test_numpy_s_forms_of_arguments():
     assert_array_equal(el.sort(x, axis=None), np.sort(x, axis=None))
     assert_array_equal(el.argsort(x, axis=None, descending=np.True_), np.argsort(-x, axis=None))
@@ -64,6 +70,7 @@ MISTAKES = {
     "max_pool2d has no argument 'kernel_size'; write size=": lambda: nn.max_pool2d(x, kernel_size=2),
     "write classes=": lambda: nn.one_hot(pixels, num_classes=3),
     "write causal=": lambda: nn.attention(x, x, x, is_causal=True),
+    "the positions are at.batch": lambda: nn.attention(x, x, x, score=lambda s, b, h, i, j: s),
     "write go_on=": lambda: el.while_loop(cond_fun=abs, body_fun=abs, init_val=0),
     "the compiler chooses": lambda: el.scan(abs, 0, x, unroll=2),
     "its arguments are axis, dtype, keepdims": lambda: x.sum(where=x > 0),

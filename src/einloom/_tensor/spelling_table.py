@@ -220,6 +220,7 @@ KEYWORDS = {
     "target": ("targets",),
     "epsilon": ("eps",),
     "attn_mask": ("mask",),
+    "score_mod": ("score",),
     "is_causal": ("causal",),
     "minval": ("low",),
     "maxval": ("high",),

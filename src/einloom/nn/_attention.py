@@ -35,6 +35,7 @@ from einloom._tensor.values.operands import (
     fit,
     float_value,
     index_value,
+    label_value,
     require_alike,
     shape_error,
     show,
@@ -94,7 +95,7 @@ def attention(
     if rounded := rounds_operands(dtype):
         values = [ew.cast(x, BFLOAT16) for x in values]
     lengths = None if kv_length is None else index_value("attention's kv_length", kv_length)
-    ids = None if segments is None else index_value("attention's segments", segments)
+    ids = None if segments is None else label_value("attention's segments", segments)
     if values[0].names is None:
         problem = _by_position(*values)
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -96,6 +97,7 @@ def trace_score(
             f"attention: score must be a function of a score and its position, not a {type(function).__name__}; "
             "pass a tensor of biases as mask="
         )
+    _require_two_arguments(function)
     with Builder() as builder, origin(None):
         # The score has an axis so that reducing it leaves an operation to refuse. Reducing a scalar would leave none.
         (score,) = builder.add_inputs([TensorType(dtype, (1,))])
@@ -106,6 +108,21 @@ def trace_score(
             advice = "choose with el.where, and make an el.tensor of a list or an array before indexing it"
             raise TraceError(f"attention: score is traced, so {advice}: {error}") from error
         return builder.finish([_as_score(result, dtype)]).pruned(), list(builder.captures)
+
+
+def _require_two_arguments(function: Callable[..., Operand]) -> None:
+    """PyTorch's `score_mod` takes five."""
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # as for some built-in functions
+        return
+    try:
+        signature.bind(None, None)
+    except TypeError:
+        raise dtype_error(
+            f"attention: score is called as score(s, at), but takes {signature}; "
+            "the positions are at.batch, at.head, at.query and at.key"
+        ) from None
 
 
 def _as_score(result: Operand, dtype: DType) -> Value:

@@ -176,6 +176,12 @@ def index_value(operation: str, x: Operand) -> Value:
     return cast(value, INT64)
 
 
+def label_value(operation: str, x: Operand) -> Value:
+    """Integers that only have to stay distinct, such as hashes, as int64. The upper half of uint64 wraps."""
+    is_wide = getattr(x, "dtype", None) == UINT64
+    return cast(value_of(x), INT64) if is_wide else index_value(operation, x)
+
+
 def as_type(x: Operand, dtype: DType) -> Value:
     """`x` in `dtype`. A Python number is converted from its exact value, and must fit."""
     tensor = as_bare(x)

@@ -16,6 +16,11 @@ def test_a_list_of_floats_reaches_float64_unrounded():
     ones, tenths = el.ones(3, "float64"), np.array(TENTHS)
     for result in (ones * TENTHS, el.where(ones < 0, ones, TENTHS), el.full(3, TENTHS, "float64")):
         assert_array_equal(result, tenths, strict=True)
+    eye = el.eye(3, dtype="float64")
+    products = eye @ TENTHS, el.vecdot(eye, TENTHS), el.tensordot(eye, TENTHS, 1), el.einsum("ij,j", eye, TENTHS)
+    reductions = [reduce([TENTHS], 0, "float64") for reduce in (el.sum, el.prod, el.mean)]
+    for result in (*products, *reductions, el.astype(TENTHS, "float64")):
+        assert_array_equal(result, tenths, strict=True)
     assert el.isin(tenths, TENTHS[:2]).numpy().tolist() == [True, True, False]
     assert el.searchsorted(tenths, TENTHS).numpy().tolist() == [0, 1, 2]
     assert (el.ones(3, "bfloat16") * TENTHS).dtype == "float32"

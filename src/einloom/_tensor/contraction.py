@@ -30,6 +30,7 @@ from einloom._tensor.values.operands import (
     shape_error,
     show,
     value_of,
+    values_of,
 )
 from einloom._tensor.values.precision import current_precision
 from einloom._tensor.values.shaping import common_shape
@@ -62,14 +63,14 @@ def contract_by_name(x: Operand, w: Operand, axis: Axis | Sequence[Axis], precis
 
 def dot_general(a: Operand, b: Operand, contract: tuple[Axes, Axes], batch: tuple[Axes, Axes] = ((), ())) -> Tensor:
     """XLA's general product. The result has the batch axes, then a's others, then b's."""
-    return _general_product("dot_general", value_of(a), value_of(b), contract, batch)
+    left, right = values_of(a, b)
+    return _general_product("dot_general", left, right, contract, batch)
 
 
-@explains_keywords
 @explains_keywords
 def tensordot(x1: Operand, x2: Operand, axes: int | tuple[Axes, Axes] = 2) -> Tensor:
     """Sum over the last `axes` axes of x1 and the first of x2, or over a pair of lists of axes."""
-    a, b = value_of(x1), value_of(x2)
+    a, b = values_of(x1, x2)
     if isinstance(axes, tuple | list) and len(axes) == 2:
         return _general_product("tensordot", a, b, (axes[0], axes[1]), ((), ()))
     if not isinstance(axes, int | np.integer):
@@ -80,10 +81,9 @@ def tensordot(x1: Operand, x2: Operand, axes: int | tuple[Axes, Axes] = 2) -> Te
 
 
 @explains_keywords
-@explains_keywords
 def vecdot(x1: Operand, x2: Operand, *, axis: Axis = -1) -> Tensor:
     """The sum of products along `axis`. The other axes broadcast, or go by name as in `contract`."""
-    a, b = value_of(x1), value_of(x2)
+    a, b = values_of(x1, x2)
     require_alike("vecdot", [a, b])
     summed = axis_of("vecdot", a, axis), axis_of("vecdot", b, axis)
     if a.names and b.names:
@@ -121,7 +121,7 @@ def _general_product(
 
 def einsum(subscripts: str, *operands: Operand) -> Tensor:
     """NumPy's einsum. It works by position; names carry over if they label the result without conflict."""
-    values = [value_of(x) for x in operands]
+    values = values_of(*operands)
     terms, result = _parse(subscripts, values)
     extents: dict[Hashable, Extent] = {}
     names: dict[Hashable, str] = {}

@@ -39,7 +39,7 @@ def from_dlpack(
 
 def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """Without `copy`, a tensor that is already as asked is returned itself."""
-    given = as_tensor(x)
+    given = tensor(x, dtype=dtype) if isinstance(x, list | tuple) else as_tensor(x)
     unchanged = not copy and given.dtype == as_dtype(dtype) and given._exact is None
     converted = given if unchanged else given.astype(dtype)
     return converted if device is None else converted.to(device)

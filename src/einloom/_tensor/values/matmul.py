@@ -10,7 +10,7 @@ from einloom._ir.extents import Extent
 from einloom._ir.value import Value
 from einloom._ops import contraction, shapes
 from einloom._tensor.values.bare import Operand
-from einloom._tensor.values.operands import shape_error, show, value_of
+from einloom._tensor.values.operands import shape_error, show, values_of
 from einloom._tensor.values.precision import current_precision
 
 
@@ -26,7 +26,7 @@ def drop_stretched(x: Labelled, extents: dict[Hashable, Extent]) -> Labelled:
 
 
 def matrix_product(x1: Operand, x2: Operand) -> Value:
-    a, b = value_of(x1), value_of(x2)
+    a, b = values_of(x1, x2)
     both = f"{show(a)} @ {show(b)}"
     if a.names or b.names:
         raise shape_error(f"matmul: {both}: @ is for unnamed tensors; use el.contract(x, w, axis) or .unnamed()")

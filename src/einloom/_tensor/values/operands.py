@@ -155,6 +155,14 @@ def value_of(x: Operand) -> Value:
     return as_bare(x)._value
 
 
+def values_of(*operands: Operand) -> list[Value]:
+    """Each in its own dtype, except that Python's floats keep their 64 bits beside a float64 operand."""
+    tensors = list(map(as_bare, operands))
+    is_wide = any(x.dtype == FLOAT64 for x in tensors)
+    from_python = [x.dtype == FLOAT32 and (x._exact is not None or isinstance(x, _Listed)) for x in tensors]
+    return [as_type(x, FLOAT64) if is_wide and own else x._value for x, own in zip(tensors, from_python)]
+
+
 def float_value(x: Operand) -> Value:
     value = value_of(x)
     return cast(value, dtypes.floating(value.dtype))

@@ -26,15 +26,20 @@ def with_kept_axes(result: Value, x: Value, axes: tuple[int, ...], keepdims: boo
     return result
 
 
+def _on_its_way_to(x: Operand, dtype: Any) -> Value:
+    """Python's floats are not rounded to float32 if float64 is asked for."""
+    return as_type(x, FLOAT64) if dtype is not None and as_dtype(dtype) == FLOAT64 else value_of(x)
+
+
 def _summable(x: Operand, dtype: Any) -> Value:
-    value = value_of(x)
+    value = _on_its_way_to(x, dtype)
     default = value.dtype if value.dtype in FLOATS else UINT64 if value.dtype in UNSIGNED else INT64
     return ew.cast(value, default if dtype is None else as_dtype(dtype))
 
 
 def _averageable(x: Operand, dtype: Any) -> tuple[Value, dtypes.DType]:
     """The values in a dtype that holds them exactly, and the dtype of their mean."""
-    value = value_of(x)
+    value = _on_its_way_to(x, dtype)
     result = dtypes.floating(value.dtype) if dtype is None else as_dtype(dtype)
     exact = value.dtype in FLOATS and result != FLOAT64
     return ew.widen(value) if exact else ew.cast(value, FLOAT64), result

@@ -150,4 +150,4 @@ def test_a_tensor_is_shuffled_as_its_positions_are():
 
 def test_an_unsigned_seed_counts_like_a_python_one():
     seed = 2**64 - 5
-    assert el.random.key(el.tensor(np.uint64(seed))).item() == el.random.key(seed).item() == -5
+    assert el.random.key(np.uint64(seed)).item() == el.random.key(seed).item() == -5

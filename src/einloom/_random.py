@@ -16,6 +16,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
 from einloom._ops.indexing import Gather
 from einloom._storage.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64, DType, as_dtype
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.dynamic import is_extent
@@ -26,7 +27,7 @@ from einloom._tensor.values.operands import (
     axis_of,
     dtype_error,
     float_value,
-    index_value,
+    label_value,
     shape_error,
     show,
     value_of,
@@ -62,9 +63,7 @@ def _layout(operation: str, shape: Any, names: Any, dtype: Any) -> tuple[Shape, 
 
 def key(seed: int | Tensor) -> Tensor:
     """A key, which is an int64 scalar. Seeds count modulo 2**64."""
-    if isinstance(seed, Tensor) and seed.dtype == UINT64:
-        seed = seed.astype(INT64)  # wraps, where an index would be clamped
-    value = index_value("random.key", _wrapped(seed) if isinstance(seed, int) else seed)
+    value = label_value("random.key", _wrapped(seed) if isinstance(seed, int) else seed)
     if value.rank:
         raise shape_error(f"random.key needs a scalar seed, not {show(value)}")
     return Tensor(value)
@@ -87,6 +86,7 @@ def split(key: Tensor, num: int = 2) -> Tensor:
     return Tensor(_bits(key, as_shape("random.split", [num]), None, _SPLIT_COUNTERS))
 
 
+@explains_keywords
 def uniform(
     key: Tensor, shape: Any = (), names: str | Sequence[str] | None = None, *, dtype: Any = "float32"
 ) -> Tensor:
@@ -96,6 +96,7 @@ def uniform(
     return Tensor(ew.cast(_fraction(_bits(key, extents, labels), _FRACTION_BITS[resolved.name], wide), resolved))
 
 
+@explains_keywords
 def normal(key: Tensor, shape: Any = (), names: str | Sequence[str] | None = None, *, dtype: Any = "float32") -> Tensor:
     """Standard normal, by the Box-Muller transform."""
     extents, labels, resolved = _layout("random.normal", shape, names, dtype)
@@ -105,6 +106,7 @@ def normal(key: Tensor, shape: Any = (), names: str | Sequence[str] | None = Non
     return Tensor(ew.cast(ew.multiply(radius, ew.cos(angle)), resolved))
 
 
+@explains_keywords
 def categorical(key: Tensor, logits: Operand, axis: Axis = -1) -> Tensor:
     """One index along `axis` for each row, with probability `softmax(logits)`."""
     value = ew.widen(float_value(logits))
@@ -117,6 +119,7 @@ def categorical(key: Tensor, logits: Operand, axis: Axis = -1) -> Tensor:
     return Tensor(reductions.argmax(ew.subtract(value, ew.log(waiting)), along))
 
 
+@explains_keywords
 def randint(
     key: Tensor,
     shape: Any,
@@ -135,6 +138,7 @@ def randint(
     return Tensor(between(low, high, resolved, upper, lower))
 
 
+@explains_keywords
 def permutation(key: Tensor, n: Operand, axis: Axis = 0, *, names: str | Sequence[str] | None = None) -> Tensor:
     """The integers below `n` in a random order, or a tensor with its slices along `axis` in one."""
     if is_extent(n) or not value_of(n).rank:

@@ -221,3 +221,8 @@ def test_a_product_has_a_derivative_in_its_values_only_at_distinct_indices():
     assert el.grad(f)(el.zeros(2), [1, 0]).numpy().tolist() == [3, 2]
     with pytest.raises(el.DifferentiationError, match=r"(?s)may repeat.*test_indexing\.py"):
         el.grad(f)(el.zeros(2), [1, 1])
+
+
+def test_a_list_of_traced_indices_says_how_to_join_them():
+    with pytest.raises(el.TraceError, match=r"el\.stack"):
+        el.jit(lambda x, i: x[[i, 0]])(el.ones(3), 1)

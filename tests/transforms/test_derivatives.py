@@ -157,3 +157,8 @@ def test_one_trace_differentiates_every_extent():
 def test_misuse_is_explained(call, message):
     with pytest.raises(el.Error, match=message):
         call()
+
+
+def test_jvp_passes_an_aux_through():
+    value, slope, aux = el.jvp(lambda x: (x * x, {"twice": 2 * x}), (3.0,), (1.0,), has_aux=True)
+    assert (value.item(), slope.item(), aux["twice"].item()) == (9, 6, 6)

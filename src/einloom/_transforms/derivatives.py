@@ -62,17 +62,26 @@ def value_structure(transform: str, traced: Traced, has_aux: bool) -> Structure:
     return Structure(node[2][0])
 
 
-def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """`f(*primals)`, and its derivative in the direction `tangents`. Tangents of integers are ignored."""
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`f(*primals)`, and its derivative in the direction `tangents`. Tangents of integers are ignored.
+
+    With `has_aux`, `f` returns `(value, aux)`, and this gives the value, its derivative and the aux.
+    """
     require_callable("jvp", f)
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise dtype_error("jvp takes its primals and tangents as tuples, one entry per argument: jvp(f, (x,), (dx,))")
     values, structure = flatten_values(tuple(primals), "the primals of jvp")
     directions = conform_tree("the tangents of jvp", tuple(tangents), structure, types_of(values))
     traced, builder, wrt = trace_tree(f, structure, types_of(values)), Builder(), _floats(values)
-    graph = linearized(traced.graph, wrt, builder)
+    of_value = value_structure("jvp", traced, has_aux)
+    types = traced.output_types[: count_leaves(of_value._node)]
+    graph = linearized(traced.graph, wrt, builder, len(types))
     results = replay(graph, [*values, *traced.captures, *[directions[i] for i in wrt], *builder.captures])
-    return traced.tree(results[: len(results) // 2]), traced.tree(results[len(results) // 2 :])
+    count = len(traced.graph.outputs)
+    returned, slopes = traced.tree(results[:count]), as_tree(of_value, results[count:], types)
+    return (returned[0], slopes, returned[1]) if has_aux else (returned, slopes)
 
 
 class Pullback:

@@ -11,12 +11,14 @@ from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops.shapes import map_all, move_axis, rename
 from einloom._passes.batch import one_row, vectorize
+from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.operands import as_names, axis_of, shape_error, show
 from einloom._transforms.tracing import leaf_tensor, require_callable, trace_values, with_arguments
 from einloom._trees import flatten, spread_prefix, unflatten
 
 
+@explains_keywords
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """Apply `f` along an axis of its arguments, given by number or by name, or None for one that has no such axis.
 

@@ -145,6 +145,8 @@ def _as_item(given: Any) -> Any:
             kind = np.asarray(given).dtype
         except ValueError as error:
             raise bad_subscript(f"this {type(given).__name__} is no array of indices: {error}") from None
+        except TraceError:
+            kind = value_of(given).dtype  # which says how to join traced indices
     if kind == BOOL:
         return value_of(given)
     if isinstance(given, BareTensor) and given._value.scope is None and given._value.stored().on_host:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import einloom as el
-from tests.support.compiled import check, whole_numbers
+from tests.support.compiled import Checked, check, whole_numbers
 from tests.support.random_kernels import check_transposing
 
 
@@ -35,3 +35,13 @@ def test_a_reduction_stores_as_it_goes_only_what_it_has_finished_reading():
     x = whole_numbers(np.random.default_rng(0), 3, 70)
     for got, wanted in zip(el.jit(f, donate_argnums=0)(el.tensor(x)), f(x)):
         np.testing.assert_array_equal(got, wanted)
+
+
+def test_a_costly_sum_counts_each_element_once():
+    def f(x):
+        return ((x % 7) ** 2 % 5 + x // 2 + el.exp(0 * x)).sum("seq")
+
+    compiled = Checked(f, dynamic={"seq": 70})
+    for length in (1, 4, 9, 70):
+        compiled(el.tensor(whole_numbers(np.random.default_rng(0), 3, length), ("batch", "seq")))
+    check(f, el.tensor(whole_numbers(np.random.default_rng(0), 3, 70), ("batch", "seq")))

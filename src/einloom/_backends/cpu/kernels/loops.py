@@ -79,14 +79,14 @@ def generate(code: KernelCode, kernel: LoopKernel) -> None:
 
 
 def _widths(kernel: LoopKernel, target: Target) -> list[int]:
-    """Of the vectors: the first covers what it can, then the next."""
+    """Of the vectors: the first covers what it can, then the next. A reduction has a total for each, so they differ."""
     lanes = target.lanes(dtypes.FLOAT32)
     widest = min(2 * lanes, 32) if _is_light(kernel) else lanes
     if _walks_down_long_rows(kernel):
         return [min(8 * lanes, _WIDE_CHUNK), lanes, 1]
     length = kernel.reduced[-1] if kernel.along_rows else kernel.kept[-1]
     if not isinstance(length, int) or length == 0:
-        return [widest, 4, 1]
+        return list(dict.fromkeys([widest, 4, 1]))
     dividing = min(length & -length, widest)
     widths = [widest, dividing] if dividing >= 4 else [widest, 4, 1]
     return [width for width in dict.fromkeys(widths) if width <= length]

@@ -16,6 +16,7 @@ from einloom._compiler.lowering.kernels import (
     LoopKernel,
     ProductKernel,
     RoundingKernel,
+    SerialKernel,
     SortKernel,
 )
 from einloom._compiler.lowering.memory import in_order
@@ -93,6 +94,8 @@ class _Counter:
             return self._delta_rule(work, seconds)
         if isinstance(work, ShortConvKernel):
             return self._short_convolution(work, seconds)
+        if isinstance(work, SerialKernel):
+            return Measured("Loop", seconds, 0, 0)
         if isinstance(work, SortKernel):
             return Measured(f"sorting {self._count([work.rows])} rows by group", seconds, 0, 0)
         if isinstance(work, GroupedProductKernel):

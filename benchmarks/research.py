@@ -12,7 +12,7 @@ import numpy as np
 
 import einloom as el
 from benchmarks.harness import Comparison, interleave, milliseconds, seconds
-from benchmarks.research_programs import CASES, Case, Library
+from benchmarks.research_programs import CASES, Case, Library, alibi
 
 _SECONDS_PER_ROUND = 0.1  # a short program is repeated for this long
 
@@ -38,6 +38,7 @@ EINLOOM = Library(
     jacrev=el.jacrev,
     vmap=el.vmap,
     scan=el.scan,
+    map_trees=el.tree.map,
     top_k=el.top_k,
     conv2d=lambda x, weight, stride, padding: el.nn.conv2d(x, weight, None, stride, padding),
     max_pool2d=el.nn.max_pool2d,
@@ -52,6 +53,7 @@ JAX = Library(
     jacrev=jax.jacrev,
     vmap=jax.vmap,
     scan=jax.lax.scan,
+    map_trees=jax.tree.map,
     top_k=jax.lax.top_k,
     conv2d=_jax_conv2d,
     max_pool2d=_jax_max_pool2d,
@@ -60,14 +62,24 @@ JAX = Library(
 )
 
 
-def calls(case: Case) -> tuple[Callable[[], object], Callable[[], object]]:
-    """Ours and theirs, which have been compiled and agree."""
+def calls(case: Case, own_way: Callable | None = None) -> tuple[Callable[[], object], Callable[[], object]]:
+    """Ours and theirs, which have been compiled and agree. `own_way` is another program for our side."""
     arguments = case.arguments()
-    ours = partial(el.jit(partial(case.function, EINLOOM)), *jax.tree.map(el.tensor, arguments))
+    ours = partial(el.jit(own_way or partial(case.function, EINLOOM)), *jax.tree.map(el.tensor, arguments))
     theirs = partial(jax.jit(partial(case.function, JAX)), *jax.tree.map(jnp.array, arguments))
     for a, b in zip(el.tree.flatten(ours())[0], jax.tree.leaves(theirs()), strict=True):
         assert np.linalg.norm(a.numpy() - b) <= 1e-3 * np.linalg.norm(b), f"the two disagree on {case.work}"
     return ours, lambda: jax.block_until_ready(theirs())
+
+
+def _alibi_as_a_score_function(*operands):
+    def score(s, at):
+        return s - 0.5 ** (1 + at.head) * (at.query - at.key)
+
+    def loss(q, k, v):
+        return (el.nn.attention(q, k, v, causal=True, window=128, score=score) ** 2).mean()
+
+    return el.grad(loss, (0, 1, 2))(*operands)
 
 
 def _typical_seconds(call: Callable[[], object]) -> float:
@@ -77,11 +89,18 @@ def _typical_seconds(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
+def _timings(case: Case, own_way: Callable | None = None) -> tuple[list[float], list[float]]:
+    return interleave(*[partial(_typical_seconds, call) for call in calls(case, own_way)], rounds=11)
+
+
 def compare() -> Iterator[Comparison | str]:
     ratios = []
     for case in CASES:
-        ours, theirs = interleave(*[partial(_typical_seconds, call) for call in calls(case)], rounds=7)
+        ours, theirs = _timings(case)
         ratios.append(statistics.median(b / a for a, b in zip(ours, theirs)))
         yield Comparison(case.work, "JAX", ours, theirs, milliseconds, 1)
     mean = statistics.geometric_mean(ratios)
     yield f"| the geometric mean of these | | | {mean:.2f}× | 2×{' (short)' * (mean < 2)} | |"
+    formula = next(case for case in CASES if case.function is alibi)
+    timings = _timings(formula, _alibi_as_a_score_function)
+    yield Comparison("the ALiBi gradient with a score function", "JAX's formula", *timings, milliseconds, None)

@@ -18,6 +18,7 @@ class Library(NamedTuple):
     jacrev: Callable
     vmap: Callable
     scan: Callable
+    map_trees: Callable
     top_k: Callable
     conv2d: Callable  # (NHWC, OIHW, stride, padding)
     max_pool2d: Callable  # (NHWC, size, stride)
@@ -241,13 +242,16 @@ def _gpt(lib, params, ids, positions, attend):
     return norm(x) @ head
 
 
-@case("a small GPT's loss and gradients", lambda: (_gpt_params(), integers(_VOCABULARY, 8, _CONTEXT + 1)))
+@case("a small GPT's training step", lambda: (_gpt_params(), integers(_VOCABULARY, 8, _CONTEXT + 1)))
 def gpt_training(lib, params, ids):
+    """The first step of SGD with momentum, whose state is then the gradient."""
+
     def loss(params):
         logits = _gpt(lib, params, ids[:, :-1], lib.xp.arange(_CONTEXT), lambda _, *qkv: lib.attention(*qkv))
         return _cross_entropy(lib, logits, ids[:, 1:])
 
-    return lib.grad(loss)(params)
+    velocity = lib.grad(loss)(params)
+    return lib.map_trees(lambda old, change: old - 0.1 * change, params, velocity), velocity
 
 
 @case(

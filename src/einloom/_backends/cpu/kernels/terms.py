@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from einloom._backends.cpu.kernels.calling import KernelCode
-from einloom._backends.cpu.kernels.code import BITS, I64, Index, Val, dot, is_static, larger, select, smaller
+from einloom._backends.cpu.kernels.code import BITS, I64, Index, Val, dot, is_static, larger, select
 from einloom._backends.cpu.kernels.elements import IN_MEMORY, Pointer, convert, decode, encode_exact, rounded
 from einloom._backends.cpu.kernels.functions import FUNCTIONS
 from einloom._backends.cpu.kernels.pairs import among_pairs
@@ -100,7 +100,8 @@ class Evaluation:
     def _indexed_position(self, ref: Ref, indexed: Indexed, lane: int) -> Index:
         strides, (indices, step) = self._code.sizes(ref.strides), self._place(indexed.indices)
         index = indices.at(step * lane).load().resized(I64)
-        index = larger(smaller(index, self._code.size(indexed.extent) - 1), 0)
+        # As an unsigned number a negative index is huge, so one comparison keeps any index inside.
+        index = index.intrinsic("umin", larger(self._code.size(indexed.extent) - 1, 0))
         jump, width = self._code.size(indexed.stride), indexed.panel_width
         moved: Index = index // width * jump + index % width if width else index * jump
         position = dot(self._position, strides) + strides[self._axis] * lane + moved

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import einloom as el
+from einloom._backends.cpu.kernels import loops
 from tests.support.compiled import Checked, check, whole_numbers
 from tests.support.random_kernels import check_transposing
 
@@ -45,3 +46,12 @@ def test_a_costly_sum_counts_each_element_once():
     for length in (1, 4, 9, 70):
         compiled(el.tensor(whole_numbers(np.random.default_rng(0), 3, length), ("batch", "seq")))
     check(f, el.tensor(whole_numbers(np.random.default_rng(0), 3, 70), ("batch", "seq")))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_large_reduction_fetches_ahead_up_to_the_end_of_its_memory(dtype, monkeypatch):
+    verdicts, is_stream = [], loops.is_stream
+    monkeypatch.setattr(loops, "is_stream", lambda *args: verdicts.append(is_stream(*args)) or verdicts[-1])
+    x = whole_numbers(np.random.default_rng(0), 1031, 4099, dtype=dtype)
+    check(lambda x: (x.sum(1), (x - x.max(1, keepdims=True)).sum(1), x.min()), x)
+    assert any(verdicts)

@@ -14,15 +14,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.blocks import Block
-from einloom._backends.cpu.kernels.code import F32, I8, I32, I64, Code, Condition, Index, Val, Variable
+from einloom._backends.cpu.kernels.code import F32, I8, I32, Code, Condition, Index, Val, Variable
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.functions import fma
 from einloom._backends.cpu.kernels.integer_dots import DotSum, IntegerDot
 from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
-from einloom._backends.cpu.kernels.tiles import CACHE_LINE, Matrix
+from einloom._backends.cpu.kernels.streams import fetch_ahead
+from einloom._backends.cpu.kernels.tiles import Matrix
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import CODE_WORDS
-from einloom._integers import ceil_div
 from einloom._ops.block_rounding import RUN
 from einloom._storage.block_table import WORD_BYTES, BlockFormat
 from einloom._storage.dtypes import FLOAT32
@@ -139,23 +139,6 @@ def _add_run(
                 running[column].set(result)
 
 
-def _fetch_ahead(reached: Pointer, size: int, block_bytes: int) -> None:
-    """For a stream that is about to read `size` bytes: fetch as many from further on.
-
-    Where the CPU wants several stretches on the move, the stream's progress through one window of that many is the
-    progress through each stretch of the next.
-    """
-    stretches, length = reached.address.code.target.stretches_fetched_at_once
-    if stretches == 1:
-        ahead = reached.at(block_bytes + length)  # a block's first run may need its last bytes
-    else:
-        window, address = stretches * length, reached.address.convert("ptrtoint", I64)
-        ahead = reached.at(window - address % window + address % window // stretches)
-    for line in range(ceil_div(size, stretches * CACHE_LINE)):
-        for stretch in range(stretches):
-            ahead.at(stretch * length + line * CACHE_LINE).prefetch(level=2)
-
-
 def stream_rows(code: Code, rows: Sequence[RoundedRun], panel: Pointer, blocks: Index, result: Matrix) -> None:
     """Few rows times a panel as it is stored. The time goes into reading it, so the prefetches are evenly spread."""
     format_, lanes, width = rows[0].format, code.target.lanes(FLOAT32), code.target.block_panel_width
@@ -166,7 +149,7 @@ def stream_rows(code: Code, rows: Sequence[RoundedRun], panel: Pointer, blocks: 
     for number in code.range(0, blocks):
         block = panel.at(number * block_bytes)
         for run in range(runs) if unrolled else code.range(0, runs):
-            _fetch_ahead(block.at(run * (block_bytes // runs)), block_bytes // runs, block_bytes)
+            fetch_ahead(block.at(run * (block_bytes // runs)), block_bytes // runs, block_bytes)
             later = [row.later(number * runs + run) for row in rows]
             _add_run(later, _stored_runs(code, format_, block, run), sums)
             for total in sums[0] if unrolled else ():

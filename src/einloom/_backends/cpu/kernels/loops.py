@@ -12,13 +12,12 @@ from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, convert
 from einloom._backends.cpu.kernels.functions import maximum, minimum
 from einloom._backends.cpu.kernels.row_terms import stores_with, worth_keeping
 from einloom._backends.cpu.kernels.scatters import generate_rows, scatters_rows
+from einloom._backends.cpu.kernels.streams import fetch_ahead, is_stream
 from einloom._backends.cpu.kernels.terms import Evaluation, cycles_per_element
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import LoopKernel
-from einloom._compiler.lowering.terms import (
-    Reduction,
-)
+from einloom._compiler.lowering.terms import Reduction, Ref
 from einloom._integers import ceil_div
 from einloom._ops.reducing import Kind, identity
 from einloom._storage import dtypes
@@ -119,6 +118,7 @@ class _Row:
         self._places, self._stored = places, set[int]()
         self._code, self._kernel, self._kept, self._lanes, self._widths = code, kernel, kept, lanes, widths
         self._unstored = [store for store in kernel.body.stores if not store.per_row]
+        self._streams = [ref for ref in kernel.body.loads() if is_stream(ref, kernel)]
         position = [*kept, *[0] * len(kernel.reduced)]
         self._row = Evaluation(code, kernel.body, position, len(kept) - 1, lanes, lambda _: None)
 
@@ -139,6 +139,7 @@ class _Row:
                 yield Evaluation(code, body, self._kept + indices, len(self._kept) - 1, self._lanes, known), self._lanes
             return
         earlier = frozenset(self._stored)
+        streams, self._streams = self._streams, []  # later walks find the row in the cache
 
         def supplied(last: Index, lanes: int, number: int) -> Val | None:
             return self._places[number].at(last).load(lanes) if number in earlier else known(number)
@@ -146,12 +147,20 @@ class _Row:
         for indices in code.grid(sizes[:-1]):
             for last, lanes in code.spans(sizes[-1], self._widths):
                 position = [*self._kept, *indices, last]
+                self._prefetch_along(streams, position, lanes)
                 evaluation = Evaluation(code, body, position, len(position) - 1, lanes, partial(supplied, last, lanes))
                 yield evaluation, lanes
                 for number, place in self._places.items():
                     if number in evaluation.values and number not in earlier:
                         place.at(last).store(evaluation.values[number])
                         self._stored.add(number)
+
+    def _prefetch_along(self, streams: list[Ref], position: list[Index], lanes: int) -> None:
+        code = self._code
+        for ref in streams:
+            size = lanes * ref.dtype.itemsize
+            if size >= CACHE_LINE:
+                fetch_ahead(code.pointer(ref).at(dot(position, code.sizes(ref.strides))), size)
 
     def _prefetch_below(self, position: list[Index]) -> None:
         """A CPU's own prefetcher does not follow a walk from page to page."""

@@ -20,7 +20,7 @@ from einloom._ops.reducing import Reduce
 from einloom._ops.rules import LinearMap, known, present, require
 from einloom._ops.shapes import Concat, ExtentValue, Iota, full, map_all, or_zeros
 from einloom._passes.backward import Separable, Transposer, opened
-from einloom._passes.batch import MapsSomeResults, stacked, vectorize
+from einloom._passes.batch import MapsSomeResults, map_some, stacked, vectorize
 from einloom._passes.effects import with_a_result
 from einloom._passes.forward import push_forward
 from einloom._storage.dtypes import BOOL
@@ -114,7 +114,7 @@ class Cond(Separable, MapsSomeResults, Interpreted):
         outputs = []
         for builder, (values, flags) in zip(builders, traced):
             with builder:
-                outputs.append(map_all(values, [flag == wanted for flag, wanted in zip(flags, in_either)], size))
+                outputs.append(map_some(values, flags, in_either, size))
         return list(map(present, emit_cond(predicate, builders, outputs))), in_either
 
 
@@ -145,8 +145,7 @@ def emit_cond(
             graphs.append(builder.finish(or_zeros(x, like.type) for x, like in zip(own, models) if like).pruned())
     if not any(models) and not any(graph.has_effects for graph in graphs):
         return models
-    used = {value for graph in graphs for operation in graph.operations for value in operation.operands}
-    used.update(*[graph.outputs for graph in graphs])
+    used = {value for graph in graphs for value in graph.uses()}
     captured = [outer for builder in builders for outer, inner in builder.captures.items() if inner in used]
     operands = list(dict.fromkeys(captured))
     if_true, if_false = [
@@ -179,8 +178,7 @@ class _Halves:
         """What the second part uses, but does not compute."""
         second = self._second(linear)
         made = {*second.inputs, *[result for operation in second.operations for result in operation.results]}
-        used = [*[operand for operation in second.operations for operand in operation.operands], *second.outputs]
-        return [value for value in dict.fromkeys(used) if value.scope is not None and value not in made]
+        return [value for value in second.uses() if value.scope is not None and value not in made]
 
     def primal(self, arguments: Sequence[Value], linear: Sequence[bool], saved: Sequence[Value]) -> list[Value]:
         outputs = [output for output, flag in zip(self._graph.outputs, linear) if not flag]

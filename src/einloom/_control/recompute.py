@@ -58,7 +58,7 @@ def as_recompute(builder: Builder, outputs: Tangents, with_effects: bool = True)
     """Emit what `builder` recorded as one `Recompute`, whose operands are the outside values that it needs."""
     graph = builder.finish(output for output in outputs if output is not None).pruned()
     graph = graph if with_effects else silenced(graph)
-    used = {operand for operation in graph.operations for operand in operation.operands} | set(graph.outputs)
+    used = graph.uses()
     captures = {outer: inner for outer, inner in builder.captures.items() if inner in used}
     body = Graph(captures.values(), graph.operations, graph.outputs)
     results = iter(emit(Recompute(body), *captures) if graph.outputs or graph.has_effects else ())

@@ -21,9 +21,9 @@ from einloom._ops.contraction import Contract
 from einloom._ops.grouped import GroupedContract, GroupedOuter
 from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.rules import known, require
-from einloom._ops.shapes import broadcast, full, map_all, move_axis, or_zeros
+from einloom._ops.shapes import broadcast, full, move_axis, or_zeros
 from einloom._passes.backward import Separable, Transposer, opened
-from einloom._passes.batch import MapsSomeResults, one_row, stacked, vectorize
+from einloom._passes.batch import MapsSomeResults, map_some, one_row, stacked, vectorize
 from einloom._passes.forward import push_forward
 from einloom._storage.dtypes import INT64, Array, arithmetic
 
@@ -167,7 +167,7 @@ class Scan(Separable, MapsSomeResults):
         costly = [op for op in body.operations if _is_costly(op.primitive) and op.results[0] in varying]
         recorded = {op for op in costly if op.results[0] not in tainted}
         rest = Graph((), [op for op in body.operations if op not in recorded], compress(body.outputs, linear)).pruned()
-        used = {operand for op in rest.operations for operand in op.operands} | set(rest.outputs)
+        used = rest.uses()
         saved = [v for v in (*fixed_carries, *[r for op in costly if op in recorded for r in op.results]) if v in used]
 
         fixed_outputs = list(compress(body.outputs, _negated(linear)))
@@ -218,20 +218,16 @@ class Scan(Separable, MapsSomeResults):
                 types = [stacked(x.type, size) if flag else x.type for x, flag in zip(self.body.inputs, flags)]
                 outputs, varying = vectorize(self.body, builder.add_inputs(types), flags, size)
                 wanted = [flag or (i < self.carries and flags[i]) for i, flag in enumerate(varying)]
-                traced.append((closed(builder, _mapped_as(outputs, varying, wanted, size)), wanted))
+                traced.append((closed(builder, map_some(outputs, varying, wanted, size)), wanted))
             return wanted
 
         flags = self._settle(mapped, trace)
         (body, varying), count = traced[-1], self.carries
-        carries, wholes, sliced = self._parts(_mapped_as(operands, mapped, flags, size))
+        carries, wholes, sliced = self._parts(map_some(operands, mapped, flags, size))
         sliced = [move_axis(x, 0, 1) if flag else x for x, flag in zip(sliced, self._parts(flags)[2])]
         results = emit(replace(self, body=body), *carries, *wholes, *sliced)
         stacks = [move_axis(x, 1, 0) if flag else x for x, flag in zip(results[count:], varying[count:])]
         return [*results[:count], *stacks], varying
-
-
-def _mapped_as(values: Sequence[Value], mapped: Sequence[bool], wanted: Sequence[bool], size: Extent) -> list[Value]:
-    return map_all(values, [has or not needs for has, needs in zip(mapped, wanted)], size)
 
 
 def _is_costly(primitive: Primitive) -> bool:

@@ -20,7 +20,7 @@ from einloom._ops.mpi import MpiCall
 from einloom._ops.rules import require
 from einloom._ops.shapes import map_all, or_zeros
 from einloom._passes.backward import Separable, opened
-from einloom._passes.batch import MapsSomeResults, vectorize
+from einloom._passes.batch import MapsSomeResults, map_some, vectorize
 from einloom._passes.forward import push_forward
 from einloom._storage.dtypes import BOOL
 
@@ -113,7 +113,7 @@ class While(Separable, MapsSomeResults, Interpreted):
         count = self.carries
 
         def mapped_as(flags: Sequence[bool]) -> list[Value]:
-            return map_all(operands, [has == wanted for has, wanted in zip(mapped, flags)], size)
+            return map_some(operands, mapped, flags, size)
 
         flags = self._settle(mapped, lambda flags: vectorize(self.body, mapped_as(flags), flags, size)[1])
         if flags[0]:
@@ -121,7 +121,7 @@ class While(Separable, MapsSomeResults, Interpreted):
 
         def step(state: list[Value]) -> list[Value]:
             outputs, found = vectorize(self.body, [*state, *operands[count:]], flags, size)
-            return map_all(outputs, [has == wanted for has, wanted in zip(found, flags)], size)
+            return map_some(outputs, found, flags, size)
 
         return emit_while(mapped_as(flags)[:count], step), flags[:count]
 
@@ -151,7 +151,7 @@ def emit_while(
     with Builder() as builder:
         state = builder.add_inputs(with_encoding(type_, None) for type_ in types_of(start))
         graph = builder.finish(step(list(state))).pruned()
-    used = {*graph.outputs, *[operand for operation in graph.operations for operand in operation.operands]}
+    used = graph.uses()
     captures = {outer: inner for outer, inner in builder.captures.items() if inner in used}
     body = Graph([*state, *captures.values()], graph.operations, graph.outputs)
     return emit(While(body, len(start), vote), *start, *captures)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -68,8 +69,7 @@ class Graph:
 
     def constants(self) -> list[Value]:
         """The concrete values that it uses, each once, in order."""
-        used = [*(operand for operation in self.operations for operand in operation.operands), *self.outputs]
-        return [value for value in dict.fromkeys(used) if value.scope is None]
+        return [value for value in self.uses() if value.scope is None]
 
     def primitives(self) -> Iterator[Primitive]:
         """Of its operations, and of those in their bodies."""
@@ -77,6 +77,10 @@ class Graph:
             yield operation.primitive
             for body in bodies_of(operation.primitive).values():
                 yield from body.primitives()
+
+    def uses(self) -> Counter[Value]:
+        """How often each value is an operand or an output, in the order of their first uses."""
+        return Counter([*(operand for operation in self.operations for operand in operation.operands), *self.outputs])
 
     def dependents(self, sources: Iterable[Value]) -> set[Value]:
         """`sources` and every value computed from them."""

@@ -23,6 +23,11 @@ class MapsSomeResults(Primitive):
         raise NotImplementedError
 
 
+def map_some(values: Sequence[Value], mapped: Sequence[bool], wanted: Sequence[bool], size: Extent) -> list[Value]:
+    """Give the batch axis to those that are `wanted` with it and lack it."""
+    return map_all(values, [has or not needs for has, needs in zip(mapped, wanted)], size)
+
+
 def vectorize(
     graph: Graph, arguments: Sequence[Value], mapped: Sequence[bool], size: Extent
 ) -> tuple[list[Value], list[bool]]:

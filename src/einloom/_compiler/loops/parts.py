@@ -64,7 +64,7 @@ class OpenScan:
         count = len(self.carries)
         stacked = list(dict.fromkeys(x for x in self.outputs[count:] if x not in self.rows))
         work = Graph((), self.operations, [*self.outputs[:count], *stacked]).pruned()
-        used = {x for operation in work.operations for x in operation.operands} | set(work.outputs)
+        used = work.uses()
         wholes, rows = ({x: outer for x, outer in own.items() if x in used} for own in (self.wholes, self.rows))
         inputs = self.carries | wholes | rows
         scan = replace(self._scan, body=Graph(inputs, work.operations, work.outputs), wholes=len(wholes))

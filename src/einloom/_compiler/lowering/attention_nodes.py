@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einloom._compiler.lowering.access import Access, Uniform, fresh, whole
+from einloom._compiler.lowering.access import Access, filled, fresh, whole
 from einloom._compiler.lowering.attention_kernels import (
     MOST_ROWS_IN_PARTS,
     PAGED_PARTIALS,
@@ -88,8 +88,7 @@ def _add_gradient_by_pairs(
 
 
 def _zeros(writer: RegionWriter, target: Access) -> Access:
-    zero, strides = Uniform(target.dtype, bytes(target.dtype.itemsize)), (0,) * len(target.shape)
-    return writer.add(Copy(), [Access(zero, target.dtype, 0, target.shape, strides)], target)
+    return writer.add(Copy(), [filled(0, target.dtype, target.shape)], target)
 
 
 def add_paged_attention(writer: RegionWriter, primitive: PagedAttention, operands: list[Access]) -> Access:

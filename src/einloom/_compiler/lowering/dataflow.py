@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import zip_longest
 
@@ -96,7 +95,7 @@ class _Translator:
 
     def _inline(self, graph: Graph, arguments: Sequence[Access]) -> list[Access]:
         accesses = dict(zip(graph.inputs, arguments))
-        uses = Counter([*(operand for operation in graph.operations for operand in operation.operands), *graph.outputs])
+        uses = graph.uses()
 
         def access(value: Value) -> Access:
             return accesses[value] if value.scope is not None else self._constant(value)

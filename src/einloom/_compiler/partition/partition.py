@@ -14,7 +14,6 @@ no rule for each primitive. A token runs through the collectives, which keeps th
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -101,7 +100,7 @@ class _Splitter:
 
     def walk(self, graph: Graph, arguments: Sequence[Spread]) -> list[Spread]:
         spreads = dict(zip(graph.inputs, arguments))
-        uses = Counter([*graph.outputs, *[operand for op in graph.operations for operand in op.operands]])
+        uses = graph.uses()
         for operation in graph.operations:
             operands = [spreads.get(operand, operand) for operand in operation.operands]
             # Terms that several operations need are summed now, and so only once.

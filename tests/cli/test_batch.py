@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from einloom._cli import batch
-from einloom._cli.terminal import harmless
 from einloom._engine.generator import Generator
+from einloom._terminal.text import harmless
 from tests.cli.processes import WITH_ESCAPES, posix_only, read_until
 from tests.support import ranks
 from tests.support.chats import TOOLS

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from einloom._cli.terminal import ControlFilter, note
+from einloom._terminal.text import ControlFilter, note
 
 
 def filtered(pieces):

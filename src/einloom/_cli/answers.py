@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from einloom._cli.terminal import ControlFilter, counted, note
+from einloom._terminal.text import ControlFilter, counted, note
 
 if TYPE_CHECKING:
     from einloom._engine.answer import Answer

@@ -15,14 +15,14 @@ from einloom._cli.batch_file import BatchRecord, placed_values, read_record
 from einloom._cli.framing import Framing
 from einloom._cli.inputs import from_leader
 from einloom._cli.options import ModelLoader
-from einloom._cli.progress import Advance, make_way_for_pipe, progress_bar
-from einloom._cli.terminal import counted, note, print_json
 from einloom._distributed.job import job
 from einloom._engine.answer import Completion
 from einloom._engine.generator import Generator
 from einloom._engine.options import Options
 from einloom._engine.requests import Generation
 from einloom._errors import DataError, Error
+from einloom._terminal.progress import Advance, make_way_for_pipe, progress_bar
+from einloom._terminal.text import counted, note, print_json
 
 _MOST_WAITING = 1024  # results that wait for an earlier one, before no more prompts are begun
 _MOST_KEYS_NAMED = 10

@@ -12,10 +12,10 @@ from einloom._cli.answer_options import answer_options, system_option
 from einloom._cli.answers import show_answer
 from einloom._cli.inputs import from_leader, stdin_bytes, stdin_is_a_terminal
 from einloom._cli.options import ModelLoader, debug_option, engine_options, model_options
-from einloom._cli.terminal import aligned, note
 from einloom._errors import DataError
 from einloom._formats.text_file import lines_of
 from einloom._launcher import world_size
+from einloom._terminal.text import aligned, note
 
 if TYPE_CHECKING:
     from einloom._engine.chat import Conversation

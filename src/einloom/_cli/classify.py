@@ -9,9 +9,9 @@ import click
 from click.core import ParameterSource
 
 from einloom._cli.options import ModelLoader, debug_option, model_options
-from einloom._cli.terminal import as_field, counted, harmless, note
 from einloom._cli.text_lines import note_cut_lines, text_lines
 from einloom._errors import DataError
+from einloom._terminal.text import as_field, counted, harmless, note
 
 if TYPE_CHECKING:
     from einloom.models._image_classifier import ImageClassifier

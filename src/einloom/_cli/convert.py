@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 
 from einloom._cli.options import chat_template_option, debug_option, revision_option
-from einloom._cli.progress import progress_bar
-from einloom._cli.terminal import note
 from einloom._errors import CheckpointError
+from einloom._terminal.progress import progress_bar
+from einloom._terminal.text import note
 
 
 @click.command()

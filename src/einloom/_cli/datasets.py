@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from einloom._cli.terminal import counted, note
+from einloom._terminal.text import counted, note
 
 if TYPE_CHECKING:
     from einloom._training.examples import Dataset

@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 
 from einloom._cli.options import ModelLoader, debug_option, model_options
-from einloom._cli.progress import progress_bar
-from einloom._cli.terminal import counted, note
 from einloom._cli.text_lines import note_cut_lines, text_lines
 from einloom._errors import ArgumentError
+from einloom._terminal.progress import progress_bar
+from einloom._terminal.text import counted, note
 
 
 @click.command()

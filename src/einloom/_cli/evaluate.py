@@ -12,9 +12,9 @@ import click
 
 from einloom._cli.datasets import load_dataset
 from einloom._cli.options import ModelLoader, chat_template_option, context_option, debug_option, model_options
-from einloom._cli.progress import progress_bar
-from einloom._cli.terminal import note
 from einloom._integers import ceil_div
+from einloom._terminal.progress import progress_bar
+from einloom._terminal.text import note
 
 if TYPE_CHECKING:
     from einloom._training.examples import Dataset

@@ -14,8 +14,8 @@ import click
 
 from einloom._cli.datasets import load_dataset
 from einloom._cli.options import ModelLoader, chat_template_option, context_option, debug_option, model_options
-from einloom._cli.progress import progress_bar
-from einloom._cli.terminal import note
+from einloom._terminal.progress import progress_bar
+from einloom._terminal.text import note
 
 if TYPE_CHECKING:
     from einloom._training.run import Run

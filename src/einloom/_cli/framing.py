@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from einloom._cli.terminal import note
+from einloom._terminal.text import note
 
 if TYPE_CHECKING:
     from einloom._engine.options import Options

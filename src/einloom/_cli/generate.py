@@ -11,9 +11,9 @@ from einloom._cli.answers import show_answer
 from einloom._cli.framing import Framing
 from einloom._cli.inputs import stdin_bytes, stdin_is_a_terminal
 from einloom._cli.options import ModelLoader, debug_option, engine_options, model_options
-from einloom._cli.terminal import note
 from einloom._errors import DataError
 from einloom._formats.text_file import decode
+from einloom._terminal.text import note
 
 if TYPE_CHECKING:
     from einloom._engine.options import Options

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import IO, TypeVar
 
-from einloom._cli.terminal import note
 from einloom._errors import DataError
+from einloom._terminal.text import note
 
 T = TypeVar("T")
 

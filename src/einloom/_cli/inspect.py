@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from einloom._cli.options import ModelLoader, debug_option, model_options
-from einloom._cli.terminal import aligned, counted, note
 from einloom._errors import ArgumentError
+from einloom._terminal.text import aligned, counted, note
 
 if TYPE_CHECKING:
     from einloom._backends.cpu.runtime.profile import Measured, Profile

@@ -26,8 +26,8 @@ from einloom._cli.options import debug_option, debugging
 from einloom._cli.plan import plan
 from einloom._cli.rerank import rerank
 from einloom._cli.serve import serve
-from einloom._cli.terminal import harmless, note
 from einloom._errors import Error
+from einloom._terminal.text import harmless, note
 
 _COMMANDS = generate, chat, serve, embed, rerank, classify, finetune, evaluate, merge, convert, plan, inspect, info
 _FAILED = 2

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from einloom._cli.options import chat_template_option, debug_option, family_option, revision_option
-from einloom._cli.terminal import note
 from einloom._errors import CheckpointError
+from einloom._terminal.text import note
 
 
 @click.command()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from einloom._cli.options import debug_option, family_option, quantize_option, revision_option
-from einloom._cli.terminal import aligned
+from einloom._terminal.text import aligned
 
 if TYPE_CHECKING:
     from einloom.parallel._plan import ModelPlan

@@ -5,9 +5,9 @@ from __future__ import annotations
 import click
 
 from einloom._cli.options import ModelLoader, debug_option, model_options
-from einloom._cli.progress import progress_bar
-from einloom._cli.terminal import as_field
 from einloom._cli.text_lines import note_cut_lines, text_lines
+from einloom._terminal.progress import progress_bar
+from einloom._terminal.text import as_field
 
 
 @click.command()

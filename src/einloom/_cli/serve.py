@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from einloom._cli.options import ModelLoader, debug_option, engine_options, running_options, sampling_options
-from einloom._cli.terminal import note
 from einloom._errors import ArgumentError, warn
+from einloom._terminal.text import note
 
 if TYPE_CHECKING:
     from einloom.models._language_model import LanguageModel

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO
 
 from einloom._cli.inputs import from_leader, stdin_bytes
-from einloom._cli.terminal import counted, note
 from einloom._errors import DataError
 from einloom._formats.text_file import lines_of
+from einloom._terminal.text import counted, note
 
 _LINES_AT_ONCE = 1024
 _CHARACTERS_AT_ONCE = 1 << 20

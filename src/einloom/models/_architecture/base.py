@@ -13,9 +13,11 @@ from typing import Any, ClassVar, Self
 
 from einloom import Tensor
 from einloom._formats.config import Settings
+from einloom._ops.contraction import Precision
 from einloom._storage.block_table import SHORTEST_BLOCK
 from einloom.families._family import Family
 from einloom.families._layer import EXPERT, Layer, ParamShape
+from einloom.models._architecture.dropout import LoraDropout
 from einloom.models._architecture.inventory import HEAD_AXES, Inventory
 from einloom.models._architecture.lora import LowRank
 from einloom.models._architecture.naming import Naming, WeightNames
@@ -37,6 +39,8 @@ class Architecture:
     weights_per_block: int = field(default=1, kw_only=True)  # of a quantised format, which shards must not cut
     precision: str = field(default="float32", kw_only=True)
     chosen_context: int | None = field(default=None, kw_only=True)  # if it was loaded for less than its own
+    dropout: LoraDropout | None = field(default=None, kw_only=True)  # of one training batch, within its trace
+    recomputes: bool = field(default=False, kw_only=True)  # each block's activations, in the backward pass
 
     @property
     def context_length(self) -> int:
@@ -120,7 +124,8 @@ class Architecture:
         return tuple(modules) if self.is_multimodal else None
 
     def _weights(self, params: Mapping[str, Tensor], adapters: Tensor | None = None) -> GivenWeights:
-        return GivenWeights(params, self.aliases, self.updates, "bfloat16" if self.rounds_products else None, adapters)
+        precision: Precision = "bfloat16" if self.rounds_products else None
+        return GivenWeights(params, self.aliases, self.updates, precision, adapters, self.dropout)
 
     def _block_along(self, extent: int) -> int:
         """Rows that the longest blocks do not fit have the shortest."""

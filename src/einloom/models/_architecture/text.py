@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import einloom as el
@@ -12,9 +12,11 @@ from einloom._errors import ShapeError
 from einloom._transforms.early_rows import take_early
 from einloom.families._family import DecoderFamily, EncoderFamily
 from einloom.families._module import Module
+from einloom.families._services import TokenMixer
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.inventory import MakeSample, require_axes
 from einloom.models._architecture.mixers import WholeSequences
+from einloom.models._architecture.recomputing import recomputed_by_block
 
 
 @dataclass(frozen=True)
@@ -52,28 +54,36 @@ class TextArchitecture(Architecture):
 
         With `rows`, only the states of those tokens are given.
         """
-        p = self._whole(params, positions, None, texts if self.packs_texts else None, token_types)
-        states = self.family.hidden_states(p, ids).transpose("seq", "embed")
-        return states if rows is None else take_early(states, rows, "seq")
+        segments = texts if self.packs_texts else None
+        return self._states(params, ids, lambda: self._mixer(positions, None, segments, token_types), rows)
 
     def head_logits(self, params: Mapping[str, Tensor], pooled: Tensor) -> Tensor:
         """From a state for each text, along "seq", to [seq, vocab]."""
         assert isinstance(self.family, DecoderFamily)
         return self.family.head(self._whole(params, positions_of(pooled)), pooled).transpose("seq", "vocab")
 
-    def _whole(
+    def _states(
+        self, params: Mapping[str, Tensor], ids: Tensor, new_mixer: Callable[[], TokenMixer], rows: Tensor | None
+    ) -> Tensor:
+        def run(params: Mapping[str, Tensor]) -> Tensor:
+            p = Module(self._weights(params), new_mixer())
+            states = self.family.hidden_states(p, ids).transpose("seq", "embed")
+            return states if rows is None else take_early(states, rows, "seq")
+
+        return recomputed_by_block(run, params) if self.recomputes else run(params)
+
+    def _whole(self, params: Mapping[str, Tensor], positions: Tensor, mask: Tensor | None = None) -> Module:
+        return Module(self._weights(params), self._mixer(positions, mask))
+
+    def _mixer(
         self,
-        params: Mapping[str, Tensor],
         positions: Tensor,
         mask: Tensor | None = None,
         segments: Tensor | None = None,
         token_types: Tensor | None = None,
-    ) -> Module:
+    ) -> WholeSequences:
         causal = self.family.causal
-        mixer = WholeSequences(
-            positions, self.precision, self._context, causal, mask, segments, token_types=token_types
-        )
-        return Module(self._weights(params), mixer)
+        return WholeSequences(positions, self.precision, self._context, causal, mask, segments, token_types=token_types)
 
     @property
     def _context(self) -> int:

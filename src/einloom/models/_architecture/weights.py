@@ -16,6 +16,7 @@ from einloom._tensor.contraction import contract_by_name
 from einloom._tensor.grouped import grouped_contract_by_name
 from einloom.families._axes import WeightParts, WeightView
 from einloom.families._layer import EXPERT, Layer
+from einloom.models._architecture.dropout import LoraDropout
 from einloom.models._architecture.lora import STACKED_EXPERT, LowRank, stacked_names, widened
 from einloom.models._architecture.mixers import other_calls
 
@@ -29,6 +30,7 @@ class GivenWeights:
     updates: Mapping[str, LowRank]
     precision: Precision
     adapters: Tensor | None = None  # in a step of the engine, each row's place among the stacked adapters
+    dropout: LoraDropout | None = None
 
     def weight(self, name: str, sizes: dict[str, int], parts: WeightParts) -> list[Tensor]:
         return parts(widened(self._param(name)))
@@ -40,7 +42,8 @@ class GivenWeights:
             terms.append(outputs(self._param(f"{layer.name}.bias")))
         if update := self.updates.get(layer.name):
             down, up = update.factors(self.params)
-            low = contract(x, inputs(down), over) * update.scale
+            kept = self.dropout.applied(layer.name, x, dict(inputs.sizes)) if self.dropout else x
+            low = contract(kept, inputs(down), over) * update.scale
             terms.append([contract(low, part, RANK) for part in outputs(up)])
         down_name, up_name = stacked_names(layer)
         if self.adapters is not None and down_name in self.params:

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from einloom._cli.terminal import note
 from einloom._launcher import rank
+from einloom._terminal.text import note
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -1,0 +1,1 @@
+"""What the command and the trainer show to a person."""

@@ -18,7 +18,8 @@ from PIL import Image
 import einloom as el
 from benchmarks.gguf_export import export
 from einloom._formats.bounded_json import loads
-from einloom._training.records import read_records
+from einloom._training.data.examples import read_dataset
+from einloom._training.data.source import DataSource
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
 from tests.support.families import FAMILIES, copy_of
 from tests.support.models import tiny_folder, tiny_model
@@ -177,7 +178,7 @@ def test_training_records(tmp_path, encoding):
         content = random.choice([json.dumps(odd, indent=1), "\n".join(map(json.dumps, odd))]).encode(encoding)
         path.write_bytes(random.choice([content, damaged(content, random, len(content))]))
         with works_or_is_refused(path.read_bytes(), refusals):
-            list(read_records(path))
+            read_dataset(DataSource(path), tiny_model()._prompts, None)
     assert refusals and all(refusal.startswith(str(path)) for refusal in refusals)
 
 

@@ -8,7 +8,8 @@ import pytest
 
 import einloom as el
 from einloom._text.answer_formats import FALLBACK, HERMES
-from einloom._training.examples import read_dataset
+from einloom._training.data.examples import read_dataset
+from einloom._training.data.source import DataSource
 from tests.support.examples import exchanges
 from tests.support.grammars import TOOL_PARAMETERS, Walker, assert_valid_calls, closed
 from tests.support.llama_cpp_source import chat_templates
@@ -73,7 +74,7 @@ def test_the_templates_own_calls_are_admitted(model, tmp_path, count):
     answer = {"role": "assistant", "content": "", "tool_calls": calls, "reasoning_content": "Hm."}
     (tmp_path / "data.jsonl").write_text(json.dumps({"messages": [ASK, answer], "tools": TOOLS}))
     try:
-        [(_, ids)] = exchanges(read_dataset(tmp_path / "data.jsonl", model._prompts, 16384))
+        [(_, ids)] = exchanges(read_dataset(DataSource(tmp_path / "data.jsonl"), model._prompts, 16384))
     except el.DataError:
         pytest.skip("the template has no answer to learn")
     constraint = walker.constraint(prompt)

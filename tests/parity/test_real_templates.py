@@ -10,7 +10,8 @@ import pytest
 import transformers
 
 import einloom as el
-from einloom._training.examples import read_dataset
+from einloom._training.data.examples import read_dataset
+from einloom._training.data.source import DataSource
 from tests.support.examples import exchanges
 from tests.support.llama_cpp_source import chat_templates
 from tests.support.real_templates import record, stop_tokens, write_model
@@ -58,7 +59,7 @@ def check(name, folder, model, peer, data):
     """Raises DataError if the record is refused."""
     path = folder / "data.jsonl"
     path.write_text("\n" + json.dumps(data))
-    dataset = read_dataset(path, model._prompts, 16384)
+    dataset = read_dataset(DataSource(path), model._prompts, 16384)
     messages, stops = data["messages"], stop_tokens(TEMPLATES[name])
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     learnt = exchanges(dataset)

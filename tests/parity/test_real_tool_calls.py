@@ -6,7 +6,8 @@ import re
 import pytest
 
 import einloom as el
-from einloom._training.examples import read_dataset
+from einloom._training.data.examples import read_dataset
+from einloom._training.data.source import DataSource
 from tests.support.answers import answered, call, parts
 from tests.support.examples import exchanges
 from tests.support.llama_cpp_source import chat_templates
@@ -65,7 +66,7 @@ def round_trip(name, tmp_path):
         record = {"messages": [ASK, answer], "tools": tools, "chat_template_kwargs": template_args}
         (tmp_path / "data.jsonl").write_text(json.dumps(record))
         try:
-            [(_, ids)] = exchanges(read_dataset(tmp_path / "data.jsonl", model._prompts, 16384))
+            [(_, ids)] = exchanges(read_dataset(DataSource(tmp_path / "data.jsonl"), model._prompts, 16384))
         except el.DataError:
             return None
         return answered(model, [ASK], ids, tools, template_args)

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from einloom._training.step import IGNORED
+from einloom._training.data.labelled import IGNORED
 
 
 def exchanges(dataset):

@@ -85,7 +85,8 @@ def test_a_chat_of_too_many_messages_is_refused():
 def test_huge_texts_take_little_memory(tmp_path):
     script = f"""
 import json, pathlib, einloom as el
-from einloom._training.examples import read_dataset
+from einloom._training.data.examples import read_dataset
+from einloom._training.data.source import DataSource
 folder = pathlib.Path({json.dumps(str(write_chat_model(tmp_path)))})
 model, text = el.models.load(folder), "low <end> " * 1_000_000
 for prompt in (text, [text, "Hi"], *([{{"role": "user", "content": part}}] for part in (text, [text], text[:900_000]))):
@@ -98,9 +99,9 @@ for prompt in (text, [text, "Hi"], *([{{"role": "user", "content": part}}] for p
 chat = [{{"role": "user", "content": text}}, {{"role": "assistant", "content": "Low."}}]
 for record in ({{"text": text}}, {{"prompt": text, "completion": "a"}}, {{"messages": chat}}):
     (folder / "d.jsonl").write_text(json.dumps(record) + '\\n{{"text": "Low."}}')
-    read_dataset(folder / "d.jsonl", model._prompts, None)
+    read_dataset(DataSource(folder / "d.jsonl"), model._prompts, None)
 (folder / "book.txt").write_text(text[:3_000_000])
-assert read_dataset(folder / "book.txt", model._prompts, None).targets == 1_800_000
+assert read_dataset(DataSource(folder / "book.txt"), model._prompts, None).targets == 1_800_000
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

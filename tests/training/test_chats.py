@@ -6,7 +6,8 @@ import pytest
 
 import einloom as el
 from einloom._text import sandbox
-from einloom._training.examples import read_dataset
+from einloom._training.data.examples import read_dataset
+from einloom._training.data.source import DataSource
 from tests.support.chats import ASK, CALLING, CHAT, REPLY, TOOL_CHAT, TOOLS, TURNS, chat_model, write_chat_model
 from tests.support.checkpoints import write_checkpoint
 from tests.support.commands import succeed
@@ -27,7 +28,7 @@ def read(tmp_path):
     def read(model, *records, max_length=None):
         path = tmp_path / "d.jsonl"
         path.write_text("\n".join(json.dumps(record) for record in records))
-        return read_dataset(path, model._prompts, max_length)
+        return read_dataset(DataSource(path), model._prompts, max_length)
 
     return read
 

@@ -3,8 +3,9 @@ import json
 import pytest
 
 import einloom as el
-from einloom._training.examples import read_dataset
-from einloom._training.step import IGNORED
+from einloom._training.data.examples import read_dataset
+from einloom._training.data.labelled import IGNORED
+from einloom._training.data.source import DataSource
 from tests.support.checkpoints import TEMPLATE, write_checkpoint
 from tests.support.models import smol_model, tiny_model
 from tests.support.tokenizers import sentence_piece
@@ -26,7 +27,7 @@ def read(tmp_path):
     def read(content, name="data.jsonl", model=None, max_length=None):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_dataset(path, (model or tiny_model())._prompts, max_length)
+        return read_dataset(DataSource(path), (model or tiny_model())._prompts, max_length)
 
     return read
 
@@ -113,7 +114,7 @@ def test_records_are_cut_or_skipped_and_counted(read):
         (b'{"text": "caf\xe9"}', "UTF-8"),
         (b'{"text": "\0"}', "NUL"),
         (b'{"messages": "a"}', "list of messages"),
-        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "gpt"),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "narrator"),
         (b'{"messages": [{"role": "user"}]}', "content"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -2,35 +2,57 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from einloom._terminal.text import counted, note
+import click
+
+from einloom._terminal.text import note
 
 if TYPE_CHECKING:
-    from einloom._training.examples import Dataset
+    from einloom._training.data.dataset import Dataset
+    from einloom._training.data.examples import Example
     from einloom.models._language_model import LanguageModel
 
-_MOST_REMARKS = 30
+
+def _columns(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for text in given:
+        field, _sign, name = text.partition("=")
+        if not field.strip() or not name.strip():
+            raise click.BadParameter(f"give FIELD=NAME, such as prompt=Question, not {text!r:.80}")
+        if columns.setdefault(field.strip().lower(), name) != name:
+            raise click.BadParameter(f"the field {field!r:.40} is given two columns")
+    return columns
 
 
-def load_dataset(path: Path, model: LanguageModel, max_length: int | None, now: str | None = None) -> Dataset:
+column_option = click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    callback=_columns,
+    metavar="FIELD=NAME",
+    help="Read a field from another column, such as prompt=Question.  Repeatable.",
+)
+
+
+def load_dataset(
+    path: Path,
+    model: LanguageModel,
+    max_length: int | None,
+    now: str | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> Dataset[Example]:
     """`now` is the time that a chat template is told."""
-    from einloom._training.examples import read_dataset
+    from einloom._training.data.examples import read_dataset
+    from einloom._training.data.source import DataSource
 
     prompts = model._prompts
     if prompts.chat_template is not None:
         prompts = replace(prompts, chat_template=replace(prompts.chat_template, now=now))
-    data = read_dataset(path.expanduser(), prompts, max_length)
-    for remark in data.remarks[:_MOST_REMARKS]:
-        note(f"{remark}.")
-    if more := data.remarks[_MOST_REMARKS:]:
-        note(f"{path}: and {counted(len(more), 'more remark')} of this kind.")
-    facts = [f"{counted(len(data.examples), 'example')} with {counted(data.targets, 'token')} to predict"]
-    if data.truncated:
-        facts.append(f"{counted(data.truncated, 'record')} cut at --max-length {data.max_length}")
-    if data.skipped:
-        facts.append(f"{counted(data.skipped, 'record')} skipped, with nothing to predict in {data.max_length} tokens")
-    note(f"{path}: {'; '.join(facts)}.")
+    data = read_dataset(DataSource(path, columns), prompts, max_length)
+    for line in data.notes():
+        note(line)
     return data

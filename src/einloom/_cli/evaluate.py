@@ -17,7 +17,8 @@ from einloom._terminal.progress import progress_bar
 from einloom._terminal.text import note
 
 if TYPE_CHECKING:
-    from einloom._training.examples import Dataset
+    from einloom._training.data.dataset import Dataset
+    from einloom._training.data.examples import Example
     from einloom.models._language_model import LanguageModel
 
 
@@ -48,9 +49,8 @@ def evaluate(load_model: ModelLoader, data: Path, batch_size: int, max_length: i
     click.echo("after:  " + _score(model, dataset, batch_size))
 
 
-def _score(model: LanguageModel, data: Dataset, batch_size: int) -> str:
-    from einloom._training.examples import batches
-    from einloom._training.step import Scorer
+def _score(model: LanguageModel, data: Dataset[Example], batch_size: int) -> str:
+    from einloom._training.step import Scorer, batches
 
     scorer, params, total = Scorer(model), model._running_params, 0.0
     with progress_bar("batch", ceil_div(len(data.examples), batch_size)) as advance:

@@ -53,6 +53,10 @@ def take_string(fields: dict[str, Any], key: str) -> str:
 def take_messages(fields: dict[str, Any], key: str) -> list[dict[str, Any]]:
     if not isinstance(listed := fields.pop(key), list):
         raise DataError(f'"{key}" must be a list of messages, not {json.dumps(listed):.40}')
+    return checked_messages(listed)
+
+
+def checked_messages(listed: list[Any]) -> list[dict[str, Any]]:
     messages = []
     for number, value in enumerate(listed, 1):
         message = fields_of(value, f"message {number}")

@@ -18,10 +18,11 @@ from einloom._engine.stepper import Params
 from einloom._errors import ArgumentError, CheckpointError, Error
 from einloom._tensor.borrowing import adopt, borrowed
 from einloom._training.checkpoint import TrainingCheckpoint
-from einloom._training.examples import Dataset, Example, batches
+from einloom._training.data.dataset import Dataset
+from einloom._training.data.examples import Example
 from einloom._training.run_folder import LogEntry, RunFolder
 from einloom._training.settings import RunSettings
-from einloom._training.step import Batch, Trainer, trained_names
+from einloom._training.step import Batch, Trainer, batches, trained_names
 from einloom.models._language_model import LanguageModel
 from einloom.optim._optimizers import Schedule
 
@@ -42,8 +43,8 @@ class Run:
         self,
         model: LanguageModel,
         settings: RunSettings,
-        data: Dataset,
-        held_out: Dataset | None,
+        data: Dataset[Example],
+        held_out: Dataset[Example] | None,
         folder: RunFolder,  # which only the leading rank touches
         resumed: TrainingCheckpoint | None,
         started: str,  # the time that the chat template was told

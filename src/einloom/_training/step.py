@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ import einloom as el
 from einloom import Tensor
 from einloom._engine.stepper import Params
 from einloom._errors import DataError
+from einloom._training.data.examples import Example
+from einloom._training.data.labelled import IGNORED
 from einloom._transforms.jit import Jitted
 from einloom.models._language_model import LanguageModel
 from einloom.optim._optimizers import Optimizer, State, joint_norm
 
-IGNORED = -100
 MAX_ROWS = 4096
 _MAX_TARGETS = 1 << 22
 
@@ -44,6 +45,18 @@ def make_batch(ids: NDArray[np.integer], labels: NDArray[np.integer] | None = No
         el.tensor(positions, names=("target",), dtype="int32"),
         el.tensor(following[positions], names=("target",), dtype="int32"),
     )
+
+
+def batches(examples: Sequence[Example], size: int) -> Iterator[Batch]:
+    """Examples of like length go together, for less padding."""
+    ordered = sorted(examples, key=lambda example: len(example.ids))
+    for start in range(0, len(ordered), size):
+        rows = ordered[start : start + size]
+        shape = len(rows), len(rows[-1].ids)
+        ids, labels = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
+        for row, example in enumerate(rows):
+            ids[row, : len(example.ids)], labels[row, : len(example.ids)] = example
+        yield make_batch(ids, labels)
 
 
 class StepResult(NamedTuple):

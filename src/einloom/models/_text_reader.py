@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Literal, TypeVar
 
@@ -44,9 +45,16 @@ class TextReader:
         self._special_ids = set(map(tokenizer._id_of, declared_special_tokens(checkpoint)))
         self._chats = _ChatFrame.read(checkpoint, encoder)
         keeps, lowers_case = _read_kept_side(checkpoint), encoder.flag("do_lower_case", False)
-        self._truncator = Truncator(tokenizer, self.max_length, keeps, lowers_case, frames=self._chats is None)
+        self._truncator_to = partial(Truncator, tokenizer, keeps=keeps, lowers_case=lowers_case, frames=not self._chats)
+        self._truncator = self._truncator_to(self.max_length)
         self._closing_ids = lru_cache(maxsize=64)(self._find_closing_ids)
         self.prompt(None)
+
+    def cutting_at(self, max_length: int) -> TextReader:
+        """The same with a lower limit."""
+        reader = copy.copy(self)
+        reader.max_length, reader._truncator = max_length, self._truncator_to(max_length)
+        return reader
 
     def prompt(self, name: str | None) -> str:
         """The checkpoint's default, without a name."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from einloom._text.tokenizer import Tokenizer
+
+IGNORED = -100  # the label of a token that is not learnt
 
 # Texts that end a token for certain, so that what follows is tokenised as the middle of a text and not as its start.
 _LEADS = ("", "\n", "\x00", "0")
@@ -35,3 +38,9 @@ def ids_after(
         if ids[: len(lead_ids)] == lead_ids and tokenizer.decode(context + answer).startswith(wanted):
             return answer
     return None
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many items the two have in common at their start."""
+    differing = (index for index, (own, other) in enumerate(zip(first, second)) if own != other)
+    return next(differing, min(len(first), len(second)))

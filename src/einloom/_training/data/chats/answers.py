@@ -13,9 +13,9 @@ from typing import Any
 from einloom._errors import CheckpointError, DataError
 from einloom._text.chat_template import ChatTemplate
 from einloom._text.messages import PROBE, REASONING_KEYS, Chat, Message, calls_of, reasoning_of, text_of, with_reasoning
-from einloom._training.alignment import Alignment, align
-from einloom._training.endings import Written, ended, up_to_stop
-from einloom._training.wording import first_missing
+from einloom._training.data.chats.alignment import Alignment, align
+from einloom._training.data.chats.endings import Written, ended, up_to_stop
+from einloom._training.data.chats.wording import first_missing
 from einloom._trees import map_trees
 
 _THINK, END_THINK = "<think>", "</think>"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from einloom._text.chat_template import ChatTemplate
 from einloom._text.messages import PROBE, Chat, Message, calls_of, with_functions
-from einloom._training.alignment import align, common_ending
+from einloom._training.data.chats.alignment import align, common_ending
 
 _NEXT_MESSAGE = "qznextzq"
 

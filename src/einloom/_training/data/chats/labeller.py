@@ -14,11 +14,11 @@ from einloom._text.dropped import TOOLS, dropped_parts
 from einloom._text.literal_text import Rendered
 from einloom._text.messages import REASONING_KEYS, Chat, Message
 from einloom._text.prompts import PromptEncoder, PromptTooLongError
-from einloom._training.answers import END_THINK, reads_reasoning, written_answer
-from einloom._training.endings import Written
-from einloom._training.labelled import LabelledIds, ids_after
-from einloom._training.records import ChatRecord, not_used
-from einloom._training.step import IGNORED
+from einloom._training.data.chats.answers import END_THINK, reads_reasoning, written_answer
+from einloom._training.data.chats.endings import Written
+from einloom._training.data.conversations import ChatRecord
+from einloom._training.data.labelled import IGNORED, LabelledIds, ids_after
+from einloom._training.data.reading import not_used
 
 _ANSWERS_AT_ONCE = 8
 _FIRST_MESSAGES_TRIED = 64

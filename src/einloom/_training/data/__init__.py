@@ -1,0 +1,1 @@
+"""From a user's file or records to checked, tokenised examples."""

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.nodes import InTurn
@@ -151,51 +149,24 @@ def assign_slots(
 ) -> tuple[dict[Buffer, int], list[set[Extent]]]:
     """A slot for every home that is not `outside` the arena, and the sizes in bytes that each slot must hold.
 
-    Slots, unlike offsets, can be chosen once for all values of the dynamic extents.
+    Slots, unlike offsets, can be chosen once for all values of the dynamic extents. The largest buffers choose first,
+    so the smaller ones fill the gaps between them, and never hold a slot that a larger one would have used.
     """
     first, last = _lifetimes(steps, homes)
     inside = [home for home in first if home not in outside]
-    events = [_Event(first[home], False, order, home) for order, home in enumerate(inside)]
-    events += [_Event(last[home], True, order, home) for order, home in enumerate(inside)]
     slots: dict[Buffer, int] = {}
     sizes: list[set[Extent]] = []
-    free: list[_FreeSlot] = []
-    for _, ends, _, home in sorted(events):
-        if ends:
-            largest = max(map(upper_bound, sizes[slots[home]]))
-            insort(free, _FreeSlot(largest, slots[home]))
-            continue
-        slot = _take_similar(free, upper_bound(home.nbytes))
-        if slot is None:
-            slot = len(sizes)
+    taken: list[int] = []  # for each slot, a bit for each wave in which it is in use
+    for home in sorted(inside, key=lambda home: -upper_bound(home.nbytes)):
+        waves = (2 << last[home]) - (1 << first[home])
+        slot = next((slot for slot in reversed(range(len(taken))) if not taken[slot] & waves), len(taken))
+        if slot == len(taken):
             sizes.append(set())
+            taken.append(0)
         slots[home] = slot
         sizes[slot].add(home.nbytes)
+        taken[slot] |= waves
     return slots, sizes
-
-
-class _Event(NamedTuple):
-    """Within a wave, starts sort before ends, since its steps run together."""
-
-    wave: int
-    ends: bool
-    order: int
-    home: Buffer
-
-
-class _FreeSlot(NamedTuple):
-    nbytes: int
-    number: int
-
-
-def _take_similar(free: list[_FreeSlot], nbytes: int) -> int | None:
-    """From a sorted list: the next larger slot if it is at most twice the size, or else one of at least a quarter."""
-    larger = bisect_left(free, _FreeSlot(nbytes, 0))
-    if larger < len(free) and free[larger].nbytes <= 2 * nbytes:
-        return free.pop(larger).number
-    if larger > 0 and 4 * free[larger - 1].nbytes >= nbytes:
-        return free.pop(larger - 1).number
-    return None
 
 
 def _lifetimes(steps: Sequence[Step], homes: Homes) -> tuple[dict[Buffer, int], dict[Buffer, int]]:

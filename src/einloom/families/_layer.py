@@ -11,6 +11,11 @@ EXPERT = "expert"
 ParamShape = tuple[str, dict[str, int]]
 
 
+def block_of(name: str) -> int | None:
+    """The block of a layer or a parameter: the first number in its name."""
+    return next((int(part) for part in name.split(".") if part.isdecimal()), None)
+
+
 @dataclass(frozen=True)
 class Layer:
     """The matrix of a linear layer, an embedding table, or a stack of matrices with one for each expert."""
@@ -32,8 +37,7 @@ class Layer:
 
     @property
     def block(self) -> int | None:
-        """The first number in its name."""
-        return next((int(part) for part in self.name.split(".") if part.isdecimal()), None)
+        return block_of(self.name)
 
     @property
     def in_block(self) -> bool:

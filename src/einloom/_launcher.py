@@ -26,6 +26,11 @@ def world_size() -> int:
     return _count("PMI_SIZE", "OMPI_COMM_WORLD_SIZE") or ("PMIX_RANK" in os.environ and _count("SLURM_NTASKS")) or 1
 
 
+def size() -> int:
+    """The number of ranks under `mpiexec`, and else 1."""
+    return world_size()
+
+
 def rank() -> int:
     """This process's number under `mpiexec`, and else 0."""
     return (_count("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK") or 0) if world_size() > 1 else 0

@@ -137,6 +137,19 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     return leaves, Structure(flatten_into(tree, leaves, []))
 
 
+def leaf_paths(structure: Structure) -> list[str]:
+    """For each leaf, the subscripts that lead to it, such as `['layers'][0]`."""
+
+    def below(node: TreeNode) -> list[str]:
+        if node is None:
+            return [""]
+        kind, detail, children = node
+        keys = detail[1] if issubclass(kind, Mapping) else range(len(children))
+        return [f"[{key!r}]{path}" for key, child in zip(keys, children) for path in below(child)]
+
+    return below(structure._node)
+
+
 def unflatten(structure: Structure, leaves: Any) -> Any:
     """The tree with this structure and these leaves."""
     listed, expected = list(leaves), count_leaves(structure._node)

@@ -129,6 +129,8 @@ def test_every_primitive_has_a_sample():
         "einloom._compiler.lowering",
         "einloom._compiler.partition",
         "einloom._ops.mpi",
+        "einloom._ops.transfers",
+        "einloom._control.collectives",  # which needs several ranks; see tests/distributed
     )
     kinds = {k for k in _kinds(Primitive) if "name" in vars(k) and not k.__module__.startswith(after_transforms)}
     kinds = kinds - {Reduce} | set(Reduce.__subclasses__())

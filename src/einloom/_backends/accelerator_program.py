@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from einloom._backends.cpu.device import CPU
-from einloom._backends.driven import Driver, driver_for, has_collectives, run_once
+from einloom._backends.driven import Driver, driver_for, has_collectives, run_once, zeros_like
 from einloom._backends.residency import Allocation, Resident
 from einloom._backends.sections import Runner, Section, SectionCompiler, Site, cut_into_sections
+from einloom._control.collectives import has_own_collectives
 from einloom._control.tiny_branches import without_tiny_branches
 from einloom._errors import Error
 from einloom._ir.extents import Symbol, evaluate
 from einloom._ir.graph import Graph
 from einloom._ir.types import bind_type
 from einloom._ir.value import Value, types_of
+from einloom._ops.transfers import COMPILED_CALL
 from einloom._storage.dtypes import Array
 from einloom._storage.storage import Source, Storage
 
@@ -35,6 +38,7 @@ class AcceleratorProgram:
         self.inputs = graph.inputs
         self.sections = cut_into_sections(graph, device)
         self.has_collectives = has_collectives(graph)
+        self.has_transfers = has_own_collectives(graph)
         self.only_computes = not (self.has_collectives or graph.has_effects)
         kept = set(graph.inputs) - {graph.inputs[position] for position in donated}
         self.spendable = [
@@ -93,7 +97,8 @@ class AcceleratorCall:
             return
         values = dict(zip(program.inputs, self._arguments))
         try:
-            self._run_sections(values)
+            with COMPILED_CALL if program.has_transfers else nullcontext():
+                self._run_sections(values)
         except BaseException:
             # The traceback keeps this call alive for as long as the caller keeps the error.
             for upload in self._uploads.values():
@@ -114,6 +119,8 @@ class AcceleratorCall:
                 del values[section.graph.inputs[position]]
             if failures and not program.has_collectives:  # in which other ranks wait for this one
                 break
+            if failures:
+                COMPILED_CALL.note_failure()
         if failures:
             for result in self._stored:
                 result.hold(None)
@@ -128,7 +135,13 @@ class AcceleratorCall:
         arguments = [values[value] for value in section.graph.inputs]
         if isinstance(compiled, Driver):
             return compiled.run(arguments, self._extents, failures)
-        return run_once(compiled, arguments, self._extents)
+        try:
+            return run_once(compiled, arguments, self._extents)
+        except Error as error:
+            if not self._program.has_collectives:
+                raise
+            failures.append(error)
+            return zeros_like(section.graph.outputs, self._binding)
 
     def _run_on_device(self, number: int, values: dict[Value, Source]) -> Error | None:
         program, graph = self._program, self._program.sections[number].graph

@@ -15,11 +15,12 @@ from einloom._control.scan import Scan
 from einloom._control.while_loop import While
 from einloom._errors import Error
 from einloom._ir.builder import build, emit
-from einloom._ir.extents import Symbol, evaluate
+from einloom._ir.extents import Binding, Symbol, evaluate
 from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, scalar
 from einloom._ops.mpi import MpiCall
+from einloom._ops.transfers import COMPILED_CALL, Transfer
 from einloom._storage.dtypes import INT64, Array
 from einloom._storage.storage import Source, Storage
 
@@ -29,7 +30,9 @@ _Extents = tuple[int, ...]
 
 
 def has_collectives(graph: Graph) -> bool:
-    return any(isinstance(p, MpiCall) or (isinstance(p, Cond | While) and p.vote) for p in graph.primitives())
+    return any(
+        isinstance(p, MpiCall | Transfer) or (isinstance(p, Cond | While) and p.vote) for p in graph.primitives()
+    )
 
 
 def run_once(program: Runnable, arguments: Sequence[Source], extents: _Extents) -> list[Source]:
@@ -80,7 +83,7 @@ class Driver(ABC):
 
     def _decide(self, flag: Source, failures: list[Error]) -> bool | None:
         """None once any rank has failed."""
-        counts = np.array([_on_host(flag), bool(failures)], INT64)
+        counts = np.array([_on_host(flag), bool(failures) or (self._is_awaited and COMPILED_CALL.has_failed)], INT64)
         if self._vote:
             counts = _on_host(run_once(self._vote, [counts], ())[1])
         return None if counts[1] else bool(counts[0])
@@ -91,8 +94,11 @@ class Driver(ABC):
         return [self._device.resident(own, x.dtype).share() for own, x in zip(storages, self._operation.operands)]
 
     def _zeros(self, like: Sequence[Value], extents: _Extents) -> list[Source]:
-        binding = dict(zip(self._symbols, extents))
-        return [np.zeros([evaluate(extent, binding) for extent in value.shape], value.dtype) for value in like]
+        return zeros_like(like, dict(zip(self._symbols, extents)))
+
+
+def zeros_like(values: Sequence[Value], binding: Binding) -> list[Source]:
+    return [np.zeros([evaluate(extent, binding) for extent in value.shape], value.dtype) for value in values]
 
 
 def _on_host(source: Source) -> Array:

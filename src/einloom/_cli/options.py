@@ -148,17 +148,22 @@ class ModelLoader:
         return model
 
 
-def model_options(command: Command) -> Command:
+def model_options(command: Command, has_replicas: bool = False) -> Command:
     """Add MODEL and the options that say how to run it. The command gets `load_model`, to call when it is ready."""
 
     @functools.wraps(command)
     def with_loader(model: str, loader_of: Callable[[str], ModelLoader], **arguments: Any) -> None:
         command(load_model=loader_of(model), **arguments)
 
-    return decorate(with_loader, click.argument("model"), running_options)
+    return decorate(with_loader, click.argument("model"), lambda inner: running_options(inner, has_replicas))
 
 
-def running_options(command: Command) -> Command:
+def replicated_model_options(command: Command) -> Command:
+    """`model_options` for a command whose work is shared by several copies of the model, if there are more ranks."""
+    return model_options(command, has_replicas=True)
+
+
+def running_options(command: Command, has_replicas: bool = False) -> Command:
     """Add the options that say how to run a model. The command gets `loader_of`, which takes a source."""
 
     @functools.wraps(command)
@@ -168,12 +173,13 @@ def running_options(command: Command) -> Command:
             from einloom._backends.cpu.device import CPU
 
             click.get_current_context().with_resource(CPU.using_threads(threads))
-        if world_size() > 1:
-            from einloom._distributed.job import processes_for
+        if world_size() > 1 and not has_replicas:
+            from einloom._distributed.job import require_one_replica
 
-            processes_for(settings["shards"])  # refuses even one shard, since the ranks would all do the same
+            require_one_replica(settings["shards"])
         command(loader_of=functools.partial(ModelLoader, **settings), **arguments)
 
+    under_mpi = "the ranks of each replica" if has_replicas else "the ranks"
     return decorate(
         with_loaders,
         revision_option,
@@ -186,7 +192,7 @@ def running_options(command: Command) -> Command:
         click.option("--precision", default="float32", metavar="DTYPE", help="Multiply in float32 or bfloat16."),
         click.option("--device", default="cpu", metavar="NAME", help="Where to run: cpu, cuda, cuda:N or mlx."),
         click.option(
-            "--shards", default=1, metavar="N", help="Parts to split the model into; under mpiexec, the ranks."
+            "--shards", default=1, metavar="N", help=f"Parts to split the model into; under mpiexec, {under_mpi}."
         ),
     )
 

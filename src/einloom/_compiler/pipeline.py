@@ -21,6 +21,7 @@ from einloom._compiler.lowering.plan import Fused, StepPlan, describe_steps
 from einloom._compiler.lowering.small_loops import inline_small_loops
 from einloom._compiler.partition.collectives import Transport
 from einloom._compiler.partition.partition import Partitioned, partition
+from einloom._control.collectives import with_collectives_fixed
 from einloom._ir.builder import Rewrite
 from einloom._ir.graph import Graph
 from einloom._ir.primitive import Composite
@@ -33,13 +34,13 @@ from einloom._storage.layouts import Panels
 
 def split(graph: Graph, sharding: Sharding, transport: Transport) -> Partitioned:
     """The part that this process's shards run, with the collectives that join them to the others."""
-    graph = chunk_losses(graph, sharding)
+    graph = chunk_losses(with_collectives_fixed(graph), sharding)
     return partition(graph.pruned(), sharding, transport)
 
 
 def optimise(graph: Graph, keep: Callable[[Composite], bool] = has_kernel, rewrite: Rewrite = legalize) -> Graph:
     """Only operations that the back end runs well: the composites to `keep`, and what `rewrite` leaves."""
-    graph = chunk_losses(graph)
+    graph = chunk_losses(with_collectives_fixed(graph))
     graph = batch_products(graph)
     graph = simplify(graph, keep, rewrite)
     return hoist_invariants(graph)

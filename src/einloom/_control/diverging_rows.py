@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import compress
 
+from einloom._control.collectives import Collective
 from einloom._control.custom import CustomOp
 from einloom._control.scan import Scan
 from einloom._ir.builder import build, emit, emit_one
@@ -25,7 +26,7 @@ from einloom._passes.batch import one_row
 
 
 def calls_python(body: Graph) -> bool:
-    return body.has_effects or any(isinstance(primitive, CustomOp) for primitive in body.primitives())
+    return body.has_effects or any(isinstance(primitive, CustomOp | Collective) for primitive in body.primitives())
 
 
 def row_by_row(

@@ -23,7 +23,7 @@ class ProcessGroup(Transport):
 
     @property
     def leads(self) -> bool:
-        """Whether this is the process that samples, prints and writes files."""
+        """Whether this is the group's first process. A replica's samples; the job's prints and writes files."""
         return 0 in self.local
 
     @abstractmethod
@@ -41,6 +41,10 @@ class ProcessGroup(Transport):
     @abstractmethod
     def exchange(self, activity: str, item: T) -> list[T]:
         """Each process's item."""
+
+    def replica(self, shards: int) -> ProcessGroup:
+        """Of a whole job: the processes that run one copy of a program in that many shards with this one."""
+        return OneProcess(shards)
 
     def watching(self, on_silence: Callable[[str], None]) -> AbstractContextManager[None]:
         """For every process to enter. Meanwhile, if one of them dies or freezes, the others are told so, once."""

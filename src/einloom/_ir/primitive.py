@@ -63,8 +63,8 @@ class Primitive:
     foldable: ClassVar[bool] = True  # may run at compile time when its operands are constants
     # Whether `transpose` takes float32 cotangents for 16-bit results. If not, they are rounded for it.
     takes_wide_cotangents: ClassVar[bool] = False
-    # It is there for what it does, as a print is. No pass may drop, repeat or reorder it, and nothing reads its result.
-    is_effect: ClassVar[bool] = False
+    # It is there for what it does, as a print is. No pass may drop, repeat or reorder it.
+    is_effect: bool = False
 
     def infer(self, *operands: Any, **_: Any) -> TensorType | Sequence[TensorType]:
         """The result types, from the operands' types. Raises ShapeError if they do not fit."""
@@ -88,6 +88,10 @@ class Primitive:
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
         """Emit the results with a new first axis of `size`, which the `mapped` operands already have."""
         raise NotImplementedError
+
+    def without_effect(self) -> Primitive | None:
+        """What a second copy of the graph has in place of an effect. Nothing will do only if its result is unread."""
+        return None
 
     def labels(self, *operands: Any, **_: Any) -> Labels | None:
         """How it can be split over shards. With None, every shard computes all of it."""

@@ -17,9 +17,10 @@ def silenced(graph: Graph, readers_of: Set[Value] | None = None) -> Graph:
     for operation in graph.operations:
         if not operation.has_effects or (readers_of is not None and readers_of.isdisjoint(operation.operands)):
             kept.append(operation)
-        elif not operation.primitive.is_effect:
-            primitive = with_bodies(operation.primitive, silenced)
-            kept.append(Operation(primitive, operation.operands, operation.results, operation.location))
+            continue
+        primitive = operation.primitive
+        if quiet := primitive.without_effect() if primitive.is_effect else with_bodies(primitive, silenced):
+            kept.append(Operation(quiet, operation.operands, operation.results, operation.location))
     return Graph(graph.inputs, kept, graph.outputs).pruned()
 
 

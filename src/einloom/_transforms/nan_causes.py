@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einloom._control.collectives import Collective, has_own_collectives
 from einloom._control.recompute import Call
 from einloom._control.scan import Scan
 from einloom._errors import caller_location, located
@@ -78,7 +79,9 @@ class NanCauses:
         with _unwatched():  # what a composite makes and masks inside is its own affair
             results = run_at_once(primitive, operands)
         spoiled = list(map(has_nan, results))
-        inside = self._inside_scan(primitive, operands) if isinstance(primitive, Scan) and any(spoiled) else {}
+        inside = {}
+        if isinstance(primitive, Scan) and any(spoiled) and not has_own_collectives(primitive.body):
+            inside = self._inside_scan(primitive, operands)
         causes = [
             (inside.get(i) or self._blame(primitive, operands, result)) if spoiled[i] else None
             for i, result in enumerate(results)
@@ -91,6 +94,8 @@ class NanCauses:
             return min(known)
         if sources:
             message = f"{name} gave NaN, but there was already one in its argument {sources[0].type}"
+        elif isinstance(primitive, Collective):
+            message = "a collective gave NaN, which came from another rank or from infinities of both signs"
         else:
             message = f"{name} made a NaN from {_shown(primitive, operands, result)}"
         return NanCause(time, located(message, current_location()))
@@ -116,6 +121,14 @@ class NanCauses:
         for result in results:
             self._note(result, None)
         if not spoiled:
+            return
+        if has_own_collectives(graph):
+            message = (
+                "a compiled function gave NaN, and one rank cannot run its collectives again to find the cause; "
+                "call it without jit"
+            )
+            for result in spoiled.values():
+                self._note(result, NanCause(next(self._clock), located(message, caller_location())))
             return
         inputs = [self._argument(*given, binding) for given in zip(count(), graph.inputs, arguments)]
         with origin(None):

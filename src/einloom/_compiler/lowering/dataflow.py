@@ -41,6 +41,7 @@ from einloom._ops.paged import PagedAttention
 from einloom._ops.recurrence import Recurrence
 from einloom._ops.reducing import Reduce, identity
 from einloom._ops.slice_update import UpdateSlices
+from einloom._ops.transfers import Transfer
 from einloom._ops.windows import SlidingWindow
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, INT64, DType
@@ -128,6 +129,8 @@ class _Translator:
             return self._while(primitive, operands)
         if isinstance(primitive, Cond):
             return self._cond(primitive, operands, operation.results)
+        if isinstance(primitive, Transfer):
+            return self._transfer(primitive, operands)
         if primitive.is_effect:
             reads = [writer.stored(operand) for operand in (self._last_token(), *operands)]
             self._token = writer.add(InTurn(primitive), reads, fresh(BOOL, ()))
@@ -218,6 +221,13 @@ class _Translator:
             case GroupedOuter():
                 return add_grouped_outer(writer, primitive, *operands)
         return None
+
+    def _transfer(self, transfer: Transfer, operands: list[Access]) -> Sequence[Access]:
+        """It overwrites copies, which cost nothing where the originals die."""
+        buffers = list(map(self._writer.copy, operands))
+        reads = [self._writer.stored(self._last_token()), *buffers]
+        self._token = self._writer.add(InTurn(transfer), reads, fresh(BOOL, ()), *buffers)
+        return buffers
 
     def _scan(self, scan: Scan, operands: list[Access], results: Sequence[Value]) -> Sequence[Access]:
         """The loop's state is a counter, the carries and the stacked outputs, each updated in place if it can be."""

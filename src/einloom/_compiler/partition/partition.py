@@ -21,8 +21,10 @@ from typing import NamedTuple
 
 from einloom._compiler.partition.axes import SplitAxes
 from einloom._compiler.partition.collectives import TOKEN, Transport
+from einloom._compiler.partition.replicas import across_replicas
 from einloom._compiler.partition.shortcuts import without_collective
 from einloom._compiler.partition.spread import Converter, Parts, Spread, Unreduced, part_types
+from einloom._control.collectives import Collective
 from einloom._control.cond import Cond, branch_on
 from einloom._control.recompute import Recompute, as_recompute
 from einloom._control.scan import Scan
@@ -115,6 +117,8 @@ class _Splitter:
         primitive, body = operation.primitive, self._axes.bodies.get(operation)
         if isinstance(primitive, Cond):
             return self._cond(primitive, operands, [self._axes.cut(result) for result in operation.results])
+        if isinstance(primitive, Collective):
+            return across_replicas(primitive, operands, self.convert)
         if primitive.is_effect:
             wholes = list(map(self.convert.whole, operands))
             return emit(primitive, *wholes) if 0 in self._transport.local else []

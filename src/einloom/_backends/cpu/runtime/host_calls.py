@@ -1,17 +1,19 @@
-"""Steps that call back into Python, for custom operations. To the scheduler they are kernels like any other."""
+"""Steps that call back into Python, such as custom operations. To the scheduler they are kernels like any other."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from einloom._compiler.lowering.access import Access
+from einloom._compiler.lowering.nodes import InTurn
 from einloom._compiler.lowering.steps import HostCall
 from einloom._ir.builder import bind_parameters, eagerly
 from einloom._ir.extents import Binding, evaluate
+from einloom._ops.transfers import COMPILED_CALL, Transfer
 from einloom._storage.dtypes import Array
 
 HOST_FAILURE = -1  # in the error record
@@ -31,6 +33,12 @@ def _view(access: Access, address: int, binding: Binding) -> Array:
     return np.ndarray(shape, access.dtype, memory, evaluate(access.offset, binding) * itemsize, strides)
 
 
+def transfer_of(work: object) -> Transfer | None:
+    if isinstance(work, HostCall) and isinstance(work.primitive, InTurn):
+        return work.primitive.effect if isinstance(work.primitive.effect, Transfer) else None
+    return None
+
+
 class HostCalls:
     """Runs are told apart by the address of their frame."""
 
@@ -38,11 +46,18 @@ class HostCalls:
         self._callbacks: list[Any] = []
         self._bindings: dict[int, Binding] = {}
         self._failures: dict[int, BaseException] = {}
+        self.has_transfers = False
 
     def __len__(self) -> int:
         return len(self._callbacks)
 
     def add(self, call: HostCall, words: Sequence[int]) -> int:
+        transfer = transfer_of(call)
+        kernel = self._reference(call, words) if transfer is None else self._transfer(transfer, call, words)
+        self._callbacks.append(_KernelFunction(kernel))
+        return ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value or 0
+
+    def _reference(self, call: HostCall, words: Sequence[int]) -> Callable[..., None]:
         bindings, failures = self._bindings, self._failures
 
         def kernel(frame_address: int, *_: object) -> None:
@@ -59,8 +74,25 @@ class HostCalls:
             except BaseException as error:
                 failures[frame_address], frame[0] = error, HOST_FAILURE
 
-        self._callbacks.append(_KernelFunction(kernel))
-        return ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value or 0
+        return kernel
+
+    def _transfer(self, transfer: Transfer, call: HostCall, words: Sequence[int]) -> Callable[..., None]:
+        """It works in the program's own memory, and is called even after a failure."""
+        bindings, failures = self._bindings, self._failures
+        buffers = list(zip(call.operands, words))[1:]  # after the token
+        self.has_transfers = True
+
+        def kernel(frame_address: int, *_: object) -> None:
+            frame = ctypes.cast(frame_address, ctypes.POINTER(ctypes.c_int64))
+            try:
+                if frame[0]:
+                    COMPILED_CALL.note_failure()
+                COMPILED_CALL.run(transfer, [_view(x, frame[word], bindings[frame_address]) for x, word in buffers])
+            except BaseException as error:
+                if not frame[0]:
+                    failures[frame_address], frame[0] = error, HOST_FAILURE
+
+        return kernel
 
     def bind(self, frame_address: int, binding: Binding) -> None:
         self._bindings[frame_address] = binding

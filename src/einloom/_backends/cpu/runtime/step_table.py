@@ -15,7 +15,7 @@ import numpy as np
 from einloom._backends.cpu.kernels.calling import ERROR_WORDS, Demand
 from einloom._backends.cpu.kernels.generators import demand_of
 from einloom._backends.cpu.kernels.scheduler import TableEntry
-from einloom._backends.cpu.runtime.host_calls import HostCalls
+from einloom._backends.cpu.runtime.host_calls import HostCalls, transfer_of
 from einloom._backends.cpu.runtime.loader import load_kernel
 from einloom._backends.cpu.runtime.pool import Pool
 from einloom._backends.cpu.target import Target
@@ -112,7 +112,7 @@ class StepTable:
         address = address_of(self._slots)
         for row, step, words, times in zip(self.entries, steps, slots, _repetitions(self.plan.steps, 1)):
             row[: TableEntry.ALWAYS] = self._entry(step, address, words, times)
-            row[TableEntry.ALWAYS] = isinstance(step.work, CollectiveKernel)
+            row[TableEntry.ALWAYS] = isinstance(step.work, CollectiveKernel) or bool(transfer_of(step.work))
             if isinstance(step.work, Loop):
                 self._enter_gate(row, step)
             address += len(words) * INT64.itemsize

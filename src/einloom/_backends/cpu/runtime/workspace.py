@@ -17,6 +17,7 @@ from einloom._backends.cpu.runtime.signals import SignalHandling
 from einloom._backends.cpu.runtime.step_table import Sizing, StepTable
 from einloom._forking import RenewedLock
 from einloom._ops.elementwise import CheckIndex
+from einloom._ops.transfers import COMPILED_CALL
 from einloom._storage.allocation import ALIGNMENT, address_of, aligned, allocate_region
 from einloom._storage.dtypes import INT64
 
@@ -65,6 +66,13 @@ class Workspace:
 
     def run(self, owner: object) -> None:
         """`owner` keeps alive all the memory that the frame points to."""
+        if self._host_calls.has_transfers:
+            with COMPILED_CALL:
+                self._run(owner)
+        else:
+            self._run(owner)
+
+    def _run(self, owner: object) -> None:
         if self._signals is not None:
             here = not self._runs_aside and threading.current_thread() is threading.main_thread()
             self._job[Job.SIGNALS] = self._signals.address if here else 0

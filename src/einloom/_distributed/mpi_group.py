@@ -1,0 +1,191 @@
+"""Some ranks of an MPI job: those that run the shards of one replica, or that hold the same shard in each."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import numpy as np
+
+from einloom._distributed.buffers import Buffers
+from einloom._distributed.process_group import ProcessGroup
+from einloom._errors import Error, ShapeError, ShardingError
+from einloom._ir.builder import emit, emit_one
+from einloom._ir.extents import upper_bound
+from einloom._ir.types import nbytes
+from einloom._ir.value import Value
+from einloom._ops import elementwise as ew
+from einloom._ops import shapes
+from einloom._ops.mpi import LARGEST_COUNT, MpiCall
+from einloom._ops.transfers import TransferKind
+from einloom._storage.allocation import allocate
+from einloom._storage.dtypes import INT32, INT64, INTEGERS, Array
+from einloom._storage.layouts import Cut, slice_along
+
+T = TypeVar("T")
+_DATATYPES = {"int32": "INT32_T", "int64": "INT64_T", "float32": "FLOAT", "float64": "DOUBLE"}
+_POLL_SECONDS = 0.001
+_EAGER_SECONDS = 0.005
+_SHARE_OVERSLEPT = 0.002  # of the time that a rank has waited so far
+
+
+class MpiGroup(ProcessGroup):
+    def __init__(self, mpi: Any, communicator: Any, members: range) -> None:
+        """`members` are its ranks as the job numbers them."""
+        self._mpi, self._members, self._rank = mpi, members, communicator.rank
+        self.count, self.local = communicator.size, range(self._rank, self._rank + 1)
+        # A transfer has a lock of its own, since a program runs it on another thread than the one that has the turn.
+        self._lock, self._transferring = threading.RLock(), threading.RLock()
+        # Apart, so that a message of one kind can never be taken for another, or for one of the user's own.
+        self._native, self._python = communicator.Dup(), communicator.Dup()
+        self._native.Set_errhandler(mpi.ERRORS_ARE_FATAL)
+        self._library, self._process = ctypes.CDLL(mpi.__file__), os.getpid()
+        self._buffers = Buffers(self._python, wait)
+
+    def _turn(self) -> threading.RLock:
+        """The lock under which a thread speaks for this rank."""
+        self._refuse_forks()
+        return self._lock
+
+    def _refuse_forks(self) -> None:
+        """A child would take the rank's messages."""
+        if os.getpid() != self._process:
+            raise ShardingError("MPI does not survive a fork; use shards only in the process that the launcher started")
+
+    def _call(self, function: Any, symbol: str, datatype: str) -> MpiCall:
+        address = ctypes.cast(getattr(self._library, symbol), ctypes.c_void_p).value or 0
+        objects = getattr(self._mpi, datatype), self._mpi.SUM, self._native
+        # MPICH's handles are ints, some with the top bit set, which must not come out as huge numbers.
+        handles = [ctypes.c_int64(handle.handle).value for handle in objects]
+        return MpiCall(function, self.count, (address, *handles))
+
+    def emit_all_reduce(self, token: Value, parts: Sequence[Value]) -> tuple[Value, Value]:
+        (own,) = parts
+        terms = own
+        if own.dtype in INTEGERS:  # a library's sums of narrow integers need not wrap
+            terms = ew.cast(own, INT64 if own.dtype.itemsize == INT64.itemsize else INT32)
+        token, total = emit(self._call("all_reduce", "MPI_Allreduce", _DATATYPES[terms.dtype.name]), token, terms)
+        return token, ew.cast(total, own.dtype)
+
+    def emit_all_gather(self, token: Value, parts: Sequence[Value], cut: Cut) -> tuple[Value, Value]:
+        padded = emit_one(shapes.Pad(cut.axis, 0, max(cut.sizes)), *parts)
+        if upper_bound(size := nbytes(padded.type)) > LARGEST_COUNT:
+            check = ew.CheckIndex(0, LARGEST_COUNT, 0, "the bytes of one shard's part in an all-gather")
+            token = ew.maximum(token, emit_one(check, ew.lift(size, token.type)))
+        token, stacked = emit(self._call("all_gather", "MPI_Allgather", "BYTE"), token, padded)
+        rows = [shapes.reshape(shapes.narrow(stacked, 0, rank, 1), padded.shape) for rank in range(self.count)]
+        return token, shapes.concat([shapes.narrow(x, cut.axis, 0, n) for x, n in zip(rows, cut.sizes)], cut.axis)
+
+    def gather(self, parts: Sequence[Array], cut: Cut) -> Array:
+        (own,) = parts
+        whole = allocate((*own.shape[: cut.axis], sum(cut.sizes), *own.shape[cut.axis + 1 :]), own.dtype)
+        with self._turn():
+            self.agree(f"reads a split tensor, {whole.dtype}{list(whole.shape)}")
+            for rank, span in enumerate(cut.spans):
+                place = slice_along(whole, cut.axis, span)
+                part = np.array(own, order="C") if rank == self._rank else np.empty(place.shape, own.dtype)
+                data = part.reshape(-1).view(np.uint8)
+                for start in range(0, data.size, LARGEST_COUNT):
+                    self._python.Bcast(data[start : start + LARGEST_COUNT], rank)
+                place[...] = part
+        return whole
+
+    def announce(self, text: str) -> Announcement:
+        return Announcement(self._python, text)
+
+    def _differing(self, text: str) -> list[str]:
+        with self._turn():
+            return self.announce(text).differing()
+
+    def agree(self, activity: str) -> None:
+        if activities := self._differing(activity):
+            raise self._disagreement(activities)
+
+    def _disagreement(self, activities: list[str]) -> Error:
+        """An activity's first line says what it is, and any others to what."""
+        other = next(rank for rank, found in enumerate(activities) if found != activities[0])
+        (first, *of_first), (second, *of_second) = activities[0].split("\n"), activities[other].split("\n")
+        one, another = f"rank {self._members[0]}", f"rank {self._members[other]}"
+        if first == second:
+            a, b = next((a, b) for a, b in zip_longest(of_first, of_second, fillvalue="no more") if a != b)
+            return ShapeError(
+                f"{one} {first} with {a}, but {another} with {b}; the parts must be alike, so pad them to one shape"
+            )
+        return ShardingError(
+            f"{one} {first}, while {another} {second}; "
+            "all ranks must load the same model, make the same calls and read the same split results"
+        )
+
+    def transfer(self, kind: TransferKind, description: str, buffers: Sequence[Array]) -> None:
+        self._refuse_forks()
+        activity = "\n".join([f"runs {description}", *(f"the shape {list(buffer.shape)}" for buffer in buffers)])
+        with self._transferring, np.errstate(all="ignore"):
+            if activities := self.announce(activity).differing():
+                raise self._disagreement(activities)
+            for buffer in buffers:
+                getattr(self._buffers, kind)(buffer)
+
+    def withdraw(self, cause: str) -> None:
+        self._refuse_forks()
+        with self._transferring:
+            self.announce(cause).differing()
+
+    def together(self, activity: str, work: Callable[[], T]) -> T:
+        with self._turn():
+            # Ranks that entered different programs would wait for ever, or add up unrelated numbers.
+            self.agree(activity)
+            try:
+                result = work()
+            except Exception as error:
+                self._differing(f"{type(error).__name__}: {error}")
+                raise
+            for rank, failure in zip(self._members, self._differing("")):
+                if failure:
+                    raise ShardingError(f"rank {rank} failed with {failure}")
+        return result
+
+    def exchange(self, activity: str, item: T) -> list[T]:
+        with self._turn():
+            self.agree(activity)
+            items: list[T] = self._python.allgather(item)
+        return items
+
+
+class Announcement:
+    """A rank's text, on its way to the others. Only digests travel, unless they differ."""
+
+    def __init__(self, communicator: Any, text: str) -> None:
+        self._communicator, self._text = communicator, text
+        self._own = np.frombuffer(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), INT64)
+        self._digests = np.empty(communicator.size, INT64)
+        self.request = communicator.Iallgather(self._own, self._digests)
+
+    def differing(self) -> list[str]:
+        """Each rank's text, or nothing if they are all the same."""
+        wait(self.request)
+        return self._communicator.allgather(self._text) if len(set(self._digests.tolist())) > 1 else []
+
+
+def wait(request: Any, seconds: float = float("inf")) -> bool:
+    return wait_until(request.Test, seconds)
+
+
+def wait_until(is_done: Callable[[], bool], seconds: float = float("inf")) -> bool:
+    """MPI's own wait would keep a core busy while another rank waits for a person or a disk.
+
+    A sleep is a small share of the wait so far, so the rank that a step of training waited for is hardly kept waiting.
+    """
+    start = time.monotonic()
+    while not is_done():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        if waited > _EAGER_SECONDS:
+            time.sleep(min(waited * _SHARE_OVERSLEPT, _POLL_SECONDS))
+    return True

@@ -58,6 +58,17 @@ def check_small_tensors_travel_together():
     assert_array_equal(totals[99], in_order([drawn(rank, 8, 100) for rank in RANKS]))
 
 
+def check_summing_in_place_spares_what_is_still_needed():
+    def program(x):
+        doubled = 2 * x
+        totals = all_reduce({"a": doubled, "b": doubled, "c": x, "d": x.T})
+        return totals["a"] + doubled, totals["b"] - x, totals["c"] * totals["d"].T, all_reduce(doubled)[::2]
+
+    own = el.tensor(drawn(RANK, 300, 301))
+    for got, wanted in zip(el.jit(program, donate_argnums=0)(own + 0), program(own), strict=True):
+        assert_array_equal(got, wanted)
+
+
 def check_gathering():
     def tree(rank):
         return {"a": drawn(rank, 2, 3), "b": drawn(rank, 4, 1), "c": drawn(rank, 2, 70_001), "d": np.full((1, 1), -0.0)}
@@ -141,6 +152,25 @@ def check_derivatives_are_those_of_the_sum_of_all_ranks_losses():
                 assert_allclose(got[0], wanted[RANK], 1e-9, 1e-12, err_msg=program.__name__)
 
 
+def check_the_other_transforms():
+    x, count = el.tensor(drawn(RANK, 3)), len(RANKS)
+
+    def function(x):
+        return all_reduce(x * x) * (RANK + 1)
+
+    slopes = in_order([2 * drawn(rank, 3) for rank in RANKS]) * (RANK + 1)
+    assert_allclose(el.jit(el.jacfwd(function))(x), np.diag(slopes))
+    weights, pull_back = sum(RANKS) + count, el.vjp(function, x)[1]
+    for factor in (1, 2):
+        assert_allclose(pull_back(factor * el.ones_like(x))[0], factor * weights * 2 * x)
+    backward = el.compile(el.pullback(el.linearize(el.trace(function, x))))
+    assert_allclose(el.tree.flatten(backward(x, el.ones_like(x)))[0][0], weights * 2 * x)
+    assert_allclose(el.jacrev(function)(x), np.diag(weights * 2 * x))
+    assert_allclose(el.jit(el.hessian(lambda x: function(x).sum()))(x), weights * 2 * np.eye(3))
+    some_rows = el.vmap(lambda taken, x: el.cond(taken, all_reduce, lambda x: x, x))
+    assert el.jit(some_rows)(np.array([True, False, True]), el.ones(3)).numpy().tolist() == [count, 1, count]
+
+
 def check_a_custom_rule_may_hold_a_collective():
     shared = el.custom_vjp(lambda x: x)
     shared.defvjp(lambda x: (x, None), lambda _, cotangent: (all_reduce(cotangent),))
@@ -160,6 +190,17 @@ def check_ranks_with_different_programs():
         assert function(el.ones(RANK, names="row")).item() == expected
     count = el.jit(lambda x: el.while_loop(lambda s: s[1] > 0, lambda s: (s[0] + 1, all_reduce(x - s[0])), (0, 1)))
     assert count(2 * RANK)[0].item() == len(RANKS)
+
+
+def check_a_collective_in_a_body_runs_though_nothing_reads_it():
+    bodies = [
+        lambda x: el.scan(lambda carry, _: (carry * carry, all_reduce(carry)), x, length=1)[0],
+        lambda x: el.checkpoint(lambda x: (x * x, all_reduce(x)))(x)[0],
+        lambda x: el.cond(x > 0, lambda: (x * x, all_reduce(x)), lambda: (x, x))[0],
+        lambda x: (x * x, el.while_loop(lambda total: total < 2, all_reduce, x))[0],
+    ]
+    for body in bodies:
+        assert el.jit(el.grad(body))(1.0).item() == 2 if RANK else all_reduce(1.0).item() == len(RANKS)
 
 
 def check_mismatches_raise_in_every_rank_and_the_job_goes_on():

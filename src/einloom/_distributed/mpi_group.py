@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -31,7 +32,7 @@ from einloom._storage.layouts import Cut, slice_along
 T = TypeVar("T")
 _DATATYPES = {"int32": "INT32_T", "int64": "INT64_T", "float32": "FLOAT", "float64": "DOUBLE"}
 _POLL_SECONDS = 0.001
-_EAGER_SECONDS = 0.005
+_YIELDING_SECONDS = 0.01
 _SHARE_OVERSLEPT = 0.002  # of the time that a rank has waited so far
 
 
@@ -186,6 +187,8 @@ def wait_until(is_done: Callable[[], bool], seconds: float = float("inf")) -> bo
         waited = time.monotonic() - start
         if waited > seconds:
             return False
-        if waited > _EAGER_SECONDS:
+        if waited > _YIELDING_SECONDS:
             time.sleep(min(waited * _SHARE_OVERSLEPT, _POLL_SECONDS))
+        elif sys.platform != "win32":
+            os.sched_yield()  # the awaited rank may need this very core
     return True

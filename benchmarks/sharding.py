@@ -1,10 +1,6 @@
 """Two MPI ranks of one thread each, against one process with two threads, and the cost model of docs/sharding.md."""
 
-import json
-import os
 import statistics
-import subprocess
-import sys
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -13,30 +9,10 @@ import numpy as np
 
 import einloom as el
 from benchmarks.harness import LARGER_MODEL, Comparison, interleave, megabytes, new_prompt, prompt, rate, seconds
+from benchmarks.jobs import Job, serve
 from einloom._distributed.job import job
 
 PREFILLED, DECODED = 512, 32
-
-
-class _Server:
-    """A job that has the model loaded, and measures what it is asked to."""
-
-    def __init__(self, ranks: int, threads: int) -> None:
-        launcher = [str(Path(sys.executable).parent / "mpiexec"), "-n", str(ranks)] if ranks > 1 else []
-        self._process = subprocess.Popen(
-            [*launcher, sys.executable, "-m", "benchmarks.sharding"],
-            env=os.environ | {"EINLOOM_THREADS": str(threads)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    def ask(self, request: str):
-        print(request, file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
-
-    def close(self) -> None:
-        self._process.communicate()
 
 
 def _resident_weight_bytes(model) -> int:
@@ -104,16 +80,13 @@ def _serve() -> None:
         "predict decode": lambda: rates().predict(model.config, 1),
         "predict prefill": lambda: rates().predict(model.config, PREFILLED),
     }
-    while request := ranks.exchange("waits", sys.stdin.readline().strip() if ranks.leads else "")[0]:
-        answer = answers[request]()
-        if ranks.leads:
-            print(json.dumps(answer), flush=True)
+    serve(answers)
 
 
 def compare() -> Iterator[Comparison]:
-    whole = _Server(ranks=1, threads=2)
+    whole = Job(__name__, ranks=1, threads=2)
     wanted = whole.ask("tokens")
-    split = _Server(ranks=2, threads=1)
+    split = Job(__name__, ranks=2, threads=1)
     assert split.ask("tokens") == wanted, "the shards disagree on the tokens"
     memory = [max(split.ask("memory"))], [0.6 * el.parallel.Plan.for_model(LARGER_MODEL, 1).weights[0]]
     yield Comparison("resident weights of the larger of 2 ranks", "0.6 of all", *memory, megabytes, goal=1)

@@ -26,12 +26,12 @@ def batch_of_ids() -> np.ndarray:
 def our_step(setup: Setup) -> Step:
     """The step that `einloom finetune` runs."""
     import einloom as el
-    from einloom._training.step import Trainer, make_batch
+    from benchmarks.steppers import stepper_on_ids
 
+    lora = {"lora_rank": _RANK, "lora_alpha": _ALPHA, "lora_targets": setup.targets}
     model = el.models.load(MODEL, precision=setup.precision)
-    model = model._with_new_adapter(_RANK, _ALPHA, setup.targets, seed=0) if setup.targets else model
-    trainer = Trainer(model, el.optim.adamw(_LR, weight_decay=0, clip_norm=1))
-    return lambda: trainer.step([make_batch(batch_of_ids())]).loss
+    step = stepper_on_ids(model, batch_of_ids(), lr=_LR, **(lora if setup.targets else {"full": True}))
+    return lambda: step()["loss"]
 
 
 def their_step(setup: Setup) -> Step:

@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from einloom._api import *  # noqa: F403
     from einloom._array_api import __array_namespace_info__ as __array_namespace_info__
     from einloom._formats.tree_file import load, save
+    from einloom._training.finetune import finetune
 
 __all__ = [
     "LINEAR",
@@ -92,6 +93,7 @@ __all__ = [
     "expm1",
     "eye",
     "families",
+    "finetune",
     "finfo",
     "flip",
     "float16",
@@ -236,6 +238,7 @@ __all__ = [
 ]
 
 _SUBMODULES = ("debug", "families", "linalg", "models", "nn", "optim", "parallel", "random", "tree")
+_ABOVE_THE_CORE = {"load": "_formats.tree_file", "save": "_formats.tree_file", "finetune": "_training.finetune"}
 
 _launcher.end_job_on_uncaught_exceptions()
 
@@ -249,7 +252,7 @@ def _load(name: str) -> _typing.Any:
     core = _importlib.import_module("einloom._api")  # always first, so that threads import in one order
     if name in _SUBMODULES:
         return _importlib.import_module(f"einloom.{name}")
-    home = _importlib.import_module("einloom._formats.tree_file") if name in ("load", "save") else core
+    home = _importlib.import_module(f"einloom.{_ABOVE_THE_CORE[name]}") if name in _ABOVE_THE_CORE else core
     value = globals()[name] = getattr(home, name)
     return value
 

@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose
 
 import einloom as el
 from einloom._engine.layer_state import LayerPages
-from einloom._training.step import Trainer, make_batch
 from tests.support.checkpoints import VOCAB
 from tests.support.engines import page_tensors
 from tests.support.families import (
@@ -18,6 +17,7 @@ from tests.support.families import (
     inputs_of,
     smooth_folder,
 )
+from tests.support.training import Steps, examples_of
 
 IDS = np.random.default_rng(0).integers(0, 50, (3, 30))
 
@@ -76,12 +76,9 @@ def test_gradients_are_float32_and_come_from_rounded_products():
 @pytest.mark.parametrize("full", [False, True])
 def test_training_keeps_updates_that_bfloat16_would_round_away(full):
     def changes(model):
-        model = model if full else model._with_new_adapter(4, 8, ["all-linear"], 0)
-        trainer = Trainer(model, el.optim.sgd(1e-3))
-        losses = [trainer.step([make_batch(IDS)]).loss for _ in range(3)]
-        return losses, np.concatenate(
-            [(w - model._params[name]).numpy().ravel() for name, w in trainer.trained.items()]
-        )
+        steps = Steps(model, lr=1e-3, full=full, lora_rank=4, lora_alpha=8)
+        losses = [steps.take(examples_of(IDS))["loss"] for _ in range(3)]
+        return losses, np.concatenate([change.ravel() for change in steps.descent().values()])
 
     (losses, got), (exact_losses, exact) = changes(load()), changes(el.models.load(family_folder("llama")))
     assert_allclose(losses, exact_losses, rtol=0.01)

@@ -19,19 +19,12 @@ from tests.support.chats import ASK, REPLY
 from tests.support.checkpoints import TEMPLATE, random_weights, write_checkpoint
 from tests.support.commands import refusal, run, succeed
 from tests.support.models import tiny_folder
+from tests.support.training import contents, log
 
 
 @pytest.fixture
 def finetune(data):
     return lambda out, *options: ("finetune", tiny_folder(), "--data", data, "--out", out, *options)
-
-
-def log(out):
-    return [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
-
-
-def contents(out):
-    return {str(p.relative_to(out)): p.read_bytes() for p in out.rglob("*") if p.is_file() and p.suffix != ".png"}
 
 
 def saved_step(out):
@@ -169,7 +162,7 @@ def test_a_checkpoint_of_format_1_resumes(finetune, tmp_path):
     el.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *adapters)
 
 
-@pytest.mark.parametrize(("content", "cause"), [({"version": 2}, "upgrade"), ({"version": 1}, "not a training")])
+@pytest.mark.parametrize(("content", "cause"), [({"version": 3}, "upgrade"), ({"version": 1}, "not a training")])
 def test_a_checkpoint_that_cannot_be_read_is_kept(finetune, tmp_path, content, cause):
     el.save(RunFolder(tmp_path / "out").checkpoint, content)
     assert cause in run(*finetune(tmp_path / "out", "--resume")).stderr

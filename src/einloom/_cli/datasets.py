@@ -1,20 +1,8 @@
-"""Reading a data file for a command, and saying what was in it."""
+"""The option that says which columns of the data to read."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 import click
-
-from einloom._terminal.text import note
-
-if TYPE_CHECKING:
-    from einloom._training.data.dataset import Dataset
-    from einloom._training.data.examples import Example
-    from einloom.models._language_model import LanguageModel
 
 
 def _columns(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -36,23 +24,3 @@ column_option = click.option(
     metavar="FIELD=NAME",
     help="Read a field from another column, such as prompt=Question.  Repeatable.",
 )
-
-
-def load_dataset(
-    path: Path,
-    model: LanguageModel,
-    max_length: int | None,
-    now: str | None = None,
-    columns: Mapping[str, str] | None = None,
-) -> Dataset[Example]:
-    """`now` is the time that a chat template is told."""
-    from einloom._training.data.examples import read_dataset
-    from einloom._training.data.source import DataSource
-
-    prompts = model._prompts
-    if prompts.chat_template is not None:
-        prompts = replace(prompts, chat_template=replace(prompts.chat_template, now=now))
-    data = read_dataset(DataSource(path, columns), prompts, max_length)
-    for line in data.notes():
-        note(line)
-    return data

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from einloom._cli.datasets import load_dataset
+from einloom._cli.datasets import column_option
 from einloom._cli.options import ModelLoader, chat_template_option, context_option, debug_option, model_options
-from einloom._integers import ceil_div
 from einloom._terminal.progress import progress_bar
 from einloom._terminal.text import note
 
@@ -26,17 +25,24 @@ if TYPE_CHECKING:
 @model_options
 @context_option
 @chat_template_option
-@click.option("--data", type=click.Path(path_type=Path), required=True, metavar="FILE", help="As for finetune.")
+@click.option("--data", type=click.Path(path_type=Path), required=True, metavar="PATH", help="As for finetune.")
+@column_option
 @click.option("--batch-size", type=click.IntRange(1, 4096), default=4, show_default=True, metavar="N")
 @click.option("--max-length", type=int, metavar="N", help="Tokens kept of each record.  [default: 1024]")
 @debug_option
-def evaluate(load_model: ModelLoader, data: Path, batch_size: int, max_length: int | None) -> None:
+def evaluate(
+    load_model: ModelLoader, data: Path, columns: dict[str, str], batch_size: int, max_length: int | None
+) -> None:
     """Show the loss and perplexity on a data file.
 
     MODEL is a Hugging Face id, a folder or a GGUF file. With --adapter, they are shown before and after it is applied.
     """
+    from einloom._training.data.examples import read_dataset
+    from einloom._training.data.source import DataSource
+
     model = load_model.language_model()
-    dataset = load_dataset(data, model, max_length)
+    dataset = read_dataset(DataSource(data, columns), model._prompts, max_length)
+    note("\n".join(dataset.notes()))
     if load_model.adapter is None:
         click.echo(_score(model, dataset, batch_size))
         return
@@ -50,13 +56,9 @@ def evaluate(load_model: ModelLoader, data: Path, batch_size: int, max_length: i
 
 
 def _score(model: LanguageModel, data: Dataset[Example], batch_size: int) -> str:
-    from einloom._training.step import Scorer, batches
+    from einloom._training.decoders.sft import mean_loss
 
-    scorer, params, total = Scorer(model), model._running_params, 0.0
-    with progress_bar("batch", ceil_div(len(data.examples), batch_size)) as advance:
-        for number, batch in enumerate(batches(data.examples, batch_size), 1):
-            total += scorer.summed_loss(params, {}, batch)
-            advance(number, "")
-    loss = total / data.targets
+    with progress_bar("example", len(data.examples)) as advance:
+        loss = mean_loss(model, data.examples, batch_size, lambda done: advance(done, ""))
     perplexity = math.inf if loss > math.log(sys.float_info.max) else math.exp(loss)
     return f"loss {loss:.6f}  perplexity {perplexity:.4f}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import einloom as el
 from einloom._engine.stepper import Params
@@ -11,7 +12,17 @@ from einloom._errors import CheckpointError
 from einloom._training.settings import RunSettings
 from einloom.optim._optimizers import State
 
-_VERSION = 1
+_VERSION = 2
+_ALL_SETTINGS = list(vars(RunSettings()))
+_SETTINGS_BY_VERSION = {1: set(_ALL_SETTINGS[: _ALL_SETTINGS.index("method")]), 2: set(_ALL_SETTINGS)}
+
+
+class BestSoFar(NamedTuple):
+    """The weights that did best on the held-out data."""
+
+    step: int
+    badness: float
+    trained: Params
 
 
 @dataclass(frozen=True)
@@ -23,24 +34,41 @@ class TrainingCheckpoint:
     # None at step 0, where they follow from the rest.
     trained: Params | None = None
     optimizer: State | None = None
+    best: BestSoFar | None = None
 
     def write(self, path: Path) -> None:
-        el.save(path, {"version": _VERSION, **vars(self)})
+        el.save(path, {"version": _VERSION, **vars(self), "best": self.best and self.best._asdict()})
 
 
 def read_checkpoint(path: Path) -> TrainingCheckpoint:
-    match el.load(path):
+    match tree := el.load(path):
+        case {"version": int(version)} if version > _VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, and this einloom reads up to {_VERSION}; upgrade einloom"
+            )
         case {
-            "version": 1,
+            "version": int(version),
             "settings": dict(settings),
             "sources": dict(sources),
             "step": int(step),
             "trained": dict() | None as trained,
             "optimizer": dict() | None as optimizer,
-        } if settings.keys() == vars(RunSettings()).keys() and (step == 0) == (trained is None) == (optimizer is None):
-            return TrainingCheckpoint(RunSettings(**settings), sources, step, trained, optimizer)
-        case {"version": int(version)} if version > _VERSION:
-            raise CheckpointError(
-                f"{path} has format version {version}, and this einloom reads up to {_VERSION}; upgrade einloom"
-            )
-    raise CheckpointError(f"{path} is not a training checkpoint; start a new run with another --out")
+        } if set(settings) == _SETTINGS_BY_VERSION.get(version) and (step == 0) == (trained is None) == (
+            optimizer is None
+        ):
+            best = _best(tree.get("best"), path)
+            return TrainingCheckpoint(RunSettings(**settings), sources, step, trained, optimizer, best)
+    raise _not_a_checkpoint(path)
+
+
+def _best(entry: Any, path: Path) -> BestSoFar | None:
+    match entry:
+        case None:
+            return None
+        case {"step": int(step), "badness": float(badness), "trained": dict(trained)}:
+            return BestSoFar(step, badness, trained)
+    raise _not_a_checkpoint(path)
+
+
+def _not_a_checkpoint(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is not a training checkpoint; start a new run with another --out")

@@ -79,6 +79,10 @@ class Objective(ABC, Generic[M, E]):
     def loss(self, params: Params, batch: Any) -> Loss:
         """A pure function, which is traced."""
 
+    def badness(self, figures: dict[str, float]) -> float:
+        """From the figures of held-out data to the one that the best checkpoint has least of."""
+        return figures["loss"]
+
     def tuned(self, params: Params) -> M:
         return self.model._with_params({name: params[name] for name in self.model._params})
 

@@ -17,10 +17,12 @@ def plot_losses(history: Sequence[LogEntry], path: Path) -> bool:
         return False
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    for key, label, style in (("loss", "training", "-" if len(history) > 1 else "o"), ("eval_loss", "held out", "o-")):
+    shown = "reward" if "reward" in history[0] else "loss"  # GRPO's loss says nothing of its progress
+    curves = (shown, "training", "-" if len(history) > 1 else "o"), (f"eval_{shown}", "held out", "o-")
+    for key, label, style in curves:
         if entries := [entry for entry in history if key in entry]:
             axes.plot([entry["step"] for entry in entries], [entry[key] for entry in entries], style, label=label)
-    axes.set(xlabel="step", ylabel="loss (nats per token)")
+    axes.set(xlabel="step", ylabel=shown)
     axes.grid(alpha=0.3)
     axes.legend()
     with replacing(path) as scratch:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +10,24 @@ from einloom._errors import ArgumentError
 from einloom._formats.peft import ALL_LINEAR
 from einloom._integers import ceil_div
 
-_LORA = ("lora_rank", "lora_alpha", "lora_targets")
+_OF_NEW_ADAPTERS = ("lora_rank", "lora_alpha", "lora_targets")
 _LENGTH = ("steps", "epochs")
-_MAY_CHANGE = (*_LENGTH, "save_every")
+_MAY_CHANGE = (*_LENGTH, "save_every", "recompute")
+_ONLY_FOR = {
+    "beta": ("dpo", "grpo"),
+    "group": ("grpo",),
+    "max_tokens": ("grpo",),
+    "temperature": ("grpo",),
+    "lora_dropout": ("sft", "dpo"),  # GRPO must score an answer with the very model that wrote it
+}
 
 
 @dataclass(frozen=True)
 class RunSettings:
-    """Named as the command's options are. A checkpoint stores them all, so that later defaults cannot change a run."""
+    """Named as the command's options are. A checkpoint stores them all, so that later defaults cannot change a run.
+
+    One that an older checkpoint lacks takes the value here, which must therefore be what that version did.
+    """
 
     full: bool = False
     lora_rank: int = 8
@@ -32,6 +41,18 @@ class RunSettings:
     max_length: int | None = None
     seed: int = 0
     save_every: int = 100
+    method: str = "sft"
+    beta: float = 0.0
+    group: int = 8
+    max_tokens: int = 64
+    temperature: float = 1.0
+    weight_decay: float = 0.0
+    schedule: str = "cosine"
+    warmup: float = 0.05  # a share of the steps if it is below 1, and else their number
+    lora_dropout: float = 0.0
+    recompute: bool = False
+    eval_split: float | None = None
+    keep_best: bool = False
 
     @property
     def examples_per_step(self) -> int:
@@ -44,39 +65,49 @@ class RunSettings:
         return self.steps or (self.epochs or 1) * self.steps_per_epoch(examples)
 
 
-def check_given(given: Mapping[str, Any], has_adapter: bool, quantize: str | None) -> None:
-    if given.get("full") and quantize:
+def check_given(given: Mapping[str, Any], has_adapter: bool, is_quantised: bool) -> None:
+    """Refuse the options that contradict each other."""
+    if given.get("full") and is_quantised:
         raise ArgumentError(
             "--full trains every weight in float32, so --quantize does not apply; leave one of them out"
         )
     if all(name in given for name in _LENGTH):
         raise ArgumentError("give --steps or --epochs, not both")
-    for name in _LORA:
-        if name in given and (given.get("full") or has_adapter):
-            other = "--full trains every weight" if given.get("full") else "--adapter has its own"
-            raise ArgumentError(f"{_option(name)} does not apply, since {other}; leave one of them out")
-    for name in ("lr", "lora_alpha"):
-        if name in given and not 0 < given[name] < math.inf:
-            raise ArgumentError(f"{_option(name)} must be a finite number above 0, not {given[name]}")
+    for name in (*_OF_NEW_ADAPTERS, "lora_dropout"):
+        if name in given and given.get("full"):
+            raise ArgumentError(f"{flag(name)} does not apply, since --full trains every weight; leave one of them out")
+        if name in given and has_adapter and name in _OF_NEW_ADAPTERS:
+            raise ArgumentError(f"{flag(name)} does not apply, since --adapter has its own; leave one of them out")
 
 
 def settle(given: Mapping[str, Any], resumed: RunSettings | None) -> RunSettings:
     """`given` has the options that the user wrote. The others are those of the resumed run, or the defaults."""
-    if resumed is None:
-        base = {"lora_alpha": 2 * given.get("lora_rank", RunSettings.lora_rank)} | (
-            {"lr": 2e-5} if given.get("full") else {}
-        )
-    else:
-        base = vars(resumed)
-        for name, value in given.items():
-            if name not in _MAY_CHANGE and value != base[name]:
-                raise ArgumentError(
-                    f"the run to resume has {_option(name)} {base[name]}, not {value}; "
-                    "leave the option out, or start a new run with another --out"
-                )
+    base = _defaults(given) if resumed is None else vars(resumed)
+    for name, value in given.items():
+        if resumed is not None and name not in _MAY_CHANGE and value != base[name]:
+            raise ArgumentError(
+                f"the run to resume has {flag(name)} {base[name]}, not {value}; "
+                "leave the option out, or start a new run with another --out"
+            )
     length = dict.fromkeys(_LENGTH) if any(name in given for name in _LENGTH) else {}
-    return RunSettings(**{**base, **length, **given})
+    settings = RunSettings(**{**base, **length, **given})
+    for name, methods in _ONLY_FOR.items():
+        if given.get(name) and settings.method not in methods:
+            raise ArgumentError(f"{flag(name)} is for --method {' or '.join(methods)}, not {settings.method}")
+    if settings.method == "dpo" and not settings.beta:
+        raise ArgumentError("--method dpo learns nothing with a --beta of 0; the usual one is 0.1")
+    return settings
 
 
-def _option(name: str) -> str:
+def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that follow from other options."""
+    defaults: dict[str, Any] = {"lora_alpha": 2 * given.get("lora_rank", RunSettings.lora_rank)}
+    if given.get("full"):
+        defaults["lr"] = 2e-5
+    if given.get("method") == "dpo":
+        defaults["beta"] = 0.1
+    return defaults
+
+
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -1,160 +1,137 @@
-"""The compiled programs of training: forward, backward and update in one executable for batches of every size."""
+"""The compiled programs of training: forward, backward and update, each one executable for batches of every size."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import einloom as el
 from einloom import Tensor
+from einloom._distributed.replicas import Replicas
 from einloom._engine.stepper import Params
-from einloom._errors import DataError
-from einloom._training.data.examples import Example
-from einloom._training.data.labelled import IGNORED
+from einloom._training.objective import Loss, Objective, StepWork
+from einloom._training.tally import Tally
 from einloom._transforms.jit import Jitted
-from einloom.models._language_model import LanguageModel
-from einloom.optim._optimizers import Optimizer, State, joint_norm
-
-MAX_ROWS = 4096
-_MAX_TARGETS = 1 << 22
-
-
-class Batch(NamedTuple):
-    """The head runs only where there is something to predict, so prompts and padding cost it nothing."""
-
-    ids: Tensor  # [batch, seq]
-    positions: Tensor  # [target], counted along the rows of ids laid end to end
-    targets: Tensor  # [target], the token that follows each of those positions
-
-    @property
-    def size(self) -> int:
-        return int(self.targets.shape[0])
-
-
-def make_batch(ids: NDArray[np.integer], labels: NDArray[np.integer] | None = None) -> Batch:
-    """From [batch, seq] arrays as `model.loss` takes them."""
-    following = (ids if labels is None else labels)[:, 1:].reshape(-1)
-    positions = np.flatnonzero(following != IGNORED)
-    if not 0 < len(positions) <= _MAX_TARGETS:
-        raise DataError(f"a batch needs from 1 to {_MAX_TARGETS:,} tokens to predict, not {len(positions):,}")
-    return Batch(
-        el.tensor(ids[:, :-1], names=("batch", "seq"), dtype="int32"),
-        el.tensor(positions, names=("target",), dtype="int32"),
-        el.tensor(following[positions], names=("target",), dtype="int32"),
-    )
-
-
-def batches(examples: Sequence[Example], size: int) -> Iterator[Batch]:
-    """Examples of like length go together, for less padding."""
-    ordered = sorted(examples, key=lambda example: len(example.ids))
-    for start in range(0, len(ordered), size):
-        rows = ordered[start : start + size]
-        shape = len(rows), len(rows[-1].ids)
-        ids, labels = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
-        for row, example in enumerate(rows):
-            ids[row, : len(example.ids)], labels[row, : len(example.ids)] = example
-        yield make_batch(ids, labels)
-
-
-class StepResult(NamedTuple):
-    loss: float
-    gradient_norm: float
+from einloom.models._model import Model
+from einloom.optim._optimizers import Optimizer, Schedule, State, joint_norm
 
 
 class Scorer:
-    """The loss of held-out batches."""
+    """Runs an objective's functions on weights, and changes none."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        def total(frozen: Params, trained: Params, batch: Batch) -> tuple[Tensor, Params]:
-            return model._architecture.summed_loss(frozen | trained, *batch), trained
+    def __init__(self, objective: Objective[Any, Any], replicas: Replicas, frozen: Params, trained: Params) -> None:
+        self._objective, self._replicas = objective, replicas
+        self.frozen, self.trained = frozen, trained
+        self._applied: dict[Callable[[Params, Any], Any], Jitted] = {}
 
-        # Donating the trained weights and taking them back keeps them in the layout that the step overwrites.
-        self._total = _compiled(model, total, donated=(1,))
+    @property
+    def params(self) -> Params:
+        return self.frozen | self.trained
 
-    def summed_loss(self, frozen: Params, trained: Params, batch: Batch) -> float:
-        """`trained` is refilled in place, with the same values."""
-        loss, same = self._total(frozen, trained, batch)
-        trained.update(same)
-        return float(loss.item())
+    def apply(self, function: Callable[[Params, Any], Any], batch: Any) -> Any:
+        def applied(frozen: Params, trained: Params, batch: Any) -> tuple[Any, Params]:
+            return function(frozen | trained, batch), trained
+
+        if function not in self._applied:
+            # Donating the trained weights and taking them back keeps them in the layout that the update overwrites.
+            self._applied[function] = self._compiled(applied, donated=(1,))
+        result, self.trained = self._applied[function](self.frozen, self.trained, batch)
+        return result
+
+    def tally(self, batches: Sequence[Any]) -> Tally:
+        """Of these batches, and those of the other replicas."""
+        return Tally.of([self.apply(self._objective.loss, batch) for batch in batches]).of_all(self._replicas)
+
+    def _compiled(self, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> Jitted:
+        model: Model[Any] = self._objective.model
+        return model._jit(function, donated, **self._objective.bounds)
 
 
-class Trainer:
-    """Trains a model's adapter if it has one, and else all of its weights. The model itself is left as it is.
+class Trainer(Scorer):
+    """What is trained is a float32 copy, which each step overwrites. The other weights are the model's own tensors.
 
-    What is trained is a float32 copy, which each step overwrites. The other weights are the model's own tensors.
+    `rate` is the optimiser's, by which the weights also decay.
     `resumed` gives the trained weights and the optimiser's state of an earlier trainer.
     """
 
-    def __init__(self, model: LanguageModel, optimizer: Optimizer, resumed: tuple[Params, State] | None = None) -> None:
-        decoder, params = model._architecture, model._params
-        names = trained_names(model)
-        self.frozen = {name: model._running_params[name] for name in params if name not in names}
+    def __init__(
+        self,
+        objective: Objective[Any, Any],
+        replicas: Replicas,
+        optimizer: Optimizer,
+        rate: Schedule,
+        resumed: tuple[Params, State] | None = None,
+    ) -> None:
+        super().__init__(objective, replicas, objective.frozen(), {})
+        self._rate, self._optimizer = rate, optimizer
         if resumed is None:
-            self.trained: Params = _compiled(model, _widened)({name: params[name] for name in sorted(names)})
-            for name in names:
-                params[name]._value.stored().drop_pages()
-            self.state: State = _compiled(model, optimizer.init)(self.trained)
+            start = {name: objective.model._params[name] for name in sorted(objective.trained_names)}
+            self.trained = self._compiled(_widened)(start)
+            for weight in start.values():
+                weight._value.stored().drop_pages()
+            self.state: State = self._compiled(self._optimizer.init)(self.trained)
         else:
             self.trained, self.state = resumed
         self._sums: Params | None = None
-        self._scorer = Scorer(model)
+        self._at_once = self._compiled(self._traced_whole_step, donated=(1, 2))
+        self._accumulate = self._compiled(self._traced_accumulation, donated=(1, 2))
+        self._spend = self._compiled(self._traced_spending, donated=(0, 1, 2))
 
-        def gradients(frozen: Params, trained: Params, batch: Batch, count: Tensor) -> tuple[Tensor, Params]:
-            def share_of_loss(trained: Params) -> Tensor:
-                return decoder.summed_loss(frozen | trained, *batch) / count
+    def step(self, work: StepWork) -> dict[str, float]:
+        """One update on the mean loss, which is the same however it is split. Gives the figures for the log."""
+        divisor, losses = np.float32(work.divisor), []
+        # Sums of gradients cost a pass over the trained weights. For an adapter's, a second program would cost more.
+        if self._objective.settings.full and len(work.batches) == self._replicas.count == 1:
+            self.trained, self.state, norm, loss = self._at_once(
+                self.frozen, self.trained, self.state, work.batches[0], divisor
+            )
+            losses.append(loss)
+        else:
+            sums = self._sums or self._compiled(_zeros)(self.trained)
+            for batch in work.batches:
+                self.trained, sums, loss = self._accumulate(self.frozen, self.trained, sums, batch, divisor)
+                losses.append(loss)
+            self.trained, self.state, norm, self._sums = self._spend(self.trained, self.state, sums)
+        figures = Tally.of(losses).of_all(self._replicas).figures(work.divisor)
+        return {**figures, "grad_norm": float(norm.item()), **work.figures}
 
-            result: tuple[Tensor, Params] = el.value_and_grad(share_of_loss)(trained)
-            return result
+    def _traced_whole_step(
+        self, frozen: Params, trained: Params, state: State, batch: Any, divisor: Tensor
+    ) -> tuple[Params, State, Tensor, Loss]:
+        loss, grads = self._gradients(frozen, trained, batch, divisor)
+        return *self._updated(trained, state, grads), loss
 
-        def update(trained: Params, state: State, grads: Params) -> tuple[Params, State, Tensor]:
-            return *optimizer.step(trained, grads, state), joint_norm(el.tree.flatten(grads)[0])
+    def _traced_accumulation(
+        self, frozen: Params, trained: Params, sums: Params, batch: Any, divisor: Tensor
+    ) -> tuple[Params, Params, Loss]:
+        loss, grads = self._gradients(frozen, trained, batch, divisor)
+        return trained, {name: sums[name] + grads[name] for name in sums}, loss
 
-        def step(
-            frozen: Params, trained: Params, state: State, batch: Batch, count: Tensor
-        ) -> tuple[Params, State, Tensor, Tensor]:
-            loss, grads = gradients(frozen, trained, batch, count)
-            return *update(trained, state, grads), loss
+    def _traced_spending(self, trained: Params, state: State, sums: Params) -> tuple[Params, State, Tensor, Params]:
+        return *self._updated(trained, state, self._replicas.summed(sums)), _zeros(sums)
 
-        def accumulate(
-            frozen: Params, trained: Params, sums: Params, batch: Batch, count: Tensor
-        ) -> tuple[Params, Params, Tensor]:
-            loss, grads = gradients(frozen, trained, batch, count)
-            return trained, {name: sums[name] + grads[name] for name in sums}, loss
+    def _gradients(self, frozen: Params, trained: Params, batch: Any, divisor: Tensor) -> tuple[Loss, Params]:
+        def share_of_mean(trained: Params) -> tuple[Tensor, Loss]:
+            loss = self._objective.loss(frozen | trained, batch)
+            return loss.total / divisor, loss
 
-        def spend(trained: Params, state: State, sums: Params) -> tuple[Params, State, Tensor, Params]:
-            return *update(trained, state, sums), _zeros(sums)
+        (_, loss), grads = el.value_and_grad(share_of_mean, has_aux=True)(trained)
+        return loss, grads
 
-        self._step = _compiled(model, step, donated=(1, 2))
-        self._accumulate = _compiled(model, accumulate, donated=(1, 2))
-        self._spend = _compiled(model, spend, donated=(0, 1, 2))
-        self._zeros = _compiled(model, _zeros)
+    def _updated(self, trained: Params, state: State, grads: Params) -> tuple[Params, State, Tensor]:
+        if decay := self._objective.settings.weight_decay:
+            kept = 1 - self._rate(state["step"]) * decay
+            decayed = self._decayed_names()
+            trained = {name: weight * kept if name in decayed else weight for name, weight in trained.items()}
+        return *self._optimizer.step(trained, grads, state), joint_norm(el.tree.flatten(grads)[0])
 
-    def step(self, batches: Sequence[Batch]) -> StepResult:
-        """One update on the mean loss over all targets, which is the same however they are split into batches."""
-        count = np.float32(sum(batch.size for batch in batches))
-        if len(batches) == 1:
-            self.trained, self.state, norm, loss = self._step(self.frozen, self.trained, self.state, batches[0], count)
-            return StepResult(loss.item(), norm.item())
-        sums, total = self._sums or self._zeros(self.trained), 0.0
-        for batch in batches:
-            self.trained, sums, loss = self._accumulate(self.frozen, self.trained, sums, batch, count)
-            total += loss.item()
-        self.trained, self.state, norm, self._sums = self._spend(self.trained, self.state, sums)
-        return StepResult(total, norm.item())
-
-    def summed_loss(self, batch: Batch) -> float:
-        return self._scorer.summed_loss(self.frozen, self.trained, batch)
-
-
-def trained_names(model: LanguageModel) -> frozenset[str]:
-    return model._adapter.trained if model._adapter else frozenset(model._params)
-
-
-def _compiled(model: LanguageModel, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> Jitted:
-    return model._jit(function, donated, batch=MAX_ROWS, seq=model._architecture.context_length, target=_MAX_TARGETS)
+    def _decayed_names(self) -> set[str]:
+        """Matrices and their adapters. Norms and biases are spared, as in Transformers."""
+        architecture = self._objective.model._architecture
+        factors = {name for update in architecture.updates.values() for name in update.shapes()}
+        return factors | {layer.weight for layer in architecture.adaptable_layers()}
 
 
 def _widened(params: Params) -> Params:

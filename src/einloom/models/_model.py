@@ -53,6 +53,7 @@ class Model(ABC, Generic[A]):
     _KIND: ClassVar[str]
     _DOCUMENTS: ClassVar[tuple[str, ...]]  # a cached copy is complete once it is known whether it has these
     _ADAPTER_TASKS: ClassVar[tuple[str, ...]]  # PEFT's task types
+    _has_other_weights = False  # than those of its files
 
     def __init__(
         self, checkpoint: Checkpoint, architecture: A, processes: ProcessGroup, quantize: str | None, device: Device
@@ -101,12 +102,14 @@ class Model(ABC, Generic[A]):
     @property
     def params(self) -> Params:
         """A new dict of the weights: named tensors in their stored dtype and shape, keyed by checkpoint name."""
-        private, weights = self._private_params, _detached(self._params)
+        private, weights = self._private_params, detached(self._params)
         return {self._stored_names.get(name, name): x for name, x in weights.items() if name not in private}
 
     def with_params(self, params: Mapping[str, Tensor]) -> Self:
         """The same model with other weights. It shares this one's compiled code."""
-        return self._with_params(_detached(self._conformed(params, WEIGHT_DTYPES)))
+        model = self._with_params(detached(self._conformed(params, WEIGHT_DTYPES)))
+        model._has_other_weights = True
+        return model
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint that einloom and Transformers open, in place of any model in the folder.
@@ -216,11 +219,11 @@ class Model(ABC, Generic[A]):
         return model
 
 
-def _detached(params: Params) -> Params:
+def detached(params: Params) -> Params:
     """Other tensors over the same memory. Donating one of a pair then neither overwrites the other nor uses it up."""
-    detached = dict(params)
+    others = dict(params)
     for name, weight in params.items():
         value = weight._value
         if value.scope is None:  # a traced weight has no memory
-            detached[name] = Tensor(Value(value.type, None, value.stored().share()))
-    return detached
+            others[name] = Tensor(Value(value.type, None, value.stored().share()))
+    return others

@@ -12,6 +12,7 @@ from einloom.families._family import DecoderFamily
 from einloom.families._module import Module
 from einloom.models._architecture.inventory import MakeSample, require_axes, take_inventory
 from einloom.models._architecture.mixers import CachedStep
+from einloom.models._architecture.shared_tokens import SharedTokens, SharingMixer
 from einloom.models._architecture.text import TextArchitecture, positions_of, sample_states
 
 
@@ -39,12 +40,9 @@ class Decoder(TextArchitecture):
         x = self.family.hidden_states(p, ids)[{"seq": slice(None, -1)}]
         return nn.cross_entropy(self.family.head(p, x), labels[{"seq": slice(1, None)}], axis="vocab")
 
-    def summed_loss(self, params: Params, ids: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
-        """Of predicting `targets` at `positions`, which count along the rows of `ids` laid end to end."""
-        p = self._whole(params, positions_of(ids))
-        tokens = self.family.hidden_states(p, ids).merge_axes(("batch", "seq"), "token")
-        logits = self.family.head(p, el.take(tokens, positions, axis="token"))
-        return nn.cross_entropy(logits, targets, axis="vocab", reduction="sum")
+    def shared_states(self, params: Params, tokens: SharedTokens, rows: Tensor) -> Tensor:
+        """The hidden states of the tokens `rows`."""
+        return self._states(params, tokens.ids, lambda: SharingMixer(tokens, self._mixer(tokens.positions)), rows)
 
     def step(self, params: Params, state: list[HeldState], batch: StepBatch) -> tuple[Tensor, list[HeldState]]:
         mixer = CachedStep(batch, state, self.precision, self._context)

@@ -1,0 +1,1 @@
+"""Training language models: on examples, on preferences and on rewards."""

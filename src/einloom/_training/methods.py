@@ -1,0 +1,64 @@
+"""Which reader and which objective a model, its data and `--method` call for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from einloom._errors import ArgumentError, CheckpointError
+from einloom._text.prompts import PromptEncoder
+from einloom._training.data.dataset import Dataset
+from einloom._training.data.examples import read_dataset
+from einloom._training.data.preferences import read_preferences
+from einloom._training.data.source import DataSource
+from einloom._training.data.tasks import read_tasks
+from einloom._training.decoders.dpo import PreferenceLearning
+from einloom._training.decoders.grpo import RewardLearning
+from einloom._training.decoders.rewards import reward_function
+from einloom._training.decoders.sft import Imitation
+from einloom._training.objective import Objective
+from einloom._training.settings import RunSettings
+from einloom.models._language_model import LanguageModel
+from einloom.models._model import Model
+
+_READERS: dict[str, Callable[[DataSource, PromptEncoder, int | None], Dataset[Any]]] = {
+    "sft": read_dataset,
+    "dpo": read_preferences,
+    "grpo": read_tasks,
+}
+
+
+@dataclass(frozen=True)
+class TrainingMethod:
+    read: Callable[[DataSource, int | None], Dataset[Any]]  # with the most tokens to keep of a record
+    objective: Callable[[RunSettings, Dataset[Any], Dataset[Any] | None], Objective[Any, Any]]  # with the held-out data
+    reads_the_clock: bool = False
+
+
+def method_for(
+    model: Model[Any], name: str, source: DataSource, reward: object = None, now: str | None = None
+) -> TrainingMethod:
+    """`now` is the time that a chat template is told."""
+    if reward is not None and name != "grpo":
+        raise ArgumentError(f"--reward is for --method grpo, not {name}")
+    if not isinstance(model, LanguageModel):
+        raise CheckpointError(f"{model._checkpoint.source} is {model._KIND}, and only models of text can be trained")
+    prompts = _prompts_at(model, now)
+    judge = None if reward is None else reward_function(reward)
+
+    def objective(settings: RunSettings, *_: object) -> Objective[Any, Any]:
+        if name != "grpo":
+            return Imitation(model, settings) if name == "sft" else PreferenceLearning(model, settings)
+        assert judge is not None
+        return RewardLearning(model, settings, judge)
+
+    reads_the_clock = bool(prompts.chat_template and prompts.chat_template.reads_the_clock)
+    return TrainingMethod(lambda source, limit: _READERS[name](source, prompts, limit), objective, reads_the_clock)
+
+
+def _prompts_at(model: LanguageModel, now: str | None) -> PromptEncoder:
+    prompts = model._prompts
+    if prompts.chat_template is None:
+        return prompts
+    return replace(prompts, chat_template=replace(prompts.chat_template, now=now))

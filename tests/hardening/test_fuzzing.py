@@ -4,6 +4,8 @@ EINLOOM_TEST_FUZZ=20 tries twenty times as many.
 """
 
 import copy
+import csv
+import io
 import json
 import os
 import signal
@@ -12,14 +14,21 @@ from random import Random
 
 import gguf
 import numpy as np
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
 import einloom as el
 from benchmarks.gguf_export import export
 from einloom._formats.bounded_json import loads
+from einloom._formats.json_stream import array_items
 from einloom._training.data.examples import read_dataset
+from einloom._training.data.preferences import read_preferences
 from einloom._training.data.source import DataSource
+from einloom._training.data.tasks import read_tasks
+from einloom._training.data.texts import read_labelled, read_pairs
+from einloom.models._text_reader import TextReader
+from tests.support.chats import TOOL_CHAT, chat_model
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
 from tests.support.families import FAMILIES, copy_of
 from tests.support.models import tiny_folder, tiny_model
@@ -180,6 +189,62 @@ def test_training_records(tmp_path, encoding):
         with works_or_is_refused(path.read_bytes(), refusals):
             read_dataset(DataSource(path), tiny_model()._prompts, None)
     assert refusals and all(refusal.startswith(str(path)) for refusal in refusals)
+
+
+_ASKED, _SAID = {"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}
+_CALLED = {"from": "function_call", "value": '{"name": "c", "arguments": {}}'}
+_LAYOUTS = {
+    "sharegpt": (read_dataset, {"conversations": [_ASKED, _CALLED, _SAID], "system": "d", "tools": '[{"name": "c"}]'}),
+    "alpaca": (read_dataset, {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]]}),
+    "preference": (read_preferences, {"prompt": "a", "chosen": [_ASKED, _SAID], "rejected": [_ASKED, {**_SAID}]}),
+    "task": (read_tasks, {"prompt": [_ASKED], "system": "b", "answer": 1}),
+    "labelled": (read_labelled, {"text": "a", "text_pair": "b", "label": 1}),
+    "pair": (read_pairs, {"anchor": "a", "positive": "b", "negative": ["c"]}),
+}
+
+
+@pytest.mark.parametrize("layout", _LAYOUTS)
+def test_other_layouts_in_memory_and_in_tables(tmp_path, layout):
+    (read, record), model = _LAYOUTS[layout], chat_model(TOOL_CHAT)
+    is_for_encoder = read in (read_labelled, read_pairs)
+    encoder = TextReader(model._checkpoint, model.tokenizer, 64, None) if is_for_encoder else model._prompts
+    path, random, refusals, rounds = tmp_path / "data.csv", Random(0), [], 100 * _EFFORT
+    for _ in range(rounds):
+        odd, text = changed(record, random)[0], io.StringIO()
+        cells = [cell if isinstance(cell, str) else json.dumps(cell) for cell in odd.values()]
+        csv.writer(text, delimiter=random.choice(",;\t|")).writerows([odd, cells, cells])
+        content = text.getvalue().encode(errors="replace")
+        path.write_bytes(random.choice([content, damaged(content, random, len(content))]))
+        for given in ([odd], path):
+            with works_or_is_refused((odd, path.read_bytes()), refusals):
+                data = read(DataSource(given), encoder, None)
+                assert data.fingerprint() and data.preview() and data.notes()
+    assert 0 < len(refusals) < 2 * rounds and all(refusal.startswith((str(path), "data")) for refusal in refusals)
+
+
+def test_a_parquet_file(tmp_path):
+    path, random, refusals = tmp_path / "data.parquet", Random(0), []
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"conversations": [_ASKED, _SAID]}] * 3), path)
+    whole = path.read_bytes()
+    for _ in range(300 * _EFFORT):
+        path.write_bytes(damaged(whole, random, len(whole)))
+        with works_or_is_refused(path.read_bytes(), refusals):
+            read_dataset(DataSource(path), chat_model()._prompts, None)
+    assert refusals and all(str(path) in refusal for refusal in refusals)
+
+
+def test_an_array_in_pieces_is_read_as_the_library_reads_it_whole():
+    random, whole = Random(0), json.dumps([{"a": ['"]\\', -1.5e3, {}]}, "b,", 12, None, [[]], True], indent=1).encode()
+    for _ in range(2000 * _EFFORT):
+        text, size = "[" + damaged(whole[1:], random, len(whole) - 1).decode("latin-1"), random.randint(1, 30)
+        pieces = (text[start : start + size] for start in range(0, len(text), size))
+        try:
+            expected = json.loads(text)
+        except ValueError:
+            with pytest.raises(el.DataError):
+                list(array_items(pieces, "a", "b"))
+        else:
+            assert [item for _, item in array_items(pieces, "a", "b")] == expected
 
 
 def test_the_nesting_of_json_is_measured_exactly():

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer as Backend
 
 import einloom as el
 from einloom._text.tokenizer import Tokenizer
+from einloom._text.windows import WINDOW
 from tests.support.chats import ASK, chat_model, write_chat_model
 from tests.support.models import smol_model
 from tests.support.tokenizers import byte_level, sentence_piece, word_piece
@@ -57,6 +58,16 @@ TEXTS = {
 def test_the_ids_are_those_of_the_whole(make, text):
     tokenizer = Tokenizer(make().to_str(), "the test")
     assert tokenizer.encode(TEXTS[text]) == tokenizer._backend.encode(TEXTS[text]).ids
+
+
+@pytest.mark.parametrize(
+    ("make", "text"), [(sentence_piece, "mixed"), (word_piece, "spaces"), (no_words, "one letter")]
+)
+def test_a_text_in_pieces_has_the_same_ids(make, text):
+    tokenizer = Tokenizer(make().to_str(), "the test")
+    for whole in (TEXTS[text], TEXTS[text][:WINDOW], TEXTS[text][: WINDOW + 1], ""):
+        pieces = (whole[start : start + 4096] for start in range(0, len(whole), 4096))
+        assert list(tokenizer._ids_of_pieces(pieces)) == tokenizer._backend.encode(whole).ids
 
 
 def test_a_word_goes_on_past_characters_that_are_erased():

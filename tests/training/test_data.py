@@ -1,8 +1,10 @@
 import json
+import tracemalloc
 
 import pytest
 
 import einloom as el
+from einloom._formats import text_file
 from einloom._training.data.examples import read_dataset
 from einloom._training.data.labelled import IGNORED
 from einloom._training.data.source import DataSource
@@ -20,6 +22,9 @@ CHAT = [
 RECORDS = [{"text": "one"}, {"prompt": "two:", "completion": " 2"}, {"messages": CHAT}]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 CLEAN = "\n".join(LINES) + "\n"
+REWRITES = TEMPLATE.replace(
+    "message.content", "(message.content if loop.last or message.role != 'assistant' else message.content[:1])"
+)
 
 
 @pytest.fixture
@@ -53,9 +58,7 @@ def test_a_prompt_of_messages_is_only_context(read):
 
 
 def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each_answer(read, tmp_path):
-    template = TEMPLATE.replace("message.content", "(message.content if loop.last else message.content[:1])")
-    template = template.replace("loop.last", "loop.last or message.role != 'assistant'")
-    data = read(LINES[2], model=el.models.load(write_checkpoint(tmp_path / "model", template=template)))
+    data = read(LINES[2], model=el.models.load(write_checkpoint(tmp_path / "model", template=REWRITES)))
     assert targets(data) == ["Hello</s>", "Tschüß\u2028</s>"]
 
 
@@ -87,6 +90,28 @@ def test_there_is_one_bos_and_no_invented_space(read, tmp_path):
 @pytest.mark.parametrize("name", ["data.jsonl", "data.txt"])
 def test_files_as_people_save_them(read, content, name):
     assert read(content, name).fingerprint() == read(CLEAN).fingerprint()
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_is_read_in_pieces_wherever_they_end(read, monkeypatch, indent):
+    expected = read(CLEAN).fingerprint()
+    monkeypatch.setattr(text_file, "_PIECE", 5)
+    array = json.dumps(RECORDS, indent=indent, ensure_ascii=False).replace("\n", "\r\n")
+    for content in (CLEAN, CLEAN.encode("utf-16"), "\ufeff \n" + array):
+        assert read(content, "data.txt").fingerprint() == expected
+    with pytest.raises(el.DataError, match=r"data\.jsonl:4: .*UTF-8"):
+        read(CLEAN.encode() + b'{"text": "caf\xe9"}')
+
+
+def test_records_that_a_formatter_has_spread_over_lines(read):
+    spread = "\n".join(json.dumps(record, indent=2) for record in RECORDS)
+    assert read(spread).fingerprint() == read(CLEAN).fingerprint()
+    with pytest.raises(el.DataError, match=r"data\.jsonl:6: not valid JSON .*starts on line 4"):
+        read(spread.replace('"two:",', '"two:"'))
+
+
+def test_the_fingerprint_is_that_which_stored_checkpoints_have(read):
+    assert read(CLEAN).fingerprint() == "2903fe32328153d4a2dc6feb44db99611279d00f6e862a73ab809b1483b83975"
 
 
 def test_plain_text_has_each_token_predicted_once(read):
@@ -131,8 +156,61 @@ def test_a_broken_item_of_an_array_is_named_by_its_line(read):
 
 @pytest.mark.parametrize(
     ("content", "name", "cause"),
-    [("\n", "a.jsonl", "no records"), ("", "a.txt", "nothing to predict"), ("text\na", "a.csv", "table")],
+    [("\n", "a.jsonl", "no records"), ("", "a.txt", "nothing to predict"), ("text\n", "a.csv", "no records")],
 )
 def test_a_file_without_anything_to_learn_is_refused(read, content, name, cause):
     with pytest.raises(el.DataError, match=cause):
         read(content, name)
+
+
+def test_a_preview_marks_what_is_learnt_and_no_text_can_forge_a_mark(read):
+    record = {"prompt": "a\n  LEARNT  'b'\u2028\x1b[2J\u202e", "completion": " c\nd"}
+    assert read(json.dumps(record) + "\n" + CLEAN).preview(1).split("\n") == [
+        "example 1 of 4",
+        r"  given   'a\n'",
+        "  given   \"  LEARNT  'b'\\u2028\"",
+        r"  given   '\x1b[2J\u202e'",
+        r"  LEARNT  ' c\n'",
+        r"  LEARNT  'd</s>'",
+    ]
+
+
+def test_a_split_keeps_the_examples_of_a_record_together(read, tmp_path):
+    model = el.models.load(write_checkpoint(tmp_path / "model", template=REWRITES))
+    chats = [[{**message, "content": f"is {number}"} for message in CHAT[1:]] for number in range(10)]
+    data = read("\n".join(json.dumps({"messages": chat}) for chat in chats), model=model)
+    train, held_out = map(targets, data.split(0.3, seed=1))
+    assert (len(train), len(held_out)) == (14, 6) and not {*train} & {*held_out}
+    assert sorted(train + held_out) == targets(data) and train == sorted(train)
+    assert held_out == targets(data.split(0.3, seed=1)[1]) != targets(data.split(0.3, seed=2)[1])
+    assert sum(part.targets for part in data.split(0.3, seed=1)) == data.targets
+
+
+def test_a_split_leaves_a_record_on_each_side(read):
+    assert [len(part.examples) for share in (0.01, 0.99) for part in read(CLEAN).split(share, 0)] == [2, 1, 1, 2]
+    assert len(read("warp and weft " * 20, "book.txt", max_length=8).split(0.5, 0)[1].examples) > 5
+    with pytest.raises(el.DataError, match="at least two records"):
+        read(LINES[0]).split(0.5, 0)
+    for share in (0, 1, 10, float("nan"), "0.1"):
+        with pytest.raises(el.Error, match="between 0 and 1"):
+            read(CLEAN).split(share, 0)
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "array.json", "table.csv"])
+def test_memory_goes_by_the_tokens_and_not_by_the_file(tmp_path, name):
+    record, count, path = {"text": "warp and weft " * 10, "notes": "x" * 10_000}, 1000, tmp_path / name
+    contents = {
+        "data.jsonl": f"{json.dumps(record)}\n" * count,
+        "array.json": json.dumps([record] * count),
+        "table.csv": "text,notes\n" + f"{','.join(record.values())}\n" * count,
+    }
+    path.write_text(contents[name])
+    prompts = tiny_model()._prompts
+    read_dataset(DataSource([record]), prompts, None)
+    tracemalloc.start()
+    try:
+        data = read_dataset(DataSource(path), prompts, None)
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 5 * data.targets and peak < path.stat().st_size / 3

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from einloom._errors import DataError
 from einloom._formats.bounded_json import loads
+from einloom._formats.json_stream import array_items
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_SPACE = re.compile(r"\s*")
 
 
 def numbered_values(lines: Iterable[str], origin: object, each: str = "one object") -> Iterator[tuple[int, Any]]:
-    """Each value after the number of its line. Only an array is read whole. `each` is what a line should hold."""
+    """Each value after the number of its line. `each` is what a line should hold."""
     remaining, is_first = iter(lines), True
     for number, line in enumerate(remaining, 1):
         line = line.removeprefix("\ufeff")  # files that were joined keep their marks
         if not line.strip():
             continue
         if is_first and line.lstrip().startswith("["):
-            blank_lines = [""] * (number - 1)
-            yield from _array_items("\n".join([*blank_lines, line, *remaining]), origin, each)
+            pieces = chain(["\n" * (number - 1) + line], ("\n" + later for later in remaining))
+            yield from array_items(pieces, origin, each)
             return
         is_first = False
         try:
@@ -72,22 +72,3 @@ def checked_messages(listed: list[Any]) -> list[dict[str, Any]]:
             message.setdefault("content", None)  # null, which a missing one is not
         messages.append(message)
     return messages
-
-
-def _array_items(text: str, origin: object, each: str) -> Iterator[tuple[int, Any]]:
-    try:
-        items = loads(text)
-    except ValueError as error:
-        line, problem = (error.lineno, error.msg) if isinstance(error, json.JSONDecodeError) else (1, error)
-        raise DataError(f"{origin}:{line}: not a valid JSON array ({problem}); put {each} on each line") from None
-    decoder, end, start, line = json.JSONDecoder(), text.index("["), 0, 1
-    for item in items:
-        previous, start = start, _after_space(text, end + 1)
-        line += text.count("\n", previous, start)
-        end = _after_space(text, decoder.raw_decode(text, start)[1])
-        yield line, item
-
-
-def _after_space(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
@@ -18,6 +18,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _LONGEST_MARK = 4
+_PIECE = 1 << 16  # bytes
 
 
 def read_text(path: Path) -> str:
@@ -58,6 +59,39 @@ def lines_of(file: IO[bytes], origin: object) -> Iterator[str]:
             text.detach()
 
 
+def pieces_of(path: Path) -> Iterator[str]:
+    """What `read_text` gives, some thousands of characters at a time, however long its lines are."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_PIECE)
+            encoding, line, is_first = _encoding(content), 1, True
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+            while True:
+                piece = decoder.decode(content, final=not content)
+                _refuse_nul(piece, path, line, DataError)
+                yield piece.removeprefix("\ufeff") if is_first else piece
+                if not content:
+                    return
+                content, line, is_first = file.read(_PIECE), line + piece.count("\n"), False
+    except UnicodeDecodeError as failure:
+        raise DataError(_undecodable(failure, encoding, path, line)) from None
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from error
+
+
+def split_lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Not as splitlines(), which also cuts at characters that JSON strings and cells may hold."""
+    begun: list[str] = []
+    for piece in pieces:
+        *ended, rest = piece.split("\n")
+        if ended:
+            ended[0], begun = "".join([*begun, ended[0]]), []
+            yield from ended
+        begun.append(rest)
+    if last := "".join(begun):
+        yield last
+
+
 def _encoding(start: bytes) -> str:
     return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
 
@@ -73,7 +107,11 @@ def _undecodable(failure: UnicodeDecodeError, encoding: str, origin: object, fir
 
 
 def _checked(text: str, origin: object, first_line: int, error: type[Error]) -> str:
+    _refuse_nul(text, origin, first_line, error)
+    return text.removeprefix("\ufeff") if first_line == 1 else text
+
+
+def _refuse_nul(text: str, origin: object, first_line: int, error: type[Error]) -> None:
     if (position := text.find("\0")) >= 0:
         line = first_line + text.count("\n", 0, position)
         raise error(f"{origin}:{line}: a NUL byte, as in a binary file or unmarked UTF-16; save the file as UTF-8")
-    return text.removeprefix("\ufeff") if first_line == 1 else text

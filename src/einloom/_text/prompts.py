@@ -140,6 +140,10 @@ class PromptEncoder:
     def text_ids(self, text: str, add_special_tokens: bool) -> Iterator[int]:
         return self._with_one_bos(self.require_tokenizer()._ids(text, add_special_tokens))
 
+    def ids_of_pieces(self, pieces: Iterator[str]) -> Iterator[int]:
+        """`text_ids` with the special tokens, for a text that is too long to hold."""
+        return self._with_one_bos(self.require_tokenizer()._ids_of_pieces(pieces))
+
     def encode_rendered(self, rendered: Rendered) -> list[int]:
         if not rendered.literal:
             return self.encode_text(rendered.text, add_special_tokens=False)

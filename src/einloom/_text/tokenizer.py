@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from typing import Any, SupportsIndex
 
 from einloom._errors import CheckpointError, DataError, DTypeError, Error, OutOfRangeError
-from einloom._text.windows import WINDOW, ids_by_window
+from einloom._text.windows import WINDOW, ids_by_piece, ids_by_window
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -66,6 +67,20 @@ class Tokenizer:
         for ids in ids_by_window(lambda start, end: self._encoding(text[start:end], False), len(text)):
             yield from ids
         yield from after
+
+    def _ids_of_pieces(self, pieces: Iterator[str]) -> Iterator[int]:
+        """Those of the pieces joined, with the special tokens."""
+        start = ""
+        for piece in pieces:
+            if len(start := start + piece) > WINDOW:
+                break
+        else:
+            yield from self._ids(start, add_special_tokens=True)
+            return
+        yield from self._frame[0]
+        for ids in ids_by_piece(lambda text: self._encoding(text, False), chain([start], pieces)):
+            yield from ids
+        yield from self._frame[1]
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:

@@ -22,6 +22,8 @@ _ENTRIES = 8
 
 # From a start and an end in the text to the library's encoding of what lies between.
 _Encode = Callable[[int, int], Any]
+# From a position to itself, or to the text's end if that comes first.
+_Reach = Callable[[int], int]
 
 
 class _Window(NamedTuple):
@@ -42,15 +44,33 @@ class _Window(NamedTuple):
 
 def ids_by_window(encode: _Encode, length: int) -> Iterator[list[int]]:
     """The ids of a text of `length` characters, some thousands at a time."""
-    window, given = _read(encode, 0, min(WINDOW, length)), 0
-    while window.end < length:
+    return _joined(encode, lambda position: min(position, length))
+
+
+def ids_by_piece(encode_text: Callable[[str], Any], pieces: Iterator[str]) -> Iterator[list[int]]:
+    """The same for a text that arrives in pieces, of which only the last few windows' worth is kept."""
+    held, offset = "", 0
+
+    def reach(position: int) -> int:
+        nonlocal held, offset
+        while offset + len(held) < position and (piece := next(pieces, None)) is not None:
+            dropped = max(len(held) - 2 * _WIDEST, 0)  # no window starts so far before the position
+            held, offset = held[dropped:] + piece, offset + dropped
+        return min(position, offset + len(held))
+
+    return _joined(lambda start, end: encode_text(held[start - offset : end - offset]), reach)
+
+
+def _joined(encode: _Encode, reach: _Reach) -> Iterator[list[int]]:
+    window, given = _read(encode, 0, reach(WINDOW)), 0
+    while reach(window.end + 1) > window.end:
         low, high = window.end - _OVERLAP + _MARGIN, window.end - _MARGIN
         middle = window.tokens_between(low, high)
         entries = _entries(window) if middle else ()
-        successors = (_read(encode, start, min(start + WINDOW, length)) for start in entries)
+        successors = (_read(encode, start, reach(start + WINDOW)) for start in entries)
         successor = next((other for other in successors if other.tokens_between(low, high) == middle), None)
         if successor is None:
-            window = _widened(encode, window, length)
+            window = _widened(encode, window, reach)
         else:
             yield window.ids[given : window.first_past(low)]
             window, given = successor, successor.first_past(low)
@@ -71,11 +91,11 @@ def _entries(window: _Window) -> range:
     return range(start, start - _ENTRIES, -1)
 
 
-def _widened(encode: _Encode, window: _Window, length: int) -> _Window:
+def _widened(encode: _Encode, window: _Window, reach: _Reach) -> _Window:
     width = 2 * (window.end - window.start)
     if width > _WIDEST:
         raise DataError(
             f"the text has a word or a run of over {_WIDEST // 2:,} characters that cannot be tokenised in parts, "
             f"after character {window.start:,}; break it up"
         )
-    return _read(encode, window.start, min(window.start + width, length))
+    return _read(encode, window.start, reach(window.start + width))

@@ -11,11 +11,12 @@ from einloom._errors import DataError
 from einloom._formats.bounded_json import loads
 from einloom._formats.json_records import checked_messages
 from einloom._text.messages import Chat, Message, calls_of, read_chat, reasoning_of, text_of
-from einloom._training.data.fields import Fields, brief, plain_name
+from einloom._training.data.fields import Fields, brief, listed, option, plain_name
 
 GivenMessages: TypeAlias = list[dict[str, Any]]  # messages whose roles are checked, but nothing else yet
 
 CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")
+PROMPT_FIELDS = ("prompt", "messages", "conversations", "instruction", "question")  # the first that is filled counts
 _CALL = "function_call"
 _ROLE_OF_SPEAKER = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -35,11 +36,18 @@ def said(role: str, content: str) -> dict[str, Any]:
 
 def take_turns(fields: Fields, field: str) -> GivenMessages:
     value = fields.take_nested(field)
+    if fields.raw.has_cells and value == "":
+        return []
     if isinstance(value, dict):
-        value = _transposed(value) if all(isinstance(item, list) for item in value.values()) else [value]
+        value = _transposed(value) if value and all(isinstance(item, list) for item in value.values()) else [value]
     if not isinstance(value, list):
         raise DataError(f"{fields.title(field)} must be a list of messages, not {brief(value)}")
     return checked_messages([_in_openai_form(turn, number) for number, turn in enumerate(value, 1)])
+
+
+def take_said(fields: Fields, field: str, role: str) -> GivenMessages:
+    """Of a field that has messages, or the text of one."""
+    return take_turns(fields, field) if fields.holds_messages(field) else [said(role, fields.take_string(field))]
 
 
 def take_question(fields: Fields, field: str) -> GivenMessages:
@@ -50,6 +58,22 @@ def take_question(fields: Fields, field: str) -> GivenMessages:
     turns = [said(role, text) for pair in history for role, text in zip(("user", "assistant"), pair)]
     parts = fields.take_string(field), fields.take_string("input", default="")
     return [*turns, said("user", "\n\n".join(part for part in parts if part.strip()))]
+
+
+def prompt_field_of(fields: Fields) -> str | None:
+    """For a record whose answers are elsewhere, or still to be written."""
+    named = [field for field in PROMPT_FIELDS if field in fields.named]
+    present = [field for field in named or PROMPT_FIELDS if field in fields]
+    if named and not present:
+        fields.require_named(named)
+        raise DataError(f"{fields.title(named[0])} is null, so the record has no prompt")
+    return next(filter(fields.is_filled, present), present[0] if present else None)
+
+
+def take_prompt(fields: Fields, field: str) -> GivenMessages:
+    if field in ("messages", "conversations") or fields.holds_messages(field):
+        return take_turns(fields, field)
+    return take_question(fields, field)
 
 
 def take_system(fields: Fields, turns: GivenMessages) -> GivenMessages:
@@ -64,9 +88,22 @@ def take_system(fields: Fields, turns: GivenMessages) -> GivenMessages:
     return []
 
 
-def take_template_inputs(fields: Fields) -> tuple[Any, Any]:
-    """The tools, and the template's other variables."""
-    return fields.take_nested("tools") or None, fields.take_nested("chat_template_kwargs")
+def take_template_inputs(fields: Fields, is_sharegpt: bool) -> tuple[Any, Any]:
+    """The tools, and the template's other variables. ShareGPT lists bare functions, which templates do not expect."""
+    tools = fields.take_nested("tools") or None
+    if is_sharegpt and isinstance(tools, list):
+        tools = [{"type": "function", "function": tool} if _is_bare_function(tool) else tool for tool in tools]
+    return tools, fields.take_nested("chat_template_kwargs")
+
+
+def require_template(has_template: bool, fields: Fields, **plain: str) -> None:
+    """For columns that become a chat. `plain` has each under the field that would take its text as it is."""
+    if not has_template:
+        options = " ".join(option(field, fields.found.get(column, column)) for field, column in plain.items())
+        raise DataError(
+            f"this record is a chat, but the model has no chat template; give it one with --chat-template, "
+            f"use an instruction-tuned model, or take the text as it is with {options}"
+        )
 
 
 def chat_record(turns: Sequence[Message], first_learnt: int, tools: object, template_args: object) -> ChatRecord:
@@ -94,6 +131,10 @@ def _require_an_answer(given: Message, message: Message, number: int) -> None:
         raise DataError(f'message {number} has neither "content" nor "tool_calls", so it would be learnt as silence')
 
 
+def _is_bare_function(tool: object) -> bool:
+    return isinstance(tool, dict) and "name" in tool and "function" not in tool and "type" not in tool
+
+
 def _is_two_strings(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(isinstance(item, str) for item in value)
 
@@ -111,18 +152,23 @@ def _in_openai_form(turn: Any, number: int) -> Any:
             turn = loads(turn)
     if not isinstance(turn, dict):
         raise DataError(f"message {number} must be a JSON object, not {brief(turn)}")
-    keys = {plain_name(key): key for key, value in turn.items() if value is not None}
-    speaker_key = keys.get("role", keys.get("from"))
-    if speaker_key is None:
-        return turn
-    message = {key: value for key, value in turn.items() if value is not None or plain_name(key) == "content"}
-    speaker = plain_name(message.pop(speaker_key))
+    present = [plain_name(key) for key, value in turn.items() if value is not None]
+    renamed = {} if "role" in present else {"from": "role"}
+    if "content" not in present and (renamed or len(present) == 2):
+        renamed["value"] = "content"
+    if len(set(present)) < len(present):
+        raise DataError(f"message {number} has keys that differ only in letter case, among {listed(turn)}; keep one")
+    message: dict[str, Any] = {}
+    for key, value in turn.items():
+        name = renamed.get(plain_name(key), plain_name(key))
+        if value is not None:
+            message[name] = value
+    if any(plain_name(key) == "content" for key in turn):
+        message.setdefault("content", None)  # null, which a missing one is not
+    speaker = plain_name(message.get("role", ""))
     message["role"] = _ROLE_OF_SPEAKER.get(speaker, speaker)
-    if "value" in keys and "content" not in keys and ("role" not in keys or len(keys) == 2):
-        keys["content"] = "content"
-        message["content"] = message.pop(keys["value"])
     if speaker == _CALL:
-        message["tool_calls"] = _calls(message.pop(keys.get("content", ""), None), number)
+        message["tool_calls"] = _calls(message.pop("content", None), number)
     return message
 
 

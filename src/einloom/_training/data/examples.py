@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from einloom._training.data.dataset import Dataset
 from einloom._training.data.fields import Fields
 from einloom._training.data.labelled import IGNORED, LabelledIds, ids_after, shared_length
 from einloom._training.data.raw import PlainText
-from einloom._training.data.reading import Findings, RecordReader, length_limit, read_all
-from einloom._training.data.records import SUPERVISED_FIELDS, PromptAndAnswer, Record, take_record
+from einloom._training.data.reading import Findings, RecordReader, length_limit, not_used, read_all
+from einloom._training.data.records import SUPERVISED_FIELDS, PromptAndAnswer, Record, take_record, way_to_use
 from einloom._training.data.source import DataSource
 from einloom._training.data.stores import ExampleStore, IntRows
 
@@ -82,11 +82,14 @@ class SupervisedReader(RecordReader[Example]):
         )
 
     def examples(self, fields: Fields, findings: Findings) -> Iterator[Example]:
-        record = take_record(fields, findings.remarks, has_template=self._prompts.chat_template is not None)
+        record = take_record(fields, has_template=self._prompts.chat_template is not None)
         return self.within_limit(self.sequences(record, findings), findings)
 
+    def unused(self, fields: Fields) -> Iterable[str]:
+        return (not_used(key) + way_to_use(key, fields) for key in fields.unused())
+
     def windows(self, text: PlainText) -> Iterator[Example]:
-        return self.within_limit(self._windows("".join(text.pieces)), Findings())
+        return self.within_limit(self._windows(text.pieces), Findings())
 
     def within_limit(self, sequences: Iterable[LabelledIds], findings: Findings) -> Iterator[Example]:
         for sequence in sequences:
@@ -111,11 +114,16 @@ class SupervisedReader(RecordReader[Example]):
         answer = list(_ended(answer, self._prompts))
         return LabelledIds(context + answer, [IGNORED] * len(context) + answer)
 
-    def _windows(self, text: str) -> Iterator[LabelledIds]:
+    def _windows(self, pieces: Iterator[str]) -> Iterator[LabelledIds]:
         """They share a token, so that each token is predicted exactly once."""
-        if not text.strip():
+        start = []
+        for piece in pieces:
+            start.append(piece)
+            if piece.strip():
+                break
+        else:
             return
-        ids = _ended(self._prompts.text_ids(text, add_special_tokens=True), self._prompts)
+        ids = _ended(self._prompts.ids_of_pieces(chain(start, pieces)), self._prompts)
         window = list(islice(ids, 1))
         while more := list(islice(ids, self.max_length - 1)):
             window = window[-1:] + more

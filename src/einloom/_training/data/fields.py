@@ -78,6 +78,9 @@ class Fields:
     def unused(self) -> list[str]:
         return [str(self.found.get(field, field)) for field in self._values if self.is_filled(field)] + self._displaced
 
+    def peek(self, field: str) -> Any:
+        return self._values.get(field)
+
     def take(self, field: str) -> Any:
         """With Python's lists and numbers in place of tuples and arrays. None if it is absent."""
         return _plain(self._values.pop(field, None))
@@ -147,7 +150,8 @@ def listed(names: Iterable[object]) -> str:
 def brief(value: object) -> str:
     """The start of a value, for a message."""
     try:
-        return f"{json.dumps(value):.40}"
+        start = f"{json.dumps(value, ensure_ascii=False):.40}"
+        return start if start.isprintable() else f"{json.dumps(value):.40}"
     except (TypeError, ValueError, RecursionError):
         return f"a value of type {type(value).__name__}"
 

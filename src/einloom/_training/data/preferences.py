@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from einloom._errors import DataError
 from einloom._terminal.text import counted
@@ -11,14 +11,16 @@ from einloom._text.prompts import PromptEncoder
 from einloom._training.data.advice import unknown_layout
 from einloom._training.data.conversations import (
     CHAT_FIELDS,
+    PROMPT_FIELDS,
     ChatRecord,
     GivenMessages,
     chat_record,
-    said,
-    take_question,
+    prompt_field_of,
+    require_template,
+    take_prompt,
+    take_said,
     take_system,
     take_template_inputs,
-    take_turns,
 )
 from einloom._training.data.dataset import Dataset
 from einloom._training.data.examples import Example, SupervisedReader, prompt_and_answer
@@ -30,7 +32,8 @@ from einloom._training.data.source import DataSource
 from einloom._training.data.stores import ExampleStore
 
 _SIDES = ("chosen", "rejected")
-_PROMPTS = ("prompt", "question", "instruction", "conversations", "messages")  # the first that a record has counts
+_WAYS = {"a chat": ("question", *_SIDES), "plain text": ("prompt", *_SIDES)}
+_SYSTEM = ("system", "developer")
 _NEEDS = '"prompt", "chosen" and "rejected"'
 
 
@@ -73,20 +76,25 @@ class _PreferenceStore(ExampleStore[Preference]):
 
 
 class _PreferenceReader(RecordReader[Preference]):
-    fields = (*_SIDES, *_PROMPTS, "input", "history", *CHAT_FIELDS)
+    fields = (*_SIDES, *PROMPT_FIELDS, "input", "history", *CHAT_FIELDS)
 
     def __init__(self, prompts: PromptEncoder, limit: int) -> None:
         self._prompts, self._sides = prompts, SupervisedReader(prompts, limit)
         super().__init__(_PreferenceStore(self._sides.store), limit)
-        self.why_skipped = f"with an answer that does not start within {limit} tokens"
+        self.why_skipped = f"with no answers, or one that does not start within {limit} tokens"
         self.why_empty = f"has no record whose answers both start within {limit} tokens; raise --max-length"
 
     def examples(self, fields: Fields, findings: Findings) -> Iterator[Preference]:
         if not fields.has_all(_SIDES):
-            raise unknown_layout(fields, _NEEDS)
-        prompt = _prompt_field(fields)
+            raise unknown_layout(fields, _NEEDS, _WAYS)
+        prompt = prompt_field_of(fields)
+        if not any(map(fields.is_filled, _SIDES)):
+            fields.take(prompt or "")
+            return
         if _is_chat(fields, prompt):
-            sides = [self._sides.sequences(record, findings) for record in _chats(fields, prompt)]
+            if prompt in ("question", "instruction"):
+                require_template(self._prompts.chat_template is not None, fields, prompt=prompt)
+            sides = [self._sides.sequences(record, findings) for record in _chats(fields, prompt, findings)]
         else:
             sides = [iter([sequence]) for sequence in self._texts(fields, prompt)]
         chosen, rejected = (list(self._sides.within_limit(side, findings)) for side in sides)
@@ -109,61 +117,44 @@ class _PreferenceReader(RecordReader[Preference]):
         # Each text keeps the tokens that it has whole, even where the two part ways inside a word.
         prompt = answers[0][: shared_length(*answers)].removesuffix(" ")
         if not prompt.strip():
-            raise unknown_layout(fields, f"{_NEEDS}, or a start that the last two share")
+            raise unknown_layout(fields, f"{_NEEDS}, or a start that the last two share", _WAYS)
         start, *wholes = (self._prompts.encode_text(text, True, limit=most) for text in (prompt, *answers))
         length = min(shared_length(start, whole) for whole in wholes)
         return [self._sides.answered(whole[:length], whole[length:]) for whole in wholes]
 
 
-def _prompt_field(fields: Fields) -> str | None:
-    named = [field for field in _PROMPTS if field in fields.named]
-    fields.require_named(named)
-    present = [field for field in named or _PROMPTS if field in fields]
-    return next(filter(fields.is_filled, present), present[0] if present else None)
-
-
 def _is_chat(fields: Fields, prompt: str | None) -> bool:
-    has_messages = any(map(fields.holds_messages, ("prompt", *_SIDES)))
-    return has_messages or prompt not in ("prompt", None) or (prompt is not None and fields.has_column("system"))
+    if any(map(fields.holds_messages, ("prompt", *_SIDES))):
+        return True
+    return fields.has_column("system") if prompt == "prompt" else prompt is not None
 
 
-def _chats(fields: Fields, prompt_field: str | None) -> list[ChatRecord]:
-    sides = [_answer_turns(fields, side) for side in _SIDES]
-    if all(turns[0]["role"] != "assistant" for turns in sides):
-        prompt, sides = _parted(fields, prompt_field, sides)
-    elif prompt_field is None:
-        prompt, sides = _parted(fields, None, sides)
-    else:
-        prompt = _prompt_turns(fields, prompt_field)
+def _chats(fields: Fields, prompt_field: str | None, findings: Findings) -> list[ChatRecord]:
+    sides = [take_said(fields, side, "assistant") for side in _SIDES]
+    prompt = take_prompt(fields, prompt_field) if prompt_field else []
+    if not prompt or _are_whole_chats(sides, prompt):
+        length = max(min(shared_length(*sides), *(len(turns) - 1 for turns in sides)), 0)
+        shared, sides = sides[0][:length], [turns[length:] for turns in sides]
+        if not shared:
+            raise unknown_layout(fields, f"{_NEEDS}, or first messages that the last two share", _WAYS)
+        if prompt and prompt[0]["role"] in _SYSTEM and shared[0]["role"] not in _SYSTEM:
+            shared.insert(0, prompt[0])
+        if prompt_field and not {*map(_gist, prompt)} <= {*map(_gist, shared)}:
+            findings.remarks.append(f"{fields.title(prompt_field)} is not used, as the two chats start otherwise")
+        prompt = shared
     for side, turns in zip(_SIDES, sides):
-        if not any(turn["role"] == "assistant" for turn in turns):
-            raise DataError(f"{fields.title(side)} has no assistant's message after the prompt")
-    if not prompt:
-        raise unknown_layout(fields, f"{_NEEDS}, or first messages that the last two share")
+        if not any(turn["role"] == "assistant" and turn.get("weight", 1) for turn in turns):
+            raise DataError(f"{fields.title(side)} has no assistant's message to learn after the prompt")
     prompt = take_system(fields, prompt) + prompt
-    inputs = take_template_inputs(fields)
+    inputs = take_template_inputs(fields, is_sharegpt=prompt_field == "conversations")
     return [chat_record(prompt + turns, len(prompt), *inputs) for turns in sides]
 
 
-def _answer_turns(fields: Fields, side: str) -> GivenMessages:
-    if not fields.holds_messages(side):
-        return [said("assistant", fields.take_string(side))]
-    if not (turns := take_turns(fields, side)):
-        raise DataError(f"{fields.title(side)} has no messages")
-    return turns
+def _are_whole_chats(sides: list[GivenMessages], prompt: GivenMessages) -> bool:
+    """So that the prompt beside them only says their start again."""
+    have_questions = all(turns and turns[0]["role"] in (*_SYSTEM, "user") for turns in sides)
+    return (have_questions and prompt[-1]["role"] == "user") or all(turns[: len(prompt)] == prompt for turns in sides)
 
 
-def _prompt_turns(fields: Fields, field: str) -> GivenMessages:
-    if field in ("conversations", "messages") or fields.holds_messages(field):
-        return take_turns(fields, field)
-    return take_question(fields, field)
-
-
-def _parted(
-    fields: Fields, prompt_field: str | None, chats: list[GivenMessages]
-) -> tuple[GivenMessages, list[GivenMessages]]:
-    """The start that two whole chats share, and the rest of each. A prompt beside them only repeats it."""
-    if prompt_field:
-        fields.take(prompt_field)
-    length = min(shared_length(*chats), *(len(turns) - 1 for turns in chats))
-    return chats[0][:length], [turns[length:] for turns in chats]
+def _gist(turn: dict[str, Any]) -> str:
+    return str(turn.get("content")).strip()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 
 class RawRecord(NamedTuple):
@@ -16,3 +16,13 @@ class RawRecord(NamedTuple):
 class PlainText(NamedTuple):
     place: str
     pieces: Iterator[str]  # good until the source is asked for what follows
+
+
+class BareText(NamedTuple):
+    """A string in place of a record."""
+
+    place: str
+    text: str
+
+
+SourceItem: TypeAlias = RawRecord | PlainText | BareText

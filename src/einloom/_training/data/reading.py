@@ -14,7 +14,7 @@ import numpy as np
 from einloom._errors import ArgumentError, CheckpointError, DataError, OutOfRangeError
 from einloom._training.data.dataset import Dataset
 from einloom._training.data.fields import Fields, absent_column, option, quoted
-from einloom._training.data.raw import PlainText, RawRecord
+from einloom._training.data.raw import BareText, PlainText, RawRecord
 from einloom._training.data.source import DataSource
 from einloom._training.data.stores import E, ExampleStore, StoredExamples
 
@@ -34,6 +34,7 @@ class RecordReader(ABC, Generic[E]):
     """Makes one kind of example."""
 
     fields: ClassVar[tuple[str, ...]]  # those that it may read
+    field_of_bare_text: ClassVar[str] = "text"
     why_skipped: str
     why_empty: str  # what to say of a source whose records were all skipped
 
@@ -69,6 +70,9 @@ def read_all(source: DataSource, reader: RecordReader[E]) -> Dataset[E]:
     for item in source.read():
         if isinstance(item, PlainText):
             reading.add_text(item)
+        elif isinstance(item, BareText):
+            record = {reader.field_of_bare_text: item.text}
+            reading.add_record(RawRecord(item.place, record, record))
         else:
             reading.add_record(item)
     return reading.dataset()
@@ -87,6 +91,8 @@ class _Reading(Generic[E]):
         findings = Findings()
         with placed(raw.place):
             fields = Fields(raw, self._source.columns)
+            if raw.has_cells and not self._records:  # every row is like the first, so this need not wait for the last
+                fields.require_named(fields.named)
             examples = list(self._reader.examples(fields, findings))
         self._first_columns = self._first_columns or fields.columns
         for name in fields.found:

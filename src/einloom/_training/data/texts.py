@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from einloom._text.truncation import CutText
 from einloom._training.data.advice import unknown_layout
 from einloom._training.data.dataset import Dataset
 from einloom._training.data.fields import Fields, brief, quoted
-from einloom._training.data.raw import PlainText
+from einloom._training.data.raw import RawRecord
 from einloom._training.data.reading import Findings, RecordReader, length_limit, placed, read_all
 from einloom._training.data.source import DataSource
 from einloom._training.data.stores import E, ExampleStore, IntRows
@@ -26,8 +27,10 @@ from einloom.models._text_reader import TextOrPair, TextReader
 
 _LABELLED, _PAIRED = ("text", "label"), ("anchor", "positive")
 _NEEDS = '"text" and "label" for a classifier, or "anchor" and "positive" for embeddings'
-_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*))(?:\.0+|,00?)")  # as a spreadsheet may write one
-_FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
+# As a spreadsheet may write one. A comma before three digits may also group thousands.
+_DECIMAL = re.compile(r"-?[0-9]*(\.[0-9]+|,[0-9]{1,2})([eE][-+]?[0-9]+)?|-?[0-9]+[eE][-+][0-9]+")
+_LISTED_TEXTS = re.compile(r"""\s*\[\s*(["'].*["']\s*)?\]\s*""", re.DOTALL)
+_LISTED_LABELS = re.compile(r"""\[[\d"'].*\]""")
 _MOST_LABELS_SHOWN = 10
 
 
@@ -48,13 +51,13 @@ def text_task(source: DataSource) -> Literal["classifier", "embeddings"]:
     if first is None:
         raise DataError(f"{source.name} has no records")
     with placed(first.place):
-        if isinstance(first, PlainText):
+        if not isinstance(first, RawRecord):
             raise DataError(f"this is plain text, but an encoder needs records with {_NEEDS}")
         fields = Fields(first, source.columns)
         named = [layout for layout in (_LABELLED, _PAIRED) if fields.named.keys() & layout]
         present = [layout for layout in named or (_LABELLED, _PAIRED) if all(map(fields.has_column, layout))]
         if not present:
-            raise unknown_layout(fields, _NEEDS)
+            raise unknown_layout(fields, _NEEDS, {"a classifier": _LABELLED, "embeddings": _PAIRED})
         if len(present) > 1:
             raise DataError(
                 f"the columns {fields.columns} could train a classifier or embeddings; "
@@ -187,44 +190,53 @@ class _LabelledReader(_EncoderReader[LabelledText]):
 
     def examples(self, fields: Fields, findings: Findings) -> Iterator[LabelledText]:
         if not all(map(fields.has_column, _LABELLED)):
-            raise unknown_layout(fields, '"text" and "label"')
+            raise unknown_layout(fields, '"text" and "label"', {"": _LABELLED})
         fields.require_named(_LABELLED)
         text, second = fields.take_string("text", default=""), fields.take_string("text_pair", default="")
-        label = self._label(fields)
         if text.strip():
-            yield LabelledText(self._cut((text, second) if second.strip() else text, findings), label)
+            yield LabelledText(self._cut((text, second) if second.strip() else text, findings), self._label(fields))
+        fields.take("label")  # of a record that is skipped, where it would pass for a key that is not used
 
     def _label(self, fields: Fields) -> str:
-        label = _label_text(fields.take("label"), fields.title("label"), fields.raw.has_cells)
-        known, place = self._first_seen.setdefault(label.casefold(), (label, fields.raw.place))
+        label = _label_text(_take_label(fields), fields.title("label"))
+        folded = unicodedata.normalize("NFKC", label).casefold()
+        known, place = self._first_seen.setdefault(folded, (label, fields.raw.place))
         if known != label:
             raise DataError(
-                f"the label {quoted(label)} differs only in letter case from {quoted(known)} of {place}; "
+                f"the label {quoted(label)} differs only in letter case or width from {quoted(known)} of {place}; "
                 "spell them alike if they are one class, and otherwise further apart"
             )
         return known
 
 
-def _label_text(value: object, title: str, is_cell: bool) -> str:
+def _label_text(value: object, title: str) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int | float) and abs(value) < 2**63 and value == int(value):
+    if isinstance(value, int | float) and abs(value) < 2**64 and value == int(value):
         return str(int(value))
-    if isinstance(value, list) or (is_cell and re.fullmatch(r"\s*\[.*,.*\]\s*", str(value))):
-        raise DataError(f"{title} is a list, {brief(value)}, but a classifier learns one label for each text")
-    if isinstance(value, str) and is_cell:
-        if whole := _WHOLE_NUMBER.fullmatch(value.strip()):
-            return whole[1]
-        if value.strip().lower() in ("true", "false"):
-            return value.strip().lower()
-    if isinstance(value, float) or (is_cell and _FRACTION.fullmatch(str(value).strip())):
+    if isinstance(value, list):
+        raise DataError(f"{title} is the list {brief(value)}, but a classifier learns one label for each text")
+    if isinstance(value, float):
         raise DataError(f"{title} is the fraction {brief(value)}, but a classifier learns classes, not scores")
     if value is None or (isinstance(value, str) and not value.strip()):
         raise DataError(f"{title} is empty; give every text a label, or leave this one out")
     if not isinstance(value, str):
         raise DataError(f"{title} must be a string, a whole number or a boolean, not {brief(value)}")
     require_unicode(value)
-    return value.strip()
+    return unicodedata.normalize("NFC", value.strip())
+
+
+def _take_label(fields: Fields) -> object:
+    """A cell gives what JSON would have in its place."""
+    if not fields.raw.has_cells:
+        return fields.take("label")
+    cell = (fields.peek("label") or "").strip()
+    if _LISTED_LABELS.fullmatch(cell):
+        return fields.take_nested("label")
+    fields.take("label")
+    if _DECIMAL.fullmatch(cell):
+        return float(cell.replace(",", "."))
+    return {"true": True, "false": False}.get(cell.lower(), cell)
 
 
 class _PairReader(_EncoderReader[TextPair]):
@@ -232,7 +244,7 @@ class _PairReader(_EncoderReader[TextPair]):
 
     def examples(self, fields: Fields, findings: Findings) -> Iterator[TextPair]:
         if not all(map(fields.has_column, _PAIRED)):
-            raise unknown_layout(fields, '"anchor" and "positive"')
+            raise unknown_layout(fields, '"anchor" and "positive"', {"": _PAIRED})
         fields.require_named(_PAIRED)
         texts = [fields.take_string(field, default="") for field in _PAIRED]
         negatives = _negatives(fields)
@@ -243,7 +255,8 @@ class _PairReader(_EncoderReader[TextPair]):
 
 def _negatives(fields: Fields) -> list[str]:
     """One, a list, or one in each of the numbered columns that sentence-transformers mines."""
-    value = fields.take("negative")
+    is_listed = fields.raw.has_cells and _LISTED_TEXTS.fullmatch(fields.peek("negative") or "")
+    value = fields.take_nested("negative") if is_listed else fields.take("negative")
     texts = value if isinstance(value, list) else [] if value is None else [value]
     if not all(isinstance(text, str) for text in texts):
         raise DataError(f"{fields.title('negative')} must be a string or a list of strings, not {brief(value)}")

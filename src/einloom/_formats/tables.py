@@ -1,0 +1,195 @@
+"""CSV and TSV as spreadsheets save them: with any separator, a title above the header, and empty rows and columns."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice, zip_longest
+from typing import NamedTuple
+
+from einloom._errors import DataError
+
+SEPARATORS = (",", ";", "\t", "|")
+_NO_SEPARATOR = "\uffff"  # for a table of one column, whose commas a spreadsheet may leave unquoted
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t|]*', re.IGNORECASE)
+_LINES_SEARCHED, _CHARACTERS_SEARCHED = 200, 100_000  # for the header
+_LONGEST_CELL = 2**31 - 1
+
+
+class _Header(NamedTuple):
+    cells: list[str]
+    separator: str
+    last_line: int
+    rows_above: int  # those that are not empty
+    known: int  # how many of its names are looked for
+
+
+def table_records(
+    lines: Iterator[str], origin: object, is_known: Callable[[str], bool], remark: Callable[[str], None]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row under its columns' names, after the number of its line. `is_known` says which names are looked for."""
+    start = _first_lines(lines)
+    separators: Sequence[str] = SEPARATORS
+    if start and (declared := _DECLARED.fullmatch(start[0].strip(" "))) and declared[1] != '"':
+        separators, start[0] = [declared[1]], ""
+    if (header := _find_header(start, separators, is_known)) is None:
+        return
+    if header.rows_above:
+        remark(f"{origin}:{header.last_line}: this is taken as the header, and what is above it as a title")
+    names = _names(header, origin, is_known)
+    named = max(index for index, cell in enumerate(header.cells, 1) if cell.strip())
+    remarked: set[str] = set()
+
+    def remark_once(line: int, words: str) -> None:
+        if words not in remarked:
+            remarked.add(words)
+            remark(f"{origin}:{line}: {words}")
+
+    for line, cells in _rows(chain(start[header.last_line :], lines), header, origin, remark_once):
+        if not _filled(cells) or (named > 1 and _is_repeat(cells, header)):
+            continue
+        if len(cells) > len(names) and _filled(cells[named:]):
+            raise DataError(
+                f"{origin}:{line}: this row has {len(cells)} cells, but the header has {named}; "
+                f"put a cell that holds {header.separator!r} in double quotes"
+            )
+        if len(cells) < named:
+            remark_once(line, "a row's missing cells count as empty; a cell with a line break needs double quotes")
+        elif len(cells) > len(names):
+            remark_once(line, "a row has more cells than the header, but the last are empty")
+        cells += [""] * (len(names) - len(cells))
+        yield line, {name: cell for name, cell, given in zip(names, cells, header.cells) if cell or given.strip()}
+
+
+def _first_lines(lines: Iterator[str]) -> list[str]:
+    first, characters = [], 0
+    for line in islice(lines, _LINES_SEARCHED):
+        first.append(line)
+        if (characters := characters + len(line)) > _CHARACTERS_SEARCHED:
+            break
+    return first
+
+
+def _find_header(lines: list[str], separators: Sequence[str], is_known: Callable[[str], bool]) -> _Header | None:
+    """The first row with names that are looked for, or else the first that is as wide as most."""
+    tables = [list(_candidates(lines, separator, is_known)) for separator in separators]
+    plausible = [
+        row
+        for rows in tables
+        for row in rows
+        # One such word proves little in a row that comes after others as wide.
+        if row.known > 1 or (row.known and all(_is_title(above, row) for above in rows[: row.rows_above]))
+    ]
+    if plausible:
+        return min(plausible, key=lambda row: (row.known < 2, row.last_line, -row.known, -len(row.cells)))
+    rows = max(tables, key=_regularity)
+    widths = Counter(_filled(row.cells) for row in rows)
+    return next((row for row in rows if _filled(row.cells) >= widths.most_common(1)[0][0]), None)
+
+
+def _candidates(lines: list[str], separator: str, is_known: Callable[[str], bool]) -> Iterator[_Header]:
+    reader = csv.reader((line + "\n" for line in lines), delimiter=separator)
+    with suppress(csv.Error):  # a cell of a size that no header has
+        for above, cells in enumerate(filter(_filled, reader)):
+            known = {name.lower() for name in map(_name, cells) if is_known(name)}
+            yield _Header(cells, separator, reader.line_num, above, len(known))
+
+
+def _is_title(above: _Header, header: _Header) -> bool:
+    return _filled(above.cells) < _filled(header.cells) or len(header.cells) == 1 or _filled(above.cells) == 1
+
+
+def _regularity(rows: list[_Header]) -> tuple[int, int]:
+    """How many rows have the commonest number of cells, if that is several, and then that number."""
+    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+    return max(((count, width) for width, count in widths.items()), default=(0, 0))
+
+
+def _names(header: _Header, origin: object, is_known: Callable[[str], bool]) -> list[str]:
+    names: dict[str, None] = {}
+    for number, name in enumerate(map(_name, header.cells), 1):
+        if name in names and is_known(name):
+            raise DataError(f"{origin}:{header.last_line}: two columns are called {name!r:.60}; rename or remove one")
+        while not name or name in names:
+            name = f"{name} column {number}".lstrip()
+        names[name] = None
+    return list(names)
+
+
+def _rows(
+    lines: Iterator[str], header: _Header, origin: object, remark: Callable[[int, str], None]
+) -> Iterator[tuple[int, list[str]]]:
+    width = len(header.cells)
+    separator = header.separator if width > 1 else _NO_SEPARATOR
+    # A space that starts a cell belongs to it, unless the header shows that every separator has one.
+    is_spaced = width > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+    feed, number = _Feed(lines), header.last_line + 1
+    reader = csv.reader(feed, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    is_unquoted = False  # programs write tabs with no quoting at all, which shows in a quote that closes no cell
+    while True:
+        try:
+            cells = _next_row(reader)
+        except csv.Error as error:
+            cells, is_unquoted = feed.only_first().split(separator), True
+            if separator not in ("\t", _NO_SEPARATOR) or len(cells) != width:
+                raise DataError(
+                    f"{origin}:{number}: a quoted cell does not end as it should ({error}); "
+                    'end it with a double quote, and write one inside it as ""'
+                ) from None
+            remark(number, "a double quote that closes no cell is read as text")
+        if cells is None:
+            return
+        if separator == "\t" and all(line.count(separator) == width - 1 for line in feed.taken):
+            if is_unquoted:
+                cells = feed.only_first().split(separator)
+            elif len(feed.taken) > 1:
+                remark(number, "a quoted cell goes on over lines that could also be rows of their own")
+        yield number, cells
+        number += len(feed.taken)
+        feed.taken.clear()
+
+
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    previous = csv.field_size_limit(_LONGEST_CELL)  # which is the whole process's
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(previous)
+
+
+class _Feed:
+    """Lines for the library's reader. Those of the row that it is at can be read again."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines, self._returned = lines, deque[str]()
+        self.taken: list[str] = []
+
+    def __iter__(self) -> _Feed:
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self._returned.popleft() if self._returned else next(self._lines))
+        return self.taken[-1] + "\n"
+
+    def only_first(self) -> str:
+        self._returned.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
+        return self.taken[0]
+
+
+def _is_repeat(cells: list[str], header: _Header) -> bool:
+    """Files that were joined keep their headers."""
+    return all(
+        _name(cell[:200]).lower() == _name(own).lower() for cell, own in zip_longest(cells, header.cells, fillvalue="")
+    )
+
+
+def _name(cell: str) -> str:
+    return cell.lstrip("\ufeff").strip().strip('"')
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(not cell.isspace() for cell in cells if cell)

@@ -22,7 +22,7 @@ CHATS, PAIRS, PROMPTS, GROUP, MAX_TOKENS = 8, 4, 2, 8, 64
 _LR = 1e-6  # so that the model, and the length of its answers, stays as it is
 
 # TRL's defaults are for GPUs. On a CPU, recomputing and bfloat16 slow it down.
-_ON_A_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "optim": "adamw_torch_fused"}
+_ON_A_CPU = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "optim": "adamw_torch_fused"}
 _SILENT = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
 
 

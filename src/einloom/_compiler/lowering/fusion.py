@@ -12,7 +12,8 @@ That leaves two kernels, and only `p` and `h` are ever stored.
 
 Going backwards, a node moves into the group that holds all of its readers. That makes one loop of an elementwise
 chain, and one pass over each row of a softmax or a norm. Going forwards, a group merges with producers that nothing
-else has needed yet, which gives matmul epilogues and kernels with several results.
+else has needed yet, which gives matmul epilogues and kernels with several results. An epilogue is also worth making
+the producer's other readers wait.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Access, Buffer, mergeable_runs
 from einloom._compiler.lowering.early_reads import read_before_updates
+from einloom._compiler.lowering.late_reads import repeat_for_late_reads
 from einloom._compiler.lowering.long_reductions import LONG_REDUCTION
 from einloom._compiler.lowering.nodes import Node, Product, Region, Repeat
 from einloom._compiler.lowering.sinking import elementwise_reads, is_elementwise_read, sink_views
@@ -89,7 +91,9 @@ def group_nodes(region: Region) -> list[Group]:
 class _Fuser:
     def __init__(self, region: Region) -> None:
         self._outputs = set(region.outputs)
-        self._nodes = read_before_updates(sink_views(_needed(region), region.outputs), region.outputs)
+        nodes = repeat_for_late_reads(_needed(region.nodes, region.outputs), region.outputs)
+        nodes = sink_views(_needed(nodes, region.outputs), region.outputs)
+        self._nodes = read_before_updates(nodes, region.outputs)
         self._position = {node: i for i, node in enumerate(self._nodes)}
         self._writers: dict[object, list[Node]] = defaultdict(list)
         self._readers: dict[object, list[tuple[Node, int]]] = defaultdict(list)
@@ -201,13 +205,39 @@ class _Fuser:
     def _absorb_producers(self, group: Group) -> None:
         producers = self._producers(group)
         for producer in sorted(producers, key=lambda g: -len(g.products())):
-            if producer.open and self._can_merge(producer, group):
+            if self._can_merge(producer, group) and (producer.open or self._can_reopen(producer, group)):
+                group.open &= producer.open
                 group.nodes += producer.nodes
                 group.reduced = group.reduced or producer.reduced
                 group.per_row |= producer.per_row
                 self._group.update(dict.fromkeys(producer.nodes, group))
             else:
                 producer.open = False
+
+    def _can_reopen(self, producer: Group, group: Group) -> bool:
+        """Whether a nearby producer with other readers can share a product's kernel: the group needs none of those."""
+        if producer.has(Product) == group.has(Product):
+            return False
+        end = self._end_of(group)
+        if end - self._end_of(producer) > _MOST_NODES:
+            return False
+        reached, pending = {producer}, [reader for reader in self._reading_groups(producer) if reader is not group]
+        while pending:
+            reader = pending.pop()
+            if reader is group:
+                return False
+            if reader not in reached and self._end_of(reader) < end:
+                reached.add(reader)
+                pending += self._reading_groups(reader)
+        return True
+
+    def _end_of(self, group: Group) -> int:
+        return max(map(self._position.__getitem__, group.nodes))
+
+    def _reading_groups(self, group: Group) -> list[Group]:
+        written = (write.source for node in group.nodes for write in node.writes)
+        readers = dict.fromkeys(self._group[reader] for source in written for reader, _ in self._readers[source])
+        return [reader for reader in readers if reader is not group]
 
     def _producers(self, group: Group) -> list[Group]:
         found = [
@@ -294,11 +324,11 @@ def _fit_one_product_kernel(nodes: Sequence[Node], shape: Shape) -> bool:
     return all(len(mergeable_runs(shape, all_strides, run)) <= 1 for run in products[0].runs)
 
 
-def _needed(region: Region) -> list[Node]:
-    """Empty results cut some nodes off from the outputs."""
-    wanted: set[object] = set(region.outputs)
+def _needed(nodes: Sequence[Node], outputs: Sequence[Buffer]) -> list[Node]:
+    """Empty results cut some nodes off from the outputs, and so does repeating them for all their readers."""
+    wanted: set[object] = set(outputs)
     kept = []
-    for node in reversed(region.nodes):
+    for node in reversed(nodes):
         if any(write.source in wanted for write in node.writes):
             wanted.update(read.source for read in node.reads)
             kept.append(node)

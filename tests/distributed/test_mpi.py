@@ -1,12 +1,9 @@
 """Jobs of two and three ranks: the same answers as threads give, and an end to every rank when one fails."""
 
 import json
-import os
-import shutil
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -14,6 +11,7 @@ from einloom._backends.cpu.device import CPU
 from tests.support import commands
 from tests.support.adapters import write_lora
 from tests.support.checkpoints import random_weights, write_checkpoint
+from tests.support.hosts import bytes_sent, on_host, two_hosts
 from tests.support.models import tiny_folder
 from tests.support.ranks import command, job, launch, script, succeed
 
@@ -198,41 +196,11 @@ def test_ranks_that_disagree_are_refused_with_one_message(tmp_path):
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and cause in done.stderr
 
 
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces, each with one end of a veth pair of the same name."""
-    names = [f"einloom{os.getpid()}{side}" for side in "ab"]
-    steps = [f"netns add {name}" for name in names]
-    steps.append(f"link add {names[0]} netns {names[0]} type veth peer name {names[1]} netns {names[1]}")
-    for number, name in enumerate(names, 1):
-        # Without an IPv6 address, which libfabric would pick while it is still too new to bind.
-        settings = f"link set {name} addrgenmode none", f"addr add 10.77.0.{number}/24 dev {name}"
-        steps += [f"-n {name} {setting}" for setting in (*settings, f"link set {name} up", "link set lo up")]
-    if not shutil.which("ip"):
-        pytest.skip("network namespaces need the ip command")
-    try:
-        for step in steps:
-            if (done := subprocess.run(["ip", *step.split()], capture_output=True, text=True)).returncode:
-                pytest.skip(f"cannot make network namespaces here: ip {step}: {done.stderr.strip()}")
-        for name in names:  # libfabric ignores a link until it is running, which takes up to a second
-            while "state UP" not in subprocess.check_output(["ip", "-n", name, "link", "show", name], text=True):
-                time.sleep(0.05)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
-
-
-def test_two_ranks_across_a_network_link(two_hosts):
-    def sent(name):
-        counter = Path("/sys/class/net", name, "statistics", "tx_bytes")
-        return int(subprocess.check_output(["ip", "netns", "exec", name, "cat", counter]))
-
+def test_two_ranks_across_a_network_link():
     arguments = "generate", tiny_folder(), "x" * 500, "--raw", "--max-tokens", 20
     tcp = ["env", "MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=tcp"]
-    programs = [
-        ["ip", "netns", "exec", n, *tcp, f"FI_TCP_IFACE={n}", *command(*arguments, "--shards", 2)] for n in two_hosts
-    ]
-    assert succeed(*programs).stdout.split() == commands.run(*arguments).stdout.split()
-    # MPICH falls back to shared memory silently. Five all-reduces of the prompt's [500, 64] floats must have crossed.
-    assert all(sent(name) > 4 * 500 * 64 * 4 for name in two_hosts)
+    with two_hosts() as hosts:
+        programs = [on_host(name, *tcp, f"FI_TCP_IFACE={name}", *command(*arguments, "--shards", 2)) for name in hosts]
+        assert succeed(*programs).stdout.split() == commands.run(*arguments).stdout.split()
+        # MPICH falls back to shared memory silently. Five all-reduces of [500, 64] floats must have crossed.
+        assert all(bytes_sent(name) > 4 * 500 * 64 * 4 for name in hosts)

@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import pytest
 
 import einloom as el
 from einloom._distributed.replicas import replicas_for
 from einloom._training.data.examples import Example
 from einloom._training.decoders.sft import Imitation
 from einloom._training.objective import Occasion
+from einloom._training.run_folder import RunFolder
 from einloom._training.settings import RunSettings
 from einloom._training.step import Trainer
 
@@ -23,6 +25,16 @@ def logged(out, key="loss"):
 
 def contents(out):
     return {str(p.relative_to(out)): p.read_bytes() for p in out.rglob("*") if p.is_file() and p.suffix != ".png"}
+
+
+def assert_trained_alike(out, other):
+    """Up to rounding. Adam magnifies that where a gradient is nearly zero, so weights are compared as a whole."""
+    assert contents(out).keys() == contents(other).keys()
+    for entry, wanted in zip(log(out), log(other), strict=True):
+        assert entry == pytest.approx(wanted, rel=1e-4, abs=1e-5)
+    trained, wanted = (RunFolder(folder).saved().trained for folder in (out, other))
+    for name, weight in wanted.items():
+        assert np.linalg.norm(trained[name] - weight) <= 1e-3 * np.linalg.norm(weight), name
 
 
 def examples_of(ids, labels=None):

@@ -8,14 +8,20 @@ from typing import Any
 import click
 
 from einloom._cli.datasets import column_option
-from einloom._cli.options import ModelLoader, chat_template_option, context_option, debug_option, model_options
+from einloom._cli.options import (
+    ModelLoader,
+    chat_template_option,
+    context_option,
+    debug_option,
+    replicated_model_options,
+)
 
 _COUNT = click.IntRange(min=1)
 _PATH = click.Path(path_type=Path)
 
 
 @click.command()
-@model_options
+@replicated_model_options
 @context_option
 @chat_template_option
 @click.option("--data", type=_PATH, required=True, metavar="PATH", help="A file or a folder to learn from.")

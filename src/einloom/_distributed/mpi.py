@@ -58,10 +58,13 @@ class MpiJob(MpiGroup):
         self._groups.append(MpiGroup(self._mpi, self._python.Split(members[0], self._rank), members))
         return self._groups[-1]
 
-    def watching(self, on_silence: Callable[[str], None]) -> AbstractContextManager[None]:
+    def watching(self, on_silence: Callable[[str], None], seconds: float = 10) -> AbstractContextManager[None]:
         if self._mpi.Query_thread() < self._mpi.THREAD_MULTIPLE:
             return super().watching(on_silence)
-        return heartbeat(self._mpi.COMM_WORLD.Dup(), on_silence)
+        return heartbeat(self._mpi.COMM_WORLD.Dup(), on_silence, seconds)
+
+    def ending_on_silence(self, seconds: float) -> AbstractContextManager[None]:
+        return self.watching(lambda cause: self._abort(f"einloom: {cause}, so the job ends", 1), seconds)
 
     def _finish(self) -> None:
         """A rank that still waits for this one, in any group, gets an error instead."""
@@ -87,6 +90,9 @@ class MpiJob(MpiGroup):
             if self._failures.allgather(cause).index(cause) == self._rank:
                 _launcher.report(cause)
             sys.exit(status)
+        self._abort(cause, status)
+
+    def _abort(self, cause: str, status: int) -> NoReturn:
         _launcher.report(cause)
         self._dismiss_witness()
         if self._mpi.Is_finalized():

@@ -46,8 +46,12 @@ class ProcessGroup(Transport):
         """Of a whole job: the processes that run one copy of a program in that many shards with this one."""
         return OneProcess(shards)
 
-    def watching(self, on_silence: Callable[[str], None]) -> AbstractContextManager[None]:
-        """For every process to enter. Meanwhile, if one of them dies or freezes, the others are told so, once."""
+    def watching(self, on_silence: Callable[[str], None], seconds: float = 10) -> AbstractContextManager[None]:
+        """For every process to enter. Meanwhile, if one is silent for so long, the others are told so, once."""
+        return nullcontext()
+
+    def ending_on_silence(self, seconds: float) -> AbstractContextManager[None]:
+        """`watching` that ends the job. A launcher notices a process that dies, but not a machine that goes away."""
         return nullcontext()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -28,6 +29,8 @@ from einloom._training.sources import STARTED, require_same_sources, sources_of
 from einloom._training.watching import watch
 from einloom.models._load import AnyModel, load
 from einloom.models._model import Model
+
+_SILENT_SECONDS = 60  # of a rank, which a reward that keeps Python's lock may be for a while
 
 
 @eagerly()
@@ -67,7 +70,9 @@ def finetune(
         loaded = model if isinstance(model, Model) else load(model, **arguments.loading)
         if arguments.preview:
             method = method_for(loaded, settings.method, source, arguments.reward)
-            print(_read(method, source, settings.max_length).preview(), flush=True)
+            preview = _read(method, source, settings.max_length).preview()
+            if job().leads:
+                print(preview, flush=True)
             return cast(AnyModel, loaded)
         run = _prepared_run(loaded, source, arguments, settings, folder, resumed)
         _finish(run, folder, settings)
@@ -115,6 +120,8 @@ def _prepared_run(
     job().agree(f"holds out {held_out.fingerprint()[:12] if held_out else 'nothing'}")
 
     sources = sources_of(model, settings, data, held_out)
+    for name, source_text in sources.items():
+        job().agree(f"trains with the {name} {hashlib.sha256(source_text.encode()).hexdigest()[:12]}")
     if folder and resumed:
         require_same_sources(sources, resumed.sources, folder.path)
     if method.reads_the_clock:
@@ -131,10 +138,12 @@ def _read(method: TrainingMethod, source: DataSource, max_length: int | None) ->
 
 def _finish(run: Run, folder: RunFolder | None, settings: RunSettings) -> None:
     try:
-        watch(run, can_save=folder is not None)
+        with job().ending_on_silence(_SILENT_SECONDS):
+            watch(run, can_save=folder is not None)
     finally:
         if folder and run.history and not plot_losses(run.history, folder.plot):
             note("For a plot of the loss, install matplotlib (einloom's plot extra).")
+    job().agree("has written its files")  # another rank might else read them, or end the job, too soon
     if run.step < run.total:
         note(f"Stopped and saved at step {run.step} of {run.total}; add --resume to go on.")
         raise KeyboardInterrupt

@@ -26,7 +26,7 @@ def document_names(folder: Path) -> list[str]:
     """Those that the folder has, with all of its named chat templates and what its modules need."""
     templates = sorted(path.name for path in (folder / file_names.TEMPLATE_FOLDER).glob("*.jinja"))
     named = (f"{file_names.TEMPLATE_FOLDER}/{name}" for name in templates)
-    names = dict.fromkeys([*file_names.DOCUMENTS, *named, *file_names.called_for(folder)])
+    names = dict.fromkeys([*file_names.DOCUMENTS, file_names.ADAPTER_LABELS, *named, *file_names.called_for(folder)])
     return [name for name in names if os.path.isfile(folder / name)]
 
 

@@ -29,6 +29,8 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# A classifier's labels, for which PEFT has no place. Beside a config.json, Transformers would look for a whole model.
+ADAPTER_LABELS = "adapter_labels.json"
 
 SENTENCE_DOCUMENTS = (MODULES, POOLING, SENTENCE_ENCODER, SENTENCE_MODEL)
 # What is read besides the weights and the `called_for` files. Only the config is required.

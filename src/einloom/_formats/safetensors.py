@@ -7,6 +7,7 @@ directions are done here.
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import math
 import mmap
@@ -14,7 +15,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -142,6 +143,18 @@ def fingerprint(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) 
 
 
 def write_tensor_file(path: Path, arrays: Mapping[str, Deferred], metadata: dict[str, str]) -> None:
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        _write_tensors(file, path, arrays, metadata)
+
+
+def tensor_bytes(path: Path, arrays: Mapping[str, Deferred], metadata: dict[str, str]) -> bytes:
+    """The contents of a small file that is written later."""
+    file = io.BytesIO()
+    _write_tensors(file, path, arrays, metadata)
+    return file.getvalue()
+
+
+def _write_tensors(file: BinaryIO, path: Path, arrays: Mapping[str, Deferred], metadata: dict[str, str]) -> None:
     # With the widest elements first, every tensor is aligned although the format allows no gaps.
     names = sorted(arrays, key=lambda name: (-arrays[name].dtype.itemsize, name))
     header: dict[str, object] = {"__metadata__": metadata}
@@ -155,12 +168,11 @@ def write_tensor_file(path: Path, arrays: Mapping[str, Deferred], metadata: dict
     if len(text) > MAX_DOCUMENT_BYTES:
         raise CheckpointError(f"cannot write {path}: its header would exceed {MAX_DOCUMENT_BYTES:,} bytes")
 
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-        for name in names:
-            values = np.ascontiguousarray(arrays[name].read())
-            file.write(values.reshape(-1).view(np.uint8).data)
-            del values
+    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    for name in names:
+        values = np.ascontiguousarray(arrays[name].read())
+        file.write(values.reshape(-1).view(np.uint8).data)
+        del values
 
 
 def map_file(path: Path) -> mmap.mmap:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from einloom._errors import ArgumentError, CheckpointError
@@ -17,10 +18,12 @@ from einloom._training.decoders.dpo import PreferenceLearning
 from einloom._training.decoders.grpo import RewardLearning
 from einloom._training.decoders.rewards import reward_function
 from einloom._training.decoders.sft import Imitation
+from einloom._training.encoders.method import encoder_objective, is_for_encoder, read_for_encoder
 from einloom._training.objective import Objective
 from einloom._training.settings import RunSettings
 from einloom.models._language_model import LanguageModel
 from einloom.models._model import Model
+from einloom.models._whole_texts import WholeTextModel
 
 _READERS: dict[str, Callable[[DataSource, PromptEncoder, int | None], Dataset[Any]]] = {
     "sft": read_dataset,
@@ -42,6 +45,12 @@ def method_for(
     """`now` is the time that a chat template is told."""
     if reward is not None and name != "grpo":
         raise ArgumentError(f"--reward is for --method grpo, not {name}")
+    if isinstance(model, WholeTextModel) and is_for_encoder(source, model):
+        if name != "sft":
+            raise ArgumentError(f"--method {name} is for a language model; an encoder learns from labels or pairs")
+        return TrainingMethod(
+            lambda each, limit: read_for_encoder(each, model, limit), partial(encoder_objective, model)
+        )
     if not isinstance(model, LanguageModel):
         raise CheckpointError(f"{model._checkpoint.source} is {model._KIND}, and only models of text can be trained")
     prompts = _prompts_at(model, now)

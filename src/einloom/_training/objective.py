@@ -88,9 +88,10 @@ class Objective(ABC, Generic[M, E]):
 
     def export(self, folder: Path, params: Params) -> None:
         """Only the leading rank calls this."""
-        if adapter := self.model._adapter:
-            base = self.model._checkpoint
+        tuned = self.tuned(params)
+        if adapter := tuned._adapter:
+            base = tuned._checkpoint
             adapter = replace(adapter, documents=base.documents_for_adapter(adapter.documents))
             adapter.with_base_revision(base.source, base.revision).save(folder, params)
         else:
-            self.tuned(params).save(folder)
+            tuned.save(folder)

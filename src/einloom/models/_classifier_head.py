@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
 from einloom._formats.peft import PREFIX, StoredAdapter
 from einloom._formats.safetensors import StoredTensor
+from einloom.families._family import DecoderFamily
 from einloom.models._adapter import Adapter
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._labels import numbered_labels
+from einloom.models._labels import ONE_LABEL, class_with, label_tables, numbered_labels
 from einloom.models._params import Mapped, stored_weight
+from einloom.models._sentence_modules import without_pipeline
 from einloom.models._stored_adapter import adapt_params
 
-CLASSIFIES = "SEQ_CLS"  # PEFT's task type
+CLASSIFIES, EMBEDS = "SEQ_CLS", "FEATURE_EXTRACTION"  # PEFT's task types
+_COUNT_KEYS = ("num_labels", "_num_labels")
 _CLASS_ENDING = "ForSequenceClassification"
 
 
 def is_for_classifying(adapter: StoredAdapter | None) -> bool:
     return adapter is not None and adapter.settings.values.get("task_type") == CLASSIFIES
+
+
+def is_for_embedding(adapter: StoredAdapter | None) -> bool:
+    return adapter is not None and adapter.settings.values.get("task_type") == EMBEDS
 
 
 def with_classifier(checkpoint: Checkpoint, body: Mapped) -> tuple[Adapter | None, Checkpoint, Mapped]:
@@ -37,15 +47,46 @@ def with_classifier(checkpoint: Checkpoint, body: Mapped) -> tuple[Adapter | Non
     if not (own_labels or new_labels):
         raise CheckpointError(f"its config names no ...{_CLASS_ENDING} among its architectures")
     mapped = _with_stored_head(body, encoder.with_classifier(new_labels or own_labels), is_optional=bool(new_labels))
-    if new_labels not in (0, own_labels):
-        own_class = next(iter(config.texts("architectures")), type(encoder.family).__name__)
-        checkpoint = checkpoint.with_config(numbered_labels(own_class, _CLASS_ENDING, new_labels))
+    if stored is not None and new_labels and file_names.ADAPTER_LABELS in stored.documents:
+        checkpoint, mapped = as_named_classifier(checkpoint, mapped, _adapters_labels(checkpoint, new_labels))
+    elif new_labels not in (0, own_labels):
+        checkpoint = checkpoint.with_config(numbered_labels(own_class(config, encoder), _CLASS_ENDING, new_labels))
     adapter = None
     if stored is not None:
         adapter, checkpoint, mapped = adapt_params(checkpoint, stored, mapped)
     if missing := [name for name, _ in mapped.architecture.param_shapes() if name not in mapped.params]:
         raise CheckpointError(f"its weights lack {missing[0]!r}")
     return adapter, checkpoint, mapped
+
+
+def as_named_classifier(checkpoint: Checkpoint, mapped: Mapped, labels: Sequence[str]) -> tuple[Checkpoint, Mapped]:
+    """In the form that Transformers saves one, with nothing left by which a loader would take it for what it was."""
+    encoder, config = mapped.architecture, checkpoint.settings(file_names.CONFIG)
+    assert isinstance(encoder, Encoder)
+    documents = without_pipeline(checkpoint.documents)
+    documents.pop(file_names.ADAPTER_LABELS, None)
+    changes = {
+        "architectures": [class_with(own_class(config, encoder), _CLASS_ENDING)],
+        "problem_type": ONE_LABEL,
+        **label_tables(labels),
+        **{key: len(labels) for key in _COUNT_KEYS if key in config},
+    }
+    towers = {name: x for name, x in mapped.other_heads.items() if not encoder.names.is_of_another_head(name)}
+    names = {name: encoder.own_naming(name) for name, _ in encoder.inventory.shapes()}
+    if isinstance(encoder.family, DecoderFamily):  # whose checkpoints have more forms, all of which Transformers reads
+        names = mapped.stored_names
+    return replace(checkpoint, documents=documents).with_config(changes), Mapped(encoder, mapped.params, names, towers)
+
+
+def own_class(config: Settings, encoder: Encoder) -> str:
+    return next(iter(config.texts("architectures")), type(encoder.family).__name__)
+
+
+def _adapters_labels(checkpoint: Checkpoint, count: int) -> list[str]:
+    document = checkpoint.settings(file_names.ADAPTER_LABELS)
+    if len(labels := document.texts("labels")) != count:
+        document.invalid("labels", f"a name for each of the {count} labels of the adapter's head")
+    return labels
 
 
 def _labels_in(config: Settings) -> int:

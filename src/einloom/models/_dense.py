@@ -36,14 +36,15 @@ class DenseModule:
             shapes["linear.bias"] = {"output": self.width}
         if self._has_residual and self.width != inputs:
             shapes["residual.weight"] = matrix
-        self._weights = _read_weights(checkpoint, module_file(checkpoint, module, file_names.WEIGHTS), shapes)
-        self._compiled = Jitted(self._apply, bounds={"text": PACK_TOKENS}, device="cpu")
+        self.file = module_file(checkpoint, module, file_names.WEIGHTS)
+        self.weights = _read_weights(checkpoint, self.file, shapes)
+        self._compiled = Jitted(self.apply, bounds={"text": PACK_TOKENS}, device="cpu")
 
     def __call__(self, vectors: NDArray[np.float32]) -> NDArray[np.float32]:
-        result: Tensor = self._compiled(self._weights, adopt(np.ascontiguousarray(vectors), names=("text", "input")))
+        result: Tensor = self._compiled(self.weights, adopt(np.ascontiguousarray(vectors), names=("text", "input")))
         return result.numpy()
 
-    def _apply(self, weights: dict[str, Tensor], x: Tensor) -> Tensor:
+    def apply(self, weights: dict[str, Tensor], x: Tensor) -> Tensor:
         y = el.contract(x, weights["linear.weight"], "input")
         y = self._activation(y + weights["linear.bias"] if "linear.bias" in weights else y)
         if "residual.weight" in weights:

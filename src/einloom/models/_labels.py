@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,10 +26,16 @@ def likeliest(logits: NDArray[np.float32], config: Settings, top: int) -> list[l
 def numbered_labels(own_class: str, ending: str, count: int) -> dict[str, object]:
     """What a config must say of an adapter's head, which does not name its labels. The base's no longer apply."""
     labels = [f"LABEL_{number}" for number in range(count)]
-    stem = own_class.partition("For")[0].removesuffix("Model").removesuffix("LMHead")
+    return {"architectures": [class_with(own_class, ending)], "num_labels": count, **label_tables(labels)}
+
+
+def class_with(own_class: str, ending: str) -> str:
+    """The family's class in Transformers that has another head, or with "Model" none."""
+    return own_class.partition("For")[0].removesuffix("Model").removesuffix("LMHead") + ending
+
+
+def label_tables(labels: Sequence[str]) -> dict[str, object]:
     return {
-        "architectures": [stem + ending],
-        "num_labels": count,
         "id2label": {str(number): label for number, label in enumerate(labels)},
         "label2id": {label: number for number, label in enumerate(labels)},
     }

@@ -20,7 +20,7 @@ from einloom._ir.sharding import shard_count
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._classifier_head import is_for_classifying
+from einloom.models._classifier_head import is_for_classifying, is_for_embedding
 from einloom.models._engine_arguments import EngineArguments
 from einloom.models._image_classifier import ImageClassifier
 from einloom.models._language_model import LanguageModel
@@ -112,7 +112,7 @@ def _architecture_of(checkpoint: Checkpoint) -> Architecture:
     if not (classifies or file_names.MODULES in checkpoint.documents):
         return architecture
     body = replace(Encoder.of(architecture.family), is_multimodal=architecture.is_multimodal)
-    if classifies:
+    if classifies or is_for_embedding(checkpoint.adapter):
         return body
     stored = checkpoint.map_weights()
     of_head = dict(architecture.param_shapes()).keys() - dict(body.param_shapes()).keys()

@@ -64,6 +64,10 @@ def ranked_labels(logits: NDArray[np.float32], config: Settings, top: int) -> li
     return [[(_name(names, index), value) for index, value in row] for row in likeliest(logits, config, top)]
 
 
+def label_names(config: Settings, count: int) -> list[str]:
+    return [_name(config.section("id2label"), index) for index in range(count)]
+
+
 def _name(names: Settings, index: int) -> str:
     """A model that was trained on numbered classes may have those numbers for names."""
     name = names.values.get(str(index))

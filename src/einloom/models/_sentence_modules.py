@@ -8,6 +8,7 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
+from einloom._formats.documents import Documents
 from einloom._formats.files import parse_json
 
 EMBEDDER, RERANKER = "SentenceTransformer", "CrossEncoder"
@@ -23,6 +24,15 @@ def pipeline_type(checkpoint: Checkpoint) -> str | None:
     if file_names.MODULES not in checkpoint.documents:
         return None
     return checkpoint.settings(file_names.SENTENCE_MODEL).text("model_type", EMBEDDER)
+
+
+def without_pipeline(documents: Documents) -> dict[str, bytes]:
+    """Those that are not sentence-transformers' own."""
+
+    def is_of_pipeline(name: str) -> bool:
+        return name in file_names.SENTENCE_DOCUMENTS or bool(file_names.MODULE_FOLDER.fullmatch(name.partition("/")[0]))
+
+    return {name: content for name, content in documents.items() if not is_of_pipeline(name)}
 
 
 def read_modules(checkpoint: Checkpoint) -> list[ListedModule]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import overload
+from typing import Any, Self, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from einloom import Tensor
 from einloom._backends.device import Prepared
@@ -19,8 +19,8 @@ from einloom._tensor.borrowing import adopt
 from einloom.families._family import EncoderFamily
 from einloom.models._adapter import Adapter
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._classifier_head import CLASSIFIES, is_for_classifying, with_classifier
-from einloom.models._model import MAX_BATCH
+from einloom.models._classifier_head import CLASSIFIES, EMBEDS, is_for_classifying, with_classifier
+from einloom.models._model import MAX_BATCH, Model
 from einloom.models._packs import TextPack
 from einloom.models._params import Mapped
 from einloom.models._pooling import Floats, finite, pool
@@ -35,7 +35,18 @@ RankedLabels = list[tuple[str, float]]
 class TextEncoder(WholeTextModel[Encoder]):
     _KIND = "a text encoder"
     _DOCUMENTS = (file_names.TOKENIZER, file_names.TOKENIZER_CONFIG, *file_names.SENTENCE_DOCUMENTS)
-    _ADAPTER_TASKS = ("FEATURE_EXTRACTION", CLASSIFIES)
+    _ADAPTER_TASKS = (EMBEDS, CLASSIFIES)
+
+    @classmethod
+    def _made_from(cls, model: Model[Any], adapter: Adapter | None, checkpoint: Checkpoint, mapped: Mapped) -> Self:
+        """Other weights and files, which are held as `model` holds its own."""
+        assert isinstance(mapped.architecture, Encoder)
+        made = cls.__new__(cls)
+        made._adapter, made._why_headless = adapter, None if mapped.architecture.labels else "it was tuned to embed"
+        made._processes, made._quantize, made._device = model._processes, model._quantize, model._device
+        made._has_other_weights = model._has_other_weights
+        made._take_up(checkpoint, mapped)
+        return made
 
     def _completed(self, checkpoint: Checkpoint, mapped: Mapped) -> tuple[Adapter | None, Checkpoint, Mapped]:
         """A head that cannot run leaves the rest of the model, unless the adapter is there for its sake."""
@@ -118,12 +129,15 @@ class TextEncoder(WholeTextModel[Encoder]):
             raise CheckpointError(f"{self._checkpoint.source} has no head to {task} with: {self._why_headless}")
 
     def _pooled_for_head(self, pack: TextPack) -> Floats:
+        rows = self._rows_for_head(pack)
+        return pool(self._states(pack), pack.lengths, ["mean"]) if rows is None else self._states(pack, rows)
+
+    def _rows_for_head(self, pack: TextPack) -> NDArray[np.int64] | None:
+        """The token of each text that the classifier reads, or None if it reads their mean."""
         family = self._architecture.family
         if not isinstance(family, EncoderFamily):
-            return self._states(pack, pack.last_tokens(self._padding))
-        if family.pooling == "mean":
-            return pool(self._states(pack), pack.lengths, ["mean"])
-        return self._states(pack, pack.starts)
+            return pack.last_tokens(self._padding)
+        return None if family.pooling == "mean" else pack.starts
 
     @cached_property
     def _padding(self) -> int | None:

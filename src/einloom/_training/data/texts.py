@@ -24,6 +24,7 @@ from einloom._training.data.reading import Findings, RecordReader, length_limit,
 from einloom._training.data.source import DataSource
 from einloom._training.data.stores import E, ExampleStore, IntRows
 from einloom.models._text_reader import TextOrPair, TextReader
+from einloom.models._whole_texts import VectorOptions
 
 _LABELLED, _PAIRED = ("text", "label"), ("anchor", "positive")
 _NEEDS = '"text" and "label" for a classifier, or "anchor" and "positive" for embeddings'
@@ -70,8 +71,11 @@ def read_labelled(source: DataSource, reader: TextReader, max_length: int | None
     return read_all(source, _LabelledReader(_LabelledTextStore(reader._tokenizer), reader, max_length))
 
 
-def read_pairs(source: DataSource, reader: TextReader, max_length: int | None) -> Dataset[TextPair]:
-    return read_all(source, _PairReader(_PairStore(reader._tokenizer), reader, max_length))
+def read_pairs(
+    source: DataSource, reader: TextReader, max_length: int | None, sides: Sequence[VectorOptions] | None = None
+) -> Dataset[TextPair]:
+    """`sides` has the prompt of the anchors and that of the other texts, in place of the default one."""
+    return read_all(source, _PairReader(_PairStore(reader._tokenizer), reader, max_length, sides))
 
 
 class _CutTexts:
@@ -175,8 +179,8 @@ class _EncoderReader(RecordReader[E]):
             raise ArgumentError(f"--max-length {self.max_length} leaves no room beside the special tokens") from None
         self._prompt = reader.prompt(None)  # the default one, which the model is later given too
 
-    def _cut(self, text: TextOrPair, findings: Findings) -> CutText:
-        cut = self._reader(text, self._prompt)
+    def _cut(self, text: TextOrPair, findings: Findings, side: VectorOptions | None = None) -> CutText:
+        cut = side.checked(self._reader(text, side.prompt)) if side else self._reader(text, self._prompt)
         findings.was_cut |= cut.was_cut
         return cut
 
@@ -242,6 +246,16 @@ def _take_label(fields: Fields) -> object:
 class _PairReader(_EncoderReader[TextPair]):
     fields = (*_PAIRED, "negative")
 
+    def __init__(
+        self,
+        store: ExampleStore[TextPair],
+        reader: TextReader,
+        max_length: int | None,
+        sides: Sequence[VectorOptions] | None,
+    ) -> None:
+        super().__init__(store, reader, max_length)
+        self._of_anchors, self._of_others = (sides[0], sides[1]) if sides else (None, None)
+
     def examples(self, fields: Fields, findings: Findings) -> Iterator[TextPair]:
         if not all(map(fields.has_column, _PAIRED)):
             raise unknown_layout(fields, '"anchor" and "positive"', {"": _PAIRED})
@@ -249,7 +263,8 @@ class _PairReader(_EncoderReader[TextPair]):
         texts = [fields.take_string(field, default="") for field in _PAIRED]
         negatives = _negatives(fields)
         if all(text.strip() for text in texts):
-            anchor, positive, *others = (self._cut(text, findings) for text in texts + negatives)
+            anchor = self._cut(texts[0], findings, self._of_anchors)
+            positive, *others = (self._cut(text, findings, self._of_others) for text in texts[1:] + negatives)
             yield TextPair(anchor, positive, tuple(others))
 
 

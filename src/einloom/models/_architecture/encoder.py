@@ -56,10 +56,18 @@ class Encoder(TextArchitecture):
     @property
     def namings(self) -> list[Naming]:
         """An encoder is adapted both with a head and without one."""
-        usual, root = super().namings, self.family.root
+        usual = super().namings
+        return [*usual, *(self._rerooted(each, start) for each in usual for start in (self.family.root, ""))]
+
+    @property
+    def own_naming(self) -> Naming:
+        """That of the class which Transformers builds for this very model, with its classifier or with no head."""
+        return self._rerooted(self.namings[0], self.family.root if self.labels else "")
+
+    def _rerooted(self, naming: Naming, start: str) -> Naming:
+        root = self.family.root
         outside = tuple(f"{name.partition('.')[0]}." for name in self.head.parts if not name.startswith(root))
-        variants = [(root, root), (root, "")]
-        return [*usual, *(_Rerooted(each.renamings, *variant, outside) for each in usual for variant in variants)]
+        return _Rerooted(naming.renamings, root, start, outside)
 
     def _classifier(self, p: Module, x: Tensor, labels: int) -> Tensor | None:
         if isinstance(self.family, EncoderFamily):

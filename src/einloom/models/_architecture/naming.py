@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from einloom.families._family import Family
@@ -63,3 +64,6 @@ class WeightNames:
         bare_names = [name.removeprefix(start) for start in (self.family.root, *_TEXT_ROOTS)]
         starts = self.family.unused + (() if self.text_modules is None else _TOWERS)
         return any(bare.startswith(starts) for bare in bare_names)
+
+    def is_of_another_head(self, name: str) -> bool:
+        return self.is_unused(name) and not re.fullmatch(IN_A_TOWER, name)

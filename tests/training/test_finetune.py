@@ -44,11 +44,14 @@ def test_a_loaded_model_is_left_as_it_is_and_nothing_is_written(tmp_path, monkey
     np.testing.assert_allclose(el.models.load("saved").logits(IDS), learnt, atol=1e-4)
 
 
-def test_weights_that_are_not_the_files_are_not_taken_for_them(tmp_path):
+def test_weights_that_are_not_the_files_are_not_taken_for_them(tmp_path, capsys):
     el.finetune(tiny_model(), RECORDS, tmp_path, steps=1)
     other = tiny_model().with_params({name: -weight for name, weight in tiny_model().params.items()})
     with pytest.raises(el.CheckpointError, match="starting weights"):
         el.finetune(other, RECORDS, tmp_path, steps=2, resume=True)
+    assert "save it too" not in capsys.readouterr().err
+    el.finetune(other, RECORDS, tmp_path / "other", steps=1)
+    assert "save it too" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["LoRA", "full"])

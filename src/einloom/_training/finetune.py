@@ -127,6 +127,8 @@ def _prepared_run(
     if method.reads_the_clock:
         sources[STARTED] = started
     objective = method.objective(settings, data, held_out)
+    if folder and model._replaced - objective.trained_names and not settings.full:
+        note("The model's weights are not those of its files, so save it too: the adapter fits only them.")
     return Run(objective, data.examples, held_out.examples if held_out else None, sources, folder, resumed)
 
 

@@ -76,7 +76,7 @@ class Run:
     def tuned(self) -> Model[Any]:
         trained = self.best.trained if self.best else self._trainer.trained
         model: Model[Any] = self._objective.tuned(self._trainer.frozen | trained)
-        model._has_other_weights = True
+        model._replaced |= self._objective.trained_names
         return model
 
     def steps(self, interrupted: Callable[[], bool]) -> Iterator[LogEntry]:

@@ -30,11 +30,12 @@ def sources_of(
         "data": data.fingerprint(),
         "adapter": json.dumps(model._adapter and model._adapter.config.settings.values, sort_keys=True),
     }
-    # The adapter that a run starts from stays its reference. Replaced weights are not those of the files.
-    names = model._params if model._has_other_weights else model._adapter and settings.beta and model._adapter.trained
-    if names:
+    unknown = model._replaced & model._params.keys()
+    if model._adapter and settings.beta:  # it stays the run's reference
+        unknown |= model._adapter.trained
+    if unknown:
         digest = hashlib.sha256()
-        for name in sorted(names):
+        for name in sorted(unknown):
             digest.update(borrowed(model._params[name]).tobytes())
         sources["set of starting weights"] = digest.hexdigest()
     if settings.keep_best and held_out is not None:

@@ -53,7 +53,7 @@ class Model(ABC, Generic[A]):
     _KIND: ClassVar[str]
     _DOCUMENTS: ClassVar[tuple[str, ...]]  # a cached copy is complete once it is known whether it has these
     _ADAPTER_TASKS: ClassVar[tuple[str, ...]]  # PEFT's task types
-    _has_other_weights = False  # than those of its files
+    _replaced: frozenset[str] = frozenset()  # the weights that are not those of its files
 
     def __init__(
         self, checkpoint: Checkpoint, architecture: A, processes: ProcessGroup, quantize: str | None, device: Device
@@ -108,7 +108,7 @@ class Model(ABC, Generic[A]):
     def with_params(self, params: Mapping[str, Tensor]) -> Self:
         """The same model with other weights. It shares this one's compiled code."""
         model = self._with_params(detached(self._conformed(params, WEIGHT_DTYPES)))
-        model._has_other_weights = True
+        model._replaced = frozenset(model._params)
         return model
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -86,6 +86,13 @@ def test_preferences_in_plain_text(record, prompt, answers):
     assert [parts(side) for side in pair] == [(prompt, answer + "<end>") for answer in answers]
 
 
+def test_a_table_that_excel_saved_as_text(tmp_path):
+    (tmp_path / "a.txt").write_text("prompt\tchosen\trejected\r\na\tb\tc\r\n", encoding="utf-16")
+    (pair,) = read(read_preferences, tmp_path / "a.txt").examples
+    assert [parts(side) for side in pair] == [("a", "b<end>"), ("a", "c<end>")]
+    assert "read as plain text" in read(read_dataset, tmp_path / "a.txt").remarks[0]
+
+
 def test_preferences_are_cut_skipped_and_shown():
     records = [{"prompt": prompt, "chosen": "1234", "rejected": "5"} for prompt in ("6789" * 3, "678")]
     data = read(read_preferences, [*records, {"prompt": "Total", "chosen": "", "rejected": ""}], max_length=6)

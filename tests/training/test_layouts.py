@@ -111,8 +111,9 @@ TABLES = {
     "declared": "sep=:\r\n" + table(separator=":"),
     "all quoted": table(quoting=csv.QUOTE_ALL),
     "spaced": "prompt, completion\n" + table(ROWS[1:], quoting=csv.QUOTE_ALL).replace('","', '", "'),
-    "header case": table([["Prompt ", "COMPLETION"], *ROWS[1:]]),
+    "header case": table([[" Prompt ", " COMPLETION "], *ROWS[1:]]),
     "titles": table([["Prompt", ""], ["Saved; at noon", "by me"], [], *ROWS], ";"),
+    "open quote in the title": '"Harbour log\n' + table(),
     "empty rows": table([[], ROWS[0], ["", ""], ROWS[1], [" "], *ROWS[2:], [], []]),
     "empty columns": table([["", *row, "", ""] for row in ROWS]),
     "trailing separators": table([ROWS[0], *([*row, ""] for row in ROWS[1:])]),
@@ -133,6 +134,20 @@ def test_tabs_without_quoting_keep_their_quotes(saved):
     rows = [['"Cod" is a fish', "Yes"], ['"Open', "quote"], ["5' 3\"", "tall"]]
     path = saved("".join("\t".join(row) + "\n" for row in [ROWS[0], *rows]), "data.tsv")
     assert tokens(path) == tokens([dict(zip(ROWS[0], row)) for row in rows])
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["prompt ; completion\nTide? ; Low.\n", "| prompt | completion |\n|---|:---|\n| Tide?  | Low. |\n"],
+    ids=["padded", "markdown"],
+)
+def test_padding_is_no_part_of_a_cell(saved, content):
+    assert tokens(saved(content)) == tokens([{"prompt": "Tide?", "completion": "Low."}])
+
+
+def test_one_known_column_under_a_title_as_wide(saved):
+    assert tokens(saved("Source:,Oban\ntext,id\nLow.,1\n")) == tokens(["Low."])
+    assert tokens(saved("Source,Oban\nBody,id\nLow.,1\n"), text="body") == tokens(["Low."])
 
 
 def test_one_column_keeps_its_commas(saved):
@@ -157,7 +172,7 @@ def test_cells_that_hold_messages(saved, write):
             '"Frage", "Antwort".*--column prompt=Frage --column completion=Antwort',
         ),
         ("Word,Kind\nplain,text\ntext,noun\nb,c\n", '"Word", "Kind"'),
-        ("Tide?,Low.\nWind?,Calm.\n", "the first row must name the columns"),
+        ("Tide?,Low.\nWind?,Calm.\n", "a table needs a header"),
         (b"text\ncaf\xe9\n", "csv:2: .*UTF-8"),
     ],
 )
@@ -262,6 +277,7 @@ def test_an_iterable_is_read_once_and_may_reuse_its_record():
         ({"text": ["a", "b"]}, "is one dict"),
         ([{"text": "a"}, [ASK, REPLY]], r"data\[1\]: a record must be a dict"),
         ([{"text": b"a"}], r"data\[0\]: .*type bytes"),
+        ([{"messages": [{"role": 10**5000}]}], "integer of over"),
         ([], "no records"),
         (None, "not NoneType"),
         (io.StringIO("a"), "not StringIO"),

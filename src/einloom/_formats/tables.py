@@ -5,17 +5,18 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from einloom._errors import DataError
 
 SEPARATORS = (",", ";", "\t", "|")
+CERTAIN = 2  # the weight of names that makes a row the header, whatever is above it
 _NO_SEPARATOR = "\uffff"  # for a table of one column, whose commas a spreadsheet may leave unquoted
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t|]*', re.IGNORECASE)
 _LINES_SEARCHED, _CHARACTERS_SEARCHED = 200, 100_000  # for the header
+_RULE = re.compile(r"\s*(:?-{3,}:?\s*)?")  # under the header of a table in Markdown
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -24,22 +25,30 @@ class _Header(NamedTuple):
     separator: str
     last_line: int
     rows_above: int  # those that are not empty
-    known: int  # how many of its names are looked for
+    weight: int  # of those of its names that are sought
+
+
+class _Padding(NamedTuple):
+    is_before: bool  # the text of each cell
+    is_after: bool
 
 
 def table_records(
-    lines: Iterator[str], origin: object, is_known: Callable[[str], bool], remark: Callable[[str], None]
+    lines: Iterator[str], origin: object, sought: Mapping[str, int], remark: Callable[[str], None]
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row under its columns' names, after the number of its line. `is_known` says which names are looked for."""
+    """Each row under its columns' names, after the number of its line.
+
+    `sought` has names in lower case, each with its weight as a sign of the header.
+    """
     start = _first_lines(lines)
     separators: Sequence[str] = SEPARATORS
     if start and (declared := _DECLARED.fullmatch(start[0].strip(" "))) and declared[1] != '"':
         separators, start[0] = [declared[1]], ""
-    if (header := _find_header(start, separators, is_known)) is None:
+    if (header := _find_header(start, separators, sought)) is None:
         return
     if header.rows_above:
         remark(f"{origin}:{header.last_line}: this is taken as the header, and what is above it as a title")
-    names = _names(header, origin, is_known)
+    names = _names(header, origin, sought)
     named = max(index for index, cell in enumerate(header.cells, 1) if cell.strip())
     remarked: set[str] = set()
 
@@ -48,8 +57,9 @@ def table_records(
             remarked.add(words)
             remark(f"{origin}:{line}: {words}")
 
-    for line, cells in _rows(chain(start[header.last_line :], lines), header, origin, remark_once):
-        if not _filled(cells) or (named > 1 and _is_repeat(cells, header)):
+    body = start[header.last_line :]
+    for line, cells in _rows(chain(body, lines), header, _padding(header, body), origin, remark_once):
+        if not _filled(cells) or (named > 1 and (_is_repeat(cells, header) or _is_rule(cells, header))):
             continue
         if len(cells) > len(names) and _filled(cells[named:]):
             raise DataError(
@@ -73,33 +83,42 @@ def _first_lines(lines: Iterator[str]) -> list[str]:
     return first
 
 
-def _find_header(lines: list[str], separators: Sequence[str], is_known: Callable[[str], bool]) -> _Header | None:
-    """The first row with names that are looked for, or else the first that is as wide as most."""
-    tables = [list(_candidates(lines, separator, is_known)) for separator in separators]
+def _find_header(lines: list[str], separators: Sequence[str], sought: Mapping[str, int]) -> _Header | None:
+    """The first row with names that are sought, or else the first that is as wide as most."""
+    tables = [list(_candidates(lines, separator, sought)) for separator in separators]
     plausible = [
         row
         for rows in tables
         for row in rows
         # One such word proves little in a row that comes after others as wide.
-        if row.known > 1 or (row.known and all(_is_title(above, row) for above in rows[: row.rows_above]))
+        if row.weight >= CERTAIN or (row.weight and all(_is_title(above, row) for above in rows[: row.rows_above]))
     ]
     if plausible:
-        return min(plausible, key=lambda row: (row.known < 2, row.last_line, -row.known, -len(row.cells)))
+        return min(plausible, key=lambda row: (row.weight < CERTAIN, row.last_line, -row.weight, -len(row.cells)))
     rows = max(tables, key=_regularity)
     widths = Counter(_filled(row.cells) for row in rows)
     return next((row for row in rows if _filled(row.cells) >= widths.most_common(1)[0][0]), None)
 
 
-def _candidates(lines: list[str], separator: str, is_known: Callable[[str], bool]) -> Iterator[_Header]:
-    reader = csv.reader((line + "\n" for line in lines), delimiter=separator)
-    with suppress(csv.Error):  # a cell of a size that no header has
-        for above, cells in enumerate(filter(_filled, reader)):
-            known = {name.lower() for name in map(_name, cells) if is_known(name)}
-            yield _Header(cells, separator, reader.line_num, above, len(known))
+def _candidates(lines: list[str], separator: str, sought: Mapping[str, int]) -> Iterator[_Header]:
+    feed, last_line, above = _Feed(iter(lines)), 0, 0
+    reader = csv.reader(feed, delimiter=separator, strict=True)
+    while last_line < len(lines):
+        try:
+            cells = _next_row(reader) or []
+        except csv.Error:
+            cells = feed.only_first().split(separator)
+        last_line += len(feed.taken)
+        feed.taken.clear()
+        if _filled(cells):
+            weight = sum(sought.get(name, 0) for name in {_name(cell).lower() for cell in cells})
+            yield _Header(cells, separator, last_line, above, weight)
+            above += 1
 
 
 def _is_title(above: _Header, header: _Header) -> bool:
-    return _filled(above.cells) < _filled(header.cells) or len(header.cells) == 1 or _filled(above.cells) == 1
+    is_narrower = _filled(above.cells) < max(_filled(header.cells), 2)
+    return is_narrower or len(header.cells) == 1 or above.cells[0].rstrip().endswith(":")
 
 
 def _regularity(rows: list[_Header]) -> tuple[int, int]:
@@ -108,10 +127,10 @@ def _regularity(rows: list[_Header]) -> tuple[int, int]:
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
 
-def _names(header: _Header, origin: object, is_known: Callable[[str], bool]) -> list[str]:
+def _names(header: _Header, origin: object, sought: Mapping[str, int]) -> list[str]:
     names: dict[str, None] = {}
     for number, name in enumerate(map(_name, header.cells), 1):
-        if name in names and is_known(name):
+        if name in names and name.lower() in sought:
             raise DataError(f"{origin}:{header.last_line}: two columns are called {name!r:.60}; rename or remove one")
         while not name or name in names:
             name = f"{name} column {number}".lstrip()
@@ -119,15 +138,25 @@ def _names(header: _Header, origin: object, is_known: Callable[[str], bool]) -> 
     return list(names)
 
 
+def _padding(header: _Header, body: list[str]) -> _Padding:
+    """A cell's spaces belong to it, unless the header and most rows have them at their first separator."""
+
+    def pads(is_padded: Callable[[list[str]], bool]) -> bool:
+        return len(header.cells) > 1 and is_padded(header.cells) and 2 * sum(map(is_padded, rows)) > len(rows)
+
+    candidates = (row.cells for row in _candidates(body, header.separator, {}))
+    rows = [cells for cells in candidates if len(cells) > 1 and not _is_rule(cells, header)]
+    is_before = pads(lambda cells: cells[1].startswith(" "))
+    return _Padding(is_before, is_before and pads(lambda cells: (cells[0] or cells[1]).endswith(" ")))
+
+
 def _rows(
-    lines: Iterator[str], header: _Header, origin: object, remark: Callable[[int, str], None]
+    lines: Iterator[str], header: _Header, padding: _Padding, origin: object, remark: Callable[[int, str], None]
 ) -> Iterator[tuple[int, list[str]]]:
     width = len(header.cells)
     separator = header.separator if width > 1 else _NO_SEPARATOR
-    # A space that starts a cell belongs to it, unless the header shows that every separator has one.
-    is_spaced = width > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     feed, number = _Feed(lines), header.last_line + 1
-    reader = csv.reader(feed, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    reader = csv.reader(feed, delimiter=separator, skipinitialspace=padding.is_before, strict=True)
     is_unquoted = False  # programs write tabs with no quoting at all, which shows in a quote that closes no cell
     while True:
         try:
@@ -147,7 +176,7 @@ def _rows(
                 cells = feed.only_first().split(separator)
             elif len(feed.taken) > 1:
                 remark(number, "a quoted cell goes on over lines that could also be rows of their own")
-        yield number, cells
+        yield number, [cell.rstrip(" ") for cell in cells] if padding.is_after else cells
         number += len(feed.taken)
         feed.taken.clear()
 
@@ -185,6 +214,10 @@ def _is_repeat(cells: list[str], header: _Header) -> bool:
     return all(
         _name(cell[:200]).lower() == _name(own).lower() for cell, own in zip_longest(cells, header.cells, fillvalue="")
     )
+
+
+def _is_rule(cells: list[str], header: _Header) -> bool:
+    return header.separator == "|" and all(map(_RULE.fullmatch, cells))
 
 
 def _name(cell: str) -> str:

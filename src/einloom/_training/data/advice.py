@@ -41,8 +41,11 @@ def unknown_layout(fields: Fields, needs: str, ways: Mapping[str, Sequence[str]]
     null = [field for layout in ways.values() if all(map(fields.has_column, layout)) for field in layout]
     if null := [field for field in null if field not in fields]:
         return DataError(f"{fields.title(null[0])} is null; fill it in, or leave the record out")
-    advice = _wrapped_records(fields) or "; ".join(filter(None, [_other_use(fields, ways), _options(fields, ways)]))
-    header = " (the first row must name the columns)" if fields.raw.has_cells else ""
+    use = _other_use(fields, ways)
+    # A prompt alone may well have its answer under another name.
+    options = _options(fields, ways) if use in ("", _OTHER_USES["prompt",]) else ""
+    advice = _wrapped_records(fields) or "; ".join(filter(None, [options, use])) or "name others with --column"
+    header = " (a table needs a header)" if fields.raw.has_cells and not use else ""
     return DataError(f"a record needs {needs}, but this one has {fields.columns}{header}; {advice}")
 
 

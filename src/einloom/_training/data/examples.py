@@ -71,6 +71,7 @@ class LabelledStore(ExampleStore[Example]):
 
 class SupervisedReader(RecordReader[Example]):
     fields = SUPERVISED_FIELDS
+    takes_plain_text = True
 
     def __init__(self, prompts: PromptEncoder, limit: int) -> None:
         super().__init__(LabelledStore(prompts.require_tokenizer()), limit)

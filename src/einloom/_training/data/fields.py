@@ -11,6 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from einloom._errors import ArgumentError, DataError
 from einloom._formats.bounded_json import MAX_NESTING, loads
 from einloom._training.data.raw import RawRecord
@@ -22,6 +24,7 @@ FIELDS = (
 )
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'].*?\b(role|from)["']\s*:""", re.IGNORECASE | re.DOTALL)
 _MOST_NAMES_SHOWN = 20
+_MOST_BITS = 14_000  # of an integer; Python refuses to write much longer ones
 
 
 def checked_columns(columns: object) -> dict[str, str]:
@@ -167,7 +170,7 @@ def _key_for(name: str, values: Mapping[Any, Any]) -> Any:
 
 def _is_null(value: object) -> bool:
     """pandas has NaN for a missing value."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
 
 
 def _is_empty(value: object) -> bool:
@@ -175,6 +178,8 @@ def _is_empty(value: object) -> bool:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+        raise DataError(f"a value holds an integer of over {_MOST_BITS:,} bits; give it as a string")
     if value is None or type(value) in (str, int, float, bool):
         return value
     if depth > MAX_NESTING:
@@ -184,7 +189,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item, depth + 1) for item in value]
     for method in ("tolist", "model_dump"):  # of arrays and their scalars, and of OpenAI's messages
-        if hasattr(value, method):
+        if hasattr(value, method) and not isinstance(value, type):
             return _plain(getattr(value, method)(), depth + 1)
     return value
 

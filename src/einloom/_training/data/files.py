@@ -11,7 +11,7 @@ from typing import Any
 from einloom._errors import DataError
 from einloom._formats.json_records import numbered_values
 from einloom._formats.json_stream import array_items, successive_values
-from einloom._formats.tables import SEPARATORS, table_records
+from einloom._formats.tables import CERTAIN, SEPARATORS, table_records
 from einloom._formats.text_file import pieces_of, split_lines
 from einloom._training.data.arrow import parquet_records
 from einloom._training.data.fields import FIELDS, brief, plain_name
@@ -33,7 +33,10 @@ _OPENS_ARRAY, _OPENS_OBJECT = re.compile(r"[\s\ufeff]*\["), re.compile(r"[\s\ufe
 _HEADER_CHARACTERS = 1000
 
 
-def read_file(path: Path, columns: Mapping[str, str], remark: Callable[[str], None]) -> Iterator[RawRecord | PlainText]:
+def read_file(
+    path: Path, columns: Mapping[str, str], remark: Callable[[str], None], wants_text: bool
+) -> Iterator[RawRecord | PlainText]:
+    """Unless the reader `wants_text`, what starts like a table is one, whatever its name."""
     suffix = path.suffix.lower()
     if suffix in _PARQUET:
         yield from parquet_records(path)
@@ -48,10 +51,10 @@ def read_file(path: Path, columns: Mapping[str, str], remark: Callable[[str], No
             if not isinstance(value, dict):
                 raise DataError(f"{path}:{line}: a record must be a JSON object, not {brief(value)}")
             yield RawRecord(f"{path}:{line}", value, value)
-    elif suffix in _TABLE or columns:
-        known = {*FIELDS, *map(plain_name, columns.values())}
+    elif suffix in _TABLE or columns or (not wants_text and _starts_with_header(start)):
+        sought = dict.fromkeys(FIELDS, 1) | dict.fromkeys(map(plain_name, columns.values()), CERTAIN)
         lines = split_lines(chain([start], pieces))
-        for line, cells in table_records(lines, path, lambda name: plain_name(name) in known, remark):
+        for line, cells in table_records(lines, path, sought, remark):
             yield RawRecord(f"{path}:{line}", cells, cells, has_cells=True)
     else:
         if suffix in (".xlsx", ".arrow"):

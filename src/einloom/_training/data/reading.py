@@ -35,6 +35,7 @@ class RecordReader(ABC, Generic[E]):
 
     fields: ClassVar[tuple[str, ...]]  # those that it may read
     field_of_bare_text: ClassVar[str] = "text"
+    takes_plain_text: ClassVar[bool] = False
     why_skipped: str
     why_empty: str  # what to say of a source whose records were all skipped
 
@@ -67,7 +68,7 @@ def read_all(source: DataSource, reader: RecordReader[E]) -> Dataset[E]:
         if name not in reader.fields:
             raise ArgumentError(f"{option(name, column)} is of no use here; the fields are {', '.join(reader.fields)}")
     reading = _Reading(source, reader)
-    for item in source.read():
+    for item in source.read(reader.takes_plain_text):
         if isinstance(item, PlainText):
             reading.add_text(item)
         elif isinstance(item, BareText):

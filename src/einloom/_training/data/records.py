@@ -72,10 +72,11 @@ def _layout(fields: Fields) -> tuple[str, ...]:
     if not present:
         raise unknown_layout(fields, _NEEDS, _WAYS)
     filled = [layout for layout in present if any(map(fields.is_filled, layout))]
-    if filled == [_SHAREGPT, _ALPACA]:
+    # A table fills the columns that a row does not use with empty values.
+    candidates = filled if filled and (fields.raw.has_cells or present[0] == _SHAREGPT) else present[:1]
+    if candidates == [_SHAREGPT, _ALPACA]:
         raise DataError(
             f"a record with the columns {fields.columns} could be read in two ways; "
             "give only --column conversations=conversations, or only --column instruction=instruction"
         )
-    # A table fills the columns that a row does not use with empty values.
-    return filled[0] if filled and (fields.raw.has_cells or present[0] == _SHAREGPT) else present[0]
+    return candidates[0]

@@ -30,22 +30,22 @@ class DataSource:
         self._begun: Iterator[SourceItem] | None = None
 
     def peek(self) -> SourceItem | None:
-        """The first item, which reading will give again."""
-        items = self.read()
+        """The first item, for a reader of records. Reading will give it again."""
+        items = self.read(wants_text=False)
         first = next(items, None)
         self._begun = chain([] if first is None else [first], items)
         return first
 
-    def read(self) -> Iterator[SourceItem]:
+    def read(self, wants_text: bool) -> Iterator[SourceItem]:
         begun, self._begun = self._begun, None
         if begun is not None:
             return begun
         self.remarks.clear()
-        return self._of_files(self._given) if isinstance(self._given, Path) else self._of_iterable()
+        return self._of_files(self._given, wants_text) if isinstance(self._given, Path) else self._of_iterable()
 
-    def _of_files(self, path: Path) -> Iterator[RawRecord | PlainText]:
+    def _of_files(self, path: Path, wants_text: bool) -> Iterator[RawRecord | PlainText]:
         for file in data_files(path, self.remarks.append):
-            yield from read_file(file, self.columns, self.remarks.append)
+            yield from read_file(file, self.columns, self.remarks.append, wants_text)
 
     def _of_iterable(self) -> Iterator[RawRecord | BareText]:
         features = features_of(self._given)

@@ -114,6 +114,7 @@ TABLES = {
     "header case": table([[" Prompt ", " COMPLETION "], *ROWS[1:]]),
     "titles": table([["Prompt", ""], ["Saved; at noon", "by me"], [], *ROWS], ";"),
     "open quote in the title": '"Harbour log\n' + table(),
+    "total": table([*ROWS, ["Total", "3"], []]),
     "empty rows": table([[], ROWS[0], ["", ""], ROWS[1], [" "], *ROWS[2:], [], []]),
     "empty columns": table([["", *row, "", ""] for row in ROWS]),
     "trailing separators": table([ROWS[0], *([*row, ""] for row in ROWS[1:])]),
@@ -143,6 +144,17 @@ def test_tabs_without_quoting_keep_their_quotes(saved):
 )
 def test_padding_is_no_part_of_a_cell(saved, content):
     assert tokens(saved(content)) == tokens([{"prompt": "Tide?", "completion": "Low."}])
+
+
+def test_quoted_cells_say_nothing_of_padding(saved):
+    path = saved('prompt, completion\na,"b, c"\nd,"e, f"\ng, h\n')
+    assert tokens(path) == tokens(
+        [
+            {"prompt": "a", "completion": "b, c"},
+            {"prompt": "d", "completion": "e, f"},
+            {"prompt": "g", "completion": "h"},
+        ]
+    )
 
 
 def test_one_known_column_under_a_title_as_wide(saved):

@@ -6,7 +6,7 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple
 
 from einloom._errors import DataError
@@ -17,6 +17,7 @@ _NO_SEPARATOR = "\uffff"  # for a table of one column, whose commas a spreadshee
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t|]*', re.IGNORECASE)
 _LINES_SEARCHED, _CHARACTERS_SEARCHED = 200, 100_000  # for the header
 _RULE = re.compile(r"\s*(:?-{3,}:?\s*)?")  # under the header of a table in Markdown
+_TOTAL, _NUMBER = re.compile("(grand )?totals?:?", re.IGNORECASE), re.compile("[-+0-9.,]+")
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -58,8 +59,12 @@ def table_records(
             remark(f"{origin}:{line}: {words}")
 
     body = start[header.last_line :]
-    for line, cells in _rows(chain(body, lines), header, _padding(header, body), origin, remark_once):
-        if not _filled(cells) or (named > 1 and (_is_repeat(cells, header) or _is_rule(cells, header))):
+    rows = _rows(chain(body, lines), header, _padding(header, body), origin, remark_once)
+    for (line, cells), following in pairwise(chain((row for row in rows if _filled(row[1])), [(0, list[str]())])):
+        if named > 1 and (_is_repeat(cells, header) or _is_rule(cells, header)):
+            continue
+        if named > 1 and not following[1] and _is_total(cells):
+            remark_once(line, "the last row is taken as a total, and left out")
             continue
         if len(cells) > len(names) and _filled(cells[named:]):
             raise DataError(
@@ -141,13 +146,19 @@ def _names(header: _Header, origin: object, sought: Mapping[str, int]) -> list[s
 def _padding(header: _Header, body: list[str]) -> _Padding:
     """A cell's spaces belong to it, unless the header and most rows have them at their first separator."""
 
-    def pads(is_padded: Callable[[list[str]], bool]) -> bool:
+    def is_telling(cells: list[str]) -> bool:
+        """A cell that had to be quoted may start right at its separator, even among padded ones."""
+        if len(cells) < 2 or not cells[1] or _is_rule(cells, header):
+            return False
+        return cells[1].startswith(" ") or not any(sign in cells[1] for sign in (header.separator, '"', "\n"))
+
+    rows = [row.cells for row in _candidates(body, header.separator, {}) if is_telling(row.cells)]
+
+    def holds_for_most(is_padded: Callable[[list[str]], bool]) -> bool:
         return len(header.cells) > 1 and is_padded(header.cells) and 2 * sum(map(is_padded, rows)) > len(rows)
 
-    candidates = (row.cells for row in _candidates(body, header.separator, {}))
-    rows = [cells for cells in candidates if len(cells) > 1 and not _is_rule(cells, header)]
-    is_before = pads(lambda cells: cells[1].startswith(" "))
-    return _Padding(is_before, is_before and pads(lambda cells: (cells[0] or cells[1]).endswith(" ")))
+    is_before = holds_for_most(lambda cells: cells[1].startswith(" "))
+    return _Padding(is_before, is_before and holds_for_most(lambda cells: (cells[0] or cells[1]).endswith(" ")))
 
 
 def _rows(
@@ -218,6 +229,11 @@ def _is_repeat(cells: list[str], header: _Header) -> bool:
 
 def _is_rule(cells: list[str], header: _Header) -> bool:
     return header.separator == "|" and all(map(_RULE.fullmatch, cells))
+
+
+def _is_total(cells: list[str]) -> bool:
+    title, *numbers = (cell.strip() for cell in cells if cell.strip())
+    return bool(_TOTAL.fullmatch(title)) and all(map(_NUMBER.fullmatch, numbers))
 
 
 def _name(cell: str) -> str:

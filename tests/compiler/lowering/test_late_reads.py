@@ -27,7 +27,7 @@ def bytes_kept(f, layers):
     """Those that the forward pass leaves for the backward one."""
     listed = steps(f, SHAPES[0], (layers, *SHAPES[1][1:]))
     turn = next(time for time, step in enumerate(listed) if "cos" in repr(step.work))
-    written = {buffer for step in listed[: turn] for buffer in step.writes}
+    written = {buffer for step in listed[:turn] for buffer in step.writes}
     return sum(buffer.nbytes for buffer in written & {x for step in listed[turn:] for x in step.reads})
 
 

@@ -24,11 +24,9 @@ exec ip netns exec {host} sh -c "mount -t tmpfs none /dev/shm && mount -t tmpfs 
 TCP = "-genv", "MPIR_CVAR_CH4_NETMOD", "ofi", "-genv", "FI_PROVIDER", "tcp"
 
 
-@pytest.mark.parametrize(
-    ("ranks", "shards", "names"), [(3, 1, ["full", "dpo", "grpo"]), (4, 2, ["lora", "dpo", "grpo"])], ids=str
-)
-def test_every_method_on_replicas(tmp_path, ranks, shards, names):
-    check_against_one_process(tmp_path, ranks, shards, names)
+@pytest.mark.parametrize(("ranks", "shards", "imitation"), [(3, 1, "full"), (4, 2, "lora")])
+def test_every_method_on_replicas(tmp_path, ranks, shards, imitation):
+    check_against_one_process(tmp_path, ranks, shards, [imitation, "dpo", "grpo", "classifier", "embeddings"])
 
 
 def test_two_machines_train_and_resume_and_end_when_their_link_is_cut(tmp_path):

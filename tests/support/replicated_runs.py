@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import einloom as el
+from tests.support.encoder_training import LABELLED, write_bert
+from tests.support.encoder_training import PAIRS as TEXT_PAIRS
 from tests.support.models import tiny_folder
 from tests.support.ranks import succeed
 from tests.support.training import assert_trained_alike
@@ -29,10 +31,15 @@ RUNS = {
     "dpo": (PAIRS, {"method": "dpo", "steps": 3, "batch_size": 4, "lr": 3e-3}),
     "grpo": (PROMPTS, {"method": "grpo", "reward": letters, "group": 4, "max_tokens": 6, "batch_size": 2, "steps": 3}),
 }
+_ENCODING = {"steps": 3, "batch_size": 4, "lr": 3e-3, "lora_dropout": 0.1}
+ENCODER_RUNS = {
+    "classifier": (LABELLED, _ENCODING | {"eval_data": LABELLED}),
+    "embeddings": (TEXT_PAIRS, _ENCODING | {"eval_data": TEXT_PAIRS}),
+}
 
 
 def take(name, model, out, **changes):
-    data, options = RUNS[name]
+    data, options = (RUNS | ENCODER_RUNS)[name]
     return el.finetune(model, data, out, **options | changes)
 
 
@@ -53,16 +60,19 @@ def require_faults_to_reach_all_ranks(model, shards, names):
 
 def check_against_one_process(folder, ranks, shards, names):
     model = tiny_folder()
+    (folder / "bert").mkdir()
+    write_bert(folder / "bert")
     done = succeed(*[[sys.executable, "-m", __name__, model, folder, str(shards), *names]] * ranks, timeout=600)
     assert done.stdout.count(RECORDS[0]["prompt"]) == 1 and done.stderr.count("Wrote the") == len(names)
     for name in names:
-        take(name, model, folder / "alone" / name)
+        take(name, folder / "bert" if name in ENCODER_RUNS else model, folder / "alone" / name)
         assert_trained_alike(folder / name, folder / "alone" / name)
 
 
 if __name__ == "__main__":
     model, out, shards, *names = sys.argv[1:]
     for name in names:
-        require_same_bits_in_all_ranks(take(name, model, Path(out, name), shards=int(shards)))
+        source = Path(out, "bert") if name in ENCODER_RUNS else model
+        require_same_bits_in_all_ranks(take(name, source, Path(out, name), shards=int(shards)))
     require_faults_to_reach_all_ranks(model, int(shards), names)
     el.finetune(model, RECORDS[:1], preview=True)

@@ -44,7 +44,7 @@ class TextEncoder(WholeTextModel[Encoder]):
         made = cls.__new__(cls)
         made._adapter, made._why_headless = adapter, None if mapped.architecture.labels else "it was tuned to embed"
         made._processes, made._quantize, made._device = model._processes, model._quantize, model._device
-        made._has_other_weights = model._has_other_weights
+        made._replaced = model._replaced
         made._take_up(checkpoint, mapped)
         return made
 

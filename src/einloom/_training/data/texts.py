@@ -254,7 +254,8 @@ class _PairReader(_EncoderReader[TextPair]):
         sides: Sequence[VectorOptions] | None,
     ) -> None:
         super().__init__(store, reader, max_length)
-        self._of_anchors, self._of_others = (sides[0], sides[1]) if sides else (None, None)
+        self._of_anchors = sides[0] if sides else None
+        self._of_others = sides[1] if sides else None
 
     def examples(self, fields: Fields, findings: Findings) -> Iterator[TextPair]:
         if not all(map(fields.has_column, _PAIRED)):

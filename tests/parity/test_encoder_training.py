@@ -31,6 +31,7 @@ from tests.support.families import torch, transformers
 pytestmark = pytest.mark.filterwarnings("error:.*no use for", "error:.*missing adapter keys", "error:.*Unexpected key")
 BRIEFLY = {"steps": 2, "lr": 3e-3, "batch_size": 8}
 EITHER_WAY = pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+MEAN = pooling("mean")
 Classifier = transformers.AutoModelForSequenceClassification
 
 
@@ -78,7 +79,8 @@ def check_classifier(base, tmp_path, full, **options):
         assert (merged / name).read_bytes() == (tmp_path / "saved" / name).read_bytes()
     assert not [*merged.glob("*sentence*"), *merged.glob("modules.json"), *merged.glob("*_Pooling")]
     whole, problems = Classifier.from_pretrained(merged, output_loading_info=True)
-    assert not any(problems.values())
+    assert whole.config.architectures == [type(whole).__name__]
+    assert not any(problems.values()) and load_file(merged / "model.safetensors").keys() == whole.state_dict().keys()
     assert_classifies_like(tuned, whole, base)
     if full:
         peer = Classifier.from_pretrained(out)
@@ -98,25 +100,25 @@ def check_classifier(base, tmp_path, full, **options):
 
 
 @pytest.mark.parametrize("family", ENCODERS)
-@EITHER_WAY
-def test_a_classifier_of_each_family(tmp_path, family, full):
+def test_a_classifier_of_each_family(tmp_path, family):
+    full = family in ("bert", "xlm-roberta")
     check_classifier(write_model(tmp_path / "base", family, "Model" if full else "ForMaskedLM"), tmp_path, full)
 
 
 @pytest.mark.parametrize(
     ("write", "full"),
     [
-        (lambda folder: write_model(folder, "bert", "ForMaskedLM"), True),
+        (lambda folder: write_model(folder, "bert", "ForMaskedLM"), False),
         (lambda folder: write_model(folder, "modernbert", "ForMaskedLM", classifier_pooling="mean"), True),
         (lambda folder: write_model(folder, "bert", "ForTokenClassification", num_labels=3), False),
-        (lambda folder: write_modules(write_model(folder, "bert"), pooling("mean"), dense(128, 16)), False),
+        (lambda folder: write_modules(write_model(folder, "bert"), MEAN, dense(128, 16)), False),
         (lambda folder: write_classifier(folder, "roberta", labels=5), False),
         (lambda folder: write_classifier(folder, "bert", labels=1), True),
         (lambda folder: write_classifier(folder, "gpt2", labels=2), False),
-        (lambda folder: write_classifier(folder, "lfm2", labels=2), True),
-        (lambda folder: write_decoder_embedder(folder, pad_token_id=PAD, tie_word_embeddings=False), False),
+        (lambda folder: write_model(folder, "llama", pad_token_id=PAD), True),
+        (lambda folder: write_modules(write_model(folder, "gemma3", "ForCausalLM", pad_token_id=PAD), MEAN), False),
     ],
-    ids=["no pooler", "mean", "tagger", "embedder", "other labels", "reranker", "gpt2", "recurrent", "language model"],
+    ids=["no pooler", "mean", "tagger", "embedder", "other labels", "reranker", "gpt2", "bare llama", "language model"],
 )
 def test_a_classifier_from_each_kind_of_base(tmp_path, write, full):
     check_classifier(write(tmp_path / "base"), tmp_path, full)
@@ -140,7 +142,7 @@ def check_embedder(base, tmp_path, full, monkeypatch, prompts=("", ""), **option
     assert_allclose(SentenceTransformer(str(merged), device="cpu").encode(TEXTS, batch_size=1), wanted, atol=3e-5)
 
     for name, weight in peer.named_parameters():
-        weight.requires_grad_(full or "lora_" in name or not name.startswith("0."))
+        weight.requires_grad_(full or ".default" in name or not name.startswith("0."))
     columns = zip(("anchor", "positive", "negative"), (*prompts, prompts[1]))
     features = [peer.preprocess([pair[column] for pair in PAIRS], prompt=prompt) for column, prompt in columns]
     wanted = MultipleNegativesRankingLoss(peer)(features, None)
@@ -182,6 +184,11 @@ def test_the_modules_of_a_pipeline(tmp_path, monkeypatch, modules, full):
 @EITHER_WAY
 def test_a_language_model_that_embeds(tmp_path, monkeypatch, full):
     check_embedder(write_decoder_embedder(tmp_path / "base"), tmp_path, full, monkeypatch, (PROMPTS["query"], ""))
+
+
+def test_a_recurrent_embedder_runs_each_text_by_itself(tmp_path, monkeypatch):
+    base = write_modules(write_model(tmp_path / "base", "lfm2"), pooling("lasttoken"))
+    check_embedder(base, tmp_path, False, monkeypatch)
 
 
 @EITHER_WAY

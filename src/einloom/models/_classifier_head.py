@@ -9,18 +9,19 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
+from einloom._formats.documents import as_document
 from einloom._formats.peft import PREFIX, StoredAdapter
 from einloom._formats.safetensors import StoredTensor
-from einloom.families._family import DecoderFamily
 from einloom.models._adapter import Adapter
 from einloom.models._architecture.encoder import Encoder
+from einloom.models._architecture.naming import is_in_a_tower
 from einloom.models._labels import ONE_LABEL, class_with, label_tables, numbered_labels
 from einloom.models._params import Mapped, stored_weight
 from einloom.models._sentence_modules import without_pipeline
 from einloom.models._stored_adapter import adapt_params
 
 CLASSIFIES, EMBEDS = "SEQ_CLS", "FEATURE_EXTRACTION"  # PEFT's task types
-_COUNT_KEYS = ("num_labels", "_num_labels")
+_ON_LABELS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 _CLASS_ENDING = "ForSequenceClassification"
 
 
@@ -50,7 +51,7 @@ def with_classifier(checkpoint: Checkpoint, body: Mapped) -> tuple[Adapter | Non
     if stored is not None and new_labels and file_names.ADAPTER_LABELS in stored.documents:
         checkpoint, mapped = as_named_classifier(checkpoint, mapped, _adapters_labels(checkpoint, new_labels))
     elif new_labels not in (0, own_labels):
-        checkpoint = checkpoint.with_config(numbered_labels(own_class(config, encoder), _CLASS_ENDING, new_labels))
+        checkpoint = checkpoint.with_config(numbered_labels(class_stem(config, encoder), _CLASS_ENDING, new_labels))
     adapter = None
     if stored is not None:
         adapter, checkpoint, mapped = adapt_params(checkpoint, stored, mapped)
@@ -63,23 +64,27 @@ def as_named_classifier(checkpoint: Checkpoint, mapped: Mapped, labels: Sequence
     """In the form that Transformers saves one, with nothing left by which a loader would take it for what it was."""
     encoder, config = mapped.architecture, checkpoint.settings(file_names.CONFIG)
     assert isinstance(encoder, Encoder)
-    documents = without_pipeline(checkpoint.documents)
+    values = without_labels(config) | label_tables(labels) | {"problem_type": ONE_LABEL}
+    values["architectures"] = [class_stem(config, encoder) + _CLASS_ENDING]
+    documents = without_pipeline(checkpoint.documents) | {file_names.CONFIG: as_document(values)}
     documents.pop(file_names.ADAPTER_LABELS, None)
-    changes = {
-        "architectures": [class_with(own_class(config, encoder), _CLASS_ENDING)],
-        "problem_type": ONE_LABEL,
-        **label_tables(labels),
-        **{key: len(labels) for key in _COUNT_KEYS if key in config},
-    }
-    towers = {name: x for name, x in mapped.other_heads.items() if not encoder.names.is_of_another_head(name)}
-    names = {name: encoder.own_naming(name) for name, _ in encoder.inventory.shapes()}
-    if isinstance(encoder.family, DecoderFamily):  # whose checkpoints have more forms, all of which Transformers reads
-        names = mapped.stored_names
-    return replace(checkpoint, documents=documents).with_config(changes), Mapped(encoder, mapped.params, names, towers)
+
+    head, root = dict(encoder.head.shapes()), encoder.family.root
+    names = {name: stored for name, stored in mapped.stored_names.items() if name not in head}
+    if not encoder.is_multimodal:
+        names = {name: root + stored.removeprefix(root) for name, stored in names.items()}
+    towers = {name: tensor for name, tensor in mapped.other_heads.items() if is_in_a_tower(name)}
+    return replace(checkpoint, documents=documents), Mapped(encoder, mapped.params, names, towers)
 
 
-def own_class(config: Settings, encoder: Encoder) -> str:
-    return next(iter(config.texts("architectures")), type(encoder.family).__name__)
+def without_labels(config: Settings) -> dict[str, object]:
+    return {key: value for key, value in config.values.items() if key not in _ON_LABELS}
+
+
+def class_stem(config: Settings, encoder: Encoder) -> str:
+    """How Transformers' classes for this model start. Those without "Text" may be a multimodal relative's."""
+    stem = class_with(next(iter(config.texts("architectures")), type(encoder.family).__name__), "")
+    return stem.removesuffix("Text") + "Text" if config.text("model_type").endswith("_text") else stem
 
 
 def _adapters_labels(checkpoint: Checkpoint, count: int) -> list[str]:

@@ -14,9 +14,8 @@ from einloom._formats.safetensors import tensor_bytes
 from einloom._training.encoders.body import body_of, for_task
 from einloom._training.settings import RunSettings
 from einloom._training.trainable import trainable
-from einloom.models._classifier_head import own_class
+from einloom.models._classifier_head import class_stem, without_labels
 from einloom.models._dense import DenseModule
-from einloom.models._labels import class_with
 from einloom.models._sentence_modules import RERANKER, pipeline_type, without_pipeline
 from einloom.models._text_encoder import TextEncoder
 from einloom.models._whole_texts import VectorOptions, WholeTextModel
@@ -27,7 +26,6 @@ _MODULES = [
     {"idx": 1, "name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
 ]
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
-_OF_A_CLASSIFIER = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 
 
 def as_embedder(model: WholeTextModel[Any]) -> TextEncoder:
@@ -58,8 +56,8 @@ def trainable_embedder(model: WholeTextModel[Any], settings: RunSettings) -> Tex
     encoder, checkpoint = body._architecture, body._checkpoint
     documents = {name: content for name, content in checkpoint.documents.items() if name != file_names.CONFIG}
     config = checkpoint.settings(file_names.CONFIG)
-    headless = {key: value for key, value in config.values.items() if key not in _OF_A_CLASSIFIER}
-    headless["architectures"] = [class_with(own_class(config, encoder), "Model")]
+    headless = without_labels(config)
+    headless["architectures"] = [class_stem(config, encoder) + "Model"]
     checkpoint = replace(checkpoint, documents=documents | {file_names.CONFIG: as_document(headless)})
 
     def is_of_bare_model(name: str) -> bool:

@@ -66,4 +66,8 @@ class WeightNames:
         return any(bare.startswith(starts) for bare in bare_names)
 
     def is_of_another_head(self, name: str) -> bool:
-        return self.is_unused(name) and not re.fullmatch(IN_A_TOWER, name)
+        return self.is_unused(name) and not is_in_a_tower(name)
+
+
+def is_in_a_tower(name: str) -> bool:
+    return re.fullmatch(IN_A_TOWER, name) is not None

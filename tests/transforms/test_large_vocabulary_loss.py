@@ -84,6 +84,30 @@ def test_a_frozen_head_gives_the_same_gradient_from_fewer_products(order):
     assert el.compile(el.trace(frozen, x, w.transpose(*order), targets)).arena_bytes < 512 * VOCAB * 8 / 3
 
 
+@pytest.mark.parametrize(
+    "finish",
+    [lambda z, _: z.rename(token="row").rename(row="token"), lambda z, t: z / t, lambda z, t: 3 * el.tanh(z / t)],
+    ids=["renamed", "temperature", "soft cap"],
+)
+def test_a_frozen_head_whose_logits_are_changed_one_by_one(finish):
+    def loss(x, number):
+        return nn.cross_entropy(finish(el.contract(x, w, "embed"), number), targets, axis="vocab")
+
+    def unchunked(x, number):
+        logprobs = nn.log_softmax(finish(el.contract(x, w, "embed"), number), axis="vocab")
+        is_target = el.arange(VOCAB, names=("vocab",)).expand(token=TOKENS) == targets
+        return -el.where(is_target, logprobs, 0).sum() / (TOKENS - 1)
+
+    x, w, _, targets = _arguments()
+    arguments = x, el.tensor(0.7, dtype="float64")
+    wanted_loss, wanted = el.value_and_grad(unchunked, (0, 1))(*arguments)
+    got_loss, of_x = el.jit(el.value_and_grad(loss))(*arguments)
+    assert_allclose(got_loss, wanted_loss, rtol=1e-12)
+    assert_allclose(of_x, wanted[0], atol=1e-12)
+    assert_allclose(el.grad(loss, (0, 1))(*arguments)[1], wanted[1], atol=1e-12)
+    assert str(el.trace(el.value_and_grad(loss), *arguments)).count("contract(") == 2 * -(-VOCAB // 4096)
+
+
 def test_a_frozen_head_under_further_transforms():
     x, w, _, targets = _arguments()
     gradient = el.jit(lambda x, w: el.grad(_plain_loss)(x, w, targets))

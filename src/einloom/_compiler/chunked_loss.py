@@ -20,6 +20,7 @@ from einloom._ir.builder import Builder, build, emit, origin
 from einloom._ir.extents import largest_size
 from einloom._ir.graph import Graph, Operation, with_bodies
 from einloom._ir.sharding import Sharding
+from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
@@ -74,6 +75,17 @@ def _class_axes(operation: Operation, axis: int) -> Sequence[int | None] | None:
     return None
 
 
+def _is_elementwise(operation: Operation) -> bool:
+    """Or only renames its operand, or repeats a number."""
+    operand, result = operation.operands[0], operation.results[0]
+    match operation.primitive:
+        case shapes.Reshape():
+            return operand.shape == result.shape
+        case shapes.Broadcast():
+            return operand.rank == 0
+    return isinstance(operation.primitive, ew.Pointwise)
+
+
 class _Recipe:
     """How the logits are made from contractions whose results nothing else uses."""
 
@@ -109,11 +121,44 @@ class _Recipe:
         return [[span[start : start + width] for start in range(0, longest, width)] for span in spans]
 
     def loss(self, leaves: Sequence[Value], targets: Value, sharding: Sharding | None) -> Sequence[Value]:
-        windows, product = self._windows(sharding), self._steps[0][0].primitive
-        if len(windows) == len(self._steps) == 1 and len(leaves) == 2 and is_head(product):
-            body = build(lambda *values: self._chunked(windows, values[:2], values[2]), types_of([*leaves, targets]))
-            return emit(HeadLoss(body, product, tuple(windows[0])), *leaves, targets)
-        return self._chunked(windows, leaves, targets)
+        windows, head = self._windows(sharding), self._head()
+        if len(windows) > 1 or head is None:
+            return self._chunked(windows, leaves, targets)
+        given = {leaf: value for (leaf, _), value in zip(self.leaves, leaves)}
+        numbers = [leaf for leaf in given if leaf not in head.operands]
+
+        def chunked(x: Value, weight: Value, targets: Value, *others: Value) -> Sequence[Value]:
+            own = dict(zip([*head.operands, *numbers], [x, weight, *others]))
+            return self._chunked(windows, [own[leaf] for leaf, _ in self.leaves], targets)
+
+        assert isinstance(head.primitive, Contract)
+        operands = [*[given[leaf] for leaf in head.operands], targets, *[given[number] for number in numbers]]
+        body, finish = build(chunked, types_of(operands)), self._finish(head.results[0], numbers)
+        return emit(HeadLoss(body, head.primitive, tuple(windows[0]), finish), *operands)
+
+    def _head(self) -> Operation | None:
+        """The product, if each logit follows from one of its elements and from single numbers."""
+        products = [operation for operation, _, _ in self._steps if isinstance(operation.primitive, Contract)]
+        head, (result,) = products[0], products[0].results
+        others = [operation for operation, _, _ in self._steps if operation is not head]
+        are_elementwise = all(map(_is_elementwise, others)) and result.dtype == self._logits.dtype
+        are_numbers = all(leaf.rank == 0 for leaf, _ in self.leaves if leaf not in head.operands)
+        is_once = len(self.leaves) == len({leaf for leaf, _ in self.leaves}) and len(set(head.operands)) == 2
+        return head if is_head(head.primitive) and are_elementwise and are_numbers and is_once else None
+
+    def _finish(self, product: Value, numbers: Sequence[Value]) -> Graph:
+        """What is done to each element of the product."""
+
+        def finish(*inputs: Value) -> list[Value]:
+            values = dict(zip([product, *numbers], inputs))
+            for operation, _, _ in self._steps:
+                if (result := operation.results[0]) is not product:
+                    operands = [values[operand] for operand in operation.operands]
+                    computes = isinstance(operation.primitive, ew.Pointwise)
+                    values[result] = emit(operation.primitive, *operands)[0] if computes else operands[0]
+            return [values[self._logits]]
+
+        return build(finish, [TensorType(value.dtype, ()) for value in (product, *numbers)])
 
     def _chunked(self, windows: list[list[range]], leaves: Sequence[Value], targets: Value) -> Sequence[Value]:
         count, sizes = len(windows[0]), tuple(len(window) for own in windows for window in own)

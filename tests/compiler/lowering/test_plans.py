@@ -7,6 +7,7 @@ import einloom as el
 from einloom import nn
 from einloom._backends.cpu.target import host_target
 from einloom._compiler import pipeline
+from tests.support.compiled import check
 
 
 def lowered(f, *shapes):
@@ -140,3 +141,27 @@ def test_a_product_is_rounded_in_its_epilogue_even_after_a_reshape():
     assert len(steps(rounded, (8, 16), (16, 16))) == 1
     operands = np.arange(128, dtype=np.float32).reshape(8, 16), np.ones((16, 16), np.float32)
     assert np.array_equal(el.jit(rounded)(*operands), rounded(*map(el.tensor, operands)))
+
+
+def test_a_rows_statistic_that_is_needed_again_still_shares_its_loop():
+    def f(x):
+        peak = x.max(axis=1)
+        weights = el.exp(x - peak[:, None])
+        return peak, weights, weights.sum(axis=1)
+
+    assert kinds(f, (5, 70)) == ["Loop"]
+    check(f, np.random.default_rng(0).standard_normal((5, 70), np.float32), tolerance=1e-5)
+
+
+def test_a_long_sum_of_products_does_not_wait_for_its_last_term():
+    def f(x, weights):
+        return sum(el.tanh(x @ w) @ w.T for w in weights)
+
+    assert arena_bytes(f, (512, 128), (24, 128, 128)) <= 8 * 512 * 128 * 4
+
+
+def test_an_adapters_products_join_those_of_its_layers():
+    def f(x, low, w, up):
+        return nn.silu(x @ w[0] + low[0] @ up[0]) * (x @ w[1] + low[1] @ up[1])
+
+    assert kinds(f, (40, 96), (2, 40, 8), (2, 96, 128), (2, 8, 128)) == ["Product"]

@@ -19,7 +19,7 @@ the producer's other readers wait.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -30,7 +30,7 @@ from einloom._compiler.lowering.late_reads import repeat_for_late_reads
 from einloom._compiler.lowering.long_reductions import LONG_REDUCTION
 from einloom._compiler.lowering.nodes import Node, Product, Region, Repeat
 from einloom._compiler.lowering.sinking import elementwise_reads, is_elementwise_read, sink_views
-from einloom._ir.extents import Shape, largest_size
+from einloom._ir.extents import Shape, largest_size, upper_bound
 from einloom._ir.primitive import Primitive
 from einloom._ops.elementwise import Pointwise, add
 from einloom._ops.indexing import Gather, Scatter, index_axes
@@ -38,7 +38,8 @@ from einloom._ops.reducing import Reduce
 from einloom._ops.rules import other_axes
 
 _MOST_NODES = 64  # keeps LLVM's time linear in the size of the program
-_MOST_PRODUCTS = 3
+_MOST_PRODUCTS = 3  # in a kernel, and as many again that are shallow
+_SHALLOW, _DEEP = 64, 4096  # depths, as of an adapter's second product and of a piece of a vocabulary
 _MOST_SEPARATE_REDUCTIONS = 2  # more would only keep their operands alive for longer
 
 
@@ -181,7 +182,7 @@ class _Fuser:
             return False
         if uses == {_Use.FULL} and not reduces:
             # As an epilogue, a sum of products is stored once, where a row's loop would load every term.
-            return not (group.reduced and self._sums_products(node))
+            return not (group.reduced and self._sums_products(node)) and not self._is_one_term_too_many(node, group)
         if group.has(Scatter):
             return False
         if uses == {_Use.FULL}:
@@ -201,6 +202,16 @@ class _Fuser:
             return False
         writers = [self._sole_writer(access) for access in node.reads]
         return all(writer and (writer.primitive is add or isinstance(writer.primitive, Product)) for writer in writers)
+
+    def _is_one_term_too_many(self, node: Node, group: Group) -> bool:
+        """A long sum of products is taken a few at a time, or all of them would wait in memory for its end."""
+        if node.primitive is not add or not self._products_read([node]):
+            return False
+        return not _are_few(self._products_read([node, *group.nodes]))
+
+    def _products_read(self, nodes: Sequence[Node]) -> set[Node]:
+        writers = (self._sole_writer(access) for node in nodes for access in node.reads)
+        return {writer for writer in writers if writer and isinstance(writer.primitive, Product)}
 
     def _absorb_producers(self, group: Group) -> None:
         producers = self._producers(group)
@@ -254,19 +265,29 @@ class _Fuser:
             return False
         if producer.has(Scatter) or group.has(Scatter) or not self._reads_in_step(group, producer):
             return False
+        theirs, own = self._products_read(producer.nodes), self._products_read(group.nodes)
+        if not (theirs <= own or own <= theirs or _are_few(theirs | own)):
+            return False
         if producer.has(Product) or group.has(Product):
             return not (producer.reduced or group.reduced) and _fit_one_product_kernel(nodes, group.shape)
         return not producer.reduced or not group.reduced or producer.reduced == group.reduced
 
     def _reads_in_step(self, group: Group, producer: Group) -> bool:
-        """Whether the group takes each of the producer's results at the very position where it is computed."""
+        """Whether the group takes each of the producer's results at the position or row where it is computed."""
         made = {write.source for node in producer.nodes for write in node.writes}
         for node, position, access in group.reads():
             if access.source in made:
                 writer = self._sole_writer(access)
-                if writer is None or writer in producer.per_row or not is_elementwise_read(node, position):
+                if writer is None or not is_elementwise_read(node, position):
                     return False
-                if not (_runs_over_all(node, group) and access.same_places(writer.writes[0])):
+                written = writer.writes[0]
+                if writer not in producer.per_row:
+                    in_step = _runs_over_all(node, group) and access.same_places(written)
+                elif (rows := _short_rows(producer)) is not None:
+                    in_step = access.same_places(_spread(written, rows) if _runs_over_all(node, group) else written)
+                else:
+                    in_step = False
+                if not in_step:
                     return False
         return True
 
@@ -287,6 +308,16 @@ class _Fuser:
                 pending.append((group, True))
                 pending += [(producer, False) for producer in sorted(self._producers(group), key=place, reverse=True)]
         return list(ordered)
+
+
+def _short_rows(group: Group) -> _Rows | None:
+    """Its rows, if a second pass would find each in the cache."""
+    assert group.shape is not None
+    first = len(group.shape) - len(group.reduced)
+    are_last = group.reduced == tuple(range(first, len(group.shape)))
+    return (
+        _Rows(group.shape, group.reduced) if are_last and largest_size(group.shape[first:]) < LONG_REDUCTION else None
+    )
 
 
 def _become_end_of_rows(group: Group, rows: _Rows) -> bool:
@@ -312,11 +343,22 @@ def _share_rows(group: Group, node: Node, rows: _Rows, uses: set[_Use]) -> bool:
     return True
 
 
+def _are_few(products: Collection[Node]) -> bool:
+    """Enough for one kernel. Deep ones would crowd each other out of the cache, unless they share their rows."""
+    depths = [upper_bound(node.reads[1].shape[-2]) for node in products]
+    deep_rows = {node.reads[0] for node, depth in zip(products, depths) if depth >= _DEEP}
+    if len(deep_rows) > 1 == len(set(depths)):
+        return False
+    shallow = sum(depth <= _SHALLOW for depth in depths)
+    return max(shallow, len(depths) - shallow) <= _MOST_PRODUCTS
+
+
 def _fit_one_product_kernel(nodes: Sequence[Node], shape: Shape) -> bool:
     """The products must be few and alike, and the epilogue must walk each of their loops with one stride."""
     products = [node.primitive for node in nodes if isinstance(node.primitive, Product)]
     dtypes = {node.writes[0].dtype for node in nodes if isinstance(node.primitive, Product)}
-    if len(products) > _MOST_PRODUCTS or len(set(products)) > 1 or len(dtypes) > 1:
+    are_few = _are_few([node for node in nodes if isinstance(node.primitive, Product)])
+    if not are_few or len(set(products)) > 1 or len(dtypes) > 1:
         return False
     if any(isinstance(node.primitive, Gather) for node in nodes):
         return False

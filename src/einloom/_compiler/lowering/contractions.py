@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from einloom._compiler.lowering.access import Access, Buffer, fresh, mergeable_runs, merged
 from einloom._compiler.lowering.blocks import in_whole_blocks
+from einloom._compiler.lowering.kernels import FEW_SUMS
 from einloom._compiler.lowering.matmul import plan_matmul
 from einloom._compiler.lowering.nodes import IntegerProduct, Product, RegionWriter
 from einloom._ir.extents import Extent, largest_size, lower_bound, product, upper_bound
@@ -54,7 +55,7 @@ def add_contraction(writer: RegionWriter, primitive: Contract, a: Access, b: Acc
                 has_columns = any(extents[letter] != 1 for letter in other.own)
                 return (_add_nested if has_columns else _add_dots)(writer, primitive, nested, other)
     # Only the right operand can be read in blocks.
-    if not b.blocks and (a.blocks or _better_swapped(rows, columns, result, extents, for_blas)):
+    if not b.blocks and (a.blocks or _better_swapped(left, right, result, extents, for_blas)):
         left, right = right, left
     left, right = _with_one_depth(writer, left, batch, summed), _with_one_depth(writer, right, batch, summed)
     if in_integers := primitive.precision == "int8":
@@ -151,14 +152,22 @@ def fits_integer_product(primitive: Contract, weight: Access) -> bool:
     return not across or matrix.strides[outer.index(across[-1])] == matrix.blocks.depth
 
 
-def _better_swapped(rows: str, columns: str, result: str, extents: Mapping[str, Extent], for_blas: bool) -> bool:
+def _better_swapped(left: _Side, right: _Side, result: str, extents: Mapping[str, Extent], for_blas: bool) -> bool:
     """Vectors run along the columns: take the side that is wide enough, and else the one that the result ends in."""
+    rows, columns = left.own, right.own
     m = largest_size(tuple(extents[letter] for letter in rows))
     n = largest_size(tuple(extents[letter] for letter in columns))
     if min(m, n) <= _NARROW and not for_blas:
         return m > n
+    if min(m, n) <= FEW_SUMS < max(m, n) and not for_blas and _lies_along_own(left) and _lies_along_own(right):
+        return m > n  # the gradient of a low-rank factor, whose wide operand is then read in the order of its memory
     last = next(letter for letter in reversed(result) if letter in rows + columns and extents[letter] != 1)
     return last in rows
+
+
+def _lies_along_own(side: _Side) -> bool:
+    """Whether its neighbours in memory are rows or columns of the result, and not terms of one sum."""
+    return side.access.strides[side.letters.index(side.own[-1])] == 1
 
 
 def _reordered(access: Access, letters: str, wanted: str) -> Access:

@@ -17,6 +17,7 @@ from einloom._storage.dtypes import DType
 from einloom._storage.layouts import Panels
 
 CODE_WORDS = RUN // WORD_BYTES
+FEW_SUMS = 16  # a product with no more rows than this, of a transposed left operand, has a path of its own
 
 
 class LoopKernel(NamedTuple):

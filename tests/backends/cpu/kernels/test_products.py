@@ -115,3 +115,21 @@ def test_a_large_term_swamps_only_its_own_chain(rows, columns):
     for weight in (w, el.tensor(w)):
         lost = 2**24 + 767 - el.jit(el.matmul)(x, weight).numpy().astype(np.float64)
         assert np.abs(lost).max() < 128
+
+
+@pytest.mark.parametrize(
+    ("rank", "columns", "dtype"), [(8, 96, "float32"), (13, 4160, "float32"), (5, 70, "float32"), (3, 64, "float64")]
+)
+def test_the_products_of_a_low_rank_layer_and_its_gradient(rank, columns, dtype):
+    def products(x, low, factor):
+        return low.T @ x, x.T @ low, x @ factor.T
+
+    rng = np.random.default_rng(0)
+    arrays = [whole_numbers(rng, *shape, dtype=dtype) for shape in ((50, columns), (50, rank), (rank, columns))]
+    check(products, *arrays)
+
+
+def test_a_shallow_product_beside_one_of_several_blocks():
+    rng = np.random.default_rng(0)
+    arrays = [whole_numbers(rng, *shape) for shape in ((45, 1700), (1700, 200), (45, 8), (8, 200))]
+    check(lambda x, w, low, up: x @ w + low @ up, *arrays)

@@ -18,6 +18,7 @@ from einloom._backends.cpu.kernels.blocking import (
     in_whole_streams,
     packs_left,
     plan_blocking,
+    weighs_rows,
 )
 from einloom._backends.cpu.kernels.blocks import QuantisedMatrix
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
@@ -57,6 +58,7 @@ from einloom._storage.dtypes import BFLOAT16, INT32
 
 _LOOK_AHEAD_BYTES = 1024
 _SHORT_TILE = 4
+_COLUMNS_AHEAD = 64
 
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
@@ -143,16 +145,19 @@ def _compute_block(
     for depth_block in code.range(0, rounds):
         for _ in code.when(~streamed if isinstance(streamed, Val) else not streamed):
             for item in products:
-                item.pack_block(block, depth_block)
+                for own_block in item.blocks_in_round(depth_block):
+                    item.pack_block(block, own_block)
         for row, rows in code.blocks(0, block.height, select(streamed, STREAMED_ROWS, blocking.tile_rows)):
-            results = [item.results.at(select(rounds > 1, row, 0)) for item in products]
-            prefetch_epilogue(code, kernel, block, row, rows)
+            results = [item.results.at(0 if item.is_shallow else select(rounds > 1, row, 0)) for item in products]
+            for _ in code.when(depth_block + 1 >= rounds):
+                prefetch_epilogue(code, kernel, block, row, rows)
             for streaming in code.branches(streamed):
                 for item, result in zip(products, results):
                     if streaming:
                         item.stream(block, result)
-                    else:
-                        item.sweep(block, depth_block, row, rows, result)
+                        continue
+                    for own_block in item.blocks_in_round(depth_block):
+                        item.sweep(block, own_block, row, rows, result)
             for _ in code.when(depth_block + 1 >= rounds):
                 finish(code, kernel, block, row, rows, results)
 
@@ -185,7 +190,17 @@ class _ProductWriter:
         self._nested = nesting and NestedMatrix(code, self._left.start, left, nesting, parts[1])
         is_one_panel = kernel.n == self._width and self._stored.strides[-2:] == (self._width, 1)
         is_plain = self._stored.dtype == kernel.dtype and self._stored.panel_axis is None and not self._stored.blocks
-        self._ready |= is_one_panel and is_plain
+        self._in_place = weighs_rows(kernel, code.target)
+        self._ready |= self._in_place or (is_one_panel and is_plain)
+        self.is_shallow = isinstance(self._k, int) and isinstance(self._depth, int) and self._k <= self._depth
+
+    def blocks_in_round(self, round_: Index) -> Iterator[Index]:
+        """Which block of its depth it takes, if any. A shallow product waits for the last round, and so stays in L1."""
+        if not self.is_shallow:
+            yield round_
+            return
+        for _ in self._code.when(round_ + 1 >= self._blocking.depth_blocks):
+            yield 0
 
     def _depth_range(self, depth_block: Index) -> tuple[Index, Index]:
         """Where a block of the depth starts, and how deep it is."""
@@ -252,18 +267,30 @@ class _ProductWriter:
         if self._packs_left:
             left = self._pack_strip(left, rows, depth)
         panels = Matrix(self._block, self._width, self._depth * self._width)
-        if self._ready:
+        if self._in_place:
+            panels = Matrix(self._right.at(start, block.left).start, self._right.row_stride, self._width)
+        elif self._ready:
             panels = self._right.at(start, block.panel)
         only_row = not self._packed_across and is_static(self._m, 1)
         tile, streams = (1, STREAMS) if only_row else (self._blocking.tile_rows, 1)
         for panel in self._code.range(0, block.panels, streams):
             sources = [panels.at(0, smaller(panel + i, block.panels - 1)).start for i in range(streams)]
-            ahead = self._next_block(block, depth_block, row, panel)
+            ahead = (
+                self._to_the_right(sources[0]) if self._in_place else self._next_block(block, depth_block, row, panel)
+            )
             step = self._tile(left, tile, rows, sources, depth, result.at(0, panel * self._width), depth_block, ahead)
             if self._nested:
                 self._nested.multiply(step, block.top + row)
+            elif tile > 1 and is_static(left.column_stride, 1):
+                step._replace(next_strip=tile * left.row_stride).multiply(self._code)
             else:
                 step.multiply(self._code)
+
+    def _to_the_right(self, panel: Pointer) -> Prefetch:
+        """Further along the rows that a tile reads in place."""
+        size = panel.dtype.itemsize
+        starts = [panel.at(_COLUMNS_AHEAD + column) for column in range(0, self._width, CACHE_LINE // size)]
+        return Prefetch(starts, Tile.unrolled(1), self._right.row_stride * size)
 
     def _next_block(self, block: Patch, depth_block: Index, row: Index, panel: Index) -> Prefetch | None:
         """While the strips sweep a panel, they take turns to fetch the one that will be in its place."""
@@ -288,7 +315,8 @@ class _ProductWriter:
         prefetch: Prefetch | None,
     ) -> Tile:
         width, accumulate = self._width, depth_block > 0
-        return Tile(left, tile, rows, panels, width, depth, result, accumulate, prefetch, width, self._in_pairs)
+        stride = self._right.row_stride if self._in_place else width
+        return Tile(left, tile, rows, panels, stride, depth, result, accumulate, prefetch, width, self._in_pairs)
 
     def _pack_strip(self, left: Matrix, rows: Index, depth: Index) -> Matrix:
         code, tile = self._code, self._blocking.tile_rows

@@ -55,6 +55,7 @@ class Tile(NamedTuple):
     width: int | None = None  # of a panel, if it is not the target's own
     in_pairs: bool = False  # `left` is made of pairs like the panels, and the CPU multiplies those
     offsets: Pointer | None = None  # of each depth from a row's start, in place of `left`'s stride
+    next_strip: Index | None = None  # how far from each row of `left` is one to bring into L2 meanwhile
 
     @staticmethod
     def unrolled(panels: int) -> int:
@@ -77,7 +78,8 @@ def _multiply(code: Code, tile: Tile, starts: Sequence[Pointer]) -> None:
 
 def _add_chain(code: Code, tile: Tile, starts: Sequence[Pointer], top: Index, depth: Index, add: Condition) -> None:
     dtype, rows = tile.result.start.dtype, rows_per_word(tile.panels[0].dtype)
-    lanes, width = code.target.lanes(dtype), tile.width or code.target.panel_width(dtype)
+    width = tile.width or code.target.panel_width(dtype)
+    lanes = min(code.target.lanes(dtype), width)
     columns = [panel.at(offset * rows) for panel in tile.panels for offset in range(0, width, lanes)]
     sums = [[Variable(code.constant(0, IN_REGISTER[dtype], lanes)) for _ in columns] for _ in starts]
 
@@ -111,6 +113,8 @@ def _add_chain(code: Code, tile: Tile, starts: Sequence[Pointer], top: Index, de
                 for line in range(tile.prefetch.lines):
                     number = first // unrolled * tile.prefetch.lines + line
                     start._replace(dtype=BYTE).at(number * tile.prefetch.step).prefetch(level=2)
+        if count == unrolled and tile.next_strip is not None:
+            _prefetch_strip(code, [start.at(tile.next_strip) for start in starts], first)
         for k in (first + i for i in range(0, count, rows)):
             if tile.in_pairs and count > 1:
                 add_pair(k)
@@ -121,3 +125,9 @@ def _add_chain(code: Code, tile: Tile, starts: Sequence[Pointer], top: Index, de
     for adding in code.branches(add):
         for place, value in places:
             place.store(place.load(lanes) + value if adding else value)
+
+
+def _prefetch_strip(code: Code, starts: Sequence[Pointer], k: Index) -> None:
+    for _ in code.when((code.index(k) % (CACHE_LINE // starts[0].dtype.itemsize)).equals(0)):
+        for start in starts:
+            start.at(k).prefetch(level=2)

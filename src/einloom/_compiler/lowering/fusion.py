@@ -346,8 +346,8 @@ def _share_rows(group: Group, node: Node, rows: _Rows, uses: set[_Use]) -> bool:
 def _are_few(products: Collection[Node]) -> bool:
     """Enough for one kernel. Deep ones would crowd each other out of the cache, unless they share their rows."""
     depths = [upper_bound(node.reads[1].shape[-2]) for node in products]
-    deep_rows = {node.reads[0] for node, depth in zip(products, depths) if depth >= _DEEP}
-    if len(deep_rows) > 1 == len(set(depths)):
+    are_all_deep = max(depths, default=0) >= _DEEP and 2 * min(depths) > max(depths)
+    if are_all_deep and len({node.reads[0] for node in products}) > 1:
         return False
     shallow = sum(depth <= _SHALLOW for depth in depths)
     return max(shallow, len(depths) - shallow) <= _MOST_PRODUCTS

@@ -78,7 +78,7 @@ class AttentionKernel(NamedTuple):
     logsumexp: Ref | None
     gradients: AttentionGradients | None
     rounds_weights: bool = False
-    parts: int = 1
+    parts: int = 1  # of the keys; for a gradient, of the rows, and then `dk` and `dv` have a stride for them
     partials: Ref | None = None  # with few rows it fills these and not the output; see `MergeKernel`
     score: ScoreBody | None = None
 

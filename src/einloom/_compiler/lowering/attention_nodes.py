@@ -10,7 +10,7 @@ from einloom._compiler.lowering.attention_kernels import (
     PAGED_PARTIALS,
 )
 from einloom._compiler.lowering.nodes import Copy, RegionWriter
-from einloom._ir.extents import lower_bound, product, upper_bound
+from einloom._ir.extents import largest_size, lower_bound, product, upper_bound
 from einloom._ir.primitive import Primitive
 from einloom._ir.value import Value
 from einloom._ops import shapes
@@ -20,12 +20,16 @@ from einloom._ops.attention import (
     AttentionGradient,
     AttentionOperands,
 )
+from einloom._ops.elementwise import add
 from einloom._ops.indexing import Scatter
 from einloom._ops.paged import PagedAttention
+from einloom._ops.rules import other_axes
 from einloom._storage import dtypes
 
 _MANY_KEYS = 256  # enough to be worth cutting into parts
 _KEY_PARTS = 8
+_MANY_ROWS = 512
+_GRADIENT_PARTS = {1: 8, 2: 4, 3: 2, 4: 2, 5: 2}  # by the heads of keys, which alone would leave threads idle
 
 
 class AttentionInParts(Attention):
@@ -34,6 +38,10 @@ class AttentionInParts(Attention):
 
 class GradientByPairs(AttentionGradient):
     """For each learnt read it writes the cotangent of every pair that is seen, and for a table then the indices."""
+
+
+class GradientInParts(AttentionGradient):
+    """Those of the keys and values are `[*shared, part, keys, dim]`. Each part is the sum over some of the rows."""
 
 
 class MergeParts(Primitive):
@@ -55,6 +63,8 @@ def add_attention(
     partials = _room_for_parts(primitive.unpack(operands)) if may_be_in_parts else None
     if primitive.learnt and for_blas:
         _add_gradient_by_pairs(writer, primitive, reads, results)
+    elif not for_blas and (parts := _gradient_parts(primitive, operands)) > 1:
+        _add_gradient_in_parts(writer, primitive, reads, results, parts)
     elif partials is None:
         writer.add(primitive, reads, *results)
     else:
@@ -62,6 +72,34 @@ def add_attention(
         writer.add(AttentionInParts(**vars(primitive)), reads, output, partials)
         writer.add(MergeParts(), [partials, output], output)
     return results
+
+
+def _gradient_parts(primitive: AttentionFamily, operands: list[Access]) -> int:
+    """It follows from the shapes, and not from the threads, since it decides the order of a sum."""
+    q, k, *_ = operands
+    shared = len(k.shape) - 2
+    if (
+        not isinstance(primitive, AttentionGradient)
+        or primitive.learnt
+        or largest_size(q.shape[shared:-1]) < _MANY_ROWS
+    ):
+        return 1
+    return _GRADIENT_PARTS.get(largest_size(k.shape[:shared]), 1)
+
+
+def _add_gradient_in_parts(
+    writer: RegionWriter, primitive: AttentionFamily, reads: list[Access], results: list[Access], parts: int
+) -> None:
+    dq, *wholes = results
+    stacks = [fresh(result.dtype, (*result.shape[:-2], parts, *result.shape[-2:])) for result in wholes]
+    writer.add(GradientInParts(**vars(primitive)), reads, dq, *stacks)
+    for stack, result in zip(stacks, wholes):
+        axis = len(result.shape) - 2
+        others = other_axes(len(stack.shape), [axis])
+        total, *terms, last = [stack.window(axis, part, 1).select(others) for part in range(parts)]
+        for term in terms:
+            total = writer.add(add, [total, term], fresh(result.dtype, result.shape))
+        writer.add(add, [total, last], result)
 
 
 def _add_gradient_by_pairs(

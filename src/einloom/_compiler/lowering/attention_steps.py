@@ -12,7 +12,12 @@ from einloom._compiler.lowering.attention_kernels import (
     PagedAttentionKernel,
     ScoreBody,
 )
-from einloom._compiler.lowering.attention_nodes import AttentionInParts, FoldPagedParts, GradientByPairs
+from einloom._compiler.lowering.attention_nodes import (
+    AttentionInParts,
+    FoldPagedParts,
+    GradientByPairs,
+    GradientInParts,
+)
 from einloom._compiler.lowering.attention_terms import score_body
 from einloom._compiler.lowering.nodes import Node
 from einloom._compiler.lowering.steps import StepArguments
@@ -45,12 +50,15 @@ def attention_kernel(primitive: AttentionFamily, node: Node, arguments: StepArgu
 
     per_key = arguments.ref
     logsumexp = gradients = partials = None
+    parts = 1
     if isinstance(primitive, AttentionGradient):
         output, logsumexp, cotangent = GradientOperands(*operands.further[:3])
         dq, dk, dv = node.writes[:3]
         gradients = AttentionGradients(per_query(cotangent), per_query(dq), per_key(dk), per_key(dv))
+        parts = upper_bound(dk.shape[-3]) if isinstance(primitive, GradientInParts) else 1
     elif isinstance(primitive, AttentionInParts):
         output, partials = node.writes
+        parts = upper_bound(partials.shape[-2])
     elif isinstance(primitive, AttentionWithLogSumExp):
         output, logsumexp = node.writes
     else:
@@ -78,7 +86,7 @@ def attention_kernel(primitive: AttentionFamily, node: Node, arguments: StepArgu
         logsumexp=if_given(logsumexp),
         gradients=gradients,
         rounds_weights=primitive.rounds_weights,
-        parts=1 if partials is None else upper_bound(partials.shape[-2]),
+        parts=parts,
         partials=None if partials is None else arguments.ref(partials),
         score=None if primitive.score is None else _score(primitive, node, arguments, per_query),
     )

@@ -42,6 +42,18 @@ def test_any_lengths_with_grouped_heads_and_a_cache_full_of_rubbish():
         assert all(np.isfinite(x).all() for x in el.tree.flatten(results)[0])
 
 
+@pytest.mark.parametrize("heads", [1, 3])
+def test_a_gradient_whose_few_heads_are_shared_out_by_rows(heads):
+    def f(q, k, v, texts):
+        return with_gradients(causal=True, segments=texts)(q, k.rename(seq="key"), v.rename(seq="key"), q)
+
+    checked = Checked(f, 2e-4, dynamic={"seq": 400})
+    for tokens in (1, 333):
+        q = el.tensor(normal(tokens, heads, 3, 16), ("seq", "heads", "group", "dim"))
+        k, v = (el.tensor(x, ("seq", "heads", "dim")) for x in normal(2, tokens, heads, 16))
+        checked(q, k, v, el.tensor(np.arange(tokens) // 200, ("seq",)))
+
+
 @pytest.mark.parametrize("queries", [1, 41])
 def test_masks_with_an_empty_row(queries):
     seen = RNG.random((4, queries, 130)) < 0.5

@@ -1,6 +1,7 @@
 """Attention's backward pass, which rebuilds each block of weights from the saved logsumexp.
 
-A task owns whole heads of K and V, so their gradients add up in a fixed order and without atomics.
+A task owns whole heads of K and V, so their gradients add up in a fixed order and without atomics. Where heads are
+few, each is there several times, and these parts take the blocks of rows in turn.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from einloom._backends.cpu.kernels.attention_operands import KEY_BLOCK
 from einloom._backends.cpu.kernels.attention_rescoring import rescoring_work
 from einloom._backends.cpu.kernels.attention_scores import slope
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import Index, Variable, product, select
+from einloom._backends.cpu.kernels.code import Index, Variable, product, select, smaller
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.functions import FUNCTIONS, exp_of_negative, fma
 from einloom._backends.cpu.kernels.packing import pack_matrix
@@ -22,19 +23,22 @@ from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.attention_kernels import AttentionKernel
 from einloom._integers import ceil_div
 
+_BLOCKS_IN_A_TURN = 4  # neighbours see much the same keys
+
 
 def demand(kernel: AttentionKernel, target: Target, size: Resolve) -> Demand:
     entries, rows = math.prod(map(size, kernel.shared)), math.prod(map(size, kernel.rows))
     # The added constants stand for the fixed cost of each loop.
     pairs = (rows + 8) * (size(kernel.keys) + 8)
     work_per_pair = size(kernel.dim) + size(kernel.value_dim) + 32 + rescoring_work(kernel)
-    return Demand(entries, entries * pairs * work_per_pair // 4, block_scratch(kernel, target, size, buffers=11))
+    cost = entries * pairs * work_per_pair // 4
+    return Demand(entries * kernel.parts, cost, block_scratch(kernel, target, size, buffers=11))
 
 
 def generate(code: KernelCode, kernel: AttentionKernel) -> None:
     shared, backward = code.sizes(kernel.shared), _Backward(code, kernel)
-    for entry in code.own_units(shared):
-        backward.run(entry)
+    for *entry, part in code.own_units([*shared, kernel.parts]):
+        backward.run(entry, part)
 
 
 class _Backward(RowBlock):
@@ -55,15 +59,16 @@ class _Backward(RowBlock):
         self._shifts, self._drifts = code.scratch(self.dtype, self.height), code.scratch(self.dtype, self.height)
         self._tile_sums = Matrix(code.scratch(self.dtype, self.tile * self.width), self.width, 1)
 
-    def run(self, entry: list[Index]) -> None:
+    def run(self, entry: list[Index], part: Index) -> None:
         kernel = self.kernel
-        of_keys, of_values = self.by_keys(self._dk, entry), self.by_keys(self._dv, entry)
+        own = [*entry, part] if kernel.parts > 1 else entry
+        of_keys, of_values = self.by_keys(self._dk, own), self.by_keys(self._dv, own)
         self._clear(of_keys, self.dim)
         self._clear(of_values, self.value_dim)
         if self.rescoring is not None:
             self.rescoring.clear_gradients(entry)
         keys, values = self.by_keys(kernel.k, entry), self.by_keys(kernel.v, entry)
-        for first in self._row_blocks_while_wanted():
+        for first in self._row_blocks_while_wanted(part):
             self.begin(entry, first, upcoming=first + self.height)
             self._prepare()
             for start, count in self.key_blocks():
@@ -89,12 +94,14 @@ class _Backward(RowBlock):
             for feature, width in self.code.spans(features, [self.lanes, 1]):
                 gradient.at(key, feature).start.store(self.number(0, width), gradient.column_stride)
 
-    def _row_blocks_while_wanted(self) -> Iterator[Index]:
+    def _row_blocks_while_wanted(self, part: Index) -> Iterator[Index]:
         """A whole head is a long task, so an interrupt is heeded between its blocks."""
-        code = self.code
-        for first in code.range(0, product(code.sizes(self.kernel.rows)), self.height):
-            for _ in code.when(code.is_wanted()):
-                yield first
+        code, rows = self.code, product(self.code.sizes(self.kernel.rows))
+        turn = _BLOCKS_IN_A_TURN * self.height
+        for top in code.range(part * turn, rows, self.kernel.parts * turn):
+            for first in code.range(top, smaller(top + turn, rows), self.height):
+                for _ in code.when(code.is_wanted()):
+                    yield first
 
     def _prepare(self) -> None:
         """All that depends on the block's rows alone."""

@@ -30,7 +30,7 @@ def test_an_adapters_gradients_are_the_same_with_shards_blocks_and_dropout():
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 def test_a_further_block_costs_only_its_input(tmp_path, quantize, dropout):
-    shallow, deep = (adapted(with_blocks(tmp_path, count), quantize=quantize) for count in (3, 7))
+    shallow, deep = (adapted(with_blocks(tmp_path, count), quantize=quantize) for count in (6, 10))
     few, many = (arena_bytes(model, TOKENS, True, dropout) for model in (shallow, deep))
     assert many - few <= 4 * BOUNDARY * 1.05
     assert many < arena_bytes(deep, TOKENS, False, dropout) / 2

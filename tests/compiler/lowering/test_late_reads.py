@@ -55,6 +55,21 @@ def test_the_gradients_are_those_of_keeping_everything(monkeypatch):
         assert_same_bits(*pair)
 
 
+def test_rows_that_are_taken_from_a_kept_value_are_taken_again():
+    order = el.tensor(np.arange(ROWS)[::-1])
+
+    def loss(x, weights):
+        for first, second, _ in weights:
+            x = el.take(el.tanh(x @ first), order, axis=0) @ second.T
+        return el.sin(x).sum()
+
+    more, fewer = (bytes_kept(el.grad(loss, argnums=(0, 1)), layers) for layers in (LAYERS + 1, LAYERS))
+    assert more - fewer == ROWS * (WIDTH + INNER) * 4
+    rng = np.random.default_rng(0)
+    x, weights = rng.standard_normal(SHAPES[0], np.float32), rng.standard_normal(SHAPES[1], np.float32) / 10
+    check(el.grad(loss, argnums=(0, 1)), x, weights, tolerance=1e-3)
+
+
 def test_an_epilogue_makes_the_products_other_readers_wait():
     def siblings(x, w):
         y = x @ w

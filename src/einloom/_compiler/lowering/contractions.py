@@ -57,6 +57,7 @@ def add_contraction(writer: RegionWriter, primitive: Contract, a: Access, b: Acc
     # Only the right operand can be read in blocks.
     if not b.blocks and (a.blocks or _better_swapped(left, right, result, extents, for_blas)):
         left, right = right, left
+    is_small = not (for_blas or right.access.blocks) and _weighs_rows(left, right)  # so it is stored in any order
     left, right = _with_one_depth(writer, left, batch, summed), _with_one_depth(writer, right, batch, summed)
     if in_integers := primitive.precision == "int8":
         assert b.blocks is not None
@@ -68,7 +69,7 @@ def add_contraction(writer: RegionWriter, primitive: Contract, a: Access, b: Acc
     outer = "".join(letter for letter in result if letter not in down + across and extents[letter] != 1)
     reads = _broadcast_together(_as_matrices(left, outer, down), _transposed(_as_matrices(right, outer, across)))
 
-    order = _stored_order(outer + down + across, result, extents)
+    order = result if is_small else _stored_order(outer + down + across, result, extents)
     runs = tuple(tuple(map(order.index, letters)) for letters in (*outer, down, across))
     written = fresh(primitive.dtype, tuple(extents[letter] for letter in order))
     if in_integers:
@@ -157,17 +158,18 @@ def _better_swapped(left: _Side, right: _Side, result: str, extents: Mapping[str
     rows, columns = left.own, right.own
     m = largest_size(tuple(extents[letter] for letter in rows))
     n = largest_size(tuple(extents[letter] for letter in columns))
-    if min(m, n) <= _NARROW and not for_blas:
+    if not for_blas and (min(m, n) <= _NARROW or _weighs_rows(left, right)):
         return m > n
-    if min(m, n) <= FEW_SUMS < max(m, n) and not for_blas and _lies_along_own(left) and _lies_along_own(right):
-        return m > n  # the gradient of a low-rank factor, whose wide operand is then read in the order of its memory
     last = next(letter for letter in reversed(result) if letter in rows + columns and extents[letter] != 1)
     return last in rows
 
 
-def _lies_along_own(side: _Side) -> bool:
-    """Whether its neighbours in memory are rows or columns of the result, and not terms of one sum."""
-    return side.access.strides[side.letters.index(side.own[-1])] == 1
+def _weighs_rows(left: _Side, right: _Side) -> bool:
+    """Whether it makes a few weighted sums of one side's rows, as the gradient of a low-rank factor does."""
+    sides = [_reordered(side.access, side.letters, side.own) for side in (left, right)]
+    few, many = sorted(largest_size(side.shape) for side in sides)
+    terms = largest_size(left.access.shape) // max(largest_size(sides[0].shape), 1)
+    return _NARROW < few <= FEW_SUMS < min(many, terms) and all(side.strides[-1] == 1 for side in sides)
 
 
 def _reordered(access: Access, letters: str, wanted: str) -> Access:

@@ -7,7 +7,7 @@ That is what a backward pass does to the forward one. It reads all four values o
     s = silu(g)            computed again from g, which the backward pass reads anyway
     h = multiply(s, u)     computed again from s and u
 
-Only elementwise nodes are repeated, so the bits are the same.
+Only elementwise nodes and gathers are repeated, so the bits are the same.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from einloom._compiler.lowering.access import Access, Buffer
 from einloom._compiler.lowering.nodes import Copy, Node, Product, Repeat
 from einloom._ir.extents import upper_bound
 from einloom._ops.elementwise import CheckIndex, Pointwise
+from einloom._ops.indexing import Gather
 
 _SHORT_WAIT, _LONG_WAIT = 2, 16  # products between two reads
 _MOST_REPEATED = 32  # nodes for one value
@@ -96,7 +97,7 @@ class _Repeater:
             if part in parts:
                 continue
             parts.add(part)
-            if (node := self._elementwise_writer(part)) is None or len(parts) > _MOST_REPEATED:
+            if (node := self._cheap_writer(part)) is None or len(parts) > _MOST_REPEATED:
                 return None
             operands = [read.source for read in node.reads if isinstance(read.source, Buffer)]
             if any(self._last_write.get(operand, 0) > self._last_write[part] for operand in operands):
@@ -104,13 +105,14 @@ class _Repeater:
             pending += [operand for operand in operands if not self._is_at_hand(operand, time, _nbytes(buffer))]
         return parts
 
-    def _elementwise_writer(self, buffer: Buffer) -> Node | None:
+    def _cheap_writer(self, buffer: Buffer) -> Node | None:
         writers = self._writers.get(buffer, ())
         if len(writers) != 1 or not writers[0].writes[0].is_whole():
             return None
         primitive = writers[0].primitive
         # A copy is there to change the layout, which is too slow to do twice.
-        return writers[0] if isinstance(primitive, Pointwise) and not isinstance(primitive, Copy | CheckIndex) else None
+        is_cheap = isinstance(primitive, Pointwise | Gather) and not isinstance(primitive, Copy | CheckIndex)
+        return writers[0] if is_cheap else None
 
     def _is_at_hand(self, operand: Buffer, time: int, saved_bytes: int) -> bool:
         if operand in self._dropped:

@@ -1,6 +1,7 @@
 """Fine-tuned encoders against Transformers, PEFT and sentence-transformers: their files, losses and gradients."""
 
 import json
+import string
 
 import numpy as np
 import peft
@@ -12,6 +13,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 import einloom as el
 from einloom._training.encoders import embeddings
+from tests.support.checkpoints import write_json
 from tests.support.encoder_training import LABELLED, PAIRS, loss_and_gradients
 from tests.support.encoders import (
     ENCODERS,
@@ -184,6 +186,15 @@ def test_the_modules_of_a_pipeline(tmp_path, monkeypatch, modules, full):
 @EITHER_WAY
 def test_a_language_model_that_embeds(tmp_path, monkeypatch, full):
     check_embedder(write_decoder_embedder(tmp_path / "base"), tmp_path, full, monkeypatch, (PROMPTS["query"], ""))
+
+
+def test_an_adapter_names_the_tokenizer_that_the_config_implied(tmp_path, monkeypatch):
+    base = write_model(tmp_path / "base", "bert")
+    (base / "tokenizer.json").unlink()
+    pieces = [start + letter for start in ("", "##") for letter in string.ascii_lowercase]
+    (base / "vocab.txt").write_text("\n".join(["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *pieces]))
+    write_json(base / "tokenizer_config.json", {"model_max_length": 64})
+    check_embedder(base, tmp_path, False, monkeypatch)
 
 
 def test_a_recurrent_embedder_runs_each_text_by_itself(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from einloom._training.encoders import embeddings, pooled, ranking
 from einloom._training.run import Run
 from tests.support.checkpoints import write_json
 from tests.support.encoder_training import LABELLED, PAIRS, loss_and_gradients, write_bert
+from tests.support.ranks import command, succeed
 
 EITHER_TASK = pytest.mark.parametrize("rows", [LABELLED, PAIRS], ids=["classifier", "embeddings"])
 TEXTS = ["the loom", "a low tide", "rye"]
@@ -212,6 +213,18 @@ def test_the_shares_of_replicas_add_up(trained, rows, count):
         shares = list(pool.map(share, range(count)))
     total = el.tree.map(lambda *parts: sum(parts), *shares)
     assert_same_step(total, loss_and_gradients(trained[0], rows, lora_dropout=0.3))
+
+
+def test_two_ranks_share_their_negatives(tmp_path):
+    pytest.importorskip("mpi4py")
+    base, data = write_pipeline(tmp_path / "base"), tmp_path / "pairs.json"
+    write_json(data, PAIRS)
+    one = el.finetune(base, data, tmp_path / "one", steps=3, lr=1e-3, batch_size=3, eval_data=data)
+    options = "--steps", 3, "--lr", 1e-3, "--batch-size", 3, "--eval-data", data, "--out", tmp_path / "two"
+    succeed(*[command("finetune", base, "--data", data, *options)] * 2)
+    for got, wanted in zip(log_of(tmp_path / "two"), log_of(tmp_path / "one"), strict=True):
+        assert got == pytest.approx(wanted, rel=1e-3)
+    assert_allclose(el.models.load(base, adapter=tmp_path / "two").embed(TEXTS), one.embed(TEXTS), atol=1e-4)
 
 
 @EITHER_TASK

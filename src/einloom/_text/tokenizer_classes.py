@@ -54,6 +54,10 @@ def choose_class(config: Settings, settings: Settings, definition: bytes) -> Tok
     return chosen
 
 
+def name_of_class(kind: TokenizerClass) -> str | None:
+    return next((name for name, each in _CLASSES.items() if each is kind), None)
+
+
 def _has_own_code(settings: Settings) -> bool:
     classes = settings.values.get("auto_map")
     return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)

@@ -10,9 +10,10 @@ from einloom._errors import CheckpointError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
+from einloom._formats.documents import as_document
 from einloom._text.declared_tokens import DeclaredToken, DeclaredTokens, read_declared_tokens
 from einloom._text.tokenizer import Tokenizer, failing_as
-from einloom._text.tokenizer_classes import AS_IN_THE_FILE, Backend, TokenizerClass, choose_class, is_bpe
+from einloom._text.tokenizer_classes import AS_IN_THE_FILE, Backend, TokenizerClass, choose_class, is_bpe, name_of_class
 
 # What clean_up_tokenization_spaces closes up, in its order.
 _LOOSE_SPELLINGS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -58,6 +59,16 @@ def gives_token_types(checkpoint: Checkpoint) -> bool:
     if "model_input_names" in settings:
         return "token_type_ids" in settings.texts("model_input_names")
     return _class_of(checkpoint, settings).gives_types
+
+
+def with_class_named(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Its documents, for a folder without the model's config, from which Transformers would have known the class."""
+    settings = checkpoint.settings(file_names.TOKENIZER_CONFIG)
+    name = name_of_class(_class_of(checkpoint, settings))
+    documents = {file: content for file, content in checkpoint.documents.items() if file != file_names.CONFIG}
+    if name not in (None, settings.text("tokenizer_class", "").removesuffix("Fast")):
+        documents[file_names.TOKENIZER_CONFIG] = as_document({**settings.values, "tokenizer_class": name})
+    return documents
 
 
 def read_preset(checkpoint: Checkpoint, name: str) -> Settings:

@@ -11,6 +11,7 @@ from einloom._formats import file_names
 from einloom._formats.deferred import deferred
 from einloom._formats.documents import Documents, as_document
 from einloom._formats.safetensors import tensor_bytes
+from einloom._text.tokenizer_files import with_class_named
 from einloom._training.encoders.body import body_of, for_task
 from einloom._training.settings import RunSettings
 from einloom._training.trainable import trainable
@@ -54,7 +55,7 @@ def trainable_embedder(model: WholeTextModel[Any], settings: RunSettings) -> Tex
     """It has no head, since that would no longer fit what the body gives."""
     body = trainable(as_embedder(model), settings)
     encoder, checkpoint = body._architecture, body._checkpoint
-    documents = {name: content for name, content in checkpoint.documents.items() if name != file_names.CONFIG}
+    documents = with_class_named(checkpoint)
     config = checkpoint.settings(file_names.CONFIG)
     headless = without_labels(config)
     headless["architectures"] = [class_stem(config, encoder) + "Model"]

@@ -84,7 +84,8 @@ def _gradient_parts(primitive: AttentionFamily, operands: list[Access]) -> int:
         or largest_size(q.shape[shared:-1]) < _MANY_ROWS
     ):
         return 1
-    return _GRADIENT_PARTS.get(largest_size(k.shape[:shared]), 1)
+    affordable = 2 * largest_size(q.shape[shared:-2])  # together they are at most twice the size of the queries
+    return min(_GRADIENT_PARTS.get(largest_size(k.shape[:shared]), 1), affordable)
 
 
 def _add_gradient_in_parts(

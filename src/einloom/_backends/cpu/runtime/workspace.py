@@ -12,13 +12,14 @@ import numpy as np
 
 from einloom._backends.cpu.kernels.calling import ERROR_WORDS
 from einloom._backends.cpu.kernels.scheduler import INTERRUPTED, Job, TableEntry
+from einloom._backends.cpu.runtime.arenas import WORTH_LENDING, Arena
 from einloom._backends.cpu.runtime.host_calls import HOST_FAILURE
 from einloom._backends.cpu.runtime.signals import SignalHandling
 from einloom._backends.cpu.runtime.step_table import Sizing, StepTable
 from einloom._forking import RenewedLock
 from einloom._ops.elementwise import CheckIndex
 from einloom._ops.transfers import COMPILED_CALL
-from einloom._storage.allocation import ALIGNMENT, address_of, aligned, allocate_region
+from einloom._storage.allocation import ALIGNMENT, address_of
 from einloom._storage.dtypes import INT64
 
 _SECONDS_BETWEEN_LOOKS = 0.05  # on Windows, a signal does not end a wait
@@ -37,7 +38,9 @@ class Workspace:
         self._job[Job.LED] = int(table.entries[:, TableEntry.LED].any())
         self._signals = SignalHandling() if table.may_never_end else None
         self._running = RenewedLock()
-        self._memory = allocate_region(0, "")
+        # A run that may wait for Python, for another process or for ever must not keep others from their memory.
+        self._shares_arenas = not (self._host_calls or self._job[Job.AWAITED] or table.may_never_end)
+        self._arena = Arena(0)
         self.sizing: Sizing | None = None
         self._frame: Any = None
 
@@ -49,20 +52,22 @@ class Workspace:
     def _resize(self, sizing: Sizing) -> None:
         self.sizing = None
         needed = sizing.arena_bytes + sizing.scratch_bytes * self._pool.threads + ALIGNMENT
-        if needed > self._memory.size:
-            self._memory = allocate_region(0, "")  # so that the old and the new are never held together
-            self._memory = allocate_region(needed, "the intermediate results of a compiled function")
+        if needed > self._arena.size:
+            self._arena = Arena(0)  # so that the old and the new are never held together
+            self._arena = Arena(needed, self._shares_arenas)
         if self._frame is None:
             self._frame = (ctypes.c_int64 * (self._first_number + len(sizing.numbers)))()
-        start, words = aligned(address_of(self._memory)), np.frombuffer(self._frame, INT64)
-        words[self._first_slot : self._first_number] = sizing.slot_offsets + start
-        words[self._first_number :] = sizing.numbers
-        self._job[Job.FRAME] = ctypes.addressof(self._frame)
-        self._job[Job.SCRATCH], self._job[Job.SCRATCH_BYTES] = start + sizing.arena_bytes, sizing.scratch_bytes
+        np.frombuffer(self._frame, INT64)[self._first_number :] = sizing.numbers
+        self._job[Job.FRAME], self._job[Job.SCRATCH_BYTES] = ctypes.addressof(self._frame), sizing.scratch_bytes
+        self._move_into(self._arena, sizing)
         self._host_calls.bind(ctypes.addressof(self._frame), sizing.binding)
         self.sizing, self._parallel = sizing, sizing.parallel
         # A signal that arrived in native code would be raised on entering a callback, where nothing can catch it.
         self._runs_aside = bool(self._host_calls) or (sizing.long and not self._job[Job.AWAITED])
+
+    def _move_into(self, arena: Arena, sizing: Sizing) -> None:
+        np.frombuffer(self._frame, INT64)[self._first_slot : self._first_number] = sizing.slot_offsets + arena.start
+        self._job[Job.SCRATCH] = arena.start + sizing.arena_bytes
 
     def run(self, owner: object) -> None:
         """`owner` keeps alive all the memory that the frame points to."""
@@ -80,9 +85,31 @@ class Workspace:
             self._run_aside(owner)
         else:
             self._frame[0] = 0
-            self._pool.run(self._job_address, self._parallel)
+            self._run_job()
         if self._frame[0]:
             raise self._failure()
+
+    def _run_job(self) -> None:
+        if not self._arena.is_offered:
+            self._pool.run(self._job_address, self._parallel)
+            return
+        assert self.sizing is not None
+        if self.sizing.arena_bytes >= WORTH_LENDING and (larger := self._arena.borrow_larger()):
+            self._run_in_borrowed(larger, self.sizing)
+            return
+        with self._arena.lock:
+            self._arena.is_touched = True
+            self._pool.run(self._job_address, self._parallel)
+
+    def _run_in_borrowed(self, arena: Arena, sizing: Sizing) -> None:
+        try:
+            if self._arena.is_touched:
+                self._arena = Arena(self._arena.size, may_be_lent=True)  # which gives the pages back
+            self._move_into(arena, sizing)
+            self._pool.run(self._job_address, self._parallel)
+        finally:
+            self._move_into(self._arena, sizing)
+            arena.lock.release()
 
     def _failure(self) -> BaseException:
         failure, index, low, high = self._frame[:ERROR_WORDS]
@@ -103,7 +130,7 @@ class Workspace:
                 self._frame[0] = 0
                 try:
                     if not abandoned.is_set():
-                        self._pool.run(self._job_address, self._parallel)
+                        self._run_job()
                 except BaseException as error:
                     failures.append(error)
 

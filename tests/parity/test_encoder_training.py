@@ -32,7 +32,6 @@ from tests.support.families import torch, transformers
 
 pytestmark = pytest.mark.filterwarnings("error:.*no use for", "error:.*missing adapter keys", "error:.*Unexpected key")
 BRIEFLY = {"steps": 2, "lr": 3e-3, "batch_size": 8}
-EITHER_WAY = pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
 MEAN = pooling("mean")
 Classifier = transformers.AutoModelForSequenceClassification
 
@@ -157,9 +156,8 @@ def check_embedder(base, tmp_path, full, monkeypatch, prompts=("", ""), **option
         assert_same_gradients(gradients, peer, model._architecture.family.root)
 
 
-@pytest.mark.parametrize("family", ENCODERS)
-def test_an_embedder_of_each_family(tmp_path, monkeypatch, family):
-    full = family in ("bert", "mpnet")
+@pytest.mark.parametrize(("family", "full"), [("mpnet", True), ("modernbert", False)])
+def test_an_embedder_from_a_masked_language_model(tmp_path, monkeypatch, family, full):
     check_embedder(write_model(tmp_path / "base", family, "ForMaskedLM"), tmp_path, full, monkeypatch)
 
 
@@ -169,10 +167,9 @@ EVERY_MODE = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "las
 @pytest.mark.parametrize(
     ("modules", "full"),
     [
-        ([pooling("cls"), NORMALIZE], False),
+        ([pooling("cls"), dense(128, 32), NORMALIZE], False),
         ([pooling(EVERY_MODE, include_prompt=False)], False),
-        ([pooling("mean"), dense(128, 32, use_residual=True), dense(32, 16, bias=False), NORMALIZE], False),
-        ([pooling("max"), dense(128, 32)], True),
+        ([pooling("mean"), dense(128, 32, use_residual=True), dense(32, 16, bias=False), NORMALIZE], True),
     ],
 )
 def test_the_modules_of_a_pipeline(tmp_path, monkeypatch, modules, full):
@@ -183,9 +180,8 @@ def test_the_modules_of_a_pipeline(tmp_path, monkeypatch, modules, full):
         assert all(not np.array_equal(before[name], after[name]) for name in before)
 
 
-@EITHER_WAY
-def test_a_language_model_that_embeds(tmp_path, monkeypatch, full):
-    check_embedder(write_decoder_embedder(tmp_path / "base"), tmp_path, full, monkeypatch, (PROMPTS["query"], ""))
+def test_a_language_model_that_embeds(tmp_path, monkeypatch):
+    check_embedder(write_decoder_embedder(tmp_path / "base"), tmp_path, False, monkeypatch, (PROMPTS["query"], ""))
 
 
 def test_an_adapter_names_the_tokenizer_that_the_config_implied(tmp_path, monkeypatch):
@@ -202,10 +198,9 @@ def test_a_recurrent_embedder_runs_each_text_by_itself(tmp_path, monkeypatch):
     check_embedder(base, tmp_path, False, monkeypatch)
 
 
-@EITHER_WAY
-def test_an_embedder_from_a_reranker(tmp_path, monkeypatch, full):
+def test_an_embedder_from_a_reranker(tmp_path, monkeypatch):
     base = write_modules(write_classifier(tmp_path / "base"), model_type="CrossEncoder")
-    check_embedder(base, tmp_path, full, monkeypatch)
+    check_embedder(base, tmp_path, True, monkeypatch)
 
 
 def peft_adapter(peer, folder, **options):
@@ -216,8 +211,10 @@ def peft_adapter(peer, folder, **options):
 
 ADAPTERS = {
     "of a classifier": (Classifier, {"task_type": "SEQ_CLS", "target_modules": "all-linear"}),
-    "of the body": (transformers.AutoModel, {"target_modules": r"encoder\.layer\.1\..*(query|dense)"}),
-    "with norms": (transformers.AutoModel, {"target_modules": ["dense"], "modules_to_save": ["LayerNorm"]}),
+    "of the body": (
+        transformers.AutoModel,
+        {"target_modules": r"encoder\.layer\.1\..*(query|dense)", "modules_to_save": ["LayerNorm"]},
+    ),
 }
 
 

@@ -1,6 +1,5 @@
 """Fine-tuning an encoder. Its losses, gradients and files are compared with other libraries' in tests/parity."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,9 +12,10 @@ import einloom as el
 from einloom._distributed.replicas import Replicas
 from einloom._training.encoders import embeddings, pooled, ranking
 from einloom._training.run import Run
-from tests.support.checkpoints import write_json
+from tests.support.checkpoints import write_checkpoint, write_json
 from tests.support.encoder_training import LABELLED, PAIRS, loss_and_gradients, write_bert
 from tests.support.ranks import command, succeed
+from tests.support.training import log
 
 EITHER_TASK = pytest.mark.parametrize("rows", [LABELLED, PAIRS], ids=["classifier", "embeddings"])
 TEXTS = ["the loom", "a low tide", "rye"]
@@ -37,10 +37,6 @@ def trained(bert, tmp_path_factory):
     """A classifier, and the folder of its adapter."""
     out = tmp_path_factory.mktemp("adapter")
     return el.finetune(bert, LABELLED, out, steps=40, lr=1e-2, batch_size=6, eval_data=LABELLED), out
-
-
-def log_of(folder):
-    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
 
 
 def with_labels(*labels):
@@ -80,7 +76,7 @@ def assert_same_step(got, wanted):
 def test_a_classifier_learns_and_keeps_its_labels_in_every_form(base, bert, trained, tmp_path):
     tuned, adapter = trained
     assert [ranked[0][0] for ranked in tuned.classify(TEXTS)] == ["cloth", "sea", "bread"]
-    first, *_, last = log_of(adapter)
+    first, *_, last = log(adapter)
     assert (
         first["loss"] == pytest.approx(np.log(3), abs=0.05) and last["eval_loss"] < 0.1 and last["eval_accuracy"] == 1
     )
@@ -186,7 +182,7 @@ def test_negatives_come_from_one_batch_of_a_step(bert):
 def test_an_embedder_learns_with_its_dense_module(tmp_path):
     base, out = write_pipeline(tmp_path / "base"), tmp_path / "out"
     tuned = el.finetune(base, PAIRS, out, steps=50, lr=3e-3, eval_data=PAIRS)
-    first, *_, last = log_of(out)
+    first, *_, last = log(out)
     assert last["eval_loss"] < first["loss"] / 10 and last["eval_accuracy"] == 1
     assert (out / "2_Dense/model.safetensors").read_bytes() != (base / "2_Dense/model.safetensors").read_bytes()
     assert_array_equal(el.models.load(base, adapter=out).embed(TEXTS), tuned.embed(TEXTS))
@@ -222,7 +218,7 @@ def test_two_ranks_share_their_negatives(tmp_path):
     one = el.finetune(base, data, tmp_path / "one", steps=3, lr=1e-3, batch_size=3, eval_data=data)
     options = "--steps", 3, "--lr", 1e-3, "--batch-size", 3, "--eval-data", data, "--out", tmp_path / "two"
     succeed(*[command("finetune", base, "--data", data, *options)] * 2)
-    for got, wanted in zip(log_of(tmp_path / "two"), log_of(tmp_path / "one"), strict=True):
+    for got, wanted in zip(log(tmp_path / "two"), log(tmp_path / "one"), strict=True):
         assert got == pytest.approx(wanted, rel=1e-3)
     assert_allclose(el.models.load(base, adapter=tmp_path / "two").embed(TEXTS), one.embed(TEXTS), atol=1e-4)
 
@@ -246,7 +242,7 @@ def test_a_run_resumes_bit_for_bit(tmp_path, monkeypatch, rows):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Run, "steps", lambda run, _: steps(run, lambda: run.step == 2))
         el.finetune(base, rows, tmp_path / "broken", **options)
-    assert len(log_of(tmp_path / "broken")) == 2
+    assert len(log(tmp_path / "broken")) == 2
     el.finetune(base, rows, tmp_path / "broken", resume=True)
     for path in [*(tmp_path / "whole").rglob("*model.safetensors"), tmp_path / "whole/log.jsonl"]:
         assert (tmp_path / "broken" / path.relative_to(tmp_path / "whole")).read_bytes() == path.read_bytes()
@@ -261,5 +257,22 @@ def test_shards_train_as_one_does(tmp_path, rows):
 
 def test_a_quantised_base_gives_the_adapter_that_it_trained(base, tmp_path):
     tuned = el.finetune(base, LABELLED, tmp_path, quantize="q8_0", steps=20, lr=1e-2, batch_size=6)
-    assert log_of(tmp_path)[-1]["loss"] < 0.5
+    assert log(tmp_path)[-1]["loss"] < 0.5
     assert probabilities(el.models.load(base, "q8_0", adapter=tmp_path)) == probabilities(tuned)
+
+
+def test_a_language_model_that_also_embeds_learns_its_texts_as_it_always_did(tmp_path):
+    (write_checkpoint(tmp_path) / "1_Pooling").mkdir()
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    write_json(tmp_path / "modules.json", modules)
+    write_json(tmp_path / "1_Pooling/config.json", {"pooling_mode": "lasttoken"})
+    assert hasattr(el.finetune(tmp_path, LABELLED, steps=1), "generate")
+    assert hasattr(el.finetune(tmp_path, LABELLED, steps=1, columns={"label": "label"}), "classify")
+
+
+def test_a_dense_modules_matrix_decays(tmp_path):
+    base = write_pipeline(tmp_path / "base")
+    el.finetune(base, PAIRS, tmp_path / "out", steps=1, lr=1e-6, weight_decay=5e5)
+    before, after = (el.load(folder / "2_Dense/model.safetensors") for folder in (base, tmp_path / "out"))
+    assert_allclose(after["linear.weight"], before["linear.weight"] / 2, atol=2e-6)

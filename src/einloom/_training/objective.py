@@ -61,6 +61,13 @@ class Objective(ABC, Generic[M, E]):
     def trained_names(self) -> frozenset[str]:
         return self.model._adapter.trained if self.model._adapter else frozenset(self.model._params)
 
+    @property
+    def decayed_names(self) -> set[str]:
+        """Matrices and their adapters. Norms and biases are spared, as in Transformers."""
+        architecture = self.model._architecture
+        factors = {name for update in architecture.updates.values() for name in update.shapes()}
+        return factors | {layer.weight for layer in architecture.adaptable_layers()}
+
     def frozen(self) -> Params:
         """What `loss` finds among its params besides the trained weights."""
         trained = self.trained_names

@@ -123,15 +123,9 @@ class Trainer(Scorer):
     def _updated(self, trained: Params, state: State, grads: Params) -> tuple[Params, State, Tensor]:
         if decay := self._objective.settings.weight_decay:
             kept = 1 - self._rate(state["step"]) * decay
-            decayed = self._decayed_names()
+            decayed = self._objective.decayed_names
             trained = {name: weight * kept if name in decayed else weight for name, weight in trained.items()}
         return *self._optimizer.step(trained, grads, state), joint_norm(el.tree.flatten(grads)[0])
-
-    def _decayed_names(self) -> set[str]:
-        """Matrices and their adapters. Norms and biases are spared, as in Transformers."""
-        architecture = self._objective.model._architecture
-        factors = {name for update in architecture.updates.values() for name in update.shapes()}
-        return factors | {layer.weight for layer in architecture.adaptable_layers()}
 
 
 def _widened(params: Params) -> Params:

@@ -68,6 +68,10 @@ class Contrasting(Objective[TextEncoder, TextPair]):
         return super().trained_names | frozenset(self._dense)
 
     @property
+    def decayed_names(self) -> set[str]:
+        return super().decayed_names | {name for name, weight in self._dense.items() if weight.ndim > 1}
+
+    @property
     def bounds(self) -> dict[str, int]:
         return pack_bounds(self._encoder) | {"anchor": LARGEST_PACK, "candidate": LARGEST_PACK}
 

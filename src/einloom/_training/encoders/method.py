@@ -6,6 +6,9 @@ from typing import Any
 
 from einloom._errors import ArgumentError, DataError
 from einloom._training.data.dataset import Dataset
+from einloom._training.data.fields import Fields
+from einloom._training.data.raw import RawRecord
+from einloom._training.data.reading import placed
 from einloom._training.data.source import DataSource
 from einloom._training.data.texts import LabelledText, TextPair, read_labelled, read_pairs, text_task
 from einloom._training.encoders.classifier import Classifying
@@ -20,14 +23,14 @@ from einloom.models._whole_texts import WholeTextModel
 
 
 def is_for_encoder(source: DataSource, model: WholeTextModel[Any]) -> bool:
-    """A language model that also embeds is trained as an encoder if its data has labels or pairs."""
-    if isinstance(model, TextEncoder):
+    """A language model that also embeds learns the texts of a record that has any, unless the user names a column."""
+    if isinstance(model, TextEncoder) or source.columns.keys() & {"label", "anchor", "positive"}:
         return True
-    try:
-        text_task(source)
-    except DataError:
+    if not isinstance(first := source.peek(), RawRecord):
         return False
-    return True
+    with placed(first.place):
+        has_column = Fields(first, source.columns).has_column
+    return has_column("anchor") and has_column("positive") and not any(map(has_column, ("text", "messages", "prompt")))
 
 
 def read_for_encoder(source: DataSource, model: WholeTextModel[Any], max_length: int | None) -> Dataset[Any]:

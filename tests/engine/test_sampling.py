@@ -151,3 +151,18 @@ def test_a_bad_argument_is_named_at_the_call(name, values):
         for method in (tiny_model().generate, tiny_model().stream):
             with pytest.raises(el.Error, match=f"^{name} must be"):
                 method("a", **{name: value})
+
+
+def test_rows_that_are_drawn_together_get_the_tokens_of_the_reference_interpreter():
+    temperatures = [0.5, 1.0, 1.0, 4.0]
+    options = [Options(temperature=temperature, seed=seed) for seed, temperature in enumerate(temperatures)]
+    samplers = [Sampler(own, [], OneProcess(1)) for own in options]
+    keys = [el.random.key(seed) for seed in range(4)]
+    for logits in np.random.default_rng(1).normal(0, 1, (6, 5, VOCAB)).astype(np.float32):
+        prediction = Prediction(el.tensor(logits), logits.argmax(1).tolist())
+        Sampler.draw_ahead(prediction, dict(zip((0, 1, 2, 4), samplers)))
+        # The last is asked for another row than the one that was drawn for it.
+        for row, sampler in enumerate(samplers):
+            now, keys[row] = el.random.split(keys[row])
+            scores = (logits[row] - logits[row].max()) / np.float32(temperatures[row])
+            assert sampler.pick(prediction, row) == el.random.categorical(now, scores).item()

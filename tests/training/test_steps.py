@@ -50,7 +50,7 @@ def test_packs_hold_every_example_once_and_stay_within_their_bounds():
         lengths = rng.integers(2, rng.choice([5, 200, context]), (rng.integers(1, 200), 2))
         rows = [[np.append(starts[n % 2, : n - 1], rng.integers(VOCAB)) for n in pair] for pair in lengths]
         pairs = [examples_of(pair) for pair in rows]
-        packs = packing.in_packs(pairs, lambda pair: pair, 4096)
+        packs = packing.in_packs(pairs, lambda pair: pair, 4096, tiny_model()._architecture)
         assert sorted(id(pair) for pack in packs for pair in pack) == sorted(map(id, pairs))
         longest = max(sum(len(example.ids) for pair in pack for example in pair) for pack in packs)
         assert longest <= packing.pack_bounds(context)["seq"]

@@ -10,6 +10,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from einloom._distributed.process_group import ProcessGroup
@@ -17,8 +18,9 @@ from einloom._engine.adapters import AdapterShelf
 from einloom._engine.cache import StateCache
 from einloom._engine.cache_size import CacheSize
 from einloom._engine.draft_model import DraftModel
-from einloom._engine.requests import Request
+from einloom._engine.requests import Generation, Request
 from einloom._engine.runner import Prediction, StepRunner
+from einloom._engine.sampling import Sampler
 from einloom._engine.scheduler import Scheduler, StepLimits
 from einloom._engine.sequences import Chunk
 from einloom._engine.speculation import Speculator
@@ -166,6 +168,7 @@ class Engine:
         stack = self._adapters.stack_with(chunk.sequence.adapter for chunk in chunks)
         prediction = self._runner.run(chunks, stack)
 
+        Sampler.draw_ahead(prediction, _samplers_by_row(chunks))
         computed, first_row = {}, 0
         for chunk in chunks:
             real = len(chunk.sequence.tokens)
@@ -188,6 +191,16 @@ class Engine:
     def _count_drafts(self, drafted: int, accepted: int) -> None:
         so_far = self.activity
         self.activity = so_far._replace(drafted=so_far.drafted + drafted, accepted=so_far.accepted + accepted)
+
+
+def _samplers_by_row(chunks: Sequence[Chunk[Request]]) -> dict[int, Sampler]:
+    """Those that may pick a token from their chunk's first row."""
+    first_rows = accumulate((chunk.rows for chunk in chunks), initial=0)
+    return {
+        row: chunk.sequence.sampler
+        for row, chunk in zip(first_rows, chunks)
+        if chunk.rows and isinstance(chunk.sequence, Generation)
+    }
 
 
 def _hand_out(chunk: Chunk[Request], prediction: Prediction, first_row: int) -> int:

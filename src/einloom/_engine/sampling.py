@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +14,14 @@ from numpy.typing import NDArray
 import einloom as el
 from einloom import Tensor
 from einloom._distributed.process_group import ProcessGroup
+from einloom._engine.cache_size import MOST_SEQUENCES
 from einloom._engine.grammar import Constraint
 from einloom._engine.logprobs import require_finite
 from einloom._engine.options import Options
 from einloom._engine.penalties import Penalties
 from einloom._engine.runner import Prediction
 from einloom._errors import NotFiniteError
+from einloom._tensor.borrowing import adopt
 
 # Enough halvings of the range of the logits to reach the resolution of float32.
 _BISECTIONS = 32
@@ -32,6 +35,11 @@ class UnsatisfiableError(NotFiniteError):
     """It is the options, and not the model, that leave no finite logit."""
 
 
+class Drawn(NamedTuple):
+    token: int
+    next_key: np.int64
+
+
 class Draws:
     """A sequence's random stream. Each token takes the next key, however its logits were reached."""
 
@@ -40,18 +48,36 @@ class Draws:
         seed = int.from_bytes(os.urandom(7)) if options.seed is None else int(options.seed)
         if sample:
             seed = int.from_bytes(hashlib.sha256(f"{seed} {sample}".encode()).digest()[:7])
-        self._key = el.random.key(seed)
+        self._key = np.int64(el.random.key(seed).item())
         # As tensors these are data, so new values compile nothing.
-        self._temperature = _scalar(min(max(float(options.temperature), _COLDEST), _HOTTEST))
+        self._temperature = np.float32(min(max(float(options.temperature), _COLDEST), _HOTTEST))
         self._filters = (
             None if options.top_k is None else _scalar(min(options.top_k, 2**31)),
             None if options.top_p is None or options.top_p == 1 else _scalar(max(options.top_p, 1e-30)),
             _scalar(math.log(options.min_p)) if options.min_p else None,
         )
 
+    @property
+    def is_filtered(self) -> bool:
+        return any(each is not None for each in self._filters)
+
     def draw(self, logits: NDArray[np.float32]) -> int:
-        token, self._key = _draw_compiled(logits, self._key, self._temperature, *self._filters)
-        return int(token.item())
+        if not self.is_filtered:
+            return self.take(Draws.together([self], logits[None])[0])
+        token, key = _draw_compiled(logits, self._key, self._temperature, *self._filters)
+        return self.take(Drawn(int(token.item()), np.int64(key.item())))
+
+    def take(self, drawn: Drawn) -> int:
+        self._key = drawn.next_key
+        return drawn.token
+
+    @staticmethod
+    def together(streams: Sequence[Draws], logits: NDArray[np.float32]) -> list[Drawn]:
+        """What each unfiltered stream would draw next from its row. One program serves any number, so they agree."""
+        keys = adopt(np.array([stream._key for stream in streams]), "row")
+        temperatures = adopt(np.array([stream._temperature for stream in streams]), "row")
+        tokens, next_keys = _draw_rows(adopt(logits, ("row", "vocab")), keys, temperatures)
+        return list(map(Drawn, tokens.numpy().tolist(), next_keys.numpy()))
 
 
 class Sampler:
@@ -68,9 +94,26 @@ class Sampler:
         self._processes, self.constraint = processes, constraint
         self._penalties = Penalties(options, prompt_ids) if Penalties.are_asked_for(options) else None
         self.draws = Draws(options, sample) if options.temperature else None
+        self._ahead: tuple[Prediction, int, Drawn] | None = None
+
+    @property
+    def draws_plainly(self) -> bool:
+        return bool(self.draws and not (self.draws.is_filtered or self._penalties or self.constraint))
+
+    @staticmethod
+    def draw_ahead(prediction: Prediction, samplers: Mapping[int, Sampler]) -> None:
+        """For their next picks, at these rows. One call costs far less than one for each, and uses every core."""
+        plain = {row: sampler for row, sampler in samplers.items() if sampler.draws_plainly}
+        if len(plain) > 1:
+            streams = [sampler.draws for sampler in plain.values() if sampler.draws]
+            for (row, sampler), drawn in zip(plain.items(), Draws.together(streams, prediction.rows[list(plain)])):
+                sampler._ahead = prediction, row, drawn
 
     def pick(self, prediction: Prediction, row: int) -> int:
         require_finite(prediction, row)
+        ahead, self._ahead = self._ahead, None
+        if self.draws and ahead and ahead[:2] == (prediction, row):
+            return self._agreed(self.draws.take(ahead[2]))
         token = prediction.likeliest[row]
         if self.draws or self._penalties or (self.constraint and not self.constraint.allowed_prefix([token])):
             token = self._choose(self._adjusted(prediction.rows[row]))
@@ -94,8 +137,11 @@ class Sampler:
     def _choose(self, logits: NDArray[np.float32]) -> int:
         if self.draws is None:
             return int(logits.argmax())
-        # Without a seed, each rank has a key of its own.
-        return self._processes.exchange("samples", self.draws.draw(logits))[0]
+        return self._agreed(self.draws.draw(logits))
+
+    def _agreed(self, token: int) -> int:
+        """Without a seed, each rank has a key of its own."""
+        return self._processes.exchange("samples", token)[0]
 
 
 def filtered_scores(
@@ -137,7 +183,12 @@ def _draw(logits: Tensor, key: Tensor, temperature: Tensor, *filters: Tensor | N
     return el.random.categorical(now, scores, axis="vocab"), later
 
 
+def _draw_unfiltered(logits: Tensor, key: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    return _draw(logits, key, temperature, None, None)
+
+
 _draw_compiled = el.jit(_draw)
+_draw_rows = el.jit(el.vmap(_draw_unfiltered), dynamic={"row": MOST_SEQUENCES})
 
 
 def _scalar(value: float) -> Tensor:

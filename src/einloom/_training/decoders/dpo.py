@@ -33,7 +33,9 @@ class PreferenceLearning(DecoderObjective[Preference]):
 
     def work(self, examples: Sequence[Preference], occasion: Occasion) -> StepWork:
         own = own_share(examples, lambda pair: len(pair.chosen.ids) + len(pair.rejected.ids), occasion.replicas)
-        packs = in_packs(own, lambda pair: [pair.chosen, pair.rejected], self.settings.batch_size)
+        packs = in_packs(
+            own, lambda pair: [pair.chosen, pair.rejected], self.settings.batch_size, self.model._architecture
+        )
         return StepWork([self._batch(pairs, occasion.step) for pairs in packs], len(examples))
 
     def loss(self, params: Params, batch: _Pairs) -> Loss:

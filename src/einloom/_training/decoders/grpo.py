@@ -66,7 +66,8 @@ class RewardLearning(DecoderObjective[Task]):
             # An answer without an advantage has no gradient. One always runs, so that there is a mismatch to log.
             judged = [each for each in judged if each.advantage] or judged[:1]
         own = own_share(judged, lambda each: len(each.rollout.example.ids), occasion.replicas)
-        packs = in_packs(own, lambda each: [each.rollout.example], self.settings.batch_size * self.settings.group)
+        batch_size = self.settings.batch_size * self.settings.group
+        packs = in_packs(own, lambda each: [each.rollout.example], batch_size, self.model._architecture)
         return StepWork([self._batch(pack) for pack in packs], tokens, figures)
 
     def loss(self, params: Params, batch: _Answers) -> Loss:

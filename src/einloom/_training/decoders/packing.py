@@ -30,6 +30,7 @@ Ids = NDArray[np.int32]
 
 TARGET = "target"
 _PACK_TOKENS = 1024  # enough for the products to run at their full speed
+_LARGE_MODEL = 1 << 15  # its width times its blocks, from which half as many are enough, and spare gigabytes
 _SHARED_PER_TOKEN = 4  # so many tokens that only attention repeats take the memory of one that is not shared
 
 
@@ -48,7 +49,9 @@ def pack_bounds(context: int) -> dict[str, int]:
     return {"seq": most, PLACE: most, TARGET: most, LINE: most, COLUMN: context}
 
 
-def in_packs(units: Sequence[T], examples_of: Callable[[T], Sequence[Example]], usual_count: int) -> list[list[T]]:
+def in_packs(
+    units: Sequence[T], examples_of: Callable[[T], Sequence[Example]], usual_count: int, decoder: Decoder
+) -> list[list[T]]:
     """Those that begin alike go together. Packs are of like size, at most that of `usual_count` average units."""
     ordered = sorted(units, key=lambda unit: examples_of(unit)[0].ids.tobytes())
     sizes, previous = [], np.empty(0, np.int32)
@@ -59,7 +62,8 @@ def in_packs(units: Sequence[T], examples_of: Callable[[T], Sequence[Example]], 
             sizes[-1] += len(ids) - shared + ceil_div(shared, _SHARED_PER_TOKEN)
             previous = ids
     total = sum(sizes)
-    count = max(ceil_div(total, _PACK_TOKENS), ceil_div(len(units), usual_count))
+    usual_tokens = _PACK_TOKENS if decoder.embed * decoder.blocks < _LARGE_MODEL else _PACK_TOKENS // 2
+    count = max(ceil_div(total, usual_tokens), ceil_div(len(units), usual_count))
     packs: list[list[T]] = [[] for _ in range(count)]
     before = 0
     for unit, size in zip(ordered, sizes):

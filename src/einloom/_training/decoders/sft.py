@@ -20,7 +20,7 @@ from einloom.models._language_model import LanguageModel
 class Imitation(DecoderObjective[Example]):
     def work(self, examples: Sequence[Example], occasion: Occasion) -> StepWork:
         own = own_share(examples, lambda example: len(example.ids), occasion.replicas)
-        packs = in_packs(own, lambda example: [example], self.settings.batch_size)
+        packs = in_packs(own, lambda example: [example], self.settings.batch_size, self.model._architecture)
         return StepWork([self._packed(pack, occasion.step) for pack in packs], sum(map(target_count, examples)))
 
     def loss(self, params: Params, batch: TokenPack) -> Loss:

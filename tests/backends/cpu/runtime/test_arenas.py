@@ -51,3 +51,11 @@ def test_threads_never_meet_in_one_arena():
     sizes = FEW, FEW + 128, MANY
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(repeat, list(map(called, sizes)), sizes))
+
+
+def test_an_arena_that_is_never_given_back_stops_nobody():
+    large = called(MANY)
+    with ThreadPoolExecutor(1) as borrower:
+        assert borrower.submit(large.workspace._arena.lock.try_acquire).result()
+        assert_right(large, MANY)
+        assert_right(large, MANY)

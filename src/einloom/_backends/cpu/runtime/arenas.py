@@ -23,8 +23,8 @@ class Arena:
         self._memory = allocate_region(size, "the intermediate results of a compiled function")
         self.size, self.start = size, aligned(address_of(self._memory))
         self.is_offered, self.is_touched = may_be_lent and size >= WORTH_LENDING, False
+        self.lock = RenewedLock()
         if self.is_offered:
-            self.lock = RenewedLock()
             with _offering:
                 _on_offer.add(self)
 

@@ -94,22 +94,26 @@ class Workspace:
             self._pool.run(self._job_address, self._parallel)
             return
         assert self.sizing is not None
-        if self.sizing.arena_bytes >= WORTH_LENDING and (larger := self._arena.borrow_larger()):
-            self._run_in_borrowed(larger, self.sizing)
-            return
-        with self._arena.lock:
-            self._arena.is_touched = True
-            self._pool.run(self._job_address, self._parallel)
-
-    def _run_in_borrowed(self, arena: Arena, sizing: Sizing) -> None:
+        arena = self._locked_arena(self.sizing)
         try:
-            if self._arena.is_touched:
-                self._arena = Arena(self._arena.size, may_be_lent=True)  # which gives the pages back
-            self._move_into(arena, sizing)
+            self._move_into(arena, self.sizing)
             self._pool.run(self._job_address, self._parallel)
         finally:
-            self._move_into(self._arena, sizing)
+            self._move_into(self._arena, self.sizing)
             arena.lock.release()
+
+    def _locked_arena(self, sizing: Sizing) -> Arena:
+        """It never waits for a borrower, which may be long, or which Ctrl-C may have made to keep the lock."""
+        own = self._arena
+        if sizing.arena_bytes >= WORTH_LENDING and (larger := own.borrow_larger()):
+            if own.is_touched:
+                self._arena = Arena(own.size, may_be_lent=True)  # which gives the pages back
+            return larger
+        if not own.lock.try_acquire():
+            own = self._arena = Arena(own.size)
+            own.lock.try_acquire()
+        own.is_touched = True
+        return own
 
     def _failure(self) -> BaseException:
         failure, index, low, high = self._frame[:ERROR_WORDS]

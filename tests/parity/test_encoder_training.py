@@ -72,7 +72,7 @@ def assert_classifies_like(model, peer, base):
 
 def check_classifier(base, tmp_path, full, **options):
     out, merged = tmp_path / "out", tmp_path / "merged"
-    tuned = el.finetune(base, LABELLED, out, full=full, **BRIEFLY, **options)
+    tuned = el.finetune(base, LABELLED, out, full=full, columns={"label": "label"}, **BRIEFLY, **options)
     model = opened(base, out, full)
     model.save(merged)
     tuned.save(tmp_path / "saved")

@@ -15,7 +15,7 @@ from einloom._distributed.job import job
 from einloom._errors import ArgumentError
 from einloom._formats.files import as_path
 from einloom._ir.builder import eagerly
-from einloom._terminal.text import note
+from einloom._terminal.text import counted, note
 from einloom._training.arguments import FinetuneArguments, read_arguments
 from einloom._training.checkpoint import TrainingCheckpoint
 from einloom._training.data.dataset import Dataset
@@ -114,7 +114,7 @@ def _prepared_run(
         if arguments.eval_data is not None:
             raise ArgumentError("the run to resume has --eval-split, so --eval-data does not apply")
         data, held_out = data.split(settings.eval_split, settings.seed)
-        note(f"Holding out {len(held_out.examples):,} examples, and training on {len(data.examples):,}.")
+        note(f"Holding out {counted(len(held_out.examples), 'example')}, and training on {len(data.examples):,}.")
     elif arguments.eval_data is not None:
         held_out = _read(method, DataSource(arguments.eval_data, arguments.columns, "eval_data"), data.max_length)
     job().agree(f"holds out {held_out.fingerprint()[:12] if held_out else 'nothing'}")

@@ -18,11 +18,12 @@ from einloom._control.scan import Scan
 from einloom._ir.builder import build, emit, result_types
 from einloom._ir.extents import Symbol, upper_bound
 from einloom._ir.graph import Graph
-from einloom._ir.primitive import Primitive
+from einloom._ir.primitive import KeepsBlocks, Primitive
 from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import Reshape, broadcast
 from einloom._storage.dtypes import DType
+from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import Source, Storage
 
 _EAGER_PROGRAMS = 512
@@ -64,9 +65,8 @@ class Accelerator(Device, SectionCompiler):
         if isinstance(primitive, Call):  # its body is traced anew each time, so its program would never be used again
             return primitive.decompose(*operands)
         types = tuple(types_of(operands))
-        if isinstance(primitive, Reshape) and isinstance(whole := operands[0].stored().share(), Resident):
-            (type_,) = result_types(primitive, types)
-            return [Value(type_, None, whole.reshaped(tuple(map(upper_bound, type_.shape))))]
+        if isinstance(primitive, KeepsBlocks) and (views := _views(primitive, operands[0])):
+            return views
         sources, varying = zip(*map(_compact, operands))
         # A loop's body is traced anew too, and keeping its program would keep the tensors that it closes over.
         program_of = self._compile_one_step if isinstance(primitive, Scan) else self._eager_program
@@ -85,10 +85,22 @@ class Accelerator(Device, SectionCompiler):
         return AcceleratorProgram(self, build(step, map(select_axes, types, varying)), (), once=True)
 
 
+def _views(primitive: KeepsBlocks, operand: Value) -> list[Value] | None:
+    """The results, if they need no kernel: those that stay in blocks, and a reshape of anything else."""
+    types, storage = result_types(primitive, [operand.type]), operand.stored()
+    if isinstance(storage, InBlocks):
+        if not any(type_._encoding for type_ in types):
+            return None
+        return [Value(type_, None, view) for type_, view in zip(types, primitive.view_blocks(storage, types))]
+    if isinstance(primitive, Reshape) and isinstance(whole := storage.share(), Resident):
+        return [Value(types[0], None, whole.with_shape(tuple(map(upper_bound, types[0].shape))))]
+    return None
+
+
 def _compact(operand: Value) -> tuple[Source, _AxisNumbers]:
     """A host operand without the axes along which it is only repeated, and the axes that are left."""
     storage = operand.stored()
-    if not storage.on_host or 0 in operand.shape:
+    if not storage.on_host or storage.encoding or 0 in operand.shape:
         return storage, tuple(range(operand.rank))
     array = storage.peek()
     varying = tuple(axis for axis, stride in enumerate(array.strides) if stride)

@@ -10,7 +10,7 @@ from typing import Any
 from einloom._backends.cpu.device import CPU
 from einloom._backends.driven import Driver, driver_for, has_collectives, run_once, zeros_like
 from einloom._backends.residency import Allocation, Resident
-from einloom._backends.sections import Runner, Section, SectionCompiler, Site, cut_into_sections
+from einloom._backends.sections import Runner, Section, SectionCompiler, SectionVariants, Site, cut_into_sections
 from einloom._control.collectives import has_own_collectives
 from einloom._control.tiny_branches import without_tiny_branches
 from einloom._errors import Error
@@ -20,7 +20,8 @@ from einloom._ir.types import bind_type
 from einloom._ir.value import Value, types_of
 from einloom._ops.transfers import COMPILED_CALL
 from einloom._storage.dtypes import Array
-from einloom._storage.storage import Source, Storage
+from einloom._storage.encoding import Encoding
+from einloom._storage.storage import Source
 
 
 class AcceleratorProgram:
@@ -50,7 +51,7 @@ class AcceleratorProgram:
 
     def _compile(self, section: Section, spendable: list[int], once: bool) -> Any:
         if section.site is Site.DEVICE:
-            return self.device.compile_section(section.graph, self.symbols, spendable, once)
+            return SectionVariants(self.device, section.graph, self.symbols, spendable, once)
         if section.site is Site.LOOP:
             return driver_for(self.device, section.graph, self.symbols, spendable, self._compile_body)
         return CPU.compile(section.graph, self.symbols)
@@ -146,8 +147,10 @@ class AcceleratorCall:
     def _run_on_device(self, number: int, values: dict[Value, Source]) -> Error | None:
         program, graph = self._program, self._program.sections[number].graph
         is_last = number == len(program.sections) - 1
-        runner = (is_last and self._last_runner) or program.compiled[number].runner(self._extents)
-        inputs = [self._allocation(value, values[value]) for value in graph.inputs]
+        variants: SectionVariants = program.compiled[number]
+        encodings = variants.encodings(values[value] for value in graph.inputs)
+        runner = (is_last and self._last_runner) or variants.compiled_for(encodings).runner(self._extents)
+        inputs = [self._allocation(value, values[value], own) for value, own in zip(graph.inputs, encodings)]
         outputs, failure = runner(inputs, self._spare(program.spendable[number], graph, values))
         if is_last:
             self._last_runner = runner  # so that a device can replay its work
@@ -162,12 +165,11 @@ class AcceleratorCall:
     def _is_here(self, source: Source) -> bool:
         return isinstance(source, Resident) and source.memory is self._program.device
 
-    def _allocation(self, value: Value, source: Any) -> Allocation:
-        if self._is_here(source):
+    def _allocation(self, value: Value, source: Any, encoding: Encoding | None) -> Allocation:
+        if self._is_here(source) and (encoding or not source.encoding):
             allocation: Allocation = source.allocation()
             return allocation
-        array = source.peek() if isinstance(source, Storage) else source
-        self._uploads[value] = self._program.device.upload(array, into=self._uploads.get(value))
+        self._uploads[value] = self._program.device.upload_as(source, encoding, into=self._uploads.get(value))
         return self._uploads[value]
 
     def _spare(self, spendable: list[int], graph: Graph, values: dict[Value, Any]) -> Collection[int]:

@@ -39,7 +39,6 @@ class Runnable(Protocol):
 
 class Device(ABC):
     name: str
-    reads_block_formats = False  # whether its kernels take quantised weights as they are
 
     @abstractmethod
     def compile(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int] = ()) -> Runnable:

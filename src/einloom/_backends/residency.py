@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from einloom._ir.value import Value
-from einloom._storage.dtypes import Array, DType
-from einloom._storage.storage import HostBytes, Memory, Storage
+from einloom._storage.block_table import BlockFormat
+from einloom._storage.dtypes import FLOAT32, Array, DType
+from einloom._storage.encoding import Encoding
+from einloom._storage.quantised_storage import InBlocks, QuantisedStorage
+from einloom._storage.storage import HostBytes, Memory, Source, Storage
 
 _NOTHING = np.empty(0)
 
@@ -53,20 +57,50 @@ class AcceleratorMemory(Memory, ABC):
     def release(self, handle: Any) -> None:
         """Runs in a finaliser, and so in any thread and at any moment."""
 
+    def holds(self, format_: BlockFormat) -> bool:
+        """Whether a tensor in this format stays in blocks here. Any other becomes floats."""
+        return False
+
+    def upload_blocks(
+        self, rows: Array, format_: BlockFormat, *, into: Allocation | None = None, counted: bool = True
+    ) -> Allocation:
+        """A file's rows, `[outputs, blocks, bytes]`, in whatever arrangement the device's kernels read."""
+        raise NotImplementedError
+
+    def download_blocks(self, allocation: Allocation, format_: BlockFormat, outputs: int, depth: int) -> Array:
+        """The rows that were uploaded."""
+        raise NotImplementedError
+
+    def held_encoding(self, encoding: Encoding | None) -> Encoding | None:
+        """What is left of a tensor's encoding once it is here."""
+        return encoding if encoding is not None and self.holds(encoding.format) else None
+
+    def upload_as(
+        self, source: Source, encoding: Encoding | None, *, into: Allocation | None = None, counted: bool = True
+    ) -> Allocation:
+        """In blocks if `encoding` is its own, and as its values if that is None."""
+        if encoding is None:
+            return self.upload(source.peek() if isinstance(source, Storage) else source, into=into, counted=counted)
+        assert isinstance(source, InBlocks)
+        return self.upload_blocks(source.fetched().checked_rows(), encoding.format, into=into, counted=counted)
+
     def resident(self, storage: Storage, dtype: DType, lazily: bool = False) -> Storage:
         """The same values in this memory. From another accelerator they pass through the host."""
         if isinstance(storage, Resident) and storage.memory is self:
             return storage
-        resident = Resident(self, dtype, storage.shape, storage.share() if lazily else storage)
+        waiting, shape = storage.share() if lazily else storage, storage.shape
+        encoding = self.held_encoding(storage.encoding)
+        resident = ResidentBlocks(self, shape, encoding, waiting) if encoding else Resident(self, dtype, shape, waiting)
         if not lazily:
             resident.allocation()
         return resident
 
     def constant(self, value: Value) -> Allocation:
+        """In blocks if it has a `held_encoding`."""
         storage = value.stored()
         if isinstance(storage, Resident) and storage.memory is self:
             return storage.allocation()
-        return self.upload(storage.peek(), counted=False)
+        return self.upload_as(storage, self.held_encoding(storage.encoding), counted=False)
 
 
 class Resident(Storage):
@@ -85,7 +119,7 @@ class Resident(Storage):
 
     def allocation(self) -> Allocation:
         if (waiting := self.waiting) is not None:
-            self._allocation, self.waiting = self.memory.upload(waiting.peek()), None
+            self._allocation, self.waiting = self.memory.upload_as(waiting, self.encoding), None
             waiting.drop_pages()
         if self._allocation is None:  # the output of a bound executable, before its first run
             self._allocation = self.memory.upload(np.zeros(self.shape, self.dtype))
@@ -110,9 +144,11 @@ class Resident(Storage):
     def host_bytes(self) -> HostBytes:
         return HostBytes(np.require(self.peek(), requirements="C"), owned=False)
 
-    def reshaped(self, shape: tuple[int, ...]) -> Resident:
-        """Shares the memory, which donating either may then no longer overwrite."""
-        other = Resident(self.memory, self.dtype, shape, self.allocation())
+    def with_shape(self, shape: tuple[int, ...]) -> Resident:
+        return self._sharing_with(Resident(self.memory, self.dtype, shape, self.allocation()))
+
+    def _sharing_with(self, other: Resident) -> Resident:
+        """Donating either may then no longer overwrite the memory."""
         self.mark_shared()
         other.mark_shared()
         return other
@@ -133,3 +169,43 @@ class Resident(Storage):
             return Resident(self.memory, self.dtype, self.shape, self.memory.copy(self.allocation()))
         self.mark_shared()
         return self
+
+
+class ResidentBlocks(Resident, InBlocks):
+    """A quantised tensor on an accelerator. A view that moves or drops blocks is made on the host."""
+
+    __slots__ = ()
+    encoding: Encoding
+
+    def __init__(
+        self, memory: AcceleratorMemory, shape: tuple[int, ...], encoding: Encoding, held: Allocation | Storage
+    ) -> None:
+        super().__init__(memory, FLOAT32, shape, held)
+        self.encoding = encoding
+
+    def fetched(self) -> QuantisedStorage:
+        if isinstance(waiting := self.waiting, InBlocks):
+            return waiting.fetched()
+        depth = self.encoding.depth(self.shape)
+        rows = self.memory.download_blocks(self.allocation(), self.format, math.prod(self.shape) // depth, depth)
+        return QuantisedStorage(rows, self.shape, self.encoding)
+
+    def peek(self) -> Array:
+        return self.fetched().peek()
+
+    def host_bytes(self) -> HostBytes:
+        return self.fetched().host_bytes()
+
+    def reshaped(self, shape: tuple[int, ...], encoding: Encoding) -> Storage:
+        if isinstance(waiting := self.waiting, InBlocks):
+            return self.memory.resident(waiting.reshaped(shape, encoding), self.dtype, lazily=True)
+        return self._sharing_with(ResidentBlocks(self.memory, shape, encoding, self.allocation()))
+
+    def permuted(self, order: Sequence[int], encoding: Encoding) -> Storage:
+        outputs = [axis for axis in order if axis not in self.encoding.axes and self.shape[axis] != 1]
+        if outputs == sorted(outputs):
+            return self.reshaped(tuple(self.shape[axis] for axis in order), encoding)
+        return self.memory.resident(self.fetched().permuted(order, encoding), self.dtype)
+
+    def part(self, axis: int, span: range) -> Storage:
+        return self.memory.resident(self.fetched().part(axis, span), self.dtype)

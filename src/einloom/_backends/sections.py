@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -13,10 +13,12 @@ from einloom._control.cond import Cond
 from einloom._control.scan import Scan
 from einloom._control.while_loop import While
 from einloom._errors import Error, warn
-from einloom._ir.extents import Symbol
+from einloom._ir.extents import Symbol, static_shape
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.value import Value
 from einloom._storage.dtypes import DType
+from einloom._storage.encoding import Encoding, Encodings
+from einloom._storage.storage import Source, Storage
 
 
 class Outcome(NamedTuple):
@@ -53,9 +55,43 @@ class SectionCompiler(AcceleratorMemory):
 
     @abstractmethod
     def compile_section(
-        self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool
+        self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool, encodings: Encodings
     ) -> CompiledSection:
-        """For a graph that it runs whole. `once` says that other shapes are likelier to follow than the same again."""
+        """For a graph that it runs whole. `once` says that other shapes are likelier to follow than the same again.
+
+        An input with one of `encodings` comes from `upload_blocks`, has a static shape, and is never donated.
+        Outputs are never in blocks.
+        """
+
+
+class SectionVariants:
+    """A section, compiled for the encodings that calls bring, which a shard's part or a spec need not share."""
+
+    def __init__(
+        self, device: SectionCompiler, graph: Graph, symbols: Sequence[Symbol], spendable: Sequence[int], once: bool
+    ) -> None:
+        self._device, self._graph, self._symbols, self._spendable, self._once = device, graph, symbols, spendable, once
+        self._is_static = [static_shape(value.shape) is not None for value in graph.inputs]
+        self._compiled: dict[Encodings, CompiledSection] = {}
+
+    def encodings(self, sources: Iterable[Source]) -> Encodings:
+        """In which it reads these inputs."""
+        return self._readable(source.encoding if isinstance(source, Storage) else None for source in sources)
+
+    def _readable(self, encodings: Iterable[Encoding | None]) -> Encodings:
+        held = self._device.held_encoding
+        return tuple([held(own) if own and is_static else None for own, is_static in zip(encodings, self._is_static)])
+
+    def compiled_for(self, encodings: Encodings) -> CompiledSection:
+        if (compiled := self._compiled.get(encodings)) is None:
+            donated = [position for position in self._spendable if encodings[position] is None]
+            compiled = self._device.compile_section(self._graph, self._symbols, donated, self._once, encodings)
+            self._compiled[encodings] = compiled
+        return compiled
+
+    def arena_bytes(self, extents: tuple[int, ...]) -> int:
+        expected = self._readable(value.type._encoding for value in self._graph.inputs)
+        return self.compiled_for(expected).arena_bytes(extents)
 
 
 class Site(IntEnum):

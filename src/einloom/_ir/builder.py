@@ -18,7 +18,7 @@ from einloom._ir.sharding import Sharding
 from einloom._ir.types import TensorType, bind_type, with_encoding
 from einloom._ir.value import Scope, Value, types_of
 from einloom._storage.allocation import require_room, too_large
-from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import Source, Storage
 
 Rewrite: TypeAlias = Callable[[Primitive, Sequence[Value]], Sequence[Value] | None]
@@ -221,7 +221,7 @@ def run_at_once(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Val
         return primitive.decompose(*operands)
     types = result_types(primitive, types_of(operands))
     if isinstance(primitive, KeepsBlocks) and any(type_._encoding for type_ in types):
-        views = primitive.view_blocks(cast(QuantisedStorage, operands[0].stored()), types)
+        views = primitive.view_blocks(cast(InBlocks, operands[0].stored()), types)
         return [Value(type_, None, view) for type_, view in zip(types, views)]
     size = sum(largest_size(type_.shape) * type_.dtype.itemsize for type_ in types)
     require_room(types[0] if types else primitive.name, size)

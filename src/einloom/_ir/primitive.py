@@ -11,7 +11,7 @@ from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._storage.dtypes import DType
 from einloom._storage.encoding import Encoding
-from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import Storage
 
 Tangents: TypeAlias = Sequence[Value | None]  # None is a symbolic zero
@@ -109,7 +109,7 @@ class KeepsBlocks(Primitive):
         """Of the results, from the operand's."""
         raise NotImplementedError
 
-    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+    def view_blocks(self, storage: InBlocks, results: Sequence[Any]) -> Sequence[Storage]:
         """In place of `reference`, if one of the results' types has an encoding."""
         raise NotImplementedError
 

@@ -22,7 +22,7 @@ from einloom._ops.threefry import threefry
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOATS, INT64, INTEGERS, Array, DType
 from einloom._storage.encoding import Encoding
-from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import Storage
 
 Liftable: TypeAlias = Value | Polynomial | bool | int | float
@@ -117,7 +117,7 @@ class _Identity(Elementwise, KeepsBlocks):
     def encodings(self, shape: Shape, encoding: Encoding) -> Sequence[Encoding | None]:
         return [encoding]
 
-    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+    def view_blocks(self, storage: InBlocks, results: Sequence[Any]) -> Sequence[Storage]:
         return [storage]
 
 

@@ -18,7 +18,7 @@ from einloom._ops.reducing import Reduce
 from einloom._ops.rules import LinearMap, all_but, other_axes, present, require, shifted
 from einloom._storage.dtypes import INT64, Array, DType
 from einloom._storage.encoding import Encoding
-from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import Storage
 
 
@@ -81,7 +81,7 @@ class Reshape(LinearMap, KeepsBlocks):
         old, new = static_shape(shape), static_shape(self.shape)
         return [encoding.reshaped(old, new) if old and new else None]
 
-    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+    def view_blocks(self, storage: InBlocks, results: Sequence[Any]) -> Sequence[Storage]:
         return [storage.reshaped(results[0].shape, results[0]._encoding)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
@@ -144,7 +144,7 @@ class Permute(LinearMap, KeepsBlocks):
     def encodings(self, shape: Shape, encoding: Encoding) -> Sequence[Encoding | None]:
         return [encoding.selected(self.order)]
 
-    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+    def view_blocks(self, storage: InBlocks, results: Sequence[Any]) -> Sequence[Storage]:
         return [storage.permuted(self.order, results[0]._encoding)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
@@ -198,7 +198,7 @@ class Slice(LinearMap, KeepsBlocks):
         extents, window = static_shape(shape), static_shape((self.start, self.start + self.size))
         return [encoding.narrowed(extents, self.axis, range(*window)) if extents and window else None]
 
-    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+    def view_blocks(self, storage: InBlocks, results: Sequence[Any]) -> Sequence[Storage]:
         window: Any = self.start, self.start + self.size
         return [storage.part(self.axis, range(*window))]
 
@@ -293,7 +293,7 @@ class Split(LinearMap, KeepsBlocks):
     def encodings(self, shape: Shape, encoding: Encoding) -> Sequence[Encoding | None]:
         return [part.encodings(shape, encoding)[0] for part in self.slices()]
 
-    def view_blocks(self, storage: QuantisedStorage, results: Sequence[Any]) -> Sequence[Storage]:
+    def view_blocks(self, storage: InBlocks, results: Sequence[Any]) -> Sequence[Storage]:
         return [part.view_blocks(storage, [result])[0] for part, result in zip(self.slices(), results)]
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:

@@ -69,6 +69,9 @@ class Encoding(NamedTuple):
         return runs
 
 
+Encodings = tuple[Encoding | None, ...]  # of each of a program's inputs
+
+
 def _axes_between(shape: Sequence[int], outside: int, size: int) -> tuple[int, ...]:
     """The axes that lie within the `size` elements under the first `outside`."""
     found = []

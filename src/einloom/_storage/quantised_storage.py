@@ -19,7 +19,32 @@ from einloom._storage.storage import HostBytes, Storage
 Quantiser: TypeAlias = Callable[[Array, BlockFormat], Array]
 
 
-class QuantisedStorage(Storage):
+class InBlocks(Storage):
+    """A storage with an encoding, on any device."""
+
+    __slots__ = ()
+    encoding: Encoding
+
+    @property
+    def format(self) -> BlockFormat:
+        return self.encoding.format
+
+    def fetched(self) -> QuantisedStorage:
+        """The same blocks on the host."""
+        raise NotImplementedError
+
+    def rows(self) -> Array:
+        """As a file has them."""
+        return self.fetched().rows()
+
+    def reshaped(self, shape: tuple[int, ...], encoding: Encoding) -> Storage:
+        raise NotImplementedError
+
+    def permuted(self, order: Sequence[int], encoding: Encoding) -> Storage:
+        raise NotImplementedError
+
+
+class QuantisedStorage(InBlocks):
     """Starts from a file's rows, `[outputs, blocks, bytes]`, or with `quantise` from floats, `[outputs, depth]`.
 
     Those are quantised when they are first needed, so that a rank which only takes a part never holds the rest.
@@ -27,7 +52,6 @@ class QuantisedStorage(Storage):
     """
 
     __slots__ = ("_origin", "_quantise")
-    encoding: Encoding
 
     def __init__(
         self,
@@ -41,9 +65,8 @@ class QuantisedStorage(Storage):
         super().__init__(source if quantise else HostBytes(source, BlockPanels(encoding, shape)), pager=pager)
         self.shape, self.encoding, self._quantise, self._origin = shape, encoding, quantise, origin
 
-    @property
-    def format(self) -> BlockFormat:
-        return self.encoding.format
+    def fetched(self) -> QuantisedStorage:
+        return self
 
     def host_bytes(self) -> HostBytes:
         held = self._held
@@ -55,12 +78,20 @@ class QuantisedStorage(Storage):
 
     def repack(self, packed: HostBytes) -> None:
         assert isinstance(packed.layout, BlockPanels)
-        if self._origin and first_unrepresented(packed.array, self.format, packed.layout.width) is not None:
-            raise CheckpointError(f"{self._origin} is damaged: it has scales that are not finite; fetch the file again")
+        self._check(packed.array, packed.layout.width)
         super().repack(packed)
 
+    def _check(self, panels: Array, width: int) -> None:
+        if self._origin and first_unrepresented(panels, self.format, width) is not None:
+            raise CheckpointError(f"{self._origin} is damaged: it has scales that are not finite; fetch the file again")
+
+    def checked_rows(self) -> Array:
+        """For an accelerator, which never has them packed here."""
+        rows = self.rows()
+        self._check(rows, width=1)
+        return rows
+
     def rows(self) -> Array:
-        """As a file has them."""
         held = self.host_bytes()
         assert isinstance(held.layout, BlockPanels)
         return held.layout.rows(held.array)

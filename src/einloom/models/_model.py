@@ -62,9 +62,9 @@ class Model(ABC, Generic[A]):
             checkpoint.adapter.settings.allow_only("task_type", *self._ADAPTER_TASKS)
         self._adapter, checkpoint, mapped = self._completed(checkpoint, map_params(checkpoint, architecture, quantize))
         self._processes, self._quantize, self._device = processes, quantize, device
-        if mapped.architecture.weights_per_block > 1 and not device.reads_block_formats:
-            warn(f"{device.name} has no kernels for quantised weights, so it holds their values as float32")
         self._take_up(checkpoint, mapped)
+        if lost := ", ".join(sorted(_formats_of(mapped.params) - _formats_of(self._params))):
+            warn(f"{device.name} has no kernels for quantised weights in {lost}, so it holds their values as float32")
 
     def _completed(self, checkpoint: Checkpoint, mapped: Mapped) -> tuple[Adapter | None, Checkpoint, Mapped]:
         """The stored weights with what goes on top of them, and the checkpoint with a config that describes them."""
@@ -227,3 +227,8 @@ def detached(params: Params) -> Params:
         if value.scope is None:  # a traced weight has no memory
             others[name] = Tensor(Value(value.type, None, value.stored().share()))
     return others
+
+
+def _formats_of(params: Params) -> set[str]:
+    encodings = (weight._value.type._encoding for weight in params.values())
+    return {encoding.format.name for encoding in encodings if encoding}

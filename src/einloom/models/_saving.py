@@ -11,7 +11,7 @@ from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.deferred import Deferred
 from einloom._formats.experts import apart, as_mxfp4
-from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.quantised_storage import InBlocks
 from einloom.models._adapter import fold
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._params import Mapped
@@ -32,14 +32,14 @@ def save_folder(checkpoint: Checkpoint, folder: Path, model: Mapped, dtype: np.d
     checkpoint.save(folder, weights, **changes)
 
 
-def _mxfp4_stacks(checkpoint: Checkpoint, model: Mapped) -> dict[str, QuantisedStorage]:
+def _mxfp4_stacks(checkpoint: Checkpoint, model: Mapped) -> dict[str, InBlocks]:
     """All the experts, if they came in MXFP4 and still are. As floats they would take eight times the room."""
     if "quantization_config" not in checkpoint.settings(file_names.CONFIG):
         return {}
     stacks = {}
     for layer in (layer for layer in model.architecture.matrices() if layer.experts):
         storage = model.params[layer.weight]._value.stored()
-        if not (isinstance(storage, QuantisedStorage) and storage.format.name == "mxfp4" and layer.inputs_first):
+        if not (isinstance(storage, InBlocks) and storage.format.name == "mxfp4" and layer.inputs_first):
             return {}
         stacks[layer.weight] = storage
     return stacks

@@ -17,6 +17,7 @@ from einloom._errors import ArgumentError
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
 from einloom._storage.dtypes import DType
+from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import HOST_MEMORY, Source, Storage
 
 
@@ -24,7 +25,6 @@ class CpuDevice(Device):
     """LLVM is slow to load, and neither eager code nor an accelerator needs it, so methods import it when they do."""
 
     name = HOST_MEMORY.name
-    reads_block_formats = True
 
     def __init__(self) -> None:
         self._chosen_threads: int | None = None
@@ -54,6 +54,8 @@ class CpuDevice(Device):
         return expecting_to_pack(arguments)
 
     def place(self, storage: Storage, dtype: DType, lazily: bool = False) -> Storage:
+        if isinstance(storage, InBlocks):
+            return storage.fetched()
         return storage if storage.on_host else Storage(storage.read())
 
     def buffer_sizes(self) -> list[int]:

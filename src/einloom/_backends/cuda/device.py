@@ -29,6 +29,7 @@ from einloom._ir.graph import Graph, Operation
 from einloom._ops.mpi import MpiCall
 from einloom._storage.allocation import address_of
 from einloom._storage.dtypes import INT64, as_dtype
+from einloom._storage.encoding import Encodings
 from einloom._storage.storage import Storage
 
 
@@ -49,7 +50,7 @@ class CudaDevice(CudaMemory, Accelerator):
         return not (primitive.is_effect or isinstance(primitive, CustomOp | MpiCall | While | Cond))
 
     def compile_section(
-        self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool
+        self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool, encodings: Encodings
     ) -> CudaSection:
         return CudaSection(self, graph, symbols, donated, general=once)
 

@@ -28,6 +28,7 @@ from einloom._ops.elementwise import CheckIndex
 from einloom._ops.indexing import Fold, Scatter
 from einloom._ops.mpi import MpiCall
 from einloom._storage.dtypes import BFLOAT16, FLOAT64, INT64, UINT64, Array, DType
+from einloom._storage.encoding import Encodings
 
 _SHAPES_KEPT = 32
 _lock = RenewedLock()
@@ -87,7 +88,7 @@ class MlxDevice(Accelerator):
         return not isinstance(operation.primitive, CustomOp | MpiCall | Scan)
 
     def compile_section(
-        self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool
+        self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool, encodings: Encodings
     ) -> _MlxSection:
         return _MlxSection(self, graph, symbols, fuses=not once)
 

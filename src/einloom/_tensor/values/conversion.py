@@ -35,6 +35,8 @@ def converted(data: Any, names: NamesArgument, dtype: Any, device: str | None) -
     value_names = value.names if names is None else as_names("tensor", names, value.shape)
     if value.scope is None and value.stored().on_host:
         return placed(copied(value.stored().view(), value_names), device)
+    if value.scope is None and value.stored().encoding:  # it becomes plain floats there too
+        return placed(copied(value.stored().view(), value_names), device or value.stored().memory.name)
     return placed(rename(value, value_names), device)
 
 

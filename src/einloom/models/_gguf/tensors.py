@@ -19,7 +19,7 @@ from einloom._quantisers.rows import WRITABLE, quantise
 from einloom._storage.block_panels import first_unrepresented
 from einloom._storage.block_table import FORMATS, BlockFormat
 from einloom._storage.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
-from einloom._storage.quantised_storage import QuantisedStorage
+from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import Storage
 from einloom.models._adapter import fold, untied
 from einloom.models._architecture.base import Architecture
@@ -120,7 +120,7 @@ def _matrix(weight: _Weight, wanted: BlockFormat | None, narrows: bool) -> _Cont
 def _own_blocks(weight: _Weight) -> tuple[str | None, _Content | None]:
     """The type of the blocks that a matrix is held in, or was converted from, and those if a file can take them."""
     storage, link = weight.storage, weight.link
-    if not isinstance(storage, QuantisedStorage):
+    if not isinstance(storage, InBlocks):
         original = weight.as_in_source() if weight.source and weight.source.is_converted else None
         return original.dtype_code if original else None, original
     code, rank = storage.format.name.upper(), len(storage.shape)
@@ -133,7 +133,7 @@ def _own_blocks(weight: _Weight) -> tuple[str | None, _Content | None]:
     return code, weight.content(code, lambda: columns.applied(_held_rows(weight.name, storage), 1))
 
 
-def _held_rows(name: str, storage: QuantisedStorage) -> Array:
+def _held_rows(name: str, storage: InBlocks) -> Array:
     rows = storage.rows()
     if (place := first_unrepresented(rows, storage.format)) is not None:
         raise CheckpointError(

@@ -22,12 +22,12 @@ from einloom._ir.value import Value, types_of
 from einloom._storage.allocation import allocate
 from einloom._storage.block_panels import BlockPanels
 from einloom._storage.dtypes import Array
-from einloom._storage.encoding import Encoding
+from einloom._storage.encoding import Encodings
 from einloom._storage.layouts import Layout, Panels
+from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import HostBytes, Source, Storage, contiguous_copy
 
 Layouts: TypeAlias = tuple[Layout | None, ...]
-_Encodings: TypeAlias = tuple[Encoding | None, ...]
 
 
 class _Variant:
@@ -101,9 +101,9 @@ class CpuProgram:
         self._graph = pipeline.optimise(without_tiny_branches(graph), has_cpu_kernel)
         self._output_types = types_of(graph.outputs)
         self._symbols, self._donated = symbols, donated
-        self._fusions: dict[_Encodings, _Fusion] = {}
+        self._fusions: dict[Encodings, _Fusion] = {}
 
-    def _fusion(self, encodings: _Encodings) -> _Fusion:
+    def _fusion(self, encodings: Encodings) -> _Fusion:
         if (fusion := self._fusions.get(encodings)) is None:
             fused = pipeline.fuse(self._graph, self._target.panel_width, encodings)
             donated = [position for position in self._donated if encodings[position] is None]
@@ -180,6 +180,7 @@ class _Fusion:
         if all(data.layout == layout for data, layout in zip(held, layouts)):
             self._choices[states] = layouts, variant
             return variant, held
+        sources = [s.fetched() if isinstance(s, InBlocks) else s for s in sources]  # only the host's can be repacked
         unpacked = [(s, layout) for s, state, layout in zip(sources, states, layouts) if layout and state != layout]
         if unpacked:
             del held  # they would keep the originals alive

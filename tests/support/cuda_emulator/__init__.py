@@ -36,7 +36,7 @@ def install(folder, patch):
 
     def cubin(text, architecture):
         """Notes which source the real machine code came from, and that it also compiles for the other GPU."""
-        finish = None if text in kernels else compiler.start(text)
+        finish = None if text in kernels else compiler.start(text, calls.COMPILER_OPTIONS)
         compiled = {each: calls.cubin(text, each) for each in ARCHITECTURES}
         kernels[text] = finish() if finish else kernels[text]
         images[compiled[architecture]] = architecture, kernels[text]

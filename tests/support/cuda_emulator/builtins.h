@@ -6,12 +6,16 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 
+#define UNCHECKED __attribute__((no_sanitize("kernel-address")))
+
 struct Index { unsigned x; };
 struct Place { Index thread, block, threads, blocks; };
+struct Offer { unsigned long long words[3]; };
 extern "C" {
 extern Place place;
 void __syncthreads();
-unsigned long long exchange(unsigned long long bits, int distance, unsigned mask);
+// Waits for the warp, and gives what each lane has offered. That stays valid until the warp next meets.
+const Offer* meet(const Offer* own, unsigned mask);
 }
 #define threadIdx (::place.thread)
 #define blockIdx (::place.block)
@@ -27,16 +31,47 @@ static inline float from_half(unsigned short x) { return (float)bits_of<_Float16
 static inline unsigned short to_half(float x) { return bits_of<unsigned short>((_Float16)x); }
 static inline unsigned short to_half(double x) { return bits_of<unsigned short>((_Float16)x); }
 
-static inline long long __shfl_xor_sync(unsigned mask, long long x, int d) { return exchange(x, d, mask); }
-static inline int __shfl_xor_sync(unsigned mask, int x, int d) { return (int)exchange(x, d, mask); }
-static inline float __shfl_xor_sync(unsigned mask, float x, int d) { return bits_of<float>((int)exchange(bits_of<int>(x), d, mask)); }
-static inline double __shfl_xor_sync(unsigned mask, double x, int d) { return bits_of<double>(exchange(bits_of<long long>(x), d, mask)); }
+template <class T> UNCHECKED static T __shfl_sync(unsigned mask, T x, int lane) {
+    static_assert(sizeof(T) <= 8);
+    Offer own = {};
+    __builtin_memcpy(&own, &x, sizeof x);
+    __builtin_memcpy(&x, meet(&own, mask) + (lane & 31), sizeof x);
+    return x;
+}
+template <class T> static inline T __shfl_xor_sync(unsigned mask, T x, int distance) {
+    return __shfl_sync(mask, x, threadIdx.x ^ distance);
+}
+UNCHECKED static inline unsigned __ballot_sync(unsigned mask, bool vote) {
+    const Offer own = {vote}, *offers = meet(&own, mask);
+    unsigned votes = 0;
+    for (int lane = 0; lane < 32; lane++) votes |= (unsigned)offers[lane].words[0] << lane;
+    return votes;
+}
+static inline void __syncwarp() { __ballot_sync(~0u, false); }
+
+static inline int __popc(unsigned x) { return __builtin_popcount(x); }
+static inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+static inline int __ffsll(long long x) { return __builtin_ffsll(x); }
+static inline int __dp4a(int a, int b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+    return sum;
+}
+// Each of the selector's four low nibbles picks one of the eight bytes, by its three low bits.
+static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    const unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned picked = 0;
+    for (int i = 0; i < 4; i++) picked |= (unsigned)(bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+    return picked;
+}
 
 static inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long expected, unsigned long long wanted) {
     const unsigned long long found = *at;
     if (found == expected) *at = wanted;
     return found;
 }
+
+static inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+static inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 #define UNARY(name) extern "C" double name(double) noexcept; extern "C" float name##f(float) noexcept;
 #define BINARY(name) extern "C" double name(double, double) noexcept; extern "C" float name##f(float, float) noexcept;

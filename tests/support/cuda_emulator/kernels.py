@@ -8,6 +8,8 @@ from pathlib import Path
 _HERE = Path(__file__).parent
 _COMPILER = ["g++", "-std=c++20", "-shared", "-fPIC", "-w", "-pipe"]
 _CHECKED = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0"]
+_ALIGNED = "-fsanitize=alignment"
+_CONTRACTING = ["-ffp-contract=fast", "-fexpensive-optimizations"]  # the second has the pass that fuses
 _EXPORTS = """
 extern "C" {
 extern char __ehdr_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
@@ -33,23 +35,30 @@ class Compiler:
         self.runtime = ctypes.CDLL(str(folder / "runtime.so"), ctypes.RTLD_GLOBAL)
         self.runtime.run.restype = ctypes.c_char_p
 
-    def start(self, text):
-        """Returns a function that waits for the kernel."""
+    def start(self, text, nvrtc_options):
+        """Returns a function that waits for the kernel. Like NVRTC, it contracts unless it is told not to."""
         self._count += 1
         path = self._folder / f"{self._count}.so"
         path.with_suffix(".cpp").write_text(text.replace('extern "C" __global__', "__global__") + _EXPORTS)
         options = [
             "-O1",
+            "-march=native",
+            "-fno-strict-aliasing",
+            *(["-ffp-contract=off"] if "--fmad=false" in nvrtc_options else _CONTRACTING),
             "-fno-gnu-unique",
-            "-Wl,-Bsymbolic",
             "-fvisibility-inlines-hidden",
             "-include",
             _HERE / "builtins.h",
         ]
-        process = subprocess.Popen([*_COMPILER, *_CHECKED, *options, path.with_suffix(".cpp"), "-o", path])
+        compiled = path.with_suffix(".o")
+        # Linking apart keeps the sanitizer's own library out, in favour of the runtime's handlers.
+        process = subprocess.Popen(
+            [*_COMPILER, *_CHECKED, _ALIGNED, *options, "-c", path.with_suffix(".cpp"), "-o", compiled]
+        )
 
         def finish():
             require(process.wait() == 0, f"g++ refuses {path.with_suffix('.cpp')}")
+            subprocess.run([*_COMPILER, "-Wl,-Bsymbolic", compiled, "-o", path], check=True)
             return Kernel(self.runtime, ctypes.CDLL(str(path)), int(re.search(r"__launch_bounds__\((\d+)\)", text)[1]))
 
         return finish

@@ -7,6 +7,7 @@
 
 struct Index { unsigned x; };
 struct Place { Index thread, block, threads, blocks; };
+struct Offer { uint64_t words[3]; };
 extern "C" { Place place; }
 
 struct Launch {
@@ -27,7 +28,7 @@ struct Fiber { void* stack_pointer; const unsigned* generation; unsigned awaited
 alignas(16) char stacks[MOST_THREADS][STACK_BYTES];
 Fiber fibers[MOST_THREADS];
 Barrier of_block, of_warps[MOST_THREADS / 32];
-uint64_t lanes[MOST_THREADS / 32][2][32];
+Offer lanes[MOST_THREADS / 32][2][32];
 const Launch* current;
 void* scheduler;
 char fault[256];
@@ -116,14 +117,17 @@ const char* run(const Launch* launch) {
 
 void __syncthreads() { wait(of_block, place.threads.x); }
 
-unsigned long long exchange(unsigned long long bits, int distance, unsigned mask) {
+const Offer* meet(const Offer* own, unsigned mask) {
     if (mask != ~0u) fail("a shuffle with a partial mask", nullptr);
     const unsigned warp = place.thread.x / 32, lane = place.thread.x % 32;
-    uint64_t* slots = lanes[warp][of_warps[warp].generation % 2];
-    slots[lane] = bits;
+    Offer* offers = lanes[warp][of_warps[warp].generation % 2];
+    offers[lane] = *own;
     wait(of_warps[warp], 32);
-    return slots[lane ^ distance];
+    return offers;
 }
+
+// From -fsanitize=alignment, which also sees a wide access that g++ has split up, and one in shared memory.
+void __ubsan_handle_type_mismatch_v1(void*, const void* address) { fail("a misaligned access", address); }
 
 #define CHECKS(size) \
     void __asan_load##size##_noabort(const char* address) { check(address, size); } \

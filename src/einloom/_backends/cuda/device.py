@@ -12,6 +12,7 @@ import numpy as np
 from einloom._backends import dlpack
 from einloom._backends.accelerator import Accelerator
 from einloom._backends.cuda.kernels.launches import Frame, Launch
+from einloom._backends.cuda.kernels.planners import has_cuda_kernel
 from einloom._backends.cuda.kernels.products import copy_launches
 from einloom._backends.cuda.runtime.driver import gpu_names
 from einloom._backends.cuda.runtime.memory import CudaMemory
@@ -42,7 +43,7 @@ class CudaDevice(CudaMemory, Accelerator):
         return {"cuda": ", ".join(f"cuda:{number} is {name}" for number, name in enumerate(gpu_names()))}
 
     def optimise(self, graph: Graph) -> Graph:
-        return pipeline.optimise(graph)
+        return pipeline.optimise(graph, has_cuda_kernel)
 
     def runs(self, operation: Operation) -> bool:
         if isinstance(primitive := operation.primitive, Scan):
@@ -73,7 +74,9 @@ class CudaDevice(CudaMemory, Accelerator):
         return dlpack.export(array, location, max_version=version)
 
     def take_in(self, producer: Any) -> Resident:
-        array = dlpack.described(producer, stream=int(self.stream.handle))
+        # The producer makes our stream wait for its own, and PyTorch refuses unless that GPU is the current one.
+        with self.stream.in_use():
+            array = dlpack.described(producer, stream=int(self.stream.handle))
         dtype, shape = as_dtype(array.dtype), array.shape
         copy = self.allocate(math.prod(shape) * dtype.itemsize)
         source = Ref(Argument(0), 0, dtype, tuple(stride // dtype.itemsize for stride in array.strides))

@@ -37,7 +37,7 @@ INLINE void dots(Shared<T>& s, Own own, Range mine, Other other, Range theirs, i
         fetch(s.other, other, theirs.first, theirs.stop, feature, features);
         __syncthreads();
         for (int f = 0; f < CHUNK; f++) {
-            for (int r = 0; r < PER_WARP; r++) sums[r] += s.own[top + r][f] * s.other[lane][f];
+            for (int r = 0; r < PER_WARP; r++) sums[r] = fused(s.own[top + r][f], s.other[lane][f], sums[r]);
         }
     }
 }
@@ -55,7 +55,10 @@ INLINE void accumulate(Shared<T>& s, const T (&weights)[PER_WARP], Other other, 
         __syncthreads();
         for (int i = 0; i < TILE; i++) {
             for (int r = 0; r < PER_WARP; r++) {
-                for (int f = 0; f < CHUNK; f += 32) sums[r][(chunk + f) / 32] += s.weights[top + r][i] * s.other[i][f + lane];
+                for (int f = 0; f < CHUNK; f += 32) {
+                    T& sum = sums[r][(chunk + f) / 32];
+                    sum = fused(s.weights[top + r][i], s.other[i][f + lane], sum);
+                }
             }
         }
     }
@@ -115,7 +118,9 @@ template <class P> INLINE void find_drift(const P& p, i64 row) {
     const auto output = p.output(row);
     const auto seed = p.seed(row);
     auto total = 0 * p.scale();
-    for (i64 f = 0; f < p.value_dim(); f++) total += load(output.start + f * output.stride) * load(seed.start + f * seed.stride);
+    for (i64 f = 0; f < p.value_dim(); f++) {
+        total = fused(load(output.start + f * output.stride), load(seed.start + f * seed.stride), total);
+    }
     *p.drift(row) = total;
 }
 

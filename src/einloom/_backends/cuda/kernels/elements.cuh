@@ -38,6 +38,14 @@ template <class T> INLINE void store(T* place, T x) { *place = x; }
 INLINE void store(Half* place, float x) { place->bits = to_half(x); }
 INLINE void store(BFloat* place, float x) { place->bits = to_bfloat(x); }
 
+// N neighbours in one access, whose address must be a multiple of their size. The widest access has 16 bytes.
+template <class E, int N> struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16) Packet { E at[N]; };
+template <int N, class E> INLINE Packet<E, N> load_packet(const E* place) { return *(const Packet<E, N>*)place; }
+
+// a * b + c, rounded once. Nothing else is contracted: see COMPILER_OPTIONS.
+INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }
+INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
+
 INLINE float round_float16(float x) { return from_half(to_half(x)); }
 INLINE float round_float16(double x) { return from_half(to_half(x)); }
 INLINE float round_bfloat16(float x) { return from_bfloat(to_bfloat(x)); }

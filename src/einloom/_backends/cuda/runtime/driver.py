@@ -11,6 +11,10 @@ from einloom._backends import disk_cache
 from einloom._counters import counters
 from einloom._errors import AllocationError, DeviceError
 
+# By default NVRTC fuses a product into whichever sums read it, so that a value can differ from itself: the largest of
+# `x * 0.3`, taken from it, leaves a rounding error that overflows `exp`. Kernels say `fused` where they want it.
+COMPILER_OPTIONS = "--std=c++17", "--fmad=false", "--disable-warnings"
+
 
 class DeviceMemoryError(DeviceError, AllocationError):
     """A GPU has too little free memory."""
@@ -38,9 +42,10 @@ def gpu_names() -> list[str]:
 
 def cubin(text: str, architecture: int) -> bytes:
     """Machine code for compute capability `architecture`, such as 90. Compiling needs no GPU."""
-    key = hashlib.sha256(f"{_nvrtc('nvrtcVersion')} sm_{architecture}\n{text}".encode()).hexdigest()
+    options = [f"--gpu-architecture=sm_{architecture}", *COMPILER_OPTIONS]
+    key = hashlib.sha256(f"{_nvrtc('nvrtcVersion')} {options}\n{text}".encode()).hexdigest()
     if (image := disk_cache.read(key)) is None:
-        image = _compile(text, architecture)
+        image = _compile(text, options)
         counters.kernels_compiled += 1
         disk_cache.write(key, image)
     return image
@@ -50,13 +55,13 @@ def supported_architectures() -> list[int]:
     return list(_nvrtc("nvrtcGetSupportedArchs")[0])
 
 
-def _compile(text: str, architecture: int) -> bytes:
+def _compile(text: str, options: list[str]) -> bytes:
     (program,) = _nvrtc("nvrtcCreateProgram", text.encode(), b"kernel.cu", 0, [], [])
     try:
-        options = [b"--gpu-architecture=sm_%d" % architecture, b"--std=c++17", b"--disable-warnings"]
-        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = _fetch(program, "nvrtcGetProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise DeviceError(f"NVRTC cannot compile a kernel for sm_{architecture}:\n{log}")
+            raise DeviceError(f"NVRTC cannot compile a kernel with {' '.join(options)}:\n{log}")
         return _fetch(program, "nvrtcGetCUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(program)

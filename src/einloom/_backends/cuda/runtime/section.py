@@ -8,11 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einloom._backends.cuda.kernels.attention import attention_launches
 from einloom._backends.cuda.kernels.launches import Frame, Gemm, GemmOperand, Launch, Scratch, Work, aligned
-from einloom._backends.cuda.kernels.loops import loop_launches
-from einloom._backends.cuda.kernels.products import product_launches
-from einloom._backends.cuda.kernels.rows import row_launches
+from einloom._backends.cuda.kernels.planners import PLANNERS
 from einloom._backends.cuda.kernels.source import ERROR_RECORD, ERROR_WORDS
 from einloom._backends.cuda.runtime.driver import call
 from einloom._backends.cuda.runtime.memory import CudaMemory
@@ -21,8 +18,6 @@ from einloom._backends.residency import Allocation
 from einloom._backends.sections import Outcome
 from einloom._compiler import pipeline
 from einloom._compiler.lowering.access import Buffer
-from einloom._compiler.lowering.attention_kernels import AttentionKernel
-from einloom._compiler.lowering.kernels import LoopKernel, ProductKernel, RowKernel
 from einloom._compiler.lowering.memory import in_order
 from einloom._compiler.lowering.plan import StepPlan
 from einloom._compiler.lowering.steps import Loop, Step
@@ -36,12 +31,6 @@ from einloom._storage.dtypes import INT64
 
 _SHAPES_KEPT = 32
 _MOST_RECORDED = 20_000  # launches; a longer loop is enqueued afresh
-_PLANNERS: dict[type, Callable[..., list[Work]]] = {
-    LoopKernel: loop_launches,
-    ProductKernel: product_launches,
-    AttentionKernel: attention_launches,
-    RowKernel: row_launches,
-}
 
 Action = Callable[[], None]
 
@@ -78,7 +67,7 @@ def _size(plan: StepPlan, symbols: Sequence[Symbol], general: bool, extents: tup
     for step in in_order(plan.steps):
         if not isinstance(step.work, Loop):
             frame = Frame(step.arguments, binding, general)
-            work[step] = frame, _PLANNERS[type(step.work)](step.work, frame)
+            work[step] = frame, PLANNERS[type(step.work)](step.work, frame)
     for sizes in plan.slot_sizes:
         offsets.append(offsets[-1] + aligned(max(evaluate(size, binding) for size in sizes)))
     return _Sized(binding, work, offsets, offsets[-1] + max((f.scratch_bytes for f, _ in work.values()), default=0))

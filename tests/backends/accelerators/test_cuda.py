@@ -122,10 +122,10 @@ def test_tf32_is_off_unless_asked_for(monkeypatch):
 
 
 class Foreign:
-    """Another library's array on the GPU."""
+    """Another library's array on the GPU. Like PyTorch's, it is exported only while that GPU is the current one."""
 
-    def __init__(self, tensor, versioned):
-        self._tensor, self._versioned = tensor, versioned
+    def __init__(self, tensor, versioned, driver):
+        self._tensor, self._versioned, self._driver = tensor, versioned, driver
 
     def __dlpack_device__(self):
         return self._tensor.__dlpack_device__()
@@ -133,6 +133,8 @@ class Foreign:
     def __dlpack__(self, **options):
         if "max_version" in options and not self._versioned:
             raise TypeError("unexpected keyword")
+        if self._driver.gpu != self.__dlpack_device__()[1]:
+            raise BufferError("this is not the current GPU")
         return self._tensor.__dlpack__(**options)
 
 
@@ -141,14 +143,15 @@ class Foreign:
 def test_dlpack_goes_both_ways_without_the_host(emulator, dtype, versioned):
     values = whole_numbers(RNG, 3, 5, dtype=dtype)
     x = el.tensor(values, device="cuda:1") * 2
-    with counting(emulator) as calls:
-        taken = el.tensor(Foreign(x, versioned))
+    with counting(emulator) as calls, registry.opened["cuda:0"].stream.in_use():
+        taken = el.tensor(Foreign(x, versioned, emulator))
+        assert emulator.gpu == 0
     assert (x.__dlpack_device__(), taken.device) == ((2, 1), "cuda:1") and not {
         "cuMemcpyDtoHAsync",
         "cuMemcpyHtoDAsync",
     } & set(calls)
     assert_array_equal(taken, values * 2)
-    assert el.tensor(Foreign(x[:0], versioned)).shape == (0, 5)
+    assert el.tensor(Foreign(x[:0], versioned, emulator)).shape == (0, 5)
     capsule = x.__dlpack__(max_version=(1, 0))
     del x, taken
     assert el.memory_stats("cuda:1").buffers == 1

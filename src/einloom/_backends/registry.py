@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 opened: dict[str, Accelerator] = {}
 _lock = RenewedLock()
 _UNTRIED = "not yet run on hardware"
+_SYSTEMS_WITHOUT = {("cuda", "darwin"): "macOS", ("mlx", "win32"): "Windows"}  # where the extra installs nothing
 
 
 def find_device(name: object) -> Device:
@@ -90,6 +92,8 @@ def _needing_extra(name: str) -> Iterator[None]:
         yield
     except ImportError as error:
         extra = name.partition(":")[0]
+        if system := _SYSTEMS_WITHOUT.get((extra, sys.platform)):
+            raise DeviceError(f'the device "{name}" is not supported on {system} ({error})') from error
         raise DeviceError(
             f'the device "{name}" needs einloom\'s {extra} extra: pip install "einloom[{extra}]" ({error})'
         ) from error

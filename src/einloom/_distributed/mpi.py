@@ -26,9 +26,10 @@ class MpiJob(MpiGroup):
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
-            raise ShardingError(
-                f"running under mpiexec needs mpi4py and an MPI library, as in einloom's mpi extra ({error})"
-            ) from error
+            needed = "mpi4py and an MPI library, as in einloom's mpi extra"
+            if sys.platform == "win32":
+                needed = "einloom's mpi extra, and either Intel MPI (pip install impi-rt) or Microsoft MPI"
+            raise ShardingError(f"running under mpiexec needs {needed} ({error})") from error
         world = MPI.COMM_WORLD
         if world.size != _launcher.world_size():
             raise ShardingError(

@@ -36,6 +36,13 @@ _YIELDING_SECONDS = 0.01
 _SHARE_OVERSLEPT = 0.002  # of the time that a rank has waited so far
 
 
+def _library_with_symbols(mpi: Any) -> str:
+    """Windows does not look for a symbol in a library's dependencies, but finds a loaded library by its name."""
+    if sys.platform == "win32":
+        return "msmpi.dll" if mpi.get_vendor()[0] == "Microsoft MPI" else "impi.dll"
+    return str(mpi.__file__)
+
+
 class MpiGroup(ProcessGroup):
     def __init__(self, mpi: Any, communicator: Any, members: range) -> None:
         """`members` are its ranks as the job numbers them."""
@@ -46,7 +53,7 @@ class MpiGroup(ProcessGroup):
         # Apart, so that a message of one kind can never be taken for another, or for one of the user's own.
         self._native, self._python = communicator.Dup(), communicator.Dup()
         self._native.Set_errhandler(mpi.ERRORS_ARE_FATAL)
-        self._library, self._process = ctypes.CDLL(mpi.__file__), os.getpid()
+        self._library, self._process = ctypes.CDLL(_library_with_symbols(mpi)), os.getpid()
         self._buffers = Buffers(self._python, wait)
 
     def _turn(self) -> threading.RLock:

@@ -6,14 +6,9 @@ from numpy.testing import assert_allclose
 
 import einloom as el
 from einloom._control.printing import Print
-from einloom._ir.builder import decomposition
-from einloom._ir.graph import Graph
-from einloom._ir.primitive import Composite, Primitive
-from einloom._ir.value import types_of
-from einloom._ops import elementwise
-from einloom._ops.reducing import Reduce
+from einloom._selftest.samples.table import SAMPLES
 from tests.support.compiled import eps
-from tests.support.samples import SAMPLES
+from tests.support.primitives import primitives_in, traced_primitives
 
 every_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 _STEP = 1e-6
@@ -101,41 +96,14 @@ def test_compiled_with_its_pullback(sample, dtype):
         assert_allclose(_flat(got), _flat(wanted), rtol=0, atol=tolerance)
 
 
-def _primitives_in(graph):
-    for operation in graph.operations:
-        primitive = operation.primitive
-        yield primitive if isinstance(primitive, elementwise.Elementwise) else type(primitive)
-        if isinstance(body := getattr(primitive, "body", None), Graph):
-            yield from _primitives_in(body)
-        elif isinstance(primitive, Composite):
-            yield from _primitives_in(decomposition(primitive, types_of(operation.operands)))
-
-
-def _kinds(base):
-    for kind in base.__subclasses__():
-        yield from _kinds(kind)
-        yield kind
-
-
 def test_every_primitive_has_a_sample():
     sampled = set()
     for sample in SAMPLES.values():
         for derive in (_pushed, _pulled):
             f, xs = derive(_tupled(sample.function), sample.draw())
-            sampled.update(_primitives_in(el.trace(f, *xs)._graph))
-        sampled.update(_primitives_in(el.trace(sample.function, *sample.draw())._graph))
-    after_transforms = (
-        "einloom._backends",
-        "einloom._compiler.lowering",
-        "einloom._compiler.partition",
-        "einloom._ops.mpi",
-        "einloom._ops.transfers",
-        "einloom._control.collectives",  # which needs several ranks; see tests/distributed
-    )
-    kinds = {k for k in _kinds(Primitive) if "name" in vars(k) and not k.__module__.startswith(after_transforms)}
-    kinds = kinds - {Reduce} | set(Reduce.__subclasses__())
-    instances = {value for value in vars(elementwise).values() if isinstance(value, elementwise.Elementwise)}
+            sampled.update(primitives_in(el.trace(f, *xs)._graph))
+        sampled.update(primitives_in(el.trace(sample.function, *sample.draw())._graph))
     # These have no forward mode, or need a dynamic axis or a large vocabulary; tests/transforms covers them.
     elsewhere = {"custom_vjp", "custom_vjp_tangent", "extent", "head_loss", "loss_with_slope"}
     elsewhere |= {"while_loop", Print.name}  # one has no reverse mode, and the other no result
-    assert {p.name for p in (kinds | instances) - sampled} == elsewhere
+    assert {p.name for p in traced_primitives() - sampled} == elsewhere

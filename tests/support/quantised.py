@@ -3,32 +3,9 @@
 import numpy as np
 
 import einloom as el
-from einloom._ir.value import Value
+from einloom._selftest.samples.blocks import in_blocks, random_rows
 from einloom._storage.block_table import FORMATS
-from einloom._storage.encoding import Encoding
-from einloom._storage.quantised_storage import QuantisedStorage
 from tests.support.checkpoints import write_checkpoint
-
-
-def random_rows(rng, format_, outputs, depth):
-    """Any codes and group scales, with float scales of ±1 and ±1/2. The first outputs have the extreme codes."""
-    format_ = FORMATS[format_]
-    rows = rng.integers(0, 256, (outputs, depth // format_.block, format_.bytes), np.uint8)
-    for output, byte in zip(range(outputs), (0xFF, 0x80, 0x00)):
-        rows[output, 0] = byte
-    if format_.scale_is_exponent:
-        rows[..., format_.scale] = rng.integers(127, 129, rows.shape[:2])
-        return rows
-    for start in {format_.scale, format_.minimum} - {None}:
-        rows[..., start : start + 2] = rng.choice(np.float16([1, -1, 0.5, -0.5]), (*rows.shape[:2], 1)).view(np.uint8)
-    return rows
-
-
-def in_blocks(rows, format_, outputs_first=True):
-    outputs, depth = len(rows), rows.shape[1] * FORMATS[format_].block
-    shape, names = ((outputs, depth), ("n", "k")) if outputs_first else ((depth, outputs), ("k", "n"))
-    storage = QuantisedStorage(rows, shape, Encoding(FORMATS[format_], (names.index("k"),)))
-    return el.Tensor(Value(el.spec("float32", shape, names), None, storage))
 
 
 def random_blocks(rng, format_, outputs, depth, outputs_first=True):

@@ -67,3 +67,11 @@ class Device(ABC):
     @abstractmethod
     def describe(self) -> dict[str, str]:
         """Its lines in `einloom info`, by label."""
+
+    def particulars(self) -> dict[str, str]:
+        """What a bug report should say of the hardware. Nothing in it may identify the user."""
+        return self.describe()
+
+    def versions(self) -> dict[str, str]:
+        """Of the drivers and libraries that it loads."""
+        return {}

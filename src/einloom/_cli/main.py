@@ -25,11 +25,13 @@ from einloom._cli.merge import merge
 from einloom._cli.options import debug_option, debugging
 from einloom._cli.plan import plan
 from einloom._cli.rerank import rerank
+from einloom._cli.selftest import selftest
 from einloom._cli.serve import serve
 from einloom._errors import Error
 from einloom._terminal.text import harmless, note
 
-_COMMANDS = generate, chat, serve, embed, rerank, classify, finetune, evaluate, merge, convert, plan, inspect, info
+_USING_MODELS = generate, chat, serve, embed, rerank, classify, finetune, evaluate, merge, convert, plan, inspect
+_COMMANDS = *_USING_MODELS, info, selftest
 _FAILED = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import stat
 import sys
 import time
@@ -36,6 +37,26 @@ def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[Advance]:
     with progress.Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=shares_terminal) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda count, text: bar.update(task, completed=count, description=text)
+
+
+@contextmanager
+def announcing() -> Iterator[Callable[[str], None]]:
+    """Names each piece of work before it starts, so that the last name is still there if it kills the process.
+
+    On a terminal each name replaces the one before. A bar would not do, since it is drawn later, by another thread.
+    """
+    if not _has_bar():
+        yield note
+        return
+
+    def replace_line(text: str) -> None:
+        width = shutil.get_terminal_size().columns - 1  # a line that wrapped could not be replaced
+        print(f"\r{text[:width]:<{width}}", end="" if text else "\r", file=sys.stderr, flush=True)
+
+    try:
+        yield replace_line
+    finally:
+        replace_line("")
 
 
 def make_way_for_pipe() -> None:

@@ -7,9 +7,9 @@ import pytest
 
 import einloom as el
 from einloom import nn
+from einloom._selftest.samples.table import SAMPLES
 from tests.support.compiled import assert_close, eps, whole_numbers
 from tests.support.random_programs import RandomProgram
-from tests.support.samples import SAMPLES
 
 pytestmark = pytest.mark.filterwarnings("ignore:mlx has no float64")
 RNG = np.random.default_rng(0)

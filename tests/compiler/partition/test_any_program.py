@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import einloom as el
+from einloom._selftest.samples.table import SAMPLES
 from tests.support.compiled import assert_close
 from tests.support.random_programs import RandomProgram
-from tests.support.samples import SAMPLES
 from tests.support.sharding import check_sharded_program, interpreted_in_shards
 
 _HUNT = int(os.environ.get("EINLOOM_TEST_PROGRAMS", "0"))

@@ -33,6 +33,9 @@ class Blas:
         self._handles.append(SimpleNamespace(stream=0, workspace=None))
         return len(self._handles)
 
+    def get_property(self, kind):
+        return (13, 1, 0)[kind]  # the major version, the minor one and the patch level
+
     def set_stream(self, handle, stream):
         self._handles[handle - 1] = SimpleNamespace(stream=stream, workspace=None)
 

@@ -60,6 +60,12 @@ class Driver:
     def cuInit(self, flags):
         self._started = flags == 0
 
+    def cuDriverGetVersion(self):
+        return 13_000
+
+    def cuDeviceTotalMem(self, gpu):
+        return 16 << 30
+
     def cuDeviceGetCount(self):
         require(self._started, "cuInit comes first")
         return len(ARCHITECTURES)

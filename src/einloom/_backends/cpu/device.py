@@ -74,7 +74,9 @@ class CpuDevice(Device):
         return dlpack.export(array if options.get("max_version") else array.copy(), **options)
 
     def describe(self) -> dict[str, str]:
-        from einloom._backends.cpu.runtime.native import llvm_version
+        return self.particulars() | self.versions() | {"cache folder": str(disk_cache.cache_folder())}
+
+    def particulars(self) -> dict[str, str]:
         from einloom._backends.cpu.target import host_target
 
         target = host_target()
@@ -83,9 +85,12 @@ class CpuDevice(Device):
             "features": " ".join(target.present) or "none beyond the architecture's own",
             "vectors": f"{target.registers} registers of {8 * target.vector_bytes} bits",
             "threads": str(self.threads),
-            "LLVM": llvm_version(),
-            "cache folder": str(disk_cache.cache_folder()),
         }
+
+    def versions(self) -> dict[str, str]:
+        from einloom._backends.cpu.runtime.native import llvm_version
+
+        return {"LLVM": llvm_version()}
 
 
 CPU = CpuDevice()

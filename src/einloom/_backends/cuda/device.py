@@ -14,6 +14,7 @@ from einloom._backends.accelerator import Accelerator
 from einloom._backends.cuda.kernels.launches import Frame, Launch
 from einloom._backends.cuda.kernels.planners import has_cuda_kernel
 from einloom._backends.cuda.kernels.products import copy_launches
+from einloom._backends.cuda.runtime import facts
 from einloom._backends.cuda.runtime.driver import gpu_names
 from einloom._backends.cuda.runtime.memory import CudaMemory
 from einloom._backends.cuda.runtime.section import CudaSection
@@ -41,6 +42,12 @@ class CudaDevice(CudaMemory, Accelerator):
 
     def describe(self) -> dict[str, str]:
         return {"cuda": ", ".join(f"cuda:{number} is {name}" for number, name in enumerate(gpu_names()))}
+
+    def particulars(self) -> dict[str, str]:
+        return facts.particulars(self._number)
+
+    def versions(self) -> dict[str, str]:
+        return facts.versions()
 
     def optimise(self, graph: Graph) -> Graph:
         return pipeline.optimise(graph, has_cuda_kernel)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import einloom as el
+from einloom._selftest.samples.grouped import in_one_chain
 from tests.support.compiled import Checked, assert_close, assert_same_bits, check, whole_numbers
 from tests.support.experts import (
     assert_rows_stand_alone,
@@ -13,7 +14,6 @@ from tests.support.experts import (
     uneven_groups,
     with_both_gradients,
 )
-from tests.support.grouped_samples import in_one_chain
 from tests.support.quantised import lossless
 
 RNG = np.random.default_rng(0)

@@ -48,6 +48,11 @@ class Blas:
         )
 
 
+def cublas_version() -> str:
+    major_minor_and_patch = range(3)  # libraryPropertyType
+    return ".".join(str(_call("get_property", part)) for part in major_minor_and_patch)
+
+
 def _call(name: str, *arguments: Any) -> Any:
     try:
         return getattr(cublas, name)(*arguments)

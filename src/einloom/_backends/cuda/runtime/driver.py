@@ -51,6 +51,10 @@ def cubin(text: str, architecture: int) -> bytes:
     return image
 
 
+def nvrtc_version() -> str:
+    return ".".join(map(str, _nvrtc("nvrtcVersion")))
+
+
 def supported_architectures() -> list[int]:
     return list(_nvrtc("nvrtcGetSupportedArchs")[0])
 

@@ -1,22 +1,28 @@
 """The samples of the grouped contraction."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+
 import numpy as np
 
 import einloom as el
+from einloom import Tensor
 from einloom._ops.grouped import GroupedContract, GroupedOuter
-from tests.support.pages import apply
-from tests.support.sample import on, wide
+from einloom._selftest.samples.pages import apply
+from einloom._selftest.samples.sample import on, wide
+from einloom._storage.dtypes import Array
 
 _CHOICES = np.array([[2, 0], [-1, 2], [0, 2]])
 
 
-def in_one_chain(rows, matrices, groups):
+def in_one_chain(rows: Tensor, matrices: Tensor, groups: Tensor | Array) -> Tensor:
     """As adapters multiply: `[m, k]` by `[groups, k, n]`."""
     return apply(GroupedContract((1,), np.dtype(rows.dtype), one_chain=True), rows, matrices, groups)
 
 
-def _by_choice(x_names, w_names, over):
-    def function(x, w):
+def _by_choice(x_names: str, w_names: str, over: str | tuple[str, ...]) -> Callable[..., Tensor]:
+    def function(x: Tensor, w: Tensor) -> Tensor:
         groups = el.tensor(_CHOICES, ("seq", "choice"))
         return el.grouped_contract(x.named(*x_names.split()), w.named(*w_names.split()), groups, over).unnamed()
 

@@ -1,27 +1,30 @@
 """The samples of elementwise functions."""
 
+from __future__ import annotations
+
 import einloom as el
-from tests.support.sample import on
+from einloom import Tensor
+from einloom._selftest.samples.sample import on
 
 _M = (3, 5)
 
 
-def _shifted(x):
+def _shifted(x: Tensor) -> Tensor:
     codes = (x * 30).astype("int8")
     return x * (el.bitwise_right_shift(codes, 5) + el.bitwise_left_shift(codes.astype("uint8"), 6) // 64)
 
 
-def _circular(x):
+def _circular(x: Tensor) -> Tensor:
     return el.stack([el.tan(x), el.asin(x), el.acos(x), el.atan(3 * x), el.atanh(x)])
 
 
-def _exponential(x):
+def _exponential(x: Tensor) -> Tensor:
     return el.stack(
         [el.expm1(x), el.sinh(x), el.cosh(x), el.asinh(x), el.acosh(x + 4), el.log2(x + 3), el.log10(3 - x)]
     )
 
 
-def _of_two(a, b):
+def _of_two(a: Tensor, b: Tensor) -> Tensor:
     return el.stack([el.atan2(a, b), el.hypot(a, b), el.logaddexp(a, b), el.copysign(a, b)])
 
 

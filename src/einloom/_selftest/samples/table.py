@@ -1,27 +1,31 @@
-"""A sample call of every primitive. tests/ops runs each through the compiler and through every transform."""
+"""A sample call of every primitive. The self-test runs each on a device, and the tests through every transform."""
+
+from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
 import einloom as el
-from einloom import nn
+from einloom import Tensor, nn
 from einloom._ops.windows import SlidingWindow
-from tests.support.array_samples import ARRAY_SAMPLES
-from tests.support.attention_samples import ATTENTION_SAMPLES
-from tests.support.control_samples import CONTROL_SAMPLES
-from tests.support.elementwise_samples import ELEMENTWISE_SAMPLES
-from tests.support.grouped_samples import GROUPED_SAMPLES
-from tests.support.indexing_samples import INDEXING_SAMPLES
-from tests.support.pages import apply
-from tests.support.recurrence_samples import RECURRENCE_SAMPLES
-from tests.support.sample import on
+from einloom._selftest.samples.arrays import ARRAY_SAMPLES
+from einloom._selftest.samples.attention import ATTENTION_SAMPLES
+from einloom._selftest.samples.control import CONTROL_SAMPLES
+from einloom._selftest.samples.elementwise import ELEMENTWISE_SAMPLES
+from einloom._selftest.samples.grouped import GROUPED_SAMPLES
+from einloom._selftest.samples.indexing import INDEXING_SAMPLES
+from einloom._selftest.samples.pages import apply
+from einloom._selftest.samples.recurrences import RECURRENCE_SAMPLES
+from einloom._selftest.samples.sample import on
 
 
-def _rank(x):
+def _rank(x: Tensor) -> Tensor:
     """Integers that depend on the data, and so on the row under vmap."""
     return el.top_k(x, x.shape[-1])[1]
 
 
-_double = el.custom_op("test.double", version=1, impl=lambda x: 2 * x, result=lambda x: x)
+_double = el.custom_op("einloom.selftest.double", version=1, impl=lambda x: 2 * x, result=lambda x: x)
 _double.def_jvp(lambda primals, tangents: (_double(*primals), _double(*tangents)))
 _double.def_transpose(lambda cotangent, x: (_double(cotangent),))
 
@@ -29,13 +33,13 @@ _softplus = el.custom_jvp(lambda x: el.log1p(el.exp(x)))
 _softplus.defjvp(lambda primals, tangents: (_softplus(*primals), tangents[0] * nn.sigmoid(primals[0])))
 
 
-def _recurrence(w, h, xs):
+def _recurrence(w: Tensor, h: Tensor, xs: Tensor) -> Any:
     last, states = el.scan(lambda h, x: (el.tanh(h @ w + x),) * 2, h, xs)
     return last * states
 
 
-def _nested_loops(c, xs):
-    def outer(c, row):
+def _nested_loops(c: Tensor, xs: Tensor) -> Any:
+    def outer(c: Tensor, row: Tensor) -> Any:
         return el.scan(lambda c, x: (el.sin(c) * x, c * c), c, row, reverse=True)
 
     last, ys = el.scan(outer, c, xs)

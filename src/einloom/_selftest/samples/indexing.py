@@ -1,20 +1,23 @@
 """The samples of indexing functions."""
 
+from __future__ import annotations
+
 import einloom as el
-from tests.support.sample import on
+from einloom import Tensor
+from einloom._selftest.samples.sample import on
 
 
-def _repeating(x):
+def _repeating(x: Tensor) -> Tensor:
     """Integers that depend on the data, and so on the row under vmap. Each appears twice."""
     return el.top_k(x, x.shape[-1])[1] // 2
 
 
-def _several_arrays(x, y):
+def _several_arrays(x: Tensor, y: Tensor) -> Tensor:
     places = _repeating(y)
     return x.at[places % 2, 1:, places].add(y[:, None])[[[1], [0]], :, places]
 
 
-def _extremes(x, y):
+def _extremes(x: Tensor, y: Tensor) -> Tensor:
     places = _repeating(y[:, 0])
     return x.at[places].max(y) + x.at[places].min(y) + x.at[places, 1].multiply(1.5)
 

@@ -1,13 +1,18 @@
 """The samples of control functions."""
 
+from __future__ import annotations
+
+from typing import Any
+
 import einloom as el
-from tests.support.sample import on
+from einloom import Tensor
+from einloom._selftest.samples.sample import on
 
 
-def _both_ways(x, w):
+def _both_ways(x: Tensor, w: Tensor) -> Any:
     """Whatever is drawn, each branch is taken once."""
 
-    def either(predicate):
+    def either(predicate: Tensor) -> Any:
         return el.cond(predicate, lambda x: el.tanh(x @ w), lambda x: x * w[0], x)
 
     return either(x[0, 0] > 0) + 2 * either(x[0, 0] <= 0)

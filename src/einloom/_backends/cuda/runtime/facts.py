@@ -1,0 +1,24 @@
+"""What a bug report says of a GPU and of NVIDIA's libraries."""
+
+from __future__ import annotations
+
+from cuda.bindings import driver
+
+from einloom._backends.cuda.runtime.blas import cublas_version
+from einloom._backends.cuda.runtime.driver import call, gpu_names, nvrtc_version
+
+
+def particulars(number: int) -> dict[str, str]:
+    gpu, attribute, names = call("cuDeviceGet", number), driver.CUdevice_attribute, gpu_names()
+    major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu)
+    minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu)
+    return {
+        "GPU": f"{names[number]} (one of {len(names)})" if len(names) > 1 else names[number],
+        "compute capability": f"{major}.{minor}",
+        "GPU memory": f"{call('cuDeviceTotalMem', gpu) / 2**30:.1f} GiB",
+    }
+
+
+def versions() -> dict[str, str]:
+    major, rest = divmod(call("cuDriverGetVersion"), 1000)
+    return {"driver": f"for CUDA {major}.{rest // 10}", "NVRTC": nvrtc_version(), "cuBLAS": cublas_version()}

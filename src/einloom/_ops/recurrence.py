@@ -25,7 +25,7 @@ class DeltaOperands(NamedTuple, Generic[T]):
 
 
 class Recurrence(Composite):
-    """One that has a kernel on the CPU. Other devices run its decomposition."""
+    """One that has a kernel on the CPU, and on CUDA if it works in slots. Elsewhere its decomposition runs."""
 
 
 def stored_columns(value_dim: Extent) -> Extent:

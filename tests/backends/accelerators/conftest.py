@@ -14,10 +14,9 @@ def emulator(tmp_path_factory):
         gc.collect()
 
 
-@pytest.fixture(params=["cuda:0", "mlx"])
-def device(request):
+def _opened(name, request):
     """No test may leave a buffer alive. With --hardware, CUDA is the real one."""
-    name, hardware = request.param, request.config.getoption("--hardware")
+    hardware = request.config.getoption("--hardware")
     if name == "cuda:0" and not hardware:
         request.getfixturevalue("emulator")
     if name == "mlx" and hardware and not pytest.importorskip("mlx.core").metal.is_available():
@@ -32,3 +31,14 @@ def device(request):
     if el.memory_stats(name) != before:
         gc.collect()
     assert el.memory_stats(name) == before
+
+
+@pytest.fixture(params=["cuda:0", "mlx"])
+def device(request):
+    yield from _opened(request.param, request)
+
+
+@pytest.fixture
+def cuda(request):
+    """Like `device`, for what only CUDA promises."""
+    yield from _opened("cuda:0", request)

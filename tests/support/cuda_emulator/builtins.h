@@ -1,10 +1,10 @@
-// What NVRTC gives every kernel, for g++. It includes no header, to compile quickly.
+// What NVRTC gives every kernel, for g++. It includes no standard header, to compile quickly.
 
 #define __device__
 #define __global__ static
 #define __shared__ static
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 #define UNCHECKED __attribute__((no_sanitize("kernel-address")))
 
@@ -72,6 +72,8 @@ static inline unsigned long long atomicCAS(unsigned long long* at, unsigned long
 
 static inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 static inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+
+#include "tensor_cores.h"
 
 #define UNARY(name) extern "C" double name(double) noexcept; extern "C" float name##f(float) noexcept;
 #define BINARY(name) extern "C" double name(double, double) noexcept; extern "C" float name##f(float, float) noexcept;

@@ -59,7 +59,7 @@ class Compiler:
         def finish():
             require(process.wait() == 0, f"g++ refuses {path.with_suffix('.cpp')}")
             subprocess.run([*_COMPILER, "-Wl,-Bsymbolic", compiled, "-o", path], check=True)
-            return Kernel(self.runtime, ctypes.CDLL(str(path)), int(re.search(r"__launch_bounds__\((\d+)\)", text)[1]))
+            return Kernel(self.runtime, ctypes.CDLL(str(path)), int(re.search(r"__launch_bounds__\((\d+)", text)[1]))
 
         return finish
 

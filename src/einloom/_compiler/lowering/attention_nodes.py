@@ -130,12 +130,18 @@ def _zeros(writer: RegionWriter, target: Access) -> Access:
     return writer.add(Copy(), [filled(0, target.dtype, target.shape)], target)
 
 
-def add_paged_attention(writer: RegionWriter, primitive: PagedAttention, operands: list[Access]) -> Access:
+def add_paged_attention(
+    writer: RegionWriter, primitive: PagedAttention, operands: list[Access], for_blas: bool
+) -> Access:
+    """A GPU splits the keys into many more parts, so it finds room for them itself, and folds them in the same step."""
     q, keys, values, *others = operands
     reads = [writer.stored(q, narrower=True), *map(writer.contiguous, (keys, values)), *map(writer.stored, others)]
     _, heads, group, dim = q.shape
-    output, partials = fresh(q.dtype, q.shape), fresh(q.dtype, (PAGED_PARTIALS, heads, group, dim + 2))
+    room = 0 if for_blas else PAGED_PARTIALS
+    output, partials = fresh(q.dtype, q.shape), fresh(q.dtype, (room, heads, group, dim + 2))
     writer.add(primitive, reads, output, partials)
+    if for_blas:
+        return output
     return writer.add(FoldPagedParts(**vars(primitive)), [*reads, output, partials], output)
 
 

@@ -138,7 +138,7 @@ class _Translator:
         if isinstance(primitive, AttentionFamily):
             return add_attention(writer, primitive, operands, operation.results, self._for_blas)
         if isinstance(primitive, PagedAttention):
-            return [add_paged_attention(writer, primitive, operands)]
+            return [add_paged_attention(writer, primitive, operands, self._for_blas)]
         if isinstance(primitive, Recurrence):
             return add_recurrence(writer, primitive, operands, operation.results)
         if isinstance(primitive, Contract | GroupedContract) and _must_round_apart(primitive, operands[1]):

@@ -16,10 +16,13 @@ template <class T> struct Shared {
 // Lines and features past the ends read as zeros, since an unfilled cache may hold anything.
 template <int LINES, int WIDTH, class T, class Lines>
 INLINE void fetch(T (&tile)[LINES][WIDTH], Lines line, i64 first, i64 stop, i64 feature, i64 features) {
-    for (int i = threadIdx.x / 32; i < LINES; i += WARPS) {
+    // Neighbouring lanes read neighbours in memory. Where the features are strided, as in a page of keys, those are lines.
+    const bool across = LINES == 32 && line(first).stride != 1;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    for (int i = across ? lane : warp; i < LINES; i += across ? 32 : WARPS) {
         const bool exists = first + i < stop;
-        const auto source = line(exists ? first + i : 0);
-        for (int f = threadIdx.x % 32; f < CHUNK; f += 32) {
+        const auto source = line(exists ? first + i : first);
+        for (int f = across ? warp : lane; f < CHUNK; f += across ? WARPS : 32) {
             tile[i][f] = exists && feature + f < features ? (T)load(source.start + (feature + f) * source.stride) : (T)0;
         }
     }

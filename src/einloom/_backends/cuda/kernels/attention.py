@@ -14,7 +14,8 @@ from einloom._backends.cuda.kernels.terms import literal
 from einloom._compiler.lowering.attention_kernels import AttentionKernel
 from einloom._compiler.lowering.terms import Ref
 from einloom._integers import ceil_div
-from einloom._storage.dtypes import BOOL
+from einloom._ops.scoring import ScoreFunction
+from einloom._storage.dtypes import BOOL, DType
 
 _THREADS, _OWN, _SLAB = 128, 16, 128  # as in attention.cuh
 
@@ -70,6 +71,21 @@ def _with_problem(kernel: AttentionKernel, drifts: Ref | None, general: bool) ->
     return source
 
 
+def scoring_methods(scoring: ScoreFunction, dtype: DType) -> list[str]:
+    def number(value: float) -> str:
+        return literal(np.array(value, dtype).tobytes(), dtype)
+
+    real, shaped, slope = IN_REGISTER[dtype], "scaled", "1"
+    if scoring.softcap is not None:
+        cap = number(scoring.softcap)
+        shaped, slope = f"{cap} * op_tanh(scaled / {cap})", f"1 - (score / {cap}) * (score / {cap})"
+    return [
+        f"{real} scale() const {{ return {number(scoring.scale)}; }}",
+        f"{real} shaped({real} scaled) const {{ return {shaped}; }}",
+        f"{real} slope({real} score) const {{ return {slope}; }}",
+    ]
+
+
 class _Problem:
     """Writes the methods of the C struct. In them, `entry`, `row` and `key` are C variables."""
 
@@ -90,7 +106,7 @@ class _Problem:
             f"i64 dim() const {{ return {source.size(kernel.dim)}; }}",
             f"i64 value_dim() const {{ return {source.size(kernel.value_dim)}; }}",
             f"i64 rows() const {{ return {source.product(kernel.rows)}; }}",
-            *self._scoring(),
+            *scoring_methods(kernel.scoring, kernel.dtype),
             *rescoring_methods(source, kernel, self._row),
             f"{real} sink(i64 row) const {{ return {sink}; }}",
             f"i64 start(i64 row) const {{ return {start}; }}",
@@ -113,22 +129,6 @@ class _Problem:
             f"{real} logsumexp(i64 row) const {{ return *{logsumexp}; }}",
             f"{real}* drift(i64 row) const {{ return {source.pointer(drifts, ['entry', 'row'])}; }}",
         ]
-
-    def _scoring(self) -> list[str]:
-        """The methods of a `ScoreFunction`."""
-        real, (scale, softcap) = self._real, self._kernel.scoring
-        shaped, slope = "scaled", "1"
-        if softcap is not None:
-            cap = self._number(softcap)
-            shaped, slope = f"{cap} * op_tanh(scaled / {cap})", f"1 - (score / {cap}) * (score / {cap})"
-        return [
-            f"{real} scale() const {{ return {self._number(scale)}; }}",
-            f"{real} shaped({real} scaled) const {{ return {shaped}; }}",
-            f"{real} slope({real} score) const {{ return {slope}; }}",
-        ]
-
-    def _number(self, value: float) -> str:
-        return literal(np.array(value, self._kernel.dtype).tobytes(), self._kernel.dtype)
 
     def _biased_score(self) -> str:
         source, bias, segments = self._source, self._kernel.bias, self._kernel.segments

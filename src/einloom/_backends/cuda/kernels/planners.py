@@ -7,12 +7,17 @@ from collections.abc import Callable
 from einloom._backends.cuda.kernels.attention import attention_launches
 from einloom._backends.cuda.kernels.launches import Work
 from einloom._backends.cuda.kernels.loops import loop_launches
+from einloom._backends.cuda.kernels.paged import paged_attention_launches
 from einloom._backends.cuda.kernels.products import product_launches
+from einloom._backends.cuda.kernels.recurrences import delta_rule_launches, short_conv_launches
 from einloom._backends.cuda.kernels.rows import row_launches
-from einloom._compiler.lowering.attention_kernels import AttentionKernel
+from einloom._compiler.lowering.attention_kernels import AttentionKernel, PagedAttentionKernel
 from einloom._compiler.lowering.kernels import LoopKernel, ProductKernel, RowKernel
 from einloom._compiler.lowering.legalize import has_kernel
+from einloom._compiler.lowering.recurrence_kernels import DeltaRuleKernel, ShortConvKernel
+from einloom._control.slot_recurrences import RecurrenceInSlots
 from einloom._ir.primitive import Composite
+from einloom._ops.paged import PagedAttention
 
 # Each takes a kernel and its step's `Frame`.
 PLANNERS: dict[type, Callable[..., list[Work]]] = {
@@ -20,8 +25,11 @@ PLANNERS: dict[type, Callable[..., list[Work]]] = {
     ProductKernel: product_launches,
     AttentionKernel: attention_launches,
     RowKernel: row_launches,
+    PagedAttentionKernel: paged_attention_launches,
+    DeltaRuleKernel: delta_rule_launches,
+    ShortConvKernel: short_conv_launches,
 }
 
 
 def has_cuda_kernel(composite: Composite) -> bool:
-    return has_kernel(composite)
+    return has_kernel(composite) or isinstance(composite, PagedAttention | RecurrenceInSlots)

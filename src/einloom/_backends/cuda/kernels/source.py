@@ -91,9 +91,14 @@ class CudaSource:
         with self.block(f"for (i64 {name} = {first}; {name} < {stop}; {name} += {step})"):
             yield name
 
-    def finish(self, threads: int) -> CudaModule:
-        """`threads` is the most that a block will have, which bounds the registers that each may use."""
+    def finish(self, threads: int, resident_blocks: int | None = None) -> CudaModule:
+        """`threads` is the most that a block will have, which bounds the registers that each may use.
+
+        Unless it is told how many blocks are enough for a multiprocessor, the compiler saves registers for more of
+        them, and so keeps few loads on the way at once.
+        """
+        bounds = f"{threads}, {resident_blocks}" if resident_blocks else threads
         words = f"struct Words {{ i64 at[{max(len(self._words), 1)}]; }};"
-        header = f'extern "C" __global__ void __launch_bounds__({threads}) {KERNEL_NAME}(const Words w) {{'
+        header = f'extern "C" __global__ void __launch_bounds__({bounds}) {KERNEL_NAME}(const Words w) {{'
         parts = [*map(_library, self._libraries), words, *self.declarations, header, *self._lines, "}\n"]
         return CudaModule("\n".join(parts), tuple(self._words) or (0,))

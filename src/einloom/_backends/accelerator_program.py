@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 from einloom._backends.cpu.device import CPU
 from einloom._backends.driven import Driver, driver_for, has_collectives, run_once, zeros_like
 from einloom._backends.residency import Allocation, Resident
-from einloom._backends.sections import Runner, Section, SectionCompiler, SectionVariants, Site, cut_into_sections
+from einloom._backends.section_call import SectionCall
+from einloom._backends.sections import Section, SectionCompiler, SectionVariants, Site, cut_into_sections
 from einloom._control.collectives import has_own_collectives
 from einloom._control.tiny_branches import without_tiny_branches
 from einloom._errors import Error
@@ -19,9 +21,9 @@ from einloom._ir.graph import Graph
 from einloom._ir.types import bind_type
 from einloom._ir.value import Value, types_of
 from einloom._ops.transfers import COMPILED_CALL
-from einloom._storage.dtypes import Array
-from einloom._storage.encoding import Encoding
 from einloom._storage.storage import Source
+
+_MOST_KEPT, _MOST_KEPT_BYTES = 64, 256 << 20  # of a call's earlier extents, and their results
 
 
 class AcceleratorProgram:
@@ -67,45 +69,79 @@ class AcceleratorProgram:
 
 
 class AcceleratorCall:
+    """On a device that replays, it keeps what it has prepared for earlier extents, in case they come again."""
+
+    def __init__(self, program: AcceleratorProgram, arguments: Sequence[Source], extents: tuple[int, ...]) -> None:
+        self._program, self._arguments = program, arguments
+        self._current = _SizedCall(program, arguments, extents)
+        self._earlier: dict[tuple[int, ...], _SizedCall] = {}  # the latest last
+        self.results = self._current.results
+
+    def rebind(self, leading: Sequence[Source], extents: tuple[int, ...]) -> None:
+        self._arguments = [*leading, *self._arguments[len(leading) :]]
+        if self._program.device.replays:
+            self._earlier[self._current.extents] = self._current
+        if extents in self._earlier:
+            self._current = self._earlier.pop(extents)
+            self._current.take(self._arguments)
+        else:
+            self._current = _SizedCall(self._program, self._arguments, extents)
+        self.results = self._current.results
+        while (
+            len(self._earlier) > _MOST_KEPT or sum(own.own_bytes for own in self._earlier.values()) > _MOST_KEPT_BYTES
+        ):
+            del self._earlier[next(iter(self._earlier))]
+
+    def run(self) -> None:
+        self._current.run()
+
+
+class _SizedCall:
     """Each run reads the arguments afresh, and replaces what the results hold."""
 
     def __init__(self, program: AcceleratorProgram, arguments: Sequence[Source], extents: tuple[int, ...]) -> None:
-        self._program = program
-        self._bind(arguments, extents)
-
-    def rebind(self, leading: Sequence[Array], extents: tuple[int, ...]) -> None:
-        self._bind([*leading, *self._arguments[len(leading) :]], extents)
-
-    def _bind(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> None:
-        program, self._arguments, self._extents = self._program, arguments, extents
+        self._program, self.extents = program, extents
         self._binding = dict(zip(program.symbols, extents))
         self._stored = [self._resident(type_) for type_ in program.output_types]
         self.results = [
             Value(bind_type(type_, self._binding), None, own) for type_, own in zip(program.output_types, self._stored)
         ]
-        self._last_runner: Runner | None = None
-        self._uploads: dict[Value, Allocation] = {}  # of operands that live elsewhere
+        self._has_work = not program.only_computes or any(math.prod(result.shape) for result in self._stored)
+        self._last = self._section_call(len(program.sections) - 1)
+        self.take(arguments)
+
+    def take(self, arguments: Sequence[Source]) -> None:
+        self._arguments, self._last_has_inputs = arguments, False
+
+    @cached_property
+    def own_bytes(self) -> int:
+        """Of the results that are not in donated memory."""
+        given = {argument.identity() for argument in self._arguments if isinstance(argument, Resident)}
+        held = {result.identity() for result in self._stored} - given
+        return sum(allocation.nbytes for allocation in held if isinstance(allocation, Allocation))
 
     def _resident(self, like: Any, allocation: Allocation | None = None) -> Resident:
         shape = tuple(evaluate(extent, self._binding) for extent in like.shape)
         return Resident(self._program.device, like.dtype, shape, allocation)
 
+    def _section_call(self, number: int) -> SectionCall:
+        program = self._program
+        return SectionCall(program.device, program.compiled[number], program.spendable[number], self.extents)
+
     def run(self) -> None:
         program = self._program
-        if program.only_computes and not any(math.prod(result.shape) for result in self._stored):
+        if not self._has_work:
             for result in self._stored:
                 result.hold(Allocation(program.device, None, 0))
             return
-        values = dict(zip(program.inputs, self._arguments))
+        values = {} if self._last_has_inputs else dict(zip(program.inputs, self._arguments))
         try:
             with COMPILED_CALL if program.has_transfers else nullcontext():
                 self._run_sections(values)
         except BaseException:
-            # The traceback keeps this call alive for as long as the caller keeps the error.
-            for upload in self._uploads.values():
-                upload.free()
-            values.clear()
-            self._uploads, self._last_runner = {}, None
+            values.clear()  # the traceback keeps this frame
+            self._last.free()
+            self._last_has_inputs = False
             raise
 
     def _run_sections(self, values: dict[Value, Source]) -> None:
@@ -116,7 +152,7 @@ class AcceleratorCall:
                 failures += filter(None, [self._run_on_device(number, values)])
             else:
                 values.update(zip(section.graph.outputs, self._run_from_host(section, compiled, values, failures)))
-            for position in section.dying:
+            for position in section.dying if values else ():
                 del values[section.graph.inputs[position]]
             if failures and not program.has_collectives:  # in which other ranks wait for this one
                 break
@@ -135,9 +171,9 @@ class AcceleratorCall:
     ) -> Sequence[Source]:
         arguments = [values[value] for value in section.graph.inputs]
         if isinstance(compiled, Driver):
-            return compiled.run(arguments, self._extents, failures)
+            return compiled.run(arguments, self.extents, failures)
         try:
-            return run_once(compiled, arguments, self._extents)
+            return run_once(compiled, arguments, self.extents)
         except Error as error:
             if not self._program.has_collectives:
                 raise
@@ -145,33 +181,23 @@ class AcceleratorCall:
             return zeros_like(section.graph.outputs, self._binding)
 
     def _run_on_device(self, number: int, values: dict[Value, Source]) -> Error | None:
-        program, graph = self._program, self._program.sections[number].graph
-        is_last = number == len(program.sections) - 1
-        variants: SectionVariants = program.compiled[number]
-        encodings = variants.encodings(values[value] for value in graph.inputs)
-        runner = (is_last and self._last_runner) or variants.compiled_for(encodings).runner(self._extents)
-        inputs = [self._allocation(value, values[value], own) for value, own in zip(graph.inputs, encodings)]
-        outputs, failure = runner(inputs, self._spare(program.spendable[number], graph, values))
+        sections = self._program.sections
+        graph, is_last = sections[number].graph, number == len(sections) - 1
+        call = self._last if is_last else self._section_call(number)
+        try:
+            if not self._last_has_inputs:
+                call.take([values[value] for value in graph.inputs])
+            outputs, failure = call.run()
+        except BaseException:
+            call.free()
+            raise
         if is_last:
-            self._last_runner = runner  # so that a device can replay its work
             for result, allocation in zip(self._stored, outputs):
                 result.hold(allocation)
         else:
             values.update((value, self._resident(value, own)) for value, own in zip(graph.outputs, outputs))
-        if len(program.sections) > 1:
-            self._uploads.clear()
+        if len(sections) == 1:
+            self._last_has_inputs = True  # they are the arguments themselves
+        else:
+            call.forget_sources()
         return failure
-
-    def _is_here(self, source: Source) -> bool:
-        return isinstance(source, Resident) and source.memory is self._program.device
-
-    def _allocation(self, value: Value, source: Any, encoding: Encoding | None) -> Allocation:
-        if self._is_here(source) and (encoding or not source.encoding):
-            allocation: Allocation = source.allocation()
-            return allocation
-        self._uploads[value] = self._program.device.upload_as(source, encoding, into=self._uploads.get(value))
-        return self._uploads[value]
-
-    def _spare(self, spendable: list[int], graph: Graph, values: dict[Value, Any]) -> Collection[int]:
-        sources = ((position, values[graph.inputs[position]]) for position in spendable)
-        return {position for position, source in sources if not self._is_here(source) or source.exclusive}

@@ -11,7 +11,7 @@ from einloom._backends import dlpack
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
 from einloom._ir.value import Value
-from einloom._storage.dtypes import Array, DType
+from einloom._storage.dtypes import DType
 from einloom._storage.storage import Source, Storage
 
 
@@ -22,8 +22,8 @@ class Prepared(Protocol):
 
     def run(self) -> None: ...
 
-    def rebind(self, leading: Sequence[Array], extents: tuple[int, ...]) -> None:
-        """Replace the first arguments, which must be borrowed arrays that no result overwrites, and the extents.
+    def rebind(self, leading: Sequence[Source], extents: tuple[int, ...]) -> None:
+        """Replace the first arguments, which no result may overwrite, and the extents.
 
         The other arguments must keep their shapes. `results` are made anew, but those in donated memory stay there.
         """
@@ -39,6 +39,7 @@ class Runnable(Protocol):
 
 class Device(ABC):
     name: str
+    replays = False  # whether a call is much quicker for extents that it has run with before
 
     @abstractmethod
     def compile(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int] = ()) -> Runnable:

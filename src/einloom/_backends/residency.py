@@ -40,6 +40,8 @@ class Allocation:
 
 
 class AcceleratorMemory(Memory, ABC):
+    is_unified = True  # whether the host reads it without a trip over a bus
+
     def __init__(self) -> None:
         self.live: dict[int, int] = {}  # the bytes of each buffer
 

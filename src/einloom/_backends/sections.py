@@ -40,6 +40,7 @@ class SectionCompiler(AcceleratorMemory):
     """What an accelerator can run in its own memory."""
 
     lacking: frozenset[DType] = frozenset()  # dtypes that it holds, but cannot compute in
+    replays: bool  # as a `Device` says
 
     def __init__(self) -> None:
         super().__init__()

@@ -16,7 +16,6 @@ from einloom._ir.printer import format_graph
 from einloom._ir.sharding import Sharding
 from einloom._ir.types import Names, TensorType
 from einloom._ir.value import Value, types_of
-from einloom._storage.dtypes import Array
 from einloom._storage.storage import Source, Storage
 
 
@@ -57,7 +56,7 @@ class ShardedCall:
         self._program, self._call = program, call
         self._join_results(extents)
 
-    def rebind(self, leading: Sequence[Array], extents: tuple[int, ...]) -> None:
+    def rebind(self, leading: Sequence[Source], extents: tuple[int, ...]) -> None:
         assert not any(self._program.partitioned.inputs[: len(leading)]), "only whole arguments can be replaced"
         self._call.rebind(leading, extents)
         self._join_results(extents)

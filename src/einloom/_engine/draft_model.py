@@ -10,6 +10,7 @@ import copy
 from collections.abc import Mapping
 from typing import TypeVar
 
+from einloom._engine.device_draws import DeviceDraws, RowsToDraw
 from einloom._engine.requests import Generation, Request
 from einloom._engine.runner import StepRunner
 from einloom._engine.sequences import Chunk
@@ -24,6 +25,7 @@ R = TypeVar("R", bound=Request)
 class DraftModel:
     def __init__(self, runner: StepRunner, network: Network) -> None:
         self._runner, self._vocab, self._context_length = runner, network.vocab, network.context_length
+        self._device_draws = DeviceDraws()
 
     def draft(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
         """Up to so many tokens for each. It draws with the keys that the model will, which makes them agree more."""
@@ -32,13 +34,16 @@ class DraftModel:
         chunks = [self._unread(request, len(request.tokens), rows=1) for request in counts]
         while chunks := [chunk for chunk in chunks if chunk.stop <= self._context_length]:
             prediction, following = self._runner.run(chunks), []
+            if prediction.is_remote:
+                streams = enumerate(draws[chunk.sequence] for chunk in chunks)
+                self._device_draws.draw_ahead(prediction, {row: RowsToDraw(own, 1) for row, own in streams if own})
             for row, chunk in enumerate(chunks):
                 request, token = chunk.sequence, prediction.likeliest[row]
                 request.read_by_draft_model = chunk.stop
                 if token == NO_TOKEN:
                     continue
                 if own := draws[request]:
-                    token = own.draw(prediction.rows[row])
+                    token = own.draw_row(prediction, row)
                 drafts[request].append(token)
                 if len(drafts[request]) < counts[request]:
                     following.append(Chunk(request, chunk.stop, [token], rows=1))

@@ -17,6 +17,7 @@ from einloom._distributed.process_group import ProcessGroup
 from einloom._engine.adapters import AdapterShelf
 from einloom._engine.cache import StateCache
 from einloom._engine.cache_size import CacheSize
+from einloom._engine.device_draws import DeviceDraws, RowsToDraw
 from einloom._engine.draft_model import DraftModel
 from einloom._engine.requests import Generation, Request
 from einloom._engine.runner import Prediction, StepRunner
@@ -122,6 +123,7 @@ class Engine:
     def _start_afresh(self) -> None:
         settings, cache = self._settings, StateCache(self._settings.cache)
         self._scheduler: Scheduler[Request] = Scheduler(cache, settings.limits)
+        self._device_draws = DeviceDraws()
         self._runner, draft = StepRunner(*self._model, cache), None
         if settings.draft:
             draft = DraftModel(StepRunner(*settings.draft, cache, is_draft_model=True), settings.draft.stepper.network)
@@ -168,7 +170,7 @@ class Engine:
         stack = self._adapters.stack_with(chunk.sequence.adapter for chunk in chunks)
         prediction = self._runner.run(chunks, stack)
 
-        Sampler.draw_ahead(prediction, _samplers_by_row(chunks))
+        self._draw_ahead(prediction, chunks)
         computed, first_row = {}, 0
         for chunk in chunks:
             real = len(chunk.sequence.tokens)
@@ -183,6 +185,20 @@ class Engine:
             if request.has_ended:
                 self._dismiss(request)
 
+    def _draw_ahead(self, prediction: Prediction, chunks: Sequence[Chunk[Request]]) -> None:
+        first_rows = accumulate((chunk.rows for chunk in chunks), initial=0)
+        samplers: dict[int, Sampler] = {}
+        streams: dict[int, RowsToDraw] = {}
+        for row, chunk in zip(first_rows, chunks):
+            if chunk.rows and isinstance(chunk.sequence, Generation):
+                samplers[row] = chunk.sequence.sampler
+                if stream := samplers[row].plain_draws:
+                    streams[row] = RowsToDraw(stream, chunk.rows)
+        if prediction.is_remote:
+            self._device_draws.draw_ahead(prediction, streams)
+        else:
+            Sampler.draw_ahead(prediction, samplers)
+
     def _note_activity(self) -> None:
         cache, so_far = self._scheduler.cache, self.activity
         pool = cache.counted_pages
@@ -191,16 +207,6 @@ class Engine:
     def _count_drafts(self, drafted: int, accepted: int) -> None:
         so_far = self.activity
         self.activity = so_far._replace(drafted=so_far.drafted + drafted, accepted=so_far.accepted + accepted)
-
-
-def _samplers_by_row(chunks: Sequence[Chunk[Request]]) -> dict[int, Sampler]:
-    """Those that may pick a token from their chunk's first row."""
-    first_rows = accumulate((chunk.rows for chunk in chunks), initial=0)
-    return {
-        row: chunk.sequence.sampler
-        for row, chunk in zip(first_rows, chunks)
-        if chunk.rows and isinstance(chunk.sequence, Generation)
-    }
 
 
 def _hand_out(chunk: Chunk[Request], prediction: Prediction, first_row: int) -> int:

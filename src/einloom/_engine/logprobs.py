@@ -25,7 +25,7 @@ class ScoredToken(NamedTuple):
 class RowLogprobs:
     def __init__(self, prediction: Prediction, row: int) -> None:
         require_finite(prediction, row)
-        self._logits = prediction.rows[row]
+        self._logits = prediction.row(row)
         self._peak, self._log_mass = (np.float32(value.item()) for value in _peak_and_log_mass(self._logits))
 
     def of(self, token: int) -> float:
@@ -48,7 +48,7 @@ class RowLogprobs:
 def require_finite(prediction: Prediction, row: int) -> None:
     if prediction.likeliest[row] == NO_TOKEN:
         raise NotFiniteError(
-            f"the model's logits are not finite: {_flaw(prediction.rows[row])}, so no token can be chosen; "
+            f"the model's logits are not finite: {_flaw(prediction.row(row))}, so no token can be chosen; "
             "its weights or its adapter hold NaN or infinity, or a value overflowed in them"
         )
 

@@ -4,36 +4,60 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+import einloom as el
 from einloom import Tensor
 from einloom._backends.device import Prepared
+from einloom._backends.residency import Resident
 from einloom._engine.adapters import AdapterStack
 from einloom._engine.batch_arrays import BatchArrays
 from einloom._engine.cache import StateCache
 from einloom._engine.cache_size import CacheSize, PoolSize
 from einloom._engine.sequences import Chunk, Scheduled
 from einloom._engine.state_memory import StateMemory
-from einloom._engine.stepper import Params, Stepper, unit_bytes
+from einloom._engine.stepper import MOST_TOKENS, Params, Stepper, unit_bytes
 from einloom._integers import ceil_div
 from einloom._ops.paged import PAGE
 from einloom._tensor.borrowing import borrowed
+
+_FEW_ROWS = 4  # that are fetched from an accelerator one by one, before all are
+
+_row_at = el.jit(lambda logits, row: el.take(logits, row, "row"), dynamic={"row": MOST_TOKENS})
+
+
+class Drawn(NamedTuple):
+    """What a random stream draws with this key, and the key that it then has."""
+
+    key: np.int64
+    token: int
+    next_key: np.int64
 
 
 class Prediction:
     """What a step gave for its rows. The next step overwrites it."""
 
-    def __init__(self, logits: Tensor, likeliest: list[int]) -> None:
-        self._logits = logits
+    def __init__(self, logits: Tensor, likeliest: list[int], is_remote: bool = False) -> None:
+        """It `is_remote` if the logits lie whole in a memory from which the host would have to copy them."""
+        self.logits, self.is_remote = logits, is_remote
         self.likeliest = likeliest  # NO_TOKEN for a row whose largest logit is not finite
+        self.drawn_ahead: dict[int, Drawn] = {}  # by row
+        self._fetched: dict[int, NDArray[np.float32]] = {}
 
     @cached_property
     def rows(self) -> NDArray[np.float32]:
         """Under MPI every rank must ask, since this gathers them."""
-        return borrowed(self._logits)
+        return borrowed(self.logits)
+
+    def row(self, row: int) -> NDArray[np.float32]:
+        """One request that needs its logits on the host does not bring the whole batch's there."""
+        if row not in self._fetched:
+            is_alone = self.is_remote and len(self._fetched) < _FEW_ROWS < len(self.likeliest)
+            self._fetched[row] = borrowed(_row_at(self.logits, np.int64(row))) if is_alone else self.rows[row]
+        return self._fetched[row]
 
 
 class StepRunner:
@@ -63,7 +87,8 @@ class StepRunner:
                 call.rebind(self._batch.arrays, tuple(extents[name] for name in sorted(extents)))
             call.run()
         logits, likeliest = call.results[:2]
-        return Prediction(Tensor(logits), likeliest.stored().peek().tolist())
+        is_remote = isinstance(logits.storage, Resident) and not logits.storage.memory.is_unified
+        return Prediction(Tensor(logits), likeliest.stored().peek().tolist(), is_remote)
 
     def _call_afresh(self) -> Prepared:
         params = self._params | self._stack.params if self._stack else self._params

@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from einloom._engine.grammar import Constraint
 from einloom._engine.logprobs import require_finite
 from einloom._engine.options import Options
 from einloom._engine.penalties import Penalties
-from einloom._engine.runner import Prediction
+from einloom._engine.runner import Drawn, Prediction
 from einloom._errors import NotFiniteError
 from einloom._tensor.borrowing import adopt
 
@@ -35,9 +35,12 @@ class UnsatisfiableError(NotFiniteError):
     """It is the options, and not the model, that leave no finite logit."""
 
 
-class Drawn(NamedTuple):
-    token: int
-    next_key: np.int64
+class Filters(NamedTuple):
+    """Each is None where it is not used."""
+
+    top_k: Any
+    top_p: Any
+    log_min_p: Any
 
 
 class Draws:
@@ -48,36 +51,40 @@ class Draws:
         seed = int.from_bytes(os.urandom(7)) if options.seed is None else int(options.seed)
         if sample:
             seed = int.from_bytes(hashlib.sha256(f"{seed} {sample}".encode()).digest()[:7])
-        self._key = np.int64(el.random.key(seed).item())
-        # As tensors these are data, so new values compile nothing.
-        self._temperature = np.float32(min(max(float(options.temperature), _COLDEST), _HOTTEST))
-        self._filters = (
-            None if options.top_k is None else _scalar(min(options.top_k, 2**31)),
-            None if options.top_p is None or options.top_p == 1 else _scalar(max(options.top_p, 1e-30)),
-            _scalar(math.log(options.min_p)) if options.min_p else None,
+        self.key = np.int64(el.random.key(seed).item())
+        # These are passed as data, so new values compile nothing.
+        self.temperature = np.float32(min(max(float(options.temperature), _COLDEST), _HOTTEST))
+        self.filters = Filters(
+            None if options.top_k is None else np.float32(min(options.top_k, 2**31)),
+            None if options.top_p is None or options.top_p == 1 else np.float32(max(options.top_p, 1e-30)),
+            np.float32(math.log(options.min_p)) if options.min_p else None,
         )
 
     @property
     def is_filtered(self) -> bool:
-        return any(each is not None for each in self._filters)
+        return any(each is not None for each in self.filters)
 
     def draw(self, logits: NDArray[np.float32]) -> int:
         if not self.is_filtered:
-            return self.take(Draws.together([self], logits[None])[0])
-        token, key = _draw_compiled(logits, self._key, self._temperature, *self._filters)
-        return self.take(Drawn(int(token.item()), np.int64(key.item())))
+            return self._take(Draws.together([self], logits[None])[0])
+        token, key = _draw_compiled(logits, self.key, self.temperature, *self.filters)
+        return self._take(Drawn(self.key, int(token.item()), np.int64(key.item())))
 
-    def take(self, drawn: Drawn) -> int:
-        self._key = drawn.next_key
+    def draw_row(self, prediction: Prediction, row: int) -> int:
+        ahead = prediction.drawn_ahead.get(row)
+        return self._take(ahead) if ahead and ahead.key == self.key else self.draw(prediction.row(row))
+
+    def _take(self, drawn: Drawn) -> int:
+        self.key = drawn.next_key
         return drawn.token
 
     @staticmethod
     def together(streams: Sequence[Draws], logits: NDArray[np.float32]) -> list[Drawn]:
         """What each unfiltered stream would draw next from its row. One program serves any number, so they agree."""
-        keys = adopt(np.array([stream._key for stream in streams]), "row")
-        temperatures = adopt(np.array([stream._temperature for stream in streams]), "row")
+        keys = adopt(np.array([stream.key for stream in streams]), "row")
+        temperatures = adopt(np.array([stream.temperature for stream in streams]), "row")
         tokens, next_keys = _draw_rows(adopt(logits, ("row", "vocab")), keys, temperatures)
-        return list(map(Drawn, tokens.numpy().tolist(), next_keys.numpy()))
+        return list(map(Drawn, keys.numpy(), tokens.numpy().tolist(), next_keys.numpy()))
 
 
 class Sampler:
@@ -94,36 +101,33 @@ class Sampler:
         self._processes, self.constraint = processes, constraint
         self._penalties = Penalties(options, prompt_ids) if Penalties.are_asked_for(options) else None
         self.draws = Draws(options, sample) if options.temperature else None
-        self._ahead: tuple[Prediction, int, Drawn] | None = None
 
     @property
-    def draws_plainly(self) -> bool:
-        return bool(self.draws and not (self.draws.is_filtered or self._penalties or self.constraint))
+    def plain_draws(self) -> Draws | None:
+        """Its stream, if that draws from the model's logits as they are."""
+        return None if self._penalties or self.constraint else self.draws
 
     @staticmethod
     def draw_ahead(prediction: Prediction, samplers: Mapping[int, Sampler]) -> None:
         """For their next picks, at these rows. One call costs far less than one for each, and uses every core."""
-        plain = {row: sampler for row, sampler in samplers.items() if sampler.draws_plainly}
+        streams = ((row, sampler.plain_draws) for row, sampler in samplers.items())
+        plain = {row: stream for row, stream in streams if stream and not stream.is_filtered}
         if len(plain) > 1:
-            streams = [sampler.draws for sampler in plain.values() if sampler.draws]
-            for (row, sampler), drawn in zip(plain.items(), Draws.together(streams, prediction.rows[list(plain)])):
-                sampler._ahead = prediction, row, drawn
+            drawn = Draws.together(list(plain.values()), prediction.rows[list(plain)])
+            prediction.drawn_ahead.update(zip(plain, drawn))
 
     def pick(self, prediction: Prediction, row: int) -> int:
         require_finite(prediction, row)
-        ahead, self._ahead = self._ahead, None
-        if self.draws and ahead and ahead[:2] == (prediction, row):
-            return self._agreed(self.draws.take(ahead[2]))
+        if stream := self.plain_draws:
+            return self._agreed(stream.draw_row(prediction, row))
         token = prediction.likeliest[row]
         if self.draws or self._penalties or (self.constraint and not self.constraint.allowed_prefix([token])):
-            token = self._choose(self._adjusted(prediction.rows[row]))
+            token = self._choose(self._adjusted(prediction.row(row)))
         if self._penalties:
             self._penalties.note(token)
         return token
 
     def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        if not (self._penalties or self.constraint):
-            return logits
         logits = logits.copy()
         if self._penalties:
             self._penalties.apply(logits)
@@ -177,19 +181,15 @@ def _cutoff(logits: Tensor, levels: tuple[Tensor, Tensor], weights: Tensor, need
     return low
 
 
-def _draw(logits: Tensor, key: Tensor, temperature: Tensor, *filters: Tensor | None) -> tuple[Tensor, Tensor]:
+def draw_token(logits: Tensor, key: Tensor, temperature: Tensor, *filters: Tensor | None) -> tuple[Tensor, Tensor]:
     now, later = el.random.split(key)
     scores = filtered_scores(logits.named("vocab"), temperature, *filters)
     return el.random.categorical(now, scores, axis="vocab"), later
 
 
 def _draw_unfiltered(logits: Tensor, key: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
-    return _draw(logits, key, temperature, None, None)
+    return draw_token(logits, key, temperature, None, None)
 
 
-_draw_compiled = el.jit(_draw)
+_draw_compiled = el.jit(draw_token)
 _draw_rows = el.jit(el.vmap(_draw_unfiltered), dynamic={"row": MOST_SEQUENCES})
-
-
-def _scalar(value: float) -> Tensor:
-    return el.tensor(np.float32(value))

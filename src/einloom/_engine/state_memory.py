@@ -31,7 +31,8 @@ class StateMemory:
         self._declared, self._cache = list(zip(kinds, stepper.network.layer_states)), cache
         self._on_host = stepper.device is CPU
         self._pools = {kind.axis: cache.pools[kind] for kind in kinds}
-        self.capacities = {kind.axis: self._first_capacity(kind) for kind in kinds}
+        self._spare = {kind.axis: 0 if isinstance(kind, RecurrentSlots) else stepper.spare_pages for kind in kinds}
+        self.capacities = {kind.axis: self._first_capacity(kind) + self._spare[kind.axis] for kind in kinds}
         self.layers: list[HeldState] = [
             state.made(self.capacities[kind.axis], _untouched) for kind, state in self._declared
         ]
@@ -40,17 +41,21 @@ class StateMemory:
         return [address for layer in self.layers for part in layer for address in addresses_of(part)]
 
     def is_outgrown(self) -> bool:
-        return any(pool.used > self.capacities[axis] for axis, pool in self._pools.items())
+        return any(self._needed(axis) > capacity for axis, capacity in self.capacities.items())
 
     def grow(self) -> None:
         """To what is in use. A layer at a time, so that the old and the new never exist whole side by side."""
         for number, (kind, _) in enumerate(self._declared):
-            used, layer = self._pools[kind.axis].used, self.layers[number]
+            used, layer = self._needed(kind.axis), self.layers[number]
             if used > (held := self.capacities[kind.axis]):
-                self.capacities[kind.axis] = min(max(used, 2 * held), self._cache.size.pools[kind].total)
+                most = self._cache.size.pools[kind].total + self._spare[kind.axis]
+                self.capacities[kind.axis] = min(max(used, 2 * held), most)
             if layer[0].sizes[kind.axis] < used:
                 extended = partial(self._extended, kind.axis)
                 self.layers[number] = type(layer)(*(piecewise(extended, [part]) for part in layer))
+
+    def _needed(self, axis: str) -> int:
+        return self._pools[axis].used + self._spare[axis]
 
     def _first_capacity(self, kind: CacheKind) -> int:
         if self._on_host and has_unlimited_addresses():

@@ -24,7 +24,8 @@ from einloom._transforms.jit import Jitted
 
 NO_TOKEN = 2**31 - 1
 ADAPTER_AXIS = "adapter"
-_MOST_TOKENS, _MOST_ADAPTERS = 1024, 1 << 16
+MOST_TOKENS = 1024  # in a step
+_MOST_ADAPTERS = 1 << 16
 
 Params = dict[str, Tensor]
 
@@ -105,11 +106,13 @@ class Stepper:
 
         self.network, self.device = network, device
         self.page_kinds, self.is_recurrent = _page_kinds(network), _is_recurrent(network)
+        self.pads_steps = device.replays
+        self.spare_pages = int(self.pads_steps)  # before the cache's own, for the keys of the tokens that pad
         self.axes_of_batch = _axes_of_batch(network)
         self.most_columns = ceil_div(network.context_length, PAGE)
-        bounds = dict.fromkeys(("seq", "row", "sequence"), _MOST_TOKENS)
+        bounds = dict.fromkeys(("seq", "row", "sequence"), MOST_TOKENS)
         bounds |= {"column": self.most_columns, ADAPTER_AXIS: _MOST_ADAPTERS}
-        bounds |= {kind.axis: MOST_UNITS for kind in self.kinds()}
+        bounds |= {kind.axis: MOST_UNITS + self.spare_pages for kind in self.kinds()}
         self._step = Jitted(step, donated=(2,), bounds=bounds, sharding=sharding, device=device.name)
 
     @property

@@ -56,7 +56,7 @@ def test_a_batched_product_is_one_launch_with_no_trip_through_the_host(emulator,
     x, y = el.tensor(a, device=GPU), el.tensor(b, device=GPU)
     with counting(emulator) as calls:
         product = x @ y
-    pointer_arrays = {"cuMemcpyHtoDAsync": 3, "cuStreamSynchronize": 3} if function == "gemm_batched_ex" else {}
+    pointer_arrays = {"cuMemcpyHtoDAsync": 3} if function == "gemm_batched_ex" else {}
     assert calls == {function: 1} | pointer_arrays
     assert_array_equal(product, a @ b)
 

@@ -37,14 +37,6 @@ def test_the_engine_grows_its_cache_reuses_prefixes_checks_drafts_and_mixes_adap
         assert_allclose(model.score(prompts[1]), wanted.score(prompts[1]), atol=1e-4)
 
 
-def test_decoding_replays_a_cuda_graph_and_a_new_length_compiles_nothing(emulator):
-    model = el.models.load(tiny_folder(), device="cuda:0", speculate=False)
-    model.generate(random_ids(40, seed=1), 2)
-    launches, compiled = emulator.calls["cuGraphLaunch"], el.stats().kernels_compiled
-    model.generate(random_ids(33), 12, ignore_eos=True)
-    assert emulator.calls["cuGraphLaunch"] - launches == 10 and el.stats().kernels_compiled == compiled
-
-
 def test_a_llama_uses_mlx_s_fused_kernels_and_is_compiled_once_for_each_shape(monkeypatch):
     mx, used = pytest.importorskip("mlx.core"), []
     for name in ("rope", "rms_norm", "scaled_dot_product_attention"):

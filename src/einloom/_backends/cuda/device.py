@@ -12,7 +12,7 @@ import numpy as np
 from einloom._backends import dlpack
 from einloom._backends.accelerator import Accelerator
 from einloom._backends.cuda.kernels.launches import Frame, Launch
-from einloom._backends.cuda.kernels.planners import has_cuda_kernel
+from einloom._backends.cuda.kernels.planners import has_cuda_kernel, legalize_for_cuda
 from einloom._backends.cuda.kernels.products import copy_launches
 from einloom._backends.cuda.runtime import facts
 from einloom._backends.cuda.runtime.driver import gpu_names
@@ -36,6 +36,8 @@ from einloom._storage.storage import Storage
 
 
 class CudaDevice(CudaMemory, Accelerator):
+    replays = True
+
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.name, self._number = f"cuda:{number}", number
@@ -50,7 +52,7 @@ class CudaDevice(CudaMemory, Accelerator):
         return facts.versions()
 
     def optimise(self, graph: Graph) -> Graph:
-        return pipeline.optimise(graph, has_cuda_kernel)
+        return pipeline.optimise(graph, has_cuda_kernel, legalize_for_cuda)
 
     def runs(self, operation: Operation) -> bool:
         if isinstance(primitive := operation.primitive, Scan):

@@ -5,7 +5,7 @@ Their number follows from the shape, never from the threads.
 
 from __future__ import annotations
 
-from einloom._ir.extents import largest_size, upper_bound
+from einloom._ir.extents import largest_size, lower_bound, product, upper_bound
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.reducing import Reduce
@@ -19,6 +19,7 @@ LONG_REDUCTION = 1 << 17
 _PARTS = 64
 _FEWEST_PARTS, _MOST_PARTS = 16, 4096  # that the axes may give as they are
 _FEW_COLUMNS = 128  # a vector takes many of these at once
+_LONG_ROW, _ENOUGH_ROWS = 1 << 15, 128  # on a GPU
 
 _COMBINE = {"sum": ew.add, "max": ew.maximum, "min": ew.minimum}
 
@@ -44,6 +45,16 @@ def in_two_levels(primitive: Reduce, x: Value) -> Value | None:
         if isinstance(extent, int) and extent >= 2 * _PARTS:
             return _in_parts_of(primitive, x, axis, extent)
     return None
+
+
+def across_blocks(primitive: Reduce, x: Value) -> Value | None:
+    """A GPU gives a row to one block, and needs hundreds of blocks. So long rows are cut up if they may be few."""
+    kept = tuple(x.shape[axis] for axis in other_axes(x.rank, primitive.axes))
+    if len(primitive.axes) != 1 or x.dtype in HALVES or lower_bound(product(kept)) >= _ENOUGH_ROWS:
+        return None
+    (axis,) = primitive.axes
+    extent = x.shape[axis]
+    return _in_parts_of(primitive, x, axis, extent) if isinstance(extent, int) and extent >= _LONG_ROW else None
 
 
 def _in_parts_of(primitive: Reduce, x: Value, axis: int, extent: int) -> Value:

@@ -69,9 +69,10 @@ class CpuCall:
     def run(self) -> None:
         self.workspace.run(self)
 
-    def rebind(self, leading: Sequence[Array], extents: tuple[int, ...]) -> None:
+    def rebind(self, leading: Sequence[Source], extents: tuple[int, ...]) -> None:
         variant, sizing = self.variant, self.variant.table.sizing(extents)
-        self._held = [*map(_borrow, leading), *self._held[len(leading) : len(variant.table.plan.inputs)]]
+        arrays = [source.peek() if isinstance(source, Storage) else source for source in leading]
+        self._held = [*map(_borrow, arrays), *self._held[len(leading) : len(variant.table.plan.inputs)]]
         self.results = [
             self._result(bind_type(type_, sizing.binding), None) if reused is None else earlier
             for earlier, type_, reused in zip(self.results, variant.output_types, variant.reused)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from einloom._backends.cuda.kernels.attention import attention_launches
 from einloom._backends.cuda.kernels.launches import Work
@@ -13,11 +13,14 @@ from einloom._backends.cuda.kernels.recurrences import delta_rule_launches, shor
 from einloom._backends.cuda.kernels.rows import row_launches
 from einloom._compiler.lowering.attention_kernels import AttentionKernel, PagedAttentionKernel
 from einloom._compiler.lowering.kernels import LoopKernel, ProductKernel, RowKernel
-from einloom._compiler.lowering.legalize import has_kernel
+from einloom._compiler.lowering.legalize import has_kernel, legalize
+from einloom._compiler.lowering.long_reductions import across_blocks
 from einloom._compiler.lowering.recurrence_kernels import DeltaRuleKernel, ShortConvKernel
 from einloom._control.slot_recurrences import RecurrenceInSlots
-from einloom._ir.primitive import Composite
+from einloom._ir.primitive import Composite, Primitive
+from einloom._ir.value import Value
 from einloom._ops.paged import PagedAttention
+from einloom._ops.reducing import Reduce
 
 # Each takes a kernel and its step's `Frame`.
 PLANNERS: dict[type, Callable[..., list[Work]]] = {
@@ -29,6 +32,12 @@ PLANNERS: dict[type, Callable[..., list[Work]]] = {
     DeltaRuleKernel: delta_rule_launches,
     ShortConvKernel: short_conv_launches,
 }
+
+
+def legalize_for_cuda(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:
+    if isinstance(primitive, Reduce) and (result := across_blocks(primitive, operands[0])) is not None:
+        return [result]
+    return legalize(primitive, operands)
 
 
 def has_cuda_kernel(composite: Composite) -> bool:

@@ -15,6 +15,8 @@ from einloom._storage.dtypes import INT64, Array, DType
 
 
 class CudaMemory(AcceleratorMemory):
+    is_unified = False
+
     def __init__(self, number: int) -> None:
         super().__init__()
         self.stream = Stream(number)

@@ -53,6 +53,10 @@ class CudaSection:
         self.constants = [gpu.constant(buffer.constant) for buffer in fused.constants if buffer.constant]
         arguments = [argument for step in in_order(self.plan.steps) for argument in step.arguments]
         self.checks = list(dict.fromkeys(argument for argument in arguments if isinstance(argument, CheckIndex)))
+        homes, positions = self.plan.homes, {buffer: position for position, buffer in enumerate(self.plan.inputs)}
+        self.overwritten = sorted(positions[home] for home in set(map(homes.of, homes)) if home in positions)
+        # An output lies in an input, given by its position, or in a buffer of its own.
+        self.output_homes = [positions.get(home, home) for home in map(homes.of, self.plan.outputs)]
         self._sized = lru_cache(_SHAPES_KEPT)(partial(_size, self.plan, symbols, general))
 
     def runner(self, extents: tuple[int, ...]) -> _CudaRunner:
@@ -76,43 +80,52 @@ def _size(plan: StepPlan, symbols: Sequence[Symbol], general: bool, extents: tup
 class _CudaRunner:
     def __init__(self, section: CudaSection, sized: _Sized) -> None:
         self._section, self._sized, self._gpu, self._plan = section, sized, section.gpu, section.plan
-        self._overwritten = set(map(self._plan.homes.of, self._plan.homes))
         self._own: dict[Buffer, Allocation] = {}  # the outputs, and copies of inputs that must stay as they are
         self._tables: list[Allocation] = []
         self._addresses: dict[Buffer, int] = {}
         self._arena: int | None = None
+        self._bound_to: object = None  # all that the actions' addresses follow from
         self._actions: list[Action] = []
         self._recording: Recording | None = None
 
     def __call__(self, inputs: Sequence[Allocation], spare: Collection[int]) -> Outcome:
+        section = self._section
         try:
             with self._gpu.stream.in_use():
-                memory = self._memory([*inputs, *self._section.constants], spare)
-                self._enqueue({buffer: allocation.handle or 0 for buffer, allocation in memory.items()})
-                return Outcome([memory[self._plan.homes.of(output)] for output in self._plan.outputs], self._failure())
+                given = [*inputs, *section.constants]
+                self._use_copies(given, [position for position in section.overwritten if position not in spare])
+                self._enqueue(given)
+                outputs = [given[home] if isinstance(home, int) else self._own[home] for home in section.output_homes]
+                return Outcome(outputs, self._failure())
         except BaseException:
-            memory, self._own, self._tables, self._arena = {}, {}, [], None
+            inputs = given = outputs = []  # the traceback keeps this frame
+            self._own, self._tables, self._bound_to = {}, [], None
             raise
 
-    def _memory(self, inputs: Sequence[Allocation], spare: Collection[int]) -> dict[Buffer, Allocation]:
-        given = dict(zip(self._plan.inputs, inputs))
-        for position, buffer in enumerate(self._plan.inputs):
-            if buffer in self._overwritten and position not in spare:
-                self._own[buffer] = self._gpu.copy(given[buffer], into=self._own.get(buffer))
-        for home in map(self._plan.homes.of, self._plan.outputs):
-            if home not in given and home not in self._own:
-                self._own[home] = self._gpu.allocate(evaluate(home.nbytes, self._sized.binding))
-        return given | self._own
+    def _use_copies(self, given: list[Allocation], positions: list[int]) -> None:
+        for position in positions:
+            buffer = self._plan.inputs[position]
+            given[position] = self._own[buffer] = self._gpu.copy(given[position], into=self._own.get(buffer))
 
-    def _enqueue(self, addresses: dict[Buffer, int]) -> None:
-        arena = self._gpu.arena(self._sized.arena_bytes)
+    def _enqueue(self, given: list[Allocation]) -> None:
+        handles = [allocation.handle for allocation in given]
+        self._arena = self._gpu.arena(self._sized.arena_bytes)
         counters.native_calls += 1
-        if (addresses, arena) != (self._addresses, self._arena):
-            self._addresses, self._arena, self._tables, self._recording = addresses, arena, [], None
-            self._actions = self._clearing() + self._bind(self._plan.steps)
+        if (handles, self._arena) != self._bound_to:
+            self._bind_to(given)
+            self._bound_to = handles, self._arena
         elif self._recording is None and 0 < len(self._actions) <= _MOST_RECORDED:
             self._recording = self._gpu.stream.capture(self._act)
         self._recording.replay() if self._recording else self._act()
+
+    def _bind_to(self, given: list[Allocation]) -> None:
+        for home in self._section.output_homes:
+            if not isinstance(home, int) and home not in self._own:
+                self._own[home] = self._gpu.allocate(evaluate(home.nbytes, self._sized.binding))
+        memory = self._own | dict(zip(self._plan.inputs, given))
+        self._addresses = {buffer: allocation.handle or 0 for buffer, allocation in memory.items()}
+        self._tables, self._recording = [], None
+        self._actions = self._clearing() + self._bind(self._plan.steps)
 
     def _act(self) -> None:
         for action in self._actions:

@@ -18,6 +18,8 @@ from einloom._errors import DeviceError
 from einloom._storage.allocation import address_of
 from einloom._storage.dtypes import Array
 
+_MOST_QUEUED, _MOST_QUEUED_BYTES = 64, 64 << 10  # uploads that are not waited for, and the size of each
+
 
 class Stream:
     def __init__(self, number: int) -> None:
@@ -32,6 +34,7 @@ class Stream:
         self._context, self._process = call("cuDevicePrimaryCtxRetain", gpu), os.getpid()
         self._lock, self._depth = threading.RLock(), 0
         self._releases: deque[tuple[Any, ...]] = deque()
+        self._unsent: list[Array] = []
         self._functions: dict[str, Any] = {}
         with self.in_use():
             self.handle = call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -77,10 +80,13 @@ class Stream:
         return int(call("cuMemAllocAsync", nbytes, self.handle))
 
     def write(self, address: int, array: Array) -> None:
-        """Waits, since the array may change as soon as this returns."""
-        source = np.require(array, requirements="C")
+        """The array may change as soon as this returns, so it waits, or else sends a small one from a copy."""
+        is_queued = array.nbytes <= _MOST_QUEUED_BYTES and len(self._unsent) < _MOST_QUEUED
+        source = np.array(array, order="C") if is_queued else np.require(array, requirements="C")
+        self._unsent.append(source)
         call("cuMemcpyHtoDAsync", address, address_of(source), source.nbytes, self.handle)
-        self.wait()
+        if not is_queued:
+            self.wait()
 
     def read(self, address: int, array: Array) -> Array:
         call("cuMemcpyDtoHAsync", address_of(array), address, array.nbytes, self.handle)
@@ -89,6 +95,7 @@ class Stream:
 
     def wait(self) -> None:
         call("cuStreamSynchronize", self.handle)
+        self._unsent.clear()
 
     def function(self, text: str) -> Any:
         if text not in self._functions:

@@ -36,7 +36,11 @@ class CheckedProduct:
         self._compiled = el.jit(product, dynamic={"m": most_rows})
 
     def __call__(self, x, weight):
-        got, wanted = self._compiled(x, weight), product(x, weight).numpy()
+        return self.compare(self._compiled(x, weight), x, weight)
+
+    @staticmethod
+    def compare(got, x, weight):
+        wanted = product(x, weight).numpy()
         matrix = weight.transpose("k", "n").numpy()
         # A weight may be the small difference of a scaled code and a minimum, which the kernel multiplies separately.
         largest = np.abs(matrix).reshape(-1, 16, matrix.shape[1]).max(1).repeat(16, 0)

@@ -15,6 +15,7 @@ from einloom._control.while_loop import While
 from einloom._errors import Error, warn
 from einloom._ir.extents import Symbol, static_shape
 from einloom._ir.graph import Graph, Operation
+from einloom._ir.primitive import KeepsBlocks
 from einloom._ir.value import Value
 from einloom._storage.dtypes import DType
 from einloom._storage.encoding import Encoding, Encodings
@@ -132,15 +133,43 @@ def cut_into_sections(graph: Graph, device: SectionCompiler) -> list[Section]:
         groups += [(site, [loop]) for loop in operations] if site is Site.LOOP else [(site, operations)]
     sections: list[Section] = []
     needed: set[Value] = set()
+    views = _views_of_arguments(graph, [own for site, group in groups if site is Site.DEVICE for own in group])
     for site, group in reversed(groups):
+        if site is Site.DEVICE and len(groups) > 1:
+            group = _with_own_views(group, views, needed if sections else set(graph.outputs))
+            if sections and not group:
+                continue
         made = dict.fromkeys(result for operation in group for result in operation.results)
         outputs = [value for value in made if value in needed] if sections else list(graph.outputs)
         used = dict.fromkeys([*(operand for operation in group for operand in operation.operands), *outputs])
         inputs = [value for value in used if value.scope is not None and value not in made]
         dying = [position for position, value in enumerate(inputs) if value not in needed]
         sections.append(Section(site, Graph(inputs, group, outputs), dying))
+        needed.difference_update(made)  # an earlier section need not make the same view for a later one
         needed.update(inputs)
     return sections[::-1]
+
+
+def _views_of_arguments(graph: Graph, on_device: Sequence[Operation]) -> list[Operation]:
+    """Those that only reshape, transpose or slice an argument, or another such view."""
+    given, views = set(graph.inputs), []
+    for operation in on_device:
+        if isinstance(operation.primitive, KeepsBlocks) and given.issuperset(operation.operands):
+            given.update(operation.results)
+            views.append(operation)
+    return views
+
+
+def _with_own_views(group: Sequence[Operation], views: list[Operation], wanted: set[Value]) -> list[Operation]:
+    """A section makes the views that it reads or must hand on. As another's result, a weight's would be a copy."""
+    every_view = set(views)
+    others = [operation for operation in group if operation not in every_view]
+    read, own = wanted | {operand for operation in others for operand in operation.operands}, []
+    for view in reversed(views):
+        if not read.isdisjoint(view.results):
+            read.update(view.operands)
+            own.append(view)
+    return [*reversed(own), *others]
 
 
 def _site(operation: Operation, device: SectionCompiler, from_arguments: set[Value]) -> Site:

@@ -72,6 +72,7 @@ def test_every_family(device, family):
         )
 
 
+@pytest.mark.parametrize("device", ["mlx"], indirect=True)
 def test_quantised_weights_run_with_their_values_and_a_warning(device):
     with pytest.warns(UserWarning, match="no kernels for quantised weights"):
         there = el.models.load(tiny_folder(), "q4_0", device=device)

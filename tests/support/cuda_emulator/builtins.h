@@ -56,6 +56,16 @@ static inline int __dp4a(int a, int b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
     return sum;
 }
+// PTX's mma.m8n8k16 for signed bytes. Lane 4 * i + j has the elements from 4 * j on of A's row i and of B's column i,
+// and those from 2 * j on of C's row i.
+UNCHECKED static void multiply_bytes(int* sums, int of_row, int of_column) {
+    const Offer own = {(unsigned)of_row, (unsigned)of_column}, *offers = meet(&own, ~0u);
+    const int lane = threadIdx.x % 32;
+    for (int i = 0; i < 2; i++) {
+        const int row = lane / 4, column = lane % 4 * 2 + i;
+        for (int j = 0; j < 4; j++) sums[i] = __dp4a(offers[4 * row + j].words[0], offers[4 * column + j].words[1], sums[i]);
+    }
+}
 // Each of the selector's four low nibbles picks one of the eight bytes, by its three low bits.
 static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const unsigned long long bytes = (unsigned long long)high << 32 | low;

@@ -11,10 +11,12 @@ import numpy as np
 
 from einloom._backends import dlpack
 from einloom._backends.accelerator import Accelerator
+from einloom._backends.cuda.kernels.block_arrays import fits_arrays
+from einloom._backends.cuda.kernels.gemms import copy_launches
 from einloom._backends.cuda.kernels.launches import Frame, Launch
 from einloom._backends.cuda.kernels.planners import has_cuda_kernel, legalize_for_cuda
-from einloom._backends.cuda.kernels.products import copy_launches
 from einloom._backends.cuda.runtime import facts
+from einloom._backends.cuda.runtime.blocks import move_blocks
 from einloom._backends.cuda.runtime.driver import gpu_names
 from einloom._backends.cuda.runtime.memory import CudaMemory
 from einloom._backends.cuda.runtime.section import CudaSection
@@ -29,8 +31,9 @@ from einloom._control.while_loop import While
 from einloom._ir.extents import Symbol, contiguous_strides
 from einloom._ir.graph import Graph, Operation
 from einloom._ops.mpi import MpiCall
-from einloom._storage.allocation import address_of
-from einloom._storage.dtypes import INT64, as_dtype
+from einloom._storage.allocation import address_of, allocate
+from einloom._storage.block_table import BlockFormat
+from einloom._storage.dtypes import BYTE, INT64, Array, as_dtype
 from einloom._storage.encoding import Encodings
 from einloom._storage.storage import Storage
 
@@ -51,6 +54,21 @@ class CudaDevice(CudaMemory, Accelerator):
     def versions(self) -> dict[str, str]:
         return facts.versions()
 
+    def holds(self, format_: BlockFormat) -> bool:
+        return fits_arrays(format_)
+
+    def upload_blocks(
+        self, rows: Array, format_: BlockFormat, *, into: Allocation | None = None, counted: bool = True
+    ) -> Allocation:
+        arrays = into or self.allocate(rows.nbytes, counted)
+        move_blocks(self, np.ascontiguousarray(rows), arrays, format_, to_arrays=True)
+        return arrays
+
+    def download_blocks(self, allocation: Allocation, format_: BlockFormat, outputs: int, depth: int) -> Array:
+        rows = allocate((outputs, depth // format_.block, format_.bytes), BYTE)
+        move_blocks(self, rows, allocation, format_, to_arrays=False)
+        return rows
+
     def optimise(self, graph: Graph) -> Graph:
         return pipeline.optimise(graph, has_cuda_kernel, legalize_for_cuda)
 
@@ -62,7 +80,7 @@ class CudaDevice(CudaMemory, Accelerator):
     def compile_section(
         self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool, encodings: Encodings
     ) -> CudaSection:
-        return CudaSection(self, graph, symbols, donated, general=once)
+        return CudaSection(self, graph, symbols, donated, once, encodings)
 
     def dlpack_device(self, storage: Storage | None) -> tuple[int, int]:
         return (dlpack.CUDA, self._number) if isinstance(storage, Resident) else super().dlpack_device(storage)
@@ -72,6 +90,10 @@ class CudaDevice(CudaMemory, Accelerator):
         location = self.dlpack_device(storage)
         if wanted is not None and tuple(wanted) != location:
             return None
+        if storage.encoding:  # no other library could read the blocks
+            if options.get("copy") is False:
+                raise BufferError("a quantised tensor is handed over only as a copy of its values")
+            storage = Resident(self, storage.dtype, storage.shape, Storage(storage.peek()))
         shares = bool(version) and not options.get("copy")
         storage.mark_shared()
         lent = _Lent(storage.allocation() if shares else self.copy(storage.allocation()), self.stream)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 from einloom._compiler.lowering.access import Access, Buffer, filled, fresh, whole
@@ -51,7 +52,7 @@ from einloom._storage.encoding import Encoding
 def dataflow(graph: Graph, encodings: Sequence[Encoding | None] = (), for_blas: bool = False) -> Region:
     """`encodings` are those of the arguments that will be passed in blocks.
 
-    `for_blas` says that a library does the products, that nothing is in blocks, and that attention needs no parts.
+    `for_blas` says that it is for a GPU, where a library does most products and attention needs no parts.
     A graph with effects gets one more output, the token that keeps them alive and in order.
     """
     arguments = [_input(value, encoding) for value, encoding in zip_longest(graph.inputs, encodings)]
@@ -82,7 +83,7 @@ class _Translator:
     def __init__(
         self, region: Region, constants: dict[int, Access], for_blas: bool, token: Access | None = None
     ) -> None:
-        self._writer = RegionWriter(region)
+        self._writer = RegionWriter(region, aligns_records=for_blas)
         self._assembler = Assembler(self._writer)
         self._constants = constants  # by the id of their storage
         self._for_blas = for_blas
@@ -116,8 +117,7 @@ class _Translator:
     def _constant(self, value: Value) -> Access:
         if set(value.shape) <= {1}:
             return filled(value.stored().read().reshape(()), value.dtype, value.shape)
-        encoding = None if self._for_blas else value.type._encoding
-        return self._constants.setdefault(id(value.storage), _input(value, encoding))
+        return self._constants.setdefault(id(value.storage), _input(value, value.type._encoding))
 
     def _operation(self, operation: Operation, operands: list[Access]) -> Sequence[Access]:
         primitive, writer = operation.primitive, self._writer
@@ -217,7 +217,8 @@ class _Translator:
             case Contract():
                 return add_contraction(writer, primitive, operands[0], operands[1], self._for_blas)
             case GroupedContract():
-                return add_grouped_product(writer, primitive, *operands)
+                chained = primitive.one_chain and not self._for_blas  # a GPU's threads share each sum
+                return add_grouped_product(writer, replace(primitive, one_chain=chained), *operands)
             case GroupedOuter():
                 return add_grouped_outer(writer, primitive, *operands)
         return None

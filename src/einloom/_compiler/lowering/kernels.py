@@ -17,6 +17,7 @@ from einloom._storage.dtypes import DType
 from einloom._storage.layouts import Panels
 
 CODE_WORDS = RUN // WORD_BYTES
+ALIGNED_RECORD_WORDS = CODE_WORDS + 4  # of a rounded run on a GPU
 FEW_SUMS = 16  # a product with no more rows than this, of a transposed left operand, has a path of its own
 
 
@@ -55,7 +56,7 @@ class RowOrder(NamedTuple):
 
     numbers: Ref  # of the rows, in that order
     starts: Ref  # where each group's begin among them, and then where the last group's end
-    used: Ref  # how many groups have rows, and then those groups
+    used: Ref  # how many groups have rows, and then those groups; a GPU has them in slots instead
 
 
 class SortKernel(NamedTuple):

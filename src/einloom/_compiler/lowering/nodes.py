@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from einloom._compiler.lowering.access import Access, Buffer, fresh, whole
-from einloom._compiler.lowering.kernels import record_words
+from einloom._compiler.lowering.kernels import ALIGNED_RECORD_WORDS, record_words
 from einloom._ir.extents import Extent, Shape, lower_bound, product, upper_bound
 from einloom._ir.primitive import Primitive
 from einloom._ops.block_rounding import RUN
@@ -126,11 +126,12 @@ class Node:
 class RegionWriter:
     """Appends nodes to a region."""
 
-    def __init__(self, region: Region) -> None:
-        self._region = region
+    def __init__(self, region: Region, aligns_records: bool = False) -> None:
+        """With `aligns_records`, rounded rows have one form for all formats, which suits a GPU's wide loads."""
+        self._region, self._aligns_records = region, aligns_records
         self._written: set[Buffer] = set()
         self._floats: dict[tuple[Buffer, range], Buffer] = {}  # some outputs of a quantised buffer
-        self._rounded: dict[tuple[Access, BlockFormat], Access] = {}
+        self._rounded: dict[tuple[Access, BlockFormat | None], Access] = {}
         self._sorted: dict[tuple[Access, Extent], SortedRows] = {}
 
     def add(self, primitive: Primitive, reads: Sequence[Access], *writes: Access) -> Access:
@@ -175,10 +176,12 @@ class RegionWriter:
 
     def rounded(self, rows: Access, format_: BlockFormat) -> Access:
         """It has the shape of `rows`, but its strides count the words of their records. Products share it."""
-        if (rows, format_) not in self._rounded:
-            records = fresh(INT32, (*rows.shape[:-1], rows.shape[-1] // RUN * record_words(format_)))
-            self._rounded[rows, format_] = self.add(RoundRows(format_), [rows], records)._replace(shape=rows.shape)
-        return self._rounded[rows, format_]
+        key = rows, None if self._aligns_records else format_
+        if key not in self._rounded:
+            words = ALIGNED_RECORD_WORDS if self._aligns_records else record_words(format_)
+            records = fresh(INT32, (*rows.shape[:-1], rows.shape[-1] // RUN * words))
+            self._rounded[key] = self.add(RoundRows(format_), [rows], records)._replace(shape=rows.shape)
+        return self._rounded[key]
 
     def sorted_rows(self, groups: Access, count: Extent) -> SortedRows:
         """Products with the same groups share it."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
 from einloom._backends.cuda.kernels.source import CudaModule
@@ -84,6 +85,7 @@ class Frame:
 
     def __init__(self, arguments: Sequence[StepArgument], binding: Binding, general: bool) -> None:
         self.general, self._binding, self.scratch_bytes = general, binding, 0
+        self._scratch_in_use = 0
         self.arguments: list[Buffer | CheckIndex | Scratch | int] = [
             item if isinstance(item, Buffer | CheckIndex) else evaluate(item, binding) for item in arguments
         ]
@@ -106,10 +108,18 @@ class Frame:
 
     def scratch(self, dtype: DType, shape: Sequence[int]) -> Ref:
         """Row-major. Its strides are arguments, since they may follow from a dynamic extent."""
-        memory = Scratch(self.scratch_bytes, math.prod(shape) * dtype.itemsize)
-        self.scratch_bytes += aligned(memory.nbytes)
+        memory = Scratch(self._scratch_in_use, math.prod(shape) * dtype.itemsize)
+        self._scratch_in_use += aligned(memory.nbytes)
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_in_use)
         strides = [self._add(math.prod(shape[axis + 1 :])) for axis in range(len(shape) - 1)]
         return Ref(self._add(memory), 0, dtype, (*strides, 1))
+
+    @contextmanager
+    def passing_scratch(self) -> Iterator[None]:
+        """What is taken within is free again for later launches."""
+        before = self._scratch_in_use
+        yield
+        self._scratch_in_use = before
 
     def number(self, value: int) -> Size:
         """As an argument, so that launches which differ only in it share their code."""

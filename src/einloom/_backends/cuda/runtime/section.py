@@ -28,6 +28,7 @@ from einloom._ir.extents import Binding, Symbol, evaluate
 from einloom._ir.graph import Graph
 from einloom._ops.elementwise import CheckIndex
 from einloom._storage.dtypes import INT64
+from einloom._storage.encoding import Encodings
 
 _SHAPES_KEPT = 32
 _MOST_RECORDED = 20_000  # launches; a longer loop is enqueued afresh
@@ -46,9 +47,15 @@ class _Sized(NamedTuple):
 
 class CudaSection:
     def __init__(
-        self, gpu: CudaMemory, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], general: bool
+        self,
+        gpu: CudaMemory,
+        graph: Graph,
+        symbols: Sequence[Symbol],
+        donated: Sequence[int],
+        general: bool,
+        encodings: Encodings,
     ) -> None:
-        fused = pipeline.fuse(graph, panel_width=None)
+        fused = pipeline.fuse(graph, None, encodings)
         self.gpu, self.plan = gpu, pipeline.plan(fused, [None] * len(fused.inputs), donated)
         self.constants = [gpu.constant(buffer.constant) for buffer in fused.constants if buffer.constant]
         arguments = [argument for step in in_order(self.plan.steps) for argument in step.arguments]

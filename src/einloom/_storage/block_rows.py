@@ -45,28 +45,36 @@ def pack(
     fields = (format_.codes, codes), (format_.group_scales, group_scales), (format_.group_minimums, group_minimums)
     for field, values in fields:
         if field is not None and values is not None:
-            _write(blocks, field, values)
+            write_field(blocks, field, values)
     return blocks
 
 
 def _weights(blocks: Array, format_: BlockFormat) -> Array:
     """As `[..., groups, group]`."""
-    levels = _read(blocks, format_.codes, format_.block)
+    levels = read_field(blocks, format_.codes, format_.block)
     if format_.table is not None:
         levels = np.array(format_.table, np.int8)[levels]
+    factors, addends = factors_and_addends(blocks, format_)
+    weights: Array = factors[..., None] * levels.reshape(*blocks.shape[:-1], format_.groups, format_.group)
+    if addends is not None:
+        weights += addends[..., None]
+    return weights
+
+
+def factors_and_addends(blocks: Array, format_: BlockFormat) -> tuple[Array, Array | None]:
+    """Of each group, as float32 `[..., groups]`."""
     if format_.scale_is_exponent:
         factors = np.ldexp(np.float32(1), blocks[..., format_.scale, None].astype(np.int32) - 128)
     else:
         factors = _float16_at(blocks, format_.scale)
     if format_.group_scales is not None:
-        factors = factors * _read(blocks, format_.group_scales, format_.groups)
-    weights: Array = factors[..., None] * levels.reshape(*blocks.shape[:-1], format_.groups, format_.group)
-    if format_.minimum is not None:
-        addends = _float16_at(blocks, format_.minimum)
-        if format_.group_minimums is not None:
-            addends = -(addends * _read(blocks, format_.group_minimums, format_.groups))
-        weights += addends[..., None]
-    return weights
+        factors = factors * read_field(blocks, format_.group_scales, format_.groups)
+    if format_.minimum is None:
+        return factors, None
+    addends = _float16_at(blocks, format_.minimum)
+    if format_.group_minimums is not None:
+        addends = -(addends * read_field(blocks, format_.group_minimums, format_.groups))
+    return factors, addends
 
 
 def _float16_at(blocks: Array, start: int) -> Array:
@@ -86,14 +94,14 @@ def _runs(field: Field, count: int) -> Iterator[tuple[slice, slice, int, Plane, 
             below += plane.bits
 
 
-def _read(blocks: Array, field: Field, count: int) -> Array:
+def read_field(blocks: Array, field: Field, count: int) -> Array:
     values = np.zeros((*blocks.shape[:-1], count), BYTE)
     for numbers, place, shift, plane, below in _runs(field, count):
         values[..., numbers] |= (blocks[..., place] >> shift & (1 << plane.bits) - 1) << below
     return values.view(np.int8) - np.int8(field.zero)
 
 
-def _write(blocks: Array, field: Field, values: Array) -> None:
+def write_field(blocks: Array, field: Field, values: Array) -> None:
     stored = (values.astype(np.int8) + np.int8(field.zero)).view(BYTE)
     for numbers, place, shift, plane, below in _runs(field, values.shape[-1]):
         blocks[..., place] |= (stored[..., numbers] >> below & (1 << plane.bits) - 1) << shift

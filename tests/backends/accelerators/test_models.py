@@ -73,7 +73,8 @@ def test_every_family(device, family):
 
 
 @pytest.mark.parametrize("device", ["mlx"], indirect=True)
-def test_quantised_weights_run_with_their_values_and_a_warning(device):
+def test_quantised_weights_run_with_their_values_and_a_warning(device, monkeypatch):
+    monkeypatch.setattr(registry.find_device(device), "holds", lambda format_: False)
     with pytest.warns(UserWarning, match="no kernels for quantised weights"):
         there = el.models.load(tiny_folder(), "q4_0", device=device)
     here, ids = el.models.load(tiny_folder(), "q4_0"), [random_ids(9)]

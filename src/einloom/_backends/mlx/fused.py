@@ -1,14 +1,13 @@
-"""The composites that mx.fast has kernels for: attention, norms and RoPE."""
+"""Which composites stay whole, since MLX has kernels for them; and its kernels for norms and RoPE."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 
-from einloom._backends.mlx.elementwise import Lazy, number
+from einloom._backends.mlx.elementwise import Lazy
 from einloom._compiler import pipeline
 from einloom._compiler.lowering.legalize import legalize
 from einloom._ir.builder import context, emit
@@ -21,9 +20,11 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import Attention
 from einloom._ops.contraction import Contract
+from einloom._ops.grouped import GroupedContract, GroupedOuter
 from einloom._ops.layers import Normalize, Rope
+from einloom._ops.paged import PagedAttention
 from einloom._passes.simplify import uniform_value
-from einloom._storage.dtypes import FLOAT32, INT32, INT64
+from einloom._storage.dtypes import FLOAT32, FLOAT64, INT32, INT64
 
 Producers = Mapping[Value, Operation]
 
@@ -45,16 +46,19 @@ def for_mlx(graph: Graph) -> Graph:
 
 
 def _has_fast_kernel(composite: Composite) -> bool:
-    return isinstance(composite, Attention | Normalize | Rope)
+    return isinstance(composite, Attention | PagedAttention | GroupedContract | GroupedOuter | Normalize | Rope)
 
 
 def _rewrite(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value] | None:
-    if isinstance(primitive, Contract) and primitive.precision == "int8":
+    if isinstance(primitive, Contract | GroupedContract) and primitive.precision == "int8":
         return [primitive.with_rounding_apart(*operands)]
     if not isinstance(primitive, Composite):
         return legalize(primitive, operands)
-    x = operands[0]
-    if x.dtype == FLOAT32 and all(lower_bound(extent) > 0 for operand in operands for extent in operand.shape):
+    x, is_filled = operands[0], all(lower_bound(extent) > 0 for operand in operands for extent in operand.shape)
+    if isinstance(primitive, GroupedContract | GroupedOuter):
+        if is_filled and primitive.dtype != FLOAT64:
+            return legalize(primitive, operands)
+    elif is_filled and x.dtype == FLOAT32:
         if isinstance(primitive, Rope):
             assert context.builder is not None
             if found := _positions_and_frequencies(operands[1], operands[2], context.builder.producers):
@@ -129,35 +133,3 @@ def normalize(primitive: Normalize, x: Lazy) -> Lazy:
         if primitive.centred
         else mx.fast.rms_norm(x, None, primitive.eps)
     )
-
-
-def attention(primitive: Attention, operands: Sequence[Lazy]) -> Lazy:
-    """Queries, keys and values have their full shapes. The rest may have 1 along axes where they do not vary."""
-    q, k, v, limit, start, _, bias, segments, *_ = primitive.unpack(operands)
-    shared, groups, keys = k.shape[:-2], q.shape[k.ndim - 2 : -2], mx.arange(k.shape[-2])
-    # An unfilled cache may hold anything, and a weight of zero would not cancel NaN.
-    rows, per_entry = tuple(range(len(shared), limit.ndim)), (..., None, None)
-    in_reach, mask = keys[:, None] < limit.max(axis=rows)[per_entry], keys < limit[..., None]
-    if start is not None:
-        in_reach = in_reach & (keys[:, None] >= start.min(axis=rows)[per_entry])
-        mask = mask & (keys >= start[..., None])
-    k, v = (mx.where(in_reach, x.astype(mx.float32), 0) for x in (k, v))
-    if segments is not None:
-        of_keys = mx.expand_dims(segments.of_keys, tuple(range(len(shared), q.ndim - 1)))
-        mask = mask & (segments.of_queries[..., None] == of_keys)
-    never = number(-math.inf, FLOAT32)
-    if bias is not None:
-        mask = mask & bias if bias.dtype == mx.bool_ else mx.where(mask, bias.astype(mx.float32), never)
-    sees_any = (mask if mask.dtype == mx.bool_ else mask != never).any(axis=-1, keepdims=True)
-
-    def as_four_axes(x: Lazy, heads: Sequence[int], rows: int) -> Lazy:
-        whole = mx.broadcast_to(x, (*shared, *heads, rows, x.shape[-1]))
-        return whole.reshape(math.prod(shared), math.prod(heads), rows, x.shape[-1])
-
-    own = mask.shape[len(shared) : -2]
-    mask = as_four_axes(mask, groups if math.prod(own) > 1 else own, q.shape[-2])
-    k, v = (as_four_axes(x, (), x.shape[-2]) for x in (k, v))
-    result = mx.fast.scaled_dot_product_attention(
-        as_four_axes(q, groups, q.shape[-2]), k, v, scale=primitive.scoring.scale, mask=mask
-    )
-    return mx.where(sees_any, result.reshape(*q.shape[:-1], v.shape[-1]), 0)

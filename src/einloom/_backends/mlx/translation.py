@@ -6,28 +6,33 @@ A broadcast only adds axes of extent 1, and an array is stretched to its full sh
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from einloom._backends.mlx import fused
+from einloom._backends.mlx import fused, products
+from einloom._backends.mlx.attention import attention, paged_attention
+from einloom._backends.mlx.blocks import Blocks, as_floats
 from einloom._backends.mlx.elementwise import DTYPES, FUNCTIONS, Lazy, cast, number
 from einloom._ir.builder import bind_parameters
 from einloom._ir.extents import Binding, contiguous_strides, evaluate
-from einloom._ir.graph import Graph
+from einloom._ir.graph import Graph, Operation
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.attention import Attention
 from einloom._ops.contraction import Contract
+from einloom._ops.grouped import GroupedContract, GroupedOuter
 from einloom._ops.indexing import Gather, Overwrite, Scatter, index_axes
 from einloom._ops.layers import Normalize
+from einloom._ops.paged import PagedAttention
 from einloom._ops.reducing import Reduce, identity
 from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
 from einloom._ops.windows import SlidingWindow
 from einloom._storage.dtypes import FLOATS, HALVES, INT64, DType
+from einloom._storage.encoding import Encoding
 
 StaticShape = tuple[int, ...]
 
@@ -40,28 +45,36 @@ class Translation:
         self.checks: list[ew.CheckIndex] = []
         self.findings: list[Lazy] = []
 
-    def run(self, graph: Graph, sources: Sequence[Value], given: Sequence[Lazy]) -> list[Lazy]:
-        """`given` has an array for each of the graph's inputs and constants, `sources`, that is not empty."""
-        arrays = {
+    def run(self, graph: Graph, sources: Mapping[Value, Encoding | None], given: Sequence[Any]) -> list[Lazy]:
+        """`given` has an array, or those of its blocks, for each input and constant in `sources` that is not empty."""
+        arrays: dict[Value, Lazy | Blocks] = {
             value: mx.zeros(self._shape(value), DTYPES[value.dtype]) for value in sources if 0 in self._shape(value)
         }
-        filled = [value for value in sources if value not in arrays]
-        arrays.update((value, x.reshape(self._shape(value))) for value, x in zip(filled, given))
+        for value, x in zip([value for value in sources if value not in arrays], given):
+            shape, encoding = self._shape(value), sources[value]
+            arrays[value] = Blocks(x, shape, encoding) if encoding else x.reshape(shape)
         for operation in graph.operations:
             primitive = bind_parameters(operation.primitive, self._binding)
             operands = [arrays[operand] for operand in operation.operands]
-            full = [mx.broadcast_to(x, self._shape(value)) for x, value in zip(operands, operation.operands)]
-            if isinstance(primitive, shapes.Split):
-                arrays.update(zip(operation.results, [full[0][_window(p, p.size)] for p in primitive.slices()]))
-                continue
-            (result,) = operation.results
-            if 0 in (shape := self._shape(result)):
-                arrays[result] = mx.zeros(shape, DTYPES[result.dtype])
-            elif isinstance(primitive, ew.Pointwise):
-                arrays[result] = self._pointwise(primitive, operands, operation.operands[-1].dtype, result.dtype)
-            else:
-                arrays[result] = _structured(primitive, operands, full, shape, result.dtype)
-        return [mx.broadcast_to(arrays[output], self._shape(output)) for output in graph.outputs]
+            arrays.update(zip(operation.results, self._results(primitive, operands, operation)))
+        return [mx.broadcast_to(as_floats(arrays[output]), self._shape(output)) for output in graph.outputs]
+
+    def _results(self, primitive: Any, operands: Sequence[Lazy | Blocks], operation: Operation) -> list[Lazy | Blocks]:
+        full = [
+            x if isinstance(x, Blocks) else mx.broadcast_to(x, self._shape(value))
+            for x, value in zip(operands, operation.operands)
+        ]
+        if isinstance(primitive, shapes.Split):
+            return [_sliced(full[0], part, part.size) for part in primitive.slices()]
+        (result,) = operation.results
+        if 0 in (shape := self._shape(result)):
+            return [mx.zeros(shape, DTYPES[result.dtype])]
+        if (found := _keeping_blocks(primitive, operands, full, shape)) is not None:
+            return [found]
+        compact = list(map(as_floats, operands))
+        if isinstance(primitive, ew.Pointwise):
+            return [self._pointwise(primitive, compact, operation.operands[-1].dtype, result.dtype)]
+        return [_structured(primitive, compact, list(map(as_floats, full)), shape, result.dtype)]
 
     def _shape(self, value: Value) -> StaticShape:
         return tuple(evaluate(extent, self._binding) for extent in value.shape)
@@ -84,6 +97,35 @@ class Translation:
         return mx.where(indices < 0, indices + wrap, indices)
 
 
+def _keeping_blocks(primitive: Any, compact: Sequence[Any], full: Sequence[Any], shape: StaticShape) -> Any:
+    """The operations that can take blocks as they are. None leaves it to those of floats."""
+    match primitive, *full:
+        case shapes.Slice(), x:
+            return _sliced(x, primitive, shape[primitive.axis])
+        case Contract(), a, b:
+            return products.contract(primitive, a, b)
+        case GroupedContract(), rows, matrices, groups:
+            return products.grouped_contract(primitive, as_floats(rows), matrices, groups)
+        case shapes.Permute(order), Blocks() as blocks:
+            return blocks.permuted(order)
+        case shapes.Reshape(), Blocks() as blocks:
+            return blocks.reshaped(shape)
+        case Gather(axis), Blocks() as blocks, _:
+            own, indices = index_axes(axis, len(blocks.shape), len(shape)), compact[1]
+            chosen = indices.shape[own.start : own.stop]
+            if indices.size == math.prod(chosen):
+                indices = mx.broadcast_to(indices.reshape(chosen), shape[own.start : own.stop])
+                return blocks.taken(axis, _clamped(indices, blocks.shape[axis]))
+    return None
+
+
+def _sliced(x: Lazy | Blocks, primitive: Any, count: Any) -> Lazy | Blocks:
+    window = _window(primitive, count)
+    if isinstance(x, Blocks) and (blocks := x.sliced(primitive.axis, window[-1])):
+        return blocks
+    return as_floats(x)[window]
+
+
 def _structured(
     primitive: Any, compact: Sequence[Lazy], full: Sequence[Lazy], shape: StaticShape, dtype: DType
 ) -> Lazy:
@@ -94,8 +136,6 @@ def _structured(
             return compact[0].transpose(order)
         case shapes.Reshape():
             return full[0].reshape(shape)
-        case shapes.Slice():
-            return full[0][_window(primitive, shape[primitive.axis])]
         case shapes.Pad():
             padded = mx.zeros(shape, DTYPES[dtype])
             if full[0].size:
@@ -125,14 +165,16 @@ def _structured(
             keys = full[0].astype(mx.int32) if full[0].dtype == mx.bool_ else full[0]
             ascending = mx.argsort(keys[..., ::-1], -1)  # stable, with NaN last
             return number(full[0].shape[-1] - 1, INT64) - ascending[..., ::-1][..., : shape[-1]].astype(mx.int64)
-        case Contract():
-            return _contract(primitive, *full)
+        case GroupedOuter():
+            return products.grouped_outer(full[0], full[1], full[2], shape[0])
+        case PagedAttention():
+            return paged_attention(primitive, full)
         case Normalize():
             return fused.normalize(primitive, full[0])
         case fused.RopeAt():
             return fused.rope(primitive, full[0], compact[1], full[2])
     assert isinstance(primitive, Attention), primitive
-    return fused.attention(primitive, [*full[:3], *compact[3:]])
+    return attention(primitive, [*full[:3], *compact[3:]])
 
 
 def _widened(x: Lazy, dtype: DType) -> Lazy:
@@ -178,15 +220,3 @@ def _scatter(primitive: Scatter, table: Lazy, indices: Lazy, updates: Lazy) -> L
         latest = mx.zeros(table.shape, mx.int32).at[places].maximum(numbers)
         updates = mx.take_along_axis(updates, mx.take_along_axis(latest, indices, axis), axis)
     return mx.put_along_axis(table, indices, updates, axis)
-
-
-def _contract(primitive: Contract, a: Lazy, b: Lazy) -> Lazy:
-    batch, rows, columns, summed = primitive.groups()
-    extents, natural = dict(zip(primitive.left + primitive.right, a.shape + b.shape)), batch + rows + columns
-
-    def matrices(x: Lazy, letters: str, *groups: str) -> Lazy:
-        ordered = x.astype(DTYPES[primitive.dtype]).transpose([letters.index(c) for c in "".join(groups)])
-        return ordered.reshape([math.prod(extents[c] for c in group) for group in groups])
-
-    product = matrices(a, primitive.left, batch, rows, summed) @ matrices(b, primitive.right, batch, summed, columns)
-    return product.reshape([extents[c] for c in natural]).transpose([natural.index(c) for c in primitive.result])

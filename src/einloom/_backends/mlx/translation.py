@@ -31,10 +31,12 @@ from einloom._ops.reducing import Reduce, identity
 from einloom._ops.reductions import CumulativeSum, TopIndices
 from einloom._ops.rules import other_axes
 from einloom._ops.windows import SlidingWindow
-from einloom._storage.dtypes import FLOATS, HALVES, INT64, DType
+from einloom._storage.dtypes import FLOAT32, FLOATS, HALVES, INT64, DType
 from einloom._storage.encoding import Encoding
 
 StaticShape = tuple[int, ...]
+
+_LONG_SUM = 4096  # terms, beyond which rounding each partial sum to float32 shows
 
 
 class Translation:
@@ -158,6 +160,8 @@ def _structured(
         case Reduce(kind, axes):
             if not full[0].size:
                 return mx.broadcast_to(number(identity(kind, dtype), dtype), shape)
+            if kind == "sum" and dtype in FLOATS and full[0].size > _LONG_SUM * math.prod(shape):
+                return _compensated_sum(_widened(full[0], dtype), axes).astype(DTYPES[dtype])
             return getattr(mx, kind)(_widened(full[0], dtype), axes).astype(DTYPES[dtype])
         case CumulativeSum(axis):
             return mx.cumsum(_widened(full[0], dtype), axis).astype(DTYPES[dtype])
@@ -179,6 +183,15 @@ def _structured(
 
 def _widened(x: Lazy, dtype: DType) -> Lazy:
     return x.astype(mx.float32) if dtype in FLOATS else x
+
+
+def _compensated_sum(x: Lazy, axes: Sequence[int]) -> Lazy:
+    """Each term is rounded to a grid so coarse that they add up exactly, and what that leaves is summed apart."""
+    peak = mx.abs(x).max(axes, keepdims=True)
+    rounder = peak * number(2 * x.size // peak.size, FLOAT32)
+    is_finite = mx.isfinite(2 * rounder)
+    coarse = mx.where(is_finite, (x + rounder) - rounder, x)
+    return coarse.sum(axes) + mx.where(is_finite, x - coarse, 0).sum(axes)
 
 
 def _window(primitive: Any, count: Any) -> tuple[slice, ...]:

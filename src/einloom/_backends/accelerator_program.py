@@ -10,6 +10,8 @@ from typing import Any
 
 from einloom._backends.cpu.device import CPU
 from einloom._backends.driven import Driver, driver_for, has_collectives, run_once, zeros_like
+from einloom._backends.linked_transfers import TransferDriver
+from einloom._backends.links import Offer
 from einloom._backends.residency import Allocation, Resident
 from einloom._backends.section_call import SectionCall
 from einloom._backends.sections import Section, SectionCompiler, SectionVariants, Site, cut_into_sections
@@ -20,7 +22,7 @@ from einloom._ir.extents import Symbol, evaluate
 from einloom._ir.graph import Graph
 from einloom._ir.types import bind_type
 from einloom._ir.value import Value, types_of
-from einloom._ops.transfers import COMPILED_CALL
+from einloom._ops.transfers import COMPILED_CALL, Transfer
 from einloom._storage.storage import Source
 
 _MOST_KEPT, _MOST_KEPT_BYTES = 64, 256 << 20  # of a call's earlier extents, and their results
@@ -54,12 +56,17 @@ class AcceleratorProgram:
     def _compile(self, section: Section, spendable: list[int], once: bool) -> Any:
         if section.site is Site.DEVICE:
             return SectionVariants(self.device, section.graph, self.symbols, spendable, once)
+        if section.site is Site.LOOP and isinstance(section.graph.operations[0].primitive, Transfer):
+            return TransferDriver(self.device, section.graph, self.symbols, spendable)
         if section.site is Site.LOOP:
             return driver_for(self.device, section.graph, self.symbols, spendable, self._compile_body)
         return CPU.compile(section.graph, self.symbols)
 
     def _compile_body(self, body: Graph, donated: Sequence[int]) -> AcceleratorProgram:
         return AcceleratorProgram(self.device, body, self.symbols, donated)
+
+    def offer(self) -> Offer:
+        return Offer(self.device.link_end, is_one_section=len(self.sections) == 1)
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         return max(int(compiled.arena_bytes(extents)) for compiled in self.compiled)

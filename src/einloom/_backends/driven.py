@@ -59,7 +59,7 @@ class Driver(ABC):
         )
 
     def arena_bytes(self, extents: _Extents) -> int:
-        return max(body.arena_bytes(extents) for body in self._bodies)
+        return max((body.arena_bytes(extents) for body in self._bodies), default=0)
 
     def run(self, arguments: Sequence[Source], extents: _Extents, failures: list[Error]) -> list[Source]:
         given = dict(zip(self._graph.inputs, arguments))
@@ -83,9 +83,11 @@ class Driver(ABC):
 
     def _decide(self, flag: Source, failures: list[Error]) -> bool | None:
         """None once any rank has failed."""
-        counts = np.array([_on_host(flag), bool(failures) or (self._is_awaited and COMPILED_CALL.has_failed)], INT64)
+        counts = np.array(
+            [values_on_host(flag), bool(failures) or (self._is_awaited and COMPILED_CALL.has_failed)], INT64
+        )
         if self._vote:
-            counts = _on_host(run_once(self._vote, [counts], ())[1])
+            counts = values_on_host(run_once(self._vote, [counts], ())[1])
         return None if counts[1] else bool(counts[0])
 
     def _kept(self, operands: Sequence[Source]) -> list[Source]:
@@ -101,7 +103,7 @@ def zeros_like(values: Sequence[Value], binding: Binding) -> list[Source]:
     return [np.zeros([evaluate(extent, binding) for extent in value.shape], value.dtype) for value in values]
 
 
-def _on_host(source: Source) -> Array:
+def values_on_host(source: Source) -> Array:
     return source.peek() if isinstance(source, Storage) else source
 
 

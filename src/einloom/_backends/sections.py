@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from einloom._backends.links import LinkEnd
 from einloom._backends.residency import AcceleratorMemory, Allocation
 from einloom._control.cond import Cond
 from einloom._control.scan import Scan
@@ -17,6 +18,7 @@ from einloom._ir.extents import Symbol, static_shape
 from einloom._ir.graph import Graph, Operation
 from einloom._ir.primitive import KeepsBlocks
 from einloom._ir.value import Value
+from einloom._ops.transfers import Transfer
 from einloom._storage.dtypes import DType
 from einloom._storage.encoding import Encoding, Encodings
 from einloom._storage.storage import Source, Storage
@@ -46,6 +48,11 @@ class SectionCompiler(AcceleratorMemory):
     def __init__(self) -> None:
         super().__init__()
         self.warned: set[DType] = set()
+
+    @property
+    def link_end(self) -> LinkEnd | None:
+        """If its collectives need not pass through the host."""
+        return None
 
     @abstractmethod
     def optimise(self, graph: Graph) -> Graph:
@@ -100,7 +107,7 @@ class Site(IntEnum):
     """In the order in which sections take turns."""
 
     HOST = 0
-    LOOP = 1  # one loop or branch, whose bodies Python starts
+    LOOP = 1  # one loop or branch, whose bodies Python starts, or one transfer that may stay on the device
     DEVICE = 2
 
 
@@ -173,6 +180,8 @@ def _with_own_views(group: Sequence[Operation], views: list[Operation], wanted: 
 
 
 def _site(operation: Operation, device: SectionCompiler, from_arguments: set[Value]) -> Site:
+    if isinstance(operation.primitive, Transfer) and device.link_end:
+        return Site.LOOP
     if operation.primitive.is_effect:
         return Site.HOST
     lacking = [value for value in (*operation.operands, *operation.results) if value.dtype in device.lacking]

@@ -8,13 +8,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
 
+from einloom._backends.links import NO_OFFER, SHARD_GROUPS, Link, LinkEnd, Offer
 from einloom._distributed.buffers import Buffers
+from einloom._distributed.linking import NO_GPU, Links
 from einloom._distributed.process_group import ProcessGroup
 from einloom._errors import Error, ShapeError, ShardingError
 from einloom._ir.builder import emit, emit_one
@@ -23,7 +26,7 @@ from einloom._ir.types import nbytes
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
-from einloom._ops.mpi import LARGEST_COUNT, MpiCall
+from einloom._ops.mpi import LARGEST_COUNT, MpiCall, ShardFunction
 from einloom._ops.transfers import TransferKind
 from einloom._storage.allocation import allocate
 from einloom._storage.dtypes import INT32, INT64, INTEGERS, Array
@@ -34,6 +37,7 @@ _DATATYPES = {"int32": "INT32_T", "int64": "INT64_T", "float32": "FLOAT", "float
 _POLL_SECONDS = 0.001
 _YIELDING_SECONDS = 0.01
 _SHARE_OVERSLEPT = 0.002  # of the time that a rank has waited so far
+_INTENT = "is about to "
 
 
 def _library_with_symbols(mpi: Any) -> str:
@@ -41,6 +45,10 @@ def _library_with_symbols(mpi: Any) -> str:
     if sys.platform == "win32":
         return "msmpi.dll" if mpi.get_vendor()[0] == "Microsoft MPI" else "impi.dll"
     return str(mpi.__file__)
+
+
+class _AbandonedError(Exception):
+    """Another rank has left the call, and has had its last word about it. No `Error`, which a call would outlast."""
 
 
 class MpiGroup(ProcessGroup):
@@ -55,6 +63,11 @@ class MpiGroup(ProcessGroup):
         self._native.Set_errhandler(mpi.ERRORS_ARE_FATAL)
         self._library, self._process = ctypes.CDLL(_library_with_symbols(mpi)), os.getpid()
         self._buffers = Buffers(self._python, wait)
+        self._links = Links(self._python)
+        # Of the sharded call that is running.
+        self.link: Link | None = None
+        self.in_step = False
+        SHARD_GROUPS[_as_word(self._native)] = self
 
     def _turn(self) -> threading.RLock:
         """The lock under which a thread speaks for this rank."""
@@ -66,12 +79,22 @@ class MpiGroup(ProcessGroup):
         if os.getpid() != self._process:
             raise ShardingError("MPI does not survive a fork; use shards only in the process that the launcher started")
 
-    def _call(self, function: Any, symbol: str, datatype: str) -> MpiCall:
+    def _call(self, function: ShardFunction, symbol: str, datatype: str) -> MpiCall:
         address = ctypes.cast(getattr(self._library, symbol), ctypes.c_void_p).value or 0
         objects = getattr(self._mpi, datatype), self._mpi.SUM, self._native
-        # MPICH's handles are ints, some with the top bit set, which must not come out as huge numbers.
-        handles = [ctypes.c_int64(handle.handle).value for handle in objects]
-        return MpiCall(function, self.count, (address, *handles))
+        return MpiCall(function, self.count, (address, *map(_as_word, objects)))
+
+    def on_host(self, function: ShardFunction, source: Array, target: Array) -> None:
+        """The very calls that a compiled `MpiCall` makes, since other ranks may be running that."""
+        if function == "all_gather":
+            # The program has checked the size, but collectives run even after a failed check.
+            own = source.view(np.uint8)[:LARGEST_COUNT]
+            self._native.Allgather([own, self._mpi.BYTE], [target.view(np.uint8), own.size, self._mpi.BYTE])
+            return
+        datatype = getattr(self._mpi, _DATATYPES[source.dtype.name])
+        for start in range(0, source.size, LARGEST_COUNT):
+            stretch = slice(start, start + LARGEST_COUNT)
+            self._native.Allreduce([source[stretch], datatype], [target[stretch], datatype], self._mpi.SUM)
 
     def emit_all_reduce(self, token: Value, parts: Sequence[Value]) -> tuple[Value, Value]:
         (own,) = parts
@@ -104,8 +127,8 @@ class MpiGroup(ProcessGroup):
                 place[...] = part
         return whole
 
-    def announce(self, text: str) -> Announcement:
-        return Announcement(self._python, text)
+    def announce(self, text: str, offer: Offer = NO_OFFER) -> Announcement:
+        return Announcement(self._python, text, offer)
 
     def _differing(self, text: str) -> list[str]:
         with self._turn():
@@ -114,6 +137,20 @@ class MpiGroup(ProcessGroup):
     def agree(self, activity: str) -> None:
         if activities := self._differing(activity):
             raise self._disagreement(activities)
+
+    def _agree_on_link(self, activity: str, offer: Offer) -> tuple[Link | None, bool]:
+        """`agree`, with the link that all ranks then have, if any, and whether all run one section."""
+        announcement = self.announce(activity, offer)
+        if activities := announcement.differing():
+            raise self._disagreement(activities)
+        return self._links.between(announcement.gpus(), offer.end), announcement.all_are_one_section()
+
+    def concur(self, intent: str) -> bool:
+        intents = self._differing(_INTENT + intent)
+        for rank, said in zip(self._members, intents):
+            if not said.startswith(_INTENT):  # but what `together` says at its end
+                raise _AbandonedError(f"rank {rank} failed with {said}")
+        return not intents
 
     def _disagreement(self, activities: list[str]) -> Error:
         """An activity's first line says what it is, and any others to what."""
@@ -131,25 +168,37 @@ class MpiGroup(ProcessGroup):
         )
 
     def transfer(self, kind: TransferKind, description: str, buffers: Sequence[Array]) -> None:
-        self._refuse_forks()
-        activity = "\n".join([f"runs {description}", *(f"the shape {list(buffer.shape)}" for buffer in buffers)])
-        with self._transferring, np.errstate(all="ignore"):
-            if activities := self.announce(activity).differing():
-                raise self._disagreement(activities)
+        with self.meeting(description, [buffer.shape for buffer in buffers], None):
             for buffer in buffers:
-                getattr(self._buffers, kind)(buffer)
+                self.move(kind, buffer)
+
+    @contextmanager
+    def meeting(
+        self, description: str, shapes: Collection[tuple[int, ...]], end: LinkEnd | None
+    ) -> Iterator[Link | None]:
+        self._refuse_forks()
+        activity = "\n".join([f"runs {description}", *(f"the shape {list(shape)}" for shape in shapes)])
+        with self._transferring:
+            yield self._agree_on_link(activity, Offer(end))[0]
+
+    def move(self, kind: TransferKind, buffer: Array) -> None:
+        with np.errstate(all="ignore"):
+            getattr(self._buffers, kind)(buffer)
 
     def withdraw(self, cause: str) -> None:
         self._refuse_forks()
         with self._transferring:
             self.announce(cause).differing()
 
-    def together(self, activity: str, work: Callable[[], T]) -> T:
+    def together(self, activity: str, work: Callable[[], T], offer: Offer = NO_OFFER) -> T:
         with self._turn():
             # Ranks that entered different programs would wait for ever, or add up unrelated numbers.
-            self.agree(activity)
+            self.link, all_are_one_section = self._agree_on_link(activity, offer)
+            self.in_step = self.link is not None and all_are_one_section
             try:
                 result = work()
+            except _AbandonedError as error:
+                raise ShardingError(str(error)) from None
             except Exception as error:
                 self._differing(f"{type(error).__name__}: {error}")
                 raise
@@ -166,18 +215,32 @@ class MpiGroup(ProcessGroup):
 
 
 class Announcement:
-    """A rank's text, on its way to the others. Only digests travel, unless they differ."""
+    """A rank's text, on its way to the others. Only digests travel, unless they differ, and with them offers."""
 
-    def __init__(self, communicator: Any, text: str) -> None:
+    def __init__(self, communicator: Any, text: str, offer: Offer) -> None:
         self._communicator, self._text = communicator, text
-        self._own = np.frombuffer(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), INT64)
-        self._digests = np.empty(communicator.size, INT64)
-        self.request = communicator.Iallgather(self._own, self._digests)
+        (digest,) = np.frombuffer(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), INT64)
+        self._own = np.array([digest, offer.end.number if offer.end else NO_GPU, offer.is_one_section], INT64)
+        received = np.empty((communicator.size, self._own.size), INT64)
+        self._digests, self._gpus, self._one_section = received.T
+        self.request = communicator.Iallgather(self._own, received)
 
     def differing(self) -> list[str]:
         """Each rank's text, or nothing if they are all the same."""
         wait(self.request)
         return self._communicator.allgather(self._text) if len(set(self._digests.tolist())) > 1 else []
+
+    def gpus(self) -> list[int]:
+        gpus: list[int] = self._gpus.tolist()
+        return gpus
+
+    def all_are_one_section(self) -> bool:
+        return bool(self._one_section.all())
+
+
+def _as_word(mpi_object: Any) -> int:
+    """MPICH's handles are ints, some with the top bit set, which must not come out as huge numbers."""
+    return ctypes.c_int64(mpi_object.handle).value
 
 
 def wait(request: Any, seconds: float = float("inf")) -> bool:

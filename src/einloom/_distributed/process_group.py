@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from einloom._backends.links import NO_OFFER, Offer
 from einloom._compiler.partition.collectives import Threads, Transport
 from einloom._storage.dtypes import Array
 from einloom._storage.layouts import Cut
@@ -35,7 +36,7 @@ class ProcessGroup(Transport):
         """Raise in every process unless all of them give the same description."""
 
     @abstractmethod
-    def together(self, activity: str, work: Callable[[], T]) -> T:
+    def together(self, activity: str, work: Callable[[], T], offer: Offer = NO_OFFER) -> T:
         """Do work that has collectives in it. If it raises in one process, it does in all."""
 
     @abstractmethod
@@ -64,7 +65,7 @@ class OneProcess(Threads, ProcessGroup):
     def agree(self, activity: str) -> None:
         pass
 
-    def together(self, activity: str, work: Callable[[], T]) -> T:
+    def together(self, activity: str, work: Callable[[], T], offer: Offer = NO_OFFER) -> T:
         return work()
 
     def exchange(self, activity: str, item: T) -> list[T]:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from itertools import islice
+from typing import cast
 
+from einloom._backends.accelerator_program import AcceleratorProgram
 from einloom._backends.device import Device, Prepared
+from einloom._backends.links import NO_OFFER
 from einloom._compiler import pipeline
 from einloom._distributed.job import processes_for
 from einloom._distributed.split_storage import joined, local_parts
@@ -30,6 +33,8 @@ class ShardedProgram:
         owners = [i for i, cut in enumerate(split.inputs) for _ in (self.processes.local if cut else range(1))]
         donated_parts = [i for i, owner in enumerate(owners) if owner in self._donated]
         self._compiled = device.compile(split.graph, symbols, donated_parts)
+        may_link = self.processes.is_distributed and isinstance(self._compiled, AcceleratorProgram)
+        self.offer = cast(AcceleratorProgram, self._compiled).offer() if may_link else NO_OFFER
         text = f"{format_graph(graph)}\n{sharding}" if self.processes.is_distributed else ""
         self.digest = hashlib.sha256(text.encode()).hexdigest()[:12]
 
@@ -71,7 +76,7 @@ class ShardedCall:
         ]
 
     def run(self) -> None:
-        self._program.processes.together(self._activity, self._call.run)
+        self._program.processes.together(self._activity, self._call.run, self._program.offer)
 
 
 def _named(result: Value, names: Names) -> Value:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from einloom._ir.primitive import Primitive
 from einloom._ir.types import TensorType
 
 LARGEST_COUNT = 2**31 - 1  # MPI counts in a C int
+
+ShardFunction: TypeAlias = Literal["all_reduce", "all_gather"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class MpiCall(Primitive):
 
     name = "mpi"
     foldable = False
-    function: Literal["all_reduce", "all_gather"]
+    function: ShardFunction
     ranks: int
     handles: tuple[int, ...] = field(repr=False)  # the function's address, a datatype, MPI_SUM and the communicator
 

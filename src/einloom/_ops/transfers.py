@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
@@ -73,16 +73,20 @@ class _CompiledCall:
         self.has_failed = self._depth > 0
 
     def run(self, transfer: Transfer, buffers: Sequence[Array]) -> None:
-        group = GROUPS[transfer.group]
+        self.with_group(transfer.group, lambda group: group.transfer(transfer.kind, transfer.description, buffers))
+
+    def with_group(self, number: int, carry_out: Callable[[RankGroup], None]) -> None:
+        """Carries out a transfer, or after a failure withdraws from it."""
+        group = GROUPS[number]
         if not self.has_failed:
             try:
-                group.transfer(transfer.kind, transfer.description, buffers)
+                carry_out(group)
             except Error:  # which the whole group has raised
                 self.has_failed = True
-                self._told.add(transfer.group)
+                self._told.add(number)
                 raise
-        elif transfer.group not in self._told:
-            self._told.add(transfer.group)
+        elif number not in self._told:
+            self._told.add(number)
             group.withdraw("has failed earlier in the same call")
 
 

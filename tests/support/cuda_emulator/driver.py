@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections import Counter
 from itertools import count
+from types import SimpleNamespace
 
 from cuda.bindings import driver
 
@@ -31,6 +32,8 @@ class _Contexts(threading.local):
 
 
 class Driver:
+    host = 0  # processes with the same number have the same GPUs
+
     def __init__(self, kernel_of_image):
         self.heaps = [Heap() for _ in ARCHITECTURES]
         self.calls = Counter()
@@ -65,6 +68,9 @@ class Driver:
 
     def cuDeviceTotalMem(self, gpu):
         return 16 << 30
+
+    def cuDeviceGetUuid(self, gpu):
+        return SimpleNamespace(bytes=bytes([self.host, int(gpu)]).ljust(16, b"\0"))
 
     def cuDeviceGetCount(self):
         require(self._started, "cuInit comes first")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from einloom._backends.cuda.kernels.block_arrays import fits_arrays
 from einloom._backends.cuda.kernels.gemms import copy_launches
 from einloom._backends.cuda.kernels.launches import Frame, Launch
 from einloom._backends.cuda.kernels.planners import has_cuda_kernel, legalize_for_cuda
-from einloom._backends.cuda.runtime import facts
+from einloom._backends.cuda.runtime import facts, nccl
 from einloom._backends.cuda.runtime.blocks import move_blocks
 from einloom._backends.cuda.runtime.driver import gpu_names
+from einloom._backends.cuda.runtime.link import NcclEnd
 from einloom._backends.cuda.runtime.memory import CudaMemory
 from einloom._backends.cuda.runtime.section import CudaSection
 from einloom._backends.cuda.runtime.stream import Stream
@@ -30,7 +32,6 @@ from einloom._control.scan import Scan
 from einloom._control.while_loop import While
 from einloom._ir.extents import Symbol, contiguous_strides
 from einloom._ir.graph import Graph, Operation
-from einloom._ops.mpi import MpiCall
 from einloom._storage.allocation import address_of, allocate
 from einloom._storage.block_table import BlockFormat
 from einloom._storage.dtypes import BYTE, INT64, Array, as_dtype
@@ -69,13 +70,18 @@ class CudaDevice(CudaMemory, Accelerator):
         move_blocks(self, rows, allocation, format_, to_arrays=False)
         return rows
 
+    @cached_property
+    def link_end(self) -> NcclEnd | None:
+        version = nccl.version()
+        return None if version is None else NcclEnd(self, self.stream, self._number, version)
+
     def optimise(self, graph: Graph) -> Graph:
         return pipeline.optimise(graph, has_cuda_kernel, legalize_for_cuda)
 
     def runs(self, operation: Operation) -> bool:
         if isinstance(primitive := operation.primitive, Scan):
             return all(map(self.runs, primitive.body.operations))
-        return not (primitive.is_effect or isinstance(primitive, CustomOp | MpiCall | While | Cond))
+        return not (primitive.is_effect or isinstance(primitive, CustomOp | While | Cond))
 
     def compile_section(
         self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool, encodings: Encodings

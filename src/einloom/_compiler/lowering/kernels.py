@@ -12,6 +12,7 @@ from einloom._compiler.lowering.attention_kernels import AttentionKernel, MergeK
 from einloom._compiler.lowering.recurrence_kernels import RecurrenceKernel
 from einloom._compiler.lowering.terms import Argument, Body, Indexed, Ref, Size
 from einloom._ops.block_rounding import RUN
+from einloom._ops.mpi import ShardFunction
 from einloom._storage.block_table import WORD_BYTES, BlockFormat
 from einloom._storage.dtypes import DType
 from einloom._storage.layouts import Panels
@@ -162,7 +163,7 @@ class InterleaveKernel(NamedTuple):
 class CollectiveKernel(NamedTuple):
     """Calls MPI on contiguous buffers. See `MpiCall`."""
 
-    function: str
+    function: ShardFunction
     handles: tuple[Argument, ...]
     elements: Size
     source: Ref

@@ -14,6 +14,7 @@ from einloom._compiler.lowering.terms import Argument, Ref, Size
 from einloom._integers import ceil_div, round_up
 from einloom._ir.extents import Binding, evaluate
 from einloom._ops.elementwise import CheckIndex
+from einloom._ops.mpi import ShardFunction
 from einloom._storage.dtypes import DType
 
 THREADS = 256
@@ -60,7 +61,17 @@ class Scratch(NamedTuple):
     nbytes: int
 
 
-Work: TypeAlias = Launch | Gemm
+class CollectiveCall(NamedTuple):
+    """A collective between shards, of `elements` contiguous elements from each."""
+
+    function: ShardFunction
+    communicator: int  # MPI's handle for the ranks
+    elements: int
+    source: Ref
+    target: Ref
+
+
+Work: TypeAlias = Launch | Gemm | CollectiveCall
 
 
 def aligned(nbytes: int) -> int:

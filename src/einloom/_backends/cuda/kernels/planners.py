@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from einloom._backends.cuda.kernels.attention import attention_launches
 from einloom._backends.cuda.kernels.blocks import dequantise_launches, rounding_launches
+from einloom._backends.cuda.kernels.collectives import collective_launches
 from einloom._backends.cuda.kernels.launches import Work
 from einloom._backends.cuda.kernels.loops import loop_launches
 from einloom._backends.cuda.kernels.paged import paged_attention_launches
@@ -15,6 +16,7 @@ from einloom._backends.cuda.kernels.row_sorting import sort_launches
 from einloom._backends.cuda.kernels.rows import row_launches
 from einloom._compiler.lowering.attention_kernels import AttentionKernel, PagedAttentionKernel
 from einloom._compiler.lowering.kernels import (
+    CollectiveKernel,
     DequantiseKernel,
     LoopKernel,
     ProductKernel,
@@ -34,6 +36,7 @@ from einloom._ops.reducing import Reduce
 
 # Each takes a kernel and its step's `Frame`.
 PLANNERS: dict[type, Callable[..., list[Work]]] = {
+    CollectiveKernel: collective_launches,
     LoopKernel: loop_launches,
     ProductKernel: product_launches,
     RoundingKernel: rounding_launches,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cuda.bindings import driver
 
+from einloom._backends.cuda.runtime import nccl
 from einloom._backends.cuda.runtime.blas import cublas_version
 from einloom._backends.cuda.runtime.driver import call, gpu_names, nvrtc_version
 
@@ -21,4 +22,5 @@ def particulars(number: int) -> dict[str, str]:
 
 def versions() -> dict[str, str]:
     major, rest = divmod(call("cuDriverGetVersion"), 1000)
-    return {"driver": f"for CUDA {major}.{rest // 10}", "NVRTC": nvrtc_version(), "cuBLAS": cublas_version()}
+    found = {"driver": f"for CUDA {major}.{rest // 10}", "NVRTC": nvrtc_version(), "cuBLAS": cublas_version()}
+    return found | {"NCCL": nccl.version() or "absent"}

@@ -8,9 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einloom._backends.cuda.kernels.launches import Frame, Gemm, GemmOperand, Launch, Scratch, Work, aligned
+from einloom._backends.cuda.kernels.launches import (
+    CollectiveCall,
+    Frame,
+    Gemm,
+    GemmOperand,
+    Scratch,
+    Work,
+    aligned,
+)
 from einloom._backends.cuda.kernels.planners import PLANNERS
 from einloom._backends.cuda.kernels.source import ERROR_RECORD, ERROR_WORDS
+from einloom._backends.cuda.runtime.collectives import SectionCollectives
 from einloom._backends.cuda.runtime.driver import call
 from einloom._backends.cuda.runtime.memory import CudaMemory
 from einloom._backends.cuda.runtime.stream import Recording
@@ -94,6 +103,7 @@ class _CudaRunner:
         self._bound_to: object = None  # all that the actions' addresses follow from
         self._actions: list[Action] = []
         self._recording: Recording | None = None
+        self._collectives = SectionCollectives(self._gpu.stream)
 
     def __call__(self, inputs: Sequence[Allocation], spare: Collection[int]) -> Outcome:
         section = self._section
@@ -118,12 +128,17 @@ class _CudaRunner:
         handles = [allocation.handle for allocation in given]
         self._arena = self._gpu.arena(self._sized.arena_bytes)
         counters.native_calls += 1
-        if (handles, self._arena) != self._bound_to:
+        is_repeat = (handles, self._arena) == self._bound_to
+        if not is_repeat:
             self._bind_to(given)
             self._bound_to = handles, self._arena
-        elif self._recording is None and 0 < len(self._actions) <= _MOST_RECORDED:
+        would_record = is_repeat and 0 < len(self._actions) <= _MOST_RECORDED
+        if not self._collectives.may_use_graph(self._recording is not None, would_record):
+            self._recording = None
+        elif self._recording is None and would_record:
             self._recording = self._gpu.stream.capture(self._act)
         self._recording.replay() if self._recording else self._act()
+        self._collectives.finish()
 
     def _bind_to(self, given: list[Allocation]) -> None:
         for home in self._section.output_homes:
@@ -162,7 +177,9 @@ class _CudaRunner:
             actions += [self._action(frame, item) for item in work]
         return actions
 
-    def _action(self, frame: Frame, work: Launch | Gemm) -> Action:
+    def _action(self, frame: Frame, work: Work) -> Action:
+        if isinstance(work, CollectiveCall):
+            return self._collectives.action(work, partial(self._word, frame))
         if isinstance(work, Gemm):
             addresses = [self._matrices(frame, operand) for operand in (work.a, work.b, work.c)]
             return partial(self._gpu.blas.multiply, work, addresses)

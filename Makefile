@@ -19,9 +19,13 @@ test: $(VENV)/development
 test-all: test $(VENV)/engines
 	$(PYTEST) $(SLOW)
 
+# The self-test goes first, since it fails without a GPU, where the tests would only be skipped.
+GPU ?= $(if $(filter Darwin,$(shell uname)),mlx,cuda)
+
 test-gpu: $(VENV)/peers
-	test "$$(uname)" = Darwin || $(BIN)/pip install --quiet --editable ".[cuda]"
-	$(BIN)/pytest -q --hardware $(addprefix tests/backends/accelerators/,test_operations.py test_residency.py test_models.py)
+	test "$(GPU)" = mlx || $(BIN)/pip install --quiet --editable ".[cuda]"
+	$(BIN)/einloom selftest --device $(GPU)
+	$(PYTEST) --hardware tests/backends/accelerators
 	$(BIN)/python -m benchmarks gpu
 
 lint: $(VENV)/development

@@ -26,9 +26,9 @@ from benchmarks.harness import (
 )
 
 
-def _generators(precision: str, device: str, peer_device: str) -> tuple[object, Generate, Generate]:
-    model = el.models.load(MODEL, precision=precision, device=device, speculate=False)
-    peer = AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, precision)).to(peer_device)
+def _generators(precision: str) -> tuple[object, Generate, Generate]:
+    model = el.models.load(MODEL, precision=precision, speculate=False)
+    peer = AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, precision))
     peer.generation_config.eos_token_id = None
 
     def ours(ids: list[int], count: int) -> list[int]:
@@ -36,17 +36,17 @@ def _generators(precision: str, device: str, peer_device: str) -> tuple[object, 
 
     @torch.inference_mode()
     def theirs(ids: list[int], count: int) -> list[int]:
-        given = torch.tensor([ids], device=peer_device)
+        given = torch.tensor([ids])
         return peer.generate(given, max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
 
     with torch.inference_mode():
-        logits = peer(torch.tensor([prompt(PREFILLED)], device=peer_device)).logits[0, -1].float().cpu().numpy()
+        logits = peer(torch.tensor([prompt(PREFILLED)])).logits[0, -1].float().numpy()
     require_alike(model.logits([prompt(PREFILLED)]).numpy()[0, -1], logits)
     return model, ours, theirs
 
 
-def in_float32(device: str = "cpu", peer_device: str = "cpu") -> Iterator[Comparison]:
-    model, ours, theirs = _generators("float32", device, peer_device)
+def _in_float32() -> Iterator[Comparison]:
+    model, ours, theirs = _generators("float32")
     for length, count in ((16, DECODED + 1), (PREFILLED, 1)):
         assert ours(prompt(length), count) == theirs(prompt(length), count), "the two disagree on the tokens"
     timings = interleave(lambda: decode_seconds(ours), lambda: decode_seconds(theirs), rounds=5)
@@ -62,9 +62,9 @@ def _prefill(precision: str, ours: Generate, theirs: Generate, goal: float, limi
 
 
 def compare() -> Iterator[Comparison | str]:
-    yield from in_float32()
+    yield from _in_float32()
     if not limits.has_bfloat16():
         yield not_applicable(f"prefill {PREFILLED}, bfloat16")
         return
-    model, ours, theirs = _generators("bfloat16", "cpu", "cpu")
+    model, ours, theirs = _generators("bfloat16")
     yield _prefill("bfloat16", ours, theirs, 1.25, partial(workloads.forward, model, "BF16"))

@@ -15,6 +15,35 @@ from einloom.families import Settings
 from einloom.models._registry import read_architecture
 
 CONFIGS = {
+    "smollm2-1.7b": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 49_152,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 8192,
+        "rope_theta": 130_000,
+    },
+    "granite-1b-a400m": {
+        "architectures": ["GraniteMoeForCausalLM"],
+        "model_type": "granitemoe",
+        "vocab_size": 49_155,
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "attention_multiplier": 1 / 64,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 6.0,
+        "max_position_embeddings": 131_072,
+        "rope_theta": 1.5e6,
+    },
     "qwen3.5-0.8b": {
         "architectures": ["Qwen3_5ForCausalLM"],
         "model_type": "qwen3_5_text",
@@ -61,16 +90,16 @@ CONFIGS = {
 _SHARED = {"rms_norm_eps": 1e-6, "tie_word_embeddings": True, "dtype": "bfloat16"}
 
 
-def write_random(name: str, folder: Path) -> Path:
-    """It has no tokenizer."""
-    config, rng = CONFIGS[name] | _SHARED, np.random.default_rng(0)
+def write_random(name: str, folder: Path, **changes: object) -> Path:
+    """It has no tokenizer. `changes` are to its config."""
+    config, rng = CONFIGS[name] | _SHARED | changes, np.random.default_rng(0)
 
     def draw(weight: str, shape: tuple[int, ...]) -> np.ndarray:
         """Near to a trained model, since one in which every block swamps the last would magnify each rounding."""
         if weight.endswith("dt_bias"):
             return rng.uniform(-7, -2, shape).astype(BFLOAT16)
-        spread = 0.02 if len(shape) == 2 else 0.3
-        if weight.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+        spread = 0.02 if len(shape) == 2 or "moe" in weight else 0.3
+        if weight.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "output_linear.weight")):
             spread /= 2 * config["num_hidden_layers"]
         return (rng.standard_normal(shape, np.float32) * np.float32(spread)).astype(BFLOAT16)
 

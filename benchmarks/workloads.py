@@ -25,11 +25,16 @@ def _attention(model, tokens: int, keys: float) -> float:
     return 4 * model.config.num_hidden_layers * model.config.hidden_size * tokens * keys
 
 
+def bytes_of_a_step(model, steps: int, context: int, rows: int) -> float:
+    """On average. Each step of decoding reads the weights and the cache."""
+    cached = model._stepper.page_bytes * (context + steps / 2) / PAGE
+    return sum(map(_bytes_held, model.params.values())) + rows * cached
+
+
 def decoding(model, kind: str, steps: int, context: int, rows: int = 1) -> float:
-    """Seconds at the machine's limit: each step reads the weights and the cache."""
-    cached, weights = model._stepper.page_bytes * (context + steps / 2) / PAGE, _in_blocks(model) + _head(model)
-    arithmetic = limits.computing(2 * rows * weights, _ARITHMETIC.get(kind, "float32"))
-    return steps * max(limits.reading(sum(map(_bytes_held, model.params.values())) + rows * cached), arithmetic)
+    """Seconds at the machine's limit."""
+    arithmetic = limits.computing(2 * rows * (_in_blocks(model) + _head(model)), _ARITHMETIC.get(kind, "float32"))
+    return steps * max(limits.reading(bytes_of_a_step(model, steps, context, rows)), arithmetic)
 
 
 def forward(model, kind: str, rows: int, length: int, causal: bool = True) -> float:

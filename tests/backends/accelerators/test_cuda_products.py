@@ -96,6 +96,12 @@ def test_grouped_rows_read_only_their_matrices(device, names, shape, dtype, rows
         assert_agrees(device, by_expert, awkward_rows(count, stack.sizes["k"]), stack, choices(count, shape[0]), m=128)
 
 
+@pytest.mark.parametrize(("names", "shape"), [("expert n k", (2, 67, 40)), ("expert k n", (2, 35, 20))])
+def test_many_grouped_rows_in_16_bits(device, names, shape):
+    stack, rounding = numbers(names, *shape, dtype="bfloat16"), el.with_precision(by_expert, "bfloat16")
+    assert_agrees(device, rounding, awkward_rows(110, stack.sizes["k"]), stack, choices(110, 2))
+
+
 def test_quantised_experts_and_their_gradient(device):
     stack = random_blocks(RNG, "q5_1", 3 * 6, 96).split_axis("n", expert=3, out=6)
 

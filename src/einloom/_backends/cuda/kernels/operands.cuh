@@ -29,6 +29,34 @@ template <int N, class E> struct Floats {
     INLINE float operator[](int i) const { return float_in(words.at, i, (const E*)nullptr); }
 };
 
+// N elements from anywhere, likewise not widened until they are used.
+template <int N, class E> struct Elements {
+    E at[N];
+    INLINE void read_from(int i, const E* place) { at[i] = read_packet<1>(place).at[0]; }
+    INLINE auto operator[](int i) const { return load(at + i); }
+};
+
+// Goes from `first` to `end`, and gives `use` what `fetch` has read for each position. The next BATCH are always under
+// way meanwhile. In a plain loop the compiler puts each load beside its use, and few bytes are then ever in flight.
+template <int BATCH = 1, class Fetch, class Use> INLINE void read_ahead(i64 first, i64 end, i64 step, Fetch fetch, Use use) {
+    if (first >= end) return;
+    struct { decltype(fetch(first)) at[BATCH]; } next;
+    const auto start_batch = [&](i64 from) {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) next.at[i] = fetch(i ? op_minimum(from + i * step, end - 1) : from);
+    };
+    start_batch(first);
+#pragma unroll 1
+    for (; first < end; first += BATCH * step) {
+        const auto current = next;
+        if (first + BATCH * step < end) start_batch(first + BATCH * step);
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            if (i == 0 || first + i * step < end) use(current.at[i], first + i * step);
+        }
+    }
+}
+
 constexpr int RUN = 32, RUN_WORDS = 8;
 
 // An integer below 2^22 that is added to these bits is added to that float, which spares a slow conversion.
@@ -61,15 +89,28 @@ template <class F> struct Blocks {
     const u8* start;
     i64 count;
 
-    INLINE RunOfWeights run(i64 number) const {
+    // A run as the arrays have it. Nothing that waits for a load is done until it is decoded.
+    struct StoredNumbers { u32 scales, low_groups, high_groups; };
+    struct Stored {
+        Packet<u32, F::LOW_CODE_BITS> low;
+        Packet<u32, F::HIGH_CODE_BITS ? F::HIGH_CODE_BITS : 1> high;
+        StoredNumbers numbers;
+    };
+
+    INLINE Stored stored(i64 number) const {
         constexpr int LOW = F::LOW_CODE_BITS, HIGH = F::HIGH_CODE_BITS;
-        const Packet<u32, LOW> low = read_packet<LOW>(array<u32>(F::LOW_CODES_AT) + number * LOW);
-        Packet<u32, HIGH ? HIGH : 1> high = {};
-        if constexpr (HIGH > 0) high = read_packet<HIGH>(array<u32>(F::HIGH_CODES_AT) + number * HIGH);
+        Stored run = {};
+        run.low = read_packet<LOW>(array<u32>(F::LOW_CODES_AT) + number * LOW);
+        if constexpr (HIGH > 0) run.high = read_packet<HIGH>(array<u32>(F::HIGH_CODES_AT) + number * HIGH);
+        run.numbers = stored_numbers(number);
+        return run;
+    }
+
+    static INLINE RunOfWeights decoded(const Stored& stored, i64 number) {
         RunOfWeights run;
-        run.numbers = numbers(number);
+        run.numbers = numbers(stored.numbers, number);
 #pragma unroll
-        for (int word = 0; word < RUN_WORDS; word++) run.levels.at[word] = levels(low.at, high.at, word);
+        for (int word = 0; word < RUN_WORDS; word++) run.levels.at[word] = levels(stored.low.at, stored.high.at, word);
         return run;
     }
 
@@ -79,7 +120,7 @@ template <class F> struct Blocks {
         const int word = (u64)first % RUN / 4;
         const u32 *low = array<u32>(F::LOW_CODES_AT) + number * F::LOW_CODE_BITS, *high = nullptr;
         if constexpr (F::HIGH_CODE_BITS > 0) high = array<u32>(F::HIGH_CODES_AT) + number * F::HIGH_CODE_BITS;
-        const GroupNumbers own = numbers(number);
+        const GroupNumbers own = numbers(stored_numbers(number), number);
         const bool is_second = F::GROUPS == 2 && word >= RUN_WORDS / 2;
         const float factor = is_second ? own.factors[1] : own.factors[0];
         const float addend = is_second ? own.addends[1] : own.addends[0];
@@ -116,35 +157,39 @@ template <class F> struct Blocks {
         }
     }
 
-    template <int BITS> INLINE u32 bits_of_run(int bytes_before, u64 number) const {
-        if constexpr (BITS == 32) return read(array<u32>(bytes_before) + number);
-        else if constexpr (BITS == 16) return read(array<u16>(bytes_before) + number);
-        else return read(array<u8>(bytes_before) + number / (8 / BITS)) >> number % (8 / BITS) * BITS & (1u << BITS) - 1;
+    // The unit of memory that holds an item of an array, and then the item within it.
+    template <int BITS> INLINE u32 unit_with(int bytes_before, u64 item) const {
+        if constexpr (BITS == 32) return read(array<u32>(bytes_before) + item);
+        else if constexpr (BITS == 16) return read(array<u16>(bytes_before) + item);
+        else return read(array<u8>(bytes_before) + item / (8 / BITS));
+    }
+    template <int BITS> static INLINE u32 within(u32 unit, u64 item) {
+        if constexpr (BITS == 0 || BITS >= 8) return unit;
+        else return unit >> item % (8 / BITS) * BITS & (1u << BITS) - 1;
     }
 
-    INLINE GroupNumbers numbers(i64 number) const {
-        const u64 block = (u64)number / F::RUNS;
-        float scale, minimum = 0;
-        if constexpr (F::SCALE_IS_EXPONENT) {
-            const int exponent = read(array<u8>(F::SCALES_AT) + block);
-            scale = __int_as_float(exponent < 2 ? 0x200000 << exponent : (exponent - 1) << 23);  // two are subnormal
-        } else if constexpr (F::HAS_MINIMUM) {
-            const u32 both = read(array<u32>(F::SCALES_AT) + block);
-            scale = from_half(both), minimum = from_half(both >> 16);
-        } else {
-            scale = read(array<Half>(F::SCALES_AT) + block);
-        }
+    INLINE StoredNumbers stored_numbers(u64 number) const {
+        constexpr int SCALES_BITS = F::SCALE_IS_EXPONENT ? 8 : F::HAS_MINIMUM ? 32 : 16;
+        StoredNumbers stored = {unit_with<SCALES_BITS>(F::SCALES_AT, number / F::RUNS)};
+        if constexpr (F::LOW_GROUP_BITS > 0) stored.low_groups = unit_with<F::LOW_GROUP_BITS>(F::LOW_GROUPS_AT, number);
+        if constexpr (F::HIGH_GROUP_BITS > 0) stored.high_groups = unit_with<F::HIGH_GROUP_BITS>(F::HIGH_GROUPS_AT, number);
+        return stored;
+    }
 
-        u32 bits = 0;
-        if constexpr (F::LOW_GROUP_BITS > 0) bits = bits_of_run<F::LOW_GROUP_BITS>(F::LOW_GROUPS_AT, number);
-        if constexpr (F::HIGH_GROUP_BITS > 0) {
-            bits |= bits_of_run<F::HIGH_GROUP_BITS>(F::HIGH_GROUPS_AT, number) << F::LOW_GROUP_BITS;
-        }
+    static INLINE float power_of_two(int stored) {
+        return __int_as_float(stored < 2 ? 0x200000 << stored : (stored - 1) << 23);  // the first two are subnormal
+    }
+
+    static INLINE GroupNumbers numbers(StoredNumbers stored, u64 number) {
+        const float scale = F::SCALE_IS_EXPONENT ? power_of_two(stored.scales) : from_half(stored.scales);
+        const float minimum = from_half(stored.scales >> 16);
+        const u32 high = within<F::HIGH_GROUP_BITS>(stored.high_groups, number);
+        const u32 bits = within<F::LOW_GROUP_BITS>(stored.low_groups, number) | (u64)high << F::LOW_GROUP_BITS;
         GroupNumbers numbers = {};
 #pragma unroll
         for (int group = 0; group < F::GROUPS; group++) {
-            const int stored = bits >> group * F::SCALE_BITS & (1 << F::SCALE_BITS) - 1;
-            const int own_scale = F::SCALES_ARE_SIGNED ? (i8)stored : stored - F::SCALE_ZERO;
+            const int unsigned_scale = bits >> group * F::SCALE_BITS & (1 << F::SCALE_BITS) - 1;
+            const int own_scale = F::SCALES_ARE_SIGNED ? (i8)unsigned_scale : unsigned_scale - F::SCALE_ZERO;
             const int above = bits >> F::GROUPS * F::SCALE_BITS >> group * F::MINIMUM_BITS;
             const int own_minimum = (above & (1 << F::MINIMUM_BITS) - 1) - F::MINIMUM_ZERO;
             numbers.factors[group] = F::SCALE_BITS ? scale * (float)own_scale : scale;

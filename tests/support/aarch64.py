@@ -2,6 +2,8 @@
 
 import shutil
 import subprocess
+import tempfile
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,23 +14,43 @@ from einloom._backends.cpu.kernels.generators import kernel_text
 from einloom._backends.cpu.kernels.scheduler import Board, Job, TableEntry, scheduler_text
 from einloom._backends.cpu.runtime import program, step_table
 from einloom._backends.cpu.runtime.native import compile_object
-from einloom._backends.cpu.target import describe_cpu
 from einloom._storage.allocation import aligned
+from tests.support.arm_systems import detect, linux
 from tests.support.jobs import UNWRITTEN, divert_runs
 
 EMULATOR, LINKER = "qemu-aarch64", "aarch64-linux-gnu-gcc"
 MISSING = [tool for tool in (EMULATOR, LINKER) if shutil.which(tool) is None]
-CPUS = {"cortex-a72": (), "neoverse-n1": ("dotprod",)}
+# qemu's model for each of LLVM's names. Older ones lack the V1, and without SVE any use of that is caught.
+MODELS = {name: name for name in ("cortex-a53", "cortex-a72", "neoverse-n1")} | {
+    "neoverse-v1": "max,sve=off,sme=off,pauth=off"
+}
 
 _BASE = 1 << 37  # where the program maps the file, which starts with the job and the board
 _BOARD = _BASE + aligned(8 * Job.WORDS)
 _O_RDWR, _SEEK_END, _READ_WRITE, _SHARED_FIXED = 2, 2, 3, 0x11
+_PRINT_AUXILIARY_VECTOR = r"""
+#include <stdio.h>
+#include <sys/auxv.h>
+int main(void) {
+    for (int entry = 0; entry < 64; entry++) printf("%lu\n", getauxval(entry));
+}
+"""
+
+
+@cache
+def emulated_system(cpu):
+    """It answers `getauxval` as the C library does under qemu."""
+    with tempfile.TemporaryDirectory() as folder:
+        build = [LINKER, "-static", "-x", "c", "-o", f"{folder}/ask", "-"]
+        subprocess.run(build, input=_PRINT_AUXILIARY_VECTOR, text=True, check=True)
+        answers = subprocess.check_output([EMULATOR, "-cpu", MODELS[cpu], f"{folder}/ask"])
+    return linux(dict(enumerate(map(int, answers.split()))))
 
 
 class Emulated:
     def __init__(self, cpu, folder):
-        self._cpu, self._folder = cpu, folder
-        self._target = describe_cpu("aarch64-unknown-linux-gnu", cpu, CPUS[cpu])
+        self._model, self._folder = MODELS[cpu], folder
+        self._target = detect(emulated_system(cpu), cpu)
         self._numbers, self._programs = {}, {}
         self._write("scheduler", scheduler_text(self._target))
 
@@ -72,7 +94,7 @@ class Emulated:
         for place, part in zip(places, parts):
             place[:] = part.reshape(-1).view(np.uint8)
         program = self._program(tuple(table[:, TableEntry.FUNCTION].tolist()))
-        subprocess.run([EMULATOR, "-cpu", self._cpu, program, file.filename], check=True)
+        subprocess.run([EMULATOR, "-cpu", self._model, program, file.filename], check=True)
         workspace._frame[:ERROR_WORDS] = places[2].view(np.int64)[:ERROR_WORDS].tolist()
         for place, buffer in zip(places[6:], buffers.values()):
             if buffer.flags.writeable:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,11 @@ from einloom._ir.graph import Graph
 from einloom._storage.dtypes import DType
 from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import HOST_MEMORY, Source, Storage
+
+if TYPE_CHECKING:
+    from einloom._backends.cpu.target import Target
+
+_INTEGER_DOTS = {"vnni": "vpdpbusd", "pairs": "vpmaddubsw", "sdot": "sdot", None: "no dot instruction"}
 
 
 class CpuDevice(Device):
@@ -84,6 +89,8 @@ class CpuDevice(Device):
             "CPU": f"{target.cpu} ({target.architecture})",
             "features": " ".join(target.present) or "none beyond the architecture's own",
             "vectors": f"{target.registers} registers of {8 * target.vector_bytes} bits",
+            "integer products": _INTEGER_DOTS[target.integer_dot] + (", smmla" if target.multiplies_byte_quads else ""),
+            "bfloat16 products": _bfloat16_instructions(target),
             "threads": str(self.threads),
         }
 
@@ -91,6 +98,14 @@ class CpuDevice(Device):
         from einloom._backends.cpu.runtime.native import llvm_version
 
         return {"LLVM": llvm_version()}
+
+
+def _bfloat16_instructions(target: Target) -> str:
+    if not target.multiplies_bfloat16:
+        return "widened to float32"
+    if target.architecture == "x86_64":
+        return "vdpbf16ps"
+    return "bfdot, bfmmla" if target.multiplies_bfloat16_quads else "bfdot"
 
 
 CPU = CpuDevice()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from einloom._backends.cpu import arm_features
 from einloom._errors import DeviceError
 from einloom._storage.dtypes import DType
 
@@ -15,6 +16,8 @@ _AVX2 = ("avx", "avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _VNNI = (*_AVX512, "avx512vnni")
 _BFLOAT16 = (*_VNNI, "avx512bf16")
+_ARM_DOTS = ("lse", "dotprod")
+_ARM_MATRICES = (*_ARM_DOTS, "i8mm", "bf16")
 # LLVM does not tell what a name implies, and aborts on some that it does not know.
 _NAMED_CPUS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
@@ -28,8 +31,10 @@ _NAMED_CPUS: dict[str, dict[str, tuple[str, ...]]] = {
         **dict.fromkeys(["sapphirerapids", "znver4", "znver5"], _BFLOAT16),
     },
     "aarch64": {
-        **dict.fromkeys(["generic", "cortex-a72"], ()),
-        **dict.fromkeys(["neoverse-n1", "neoverse-v1", "neoverse-v2", "apple-m1"], ("dotprod",)),
+        **dict.fromkeys(["generic", "cortex-a53", "cortex-a57", "cortex-a72"], ()),
+        **dict.fromkeys(["cortex-a55", "cortex-a76", "cortex-a78", "neoverse-n1", "apple-m1"], _ARM_DOTS),
+        **dict.fromkeys(["neoverse-n2", "neoverse-n3", "neoverse-v1", "neoverse-v2", "neoverse-v3"], _ARM_MATRICES),
+        **dict.fromkeys(["apple-m2", "apple-m3", "apple-m4", "oryon-1"], _ARM_MATRICES),
     },
 }
 
@@ -50,6 +55,11 @@ class Target(NamedTuple):
     @property
     def is_windows(self) -> bool:
         return "windows" in self.triple
+
+    @property
+    def llvm_cpu(self) -> str:
+        """An ARM core's name would let LLVM use all that it may have, such as SVE, whatever the system reports."""
+        return "generic" if self.architecture == "aarch64" else self.cpu
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
@@ -73,6 +83,21 @@ class Target(NamedTuple):
         return "sdot" if "dotprod" in self.present else None
 
     @property
+    def multiplies_byte_quads(self) -> bool:
+        """Whether many rows take ARM's `smmla` in place of `sdot`."""
+        return "i8mm" in self.present and "dotprod" in self.present and self._gains_by_quads
+
+    @property
+    def multiplies_bfloat16_quads(self) -> bool:
+        """Whether several rows take ARM's `bfmmla` in place of `bfdot`."""
+        return "bf16" in self.present and self.multiplies_bfloat16 and self._gains_by_quads
+
+    @property
+    def _gains_by_quads(self) -> bool:
+        """On Arm's own cores a matrix instruction does two dot products in the time of one. On these it does not."""
+        return not self.cpu.startswith(("apple", "oryon"))
+
+    @property
     def fuses_multiply_add(self) -> bool:
         return "fma" in self.present or "neon" in self.present
 
@@ -83,7 +108,9 @@ class Target(NamedTuple):
 
     @property
     def multiplies_bfloat16(self) -> bool:
-        """Not on Xeons, where the instruction is slower than widening and multiplying in float32."""
+        """Not on Xeons or Apple's cores, where the instruction is slower than widening and multiplying in float32."""
+        if "bf16" in self.present:
+            return not self.cpu.startswith(("apple", "generic"))  # in a Mac's virtual machine the core has no name
         is_xeon = self.cpu == "cooperlake" or self.cpu.endswith("rapids")
         return "avx512bf16" in self.present and self.vector_bytes == 64 and not is_xeon
 
@@ -110,7 +137,8 @@ def _architecture(triple: str) -> str:
 
 def describe_cpu(triple: str, cpu: str, present: tuple[str, ...], features: str = "") -> Target:
     if _architecture(triple) == "aarch64":
-        return Target(triple, cpu, features, 16, 32, True, ("neon", *[name for name in present if name == "dotprod"]))
+        used = ("neon", *[name for name in arm_features.FEATURES if name in present])
+        return Target(triple, cpu, ",".join(f"+{name}" for name in used), 16, 32, True, used)
     used = tuple(name for name in (*_BFLOAT16, "avxvnni") if name in present)
     if set(_AVX512) <= set(used):
         return Target(triple, cpu, features, 64, 32, True, used)
@@ -122,13 +150,19 @@ def host_target() -> Target:
     return _target(os.environ.get("EINLOOM_CPU", ""))
 
 
+def _host_features(triple: str) -> dict[str, bool]:
+    if _architecture(triple) == "aarch64":
+        return arm_features.reported_features(triple)
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:
+        return {}
+
+
 @cache
 def _target(requested: str) -> Target:
     triple = llvm.get_process_triple()
-    try:
-        found: dict[str, bool] = dict(llvm.get_host_cpu_features())
-    except RuntimeError:
-        found = {}
+    found = _host_features(triple)
     present = tuple(name for name, has in found.items() if has)
     # Whatever a CPU's name promises, never use an instruction that this machine lacks.
     absent = [f"-{name}" for name, has in sorted(found.items()) if not has]

@@ -328,6 +328,10 @@ class Code:
     def load(self, address: Val, kind: str, lanes: int = 1) -> Val:
         return self.value(kind, lanes, f"load {type_name(kind, lanes)}, {address}, align 1")
 
+    def load_anew(self, address: Val, kind: str, lanes: int) -> Val:
+        """Even if a register already holds the value."""
+        return self.value(kind, lanes, f"load volatile {type_name(kind, lanes)}, {address}, align 1")
+
     def store(self, value: Val, address: Val) -> None:
         self.statement(f"store {value}, {address}, align 1")
 
@@ -446,11 +450,17 @@ def _replace_values(item: Any, replace: Callable[[Val], Any]) -> Any:
     return type(item)(*parts) if hasattr(item, "_fields") else tuple(parts)
 
 
+def _tuning(target: Target) -> str:
+    """One model schedules for every ARM core. The generic one makes tiles spill, and Oryon's makes LLVM abort."""
+    if target.architecture == "aarch64":
+        return '"tune-cpu"="neoverse-v2"'
+    return f'"prefer-vector-width"="{8 * target.vector_bytes}"' if target.architecture == "x86_64" else ""
+
+
 def module_text(functions: Sequence[Code]) -> str:
     target = functions[0].target
     subroutines = [routine for code in functions for routine in code.subroutines.values()]
     declarations = {name: text for code in (*functions, *subroutines) for name, text in code.declarations.items()}
     definitions = [*[code.text() for code in functions], *[routine.text("internal") for routine in subroutines]]
-    width = f'"prefer-vector-width"="{8 * target.vector_bytes}"' if target.architecture == "x86_64" else ""
-    attributes = f"attributes #0 = {{ nounwind noinline {width} }}"
+    attributes = f"attributes #0 = {{ nounwind noinline {_tuning(target)} }}"
     return "\n".join([f'target triple = "{target.triple}"', *declarations.values(), *definitions, attributes])

@@ -7,25 +7,18 @@ each piece of the depth, so that the rows stay in L2.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from einloom._backends.cpu.kernels import integer_quads, integer_tiles
 from einloom._backends.cpu.kernels.blocking import STREAMED_ROWS, block_size
 from einloom._backends.cpu.kernels.blocks import QuantisedMatrix
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve, scratch_bytes
 from einloom._backends.cpu.kernels.code import Index, dot, larger, select, smaller
 from einloom._backends.cpu.kernels.elements import Pointer
 from einloom._backends.cpu.kernels.epilogues import Patch, finish, prefetch_epilogue
-from einloom._backends.cpu.kernels.integer_tiles import (
-    Fetching,
-    IntegerTile,
-    floats_in_memory,
-    multiply_tile,
-    stream_rows,
-    unpack,
-    unpacked_words,
-)
+from einloom._backends.cpu.kernels.integer_tiles import Fetching, IntegerTile, floats_in_memory, stream_rows
 from einloom._backends.cpu.kernels.rounded_rows import RoundedRun
 from einloom._backends.cpu.kernels.row_blocks import own_row_blocks, row_demand
 from einloom._backends.cpu.kernels.runs import rows_of_tile
@@ -45,10 +38,23 @@ _UNPACKING_IN_ROWS = 2  # what it costs
 _UNPACKED_WEIGHTS = 16 << 10  # with their terms they take two thirds of a small L1 cache
 
 
+class _Sweep(NamedTuple):
+    """How a piece of a panel is unpacked, and how a tile then reads it."""
+
+    unpacked_words: Callable[[BlockFormat], int]
+    unpack: Callable[..., None]
+    multiply_tile: Callable[..., None]
+
+
+_BY_ROWS = _Sweep(integer_tiles.unpacked_words, integer_tiles.unpack, integer_tiles.multiply_tile)
+_BY_QUADS = _Sweep(integer_quads.unpacked_words, integer_quads.unpack, integer_quads.multiply_tile)
+
+
 class _Patching(NamedTuple):
     """Computed alike from ints, for the demand, and from run-time values, in the kernel."""
 
     width: int
+    sweep: _Sweep
     heights: tuple[int, ...]  # of the tiles, the tallest first
     streamed_heights: tuple[int, ...]
     piece_runs: int  # that are unpacked at once, at most
@@ -66,6 +72,8 @@ def _tile_heights(target: Target) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """For sweeping and for streaming. Each sum takes a register for its integers, and one for its floats if it can."""
     if floats_in_memory(target):
         return (4, 2), (4, 2, 1)
+    if target.integer_dot == "sdot" and not target.multiplies_byte_quads:
+        return (4, 2), (6, 4, 1)  # NEON multiplies only registers, so six rows spill; that pays only to decode less
     if target.registers == 32 and target.integer_dot in ("vnni", "sdot"):
         return (6, 4, 2), (6, 4, 1)
     return (3, 2), (3, 1)
@@ -77,6 +85,7 @@ def _plan_patches(target: Target, m: Index, n: Index) -> _Patching:
     rows = block_size(m, blocks=larger(ceil_div(m, _MOST_ROWS), 1), step=heights[0])
     return _Patching(
         width=width,
+        sweep=_BY_QUADS if target.multiplies_byte_quads else _BY_ROWS,
         heights=heights,
         streamed_heights=streamed_heights,
         piece_runs=_UNPACKED_WEIGHTS // (width * RUN),
@@ -93,7 +102,7 @@ def _format_of(factors: Factors) -> BlockFormat:
 
 def _scratch_parts(kernel: ProductKernel, patching: _Patching) -> list[Any]:
     """Elements for the unpacked piece, and for each product's results."""
-    words = max(unpacked_words(_format_of(factors)) for factors in kernel.products)
+    words = max(patching.sweep.unpacked_words(_format_of(factors)) for factors in kernel.products)
     results = [patching.rows * patching.result_columns for _ in kernel.products]
     return [patching.piece_runs * patching.width * words, *results]
 
@@ -153,7 +162,7 @@ class _Writer:
         first = self._weights.block_at(dot(patch.entry, batch) + patch.left * across)
         window = _Window(first.start, ceil_div(first.lane + patch.columns, width))
         rows = left.at(patch.top)
-        for streamed in code.branches(m <= self._patching.heights[0]):
+        for streamed in code.branches(m <= self._patching.streamed_heights[0]):
             if streamed:
                 self._stream(window, rows, m)
             else:
@@ -177,7 +186,7 @@ class _Writer:
 
     def _sweep(self, window: _Window, rows: Matrix, height: Index) -> None:
         code, pieces, runs_in_block = self._code, self._pieces, self._format.block // RUN
-        few_rows = height <= STREAMED_ROWS
+        sweep, few_rows = self._patching.sweep, height <= STREAMED_ROWS
 
         def visited(turn: Index) -> tuple[Index, Index]:
             """The panel and its piece. Few rows read memory in order. The turn after the last is the next patch's."""
@@ -192,14 +201,14 @@ class _Writer:
             following = self._piece(window, *visited(turn + 1))
             share = partial(self._share_of_fetching, following, height + _UNPACKING_IN_ROWS)
             source = self._piece(window, panel, piece)
-            code.outline(unpack, self._format, source, runs, self._unpacked, share(0, _UNPACKING_IN_ROWS))
+            code.outline(sweep.unpack, self._format, source, runs, self._unpacked, share(0, _UNPACKING_IN_ROWS))
             left = rows.at(0, first_block * runs_in_block * record_words(self._format))
             results = self._results.at(0, panel * self._patching.width)
             for top, count in code.blocks(0, height, self._strip_rows(height)):
                 fetching = share(_UNPACKING_IN_ROWS + top, count)
                 for tile_rows in self._tile_rows(left.at(top), count, self._patching.heights):
                     tile = IntegerTile(tile_rows, self._unpacked, runs, results.at(top), piece > 0, fetching)
-                    code.outline(multiply_tile, tile)
+                    code.outline(sweep.multiply_tile, tile)
 
     def _strip_rows(self, height: Index) -> Index:
         """Two middling tiles are quicker than a tall one and a short one, whose few sums wait for each other."""

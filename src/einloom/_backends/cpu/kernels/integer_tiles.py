@@ -10,7 +10,7 @@ Every tile adds the groups in this order and from the same numbers, so a row's r
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.blocks import Block
@@ -28,7 +28,7 @@ from einloom._storage.block_table import WORD_BYTES, BlockFormat
 from einloom._storage.dtypes import FLOAT32
 
 
-class _StoredRun(NamedTuple):
+class StoredRun(NamedTuple):
     """One run of a vector of outputs, decoded from its block as it is needed."""
 
     dot: IntegerDot
@@ -59,7 +59,7 @@ class _UnpackedRun(NamedTuple):
     def terms(self, group: int) -> list[Val]:
         return [place.load(self.lanes) for place in self._places(group)]
 
-    def fill(self, source: _StoredRun) -> None:
+    def fill(self, source: StoredRun) -> None:
         for word in range(CODE_WORDS):
             self._vector(word).store_bits(source.codes(word))
         for group in range(RUN // self.format.group):
@@ -67,7 +67,7 @@ class _UnpackedRun(NamedTuple):
                 place.store(term)
 
     def _places(self, group: int) -> list[Pointer]:
-        count = _term_count(self.format)
+        count = term_count(self.format)
         return [self._vector(CODE_WORDS + group * count + term) for term in range(count)]
 
     def _vector(self, number: int) -> Pointer:
@@ -92,19 +92,19 @@ def floats_in_memory(target: Target) -> bool:
     return target.integer_dot == "pairs" and target.registers == 16
 
 
-def _term_count(format_: BlockFormat) -> int:
+def term_count(format_: BlockFormat) -> int:
     return 2 if format_.minimum is None else 3
 
 
 def unpacked_words(format_: BlockFormat) -> int:
     """For one run of one output."""
-    return CODE_WORDS + RUN // format_.group * _term_count(format_)
+    return CODE_WORDS + RUN // format_.group * term_count(format_)
 
 
-def _stored_runs(code: Code, format_: BlockFormat, block: Pointer, number: Index) -> list[_StoredRun]:
+def _stored_runs(code: Code, format_: BlockFormat, block: Pointer, number: Index) -> list[StoredRun]:
     lanes, dot = code.target.lanes(FLOAT32), IntegerDot(code.target, format_)
     firsts = range(0, code.target.block_panel_width, lanes)
-    return [_StoredRun(dot, Block(format_, block, first, lanes), number) for first in firsts]
+    return [StoredRun(dot, Block(format_, block, first, lanes), number) for first in firsts]
 
 
 def _unpacked_runs(code: Code, format_: BlockFormat, unpacked: Pointer, number: Index) -> list[_UnpackedRun]:
@@ -115,7 +115,7 @@ def _unpacked_runs(code: Code, format_: BlockFormat, unpacked: Pointer, number: 
 
 def _add_run(
     rows: Sequence[RoundedRun],
-    vectors: Sequence[_StoredRun | _UnpackedRun],
+    vectors: Sequence[StoredRun | _UnpackedRun],
     sums: Sequence[Sequence[Variable | _InMemory]],
 ) -> None:
     format_, code = rows[0].format, rows[0].start.address.code
@@ -171,18 +171,25 @@ class Fetching(NamedTuple):
             self.start.at((run * self.times + number) * self.pace).prefetch(level=2)
 
 
-def unpack(
-    code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpacked: Pointer, fetching: Fetching
-) -> None:
-    """Decode the first runs of a panel once, for many rows."""
+def decoded_runs(
+    code: Code, format_: BlockFormat, panel: Pointer, runs: Index, fetching: Fetching
+) -> Iterator[tuple[Index, list[StoredRun]]]:
+    """The number and the vectors of each of a panel's first runs."""
     in_block, block_bytes = format_.block // RUN, code.target.block_panel_width * format_.bytes
     for number in code.range(0, runs // in_block):
         block = panel.at(number * block_bytes)
         for run in code.range(0, in_block):
             fetching.in_run(number * in_block + run)
-            stored = _stored_runs(code, format_, block, run)
-            for target, source in zip(_unpacked_runs(code, format_, unpacked, number * in_block + run), stored):
-                target.fill(source)
+            yield number * in_block + run, _stored_runs(code, format_, block, run)
+
+
+def unpack(
+    code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpacked: Pointer, fetching: Fetching
+) -> None:
+    """Decode the first runs of a panel once, for many rows."""
+    for number, stored in decoded_runs(code, format_, panel, runs, fetching):
+        for target, source in zip(_unpacked_runs(code, format_, unpacked, number), stored):
+            target.fill(source)
 
 
 class IntegerTile(NamedTuple):

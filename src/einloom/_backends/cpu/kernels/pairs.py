@@ -38,13 +38,22 @@ def interleaved(first: Val, second: Val) -> Val:
 
 
 def rounded_into_words(first: Val, second: Val) -> Val:
-    """From two vectors of float32, for a target that multiplies bfloat16. Subnormal numbers become zero."""
+    """From two vectors of float32, for a target that multiplies bfloat16. Subnormal numbers may become zero."""
+    if first.code.target.architecture == "aarch64":
+        return interleaved(first.convert("fptrunc", BF16).bits(), second.convert("fptrunc", BF16).bits())
     lanes = first.lanes
     both = first.code.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", BF16, 2 * lanes, [second, first]).viewed_as(I16)
     return interleaved(both.shuffle(range(lanes)), both.shuffle(range(lanes, 2 * lanes)))
 
 
 def add_products(total: Val, left: Val, right: Val) -> Val:
-    """Adds both products of each pair. Subnormal numbers count as zero."""
-    operands = [total, left.viewed_as(BF16), right.viewed_as(BF16)]
-    return total.code.call("llvm.x86.avx512bf16.dpbf16ps.512", F32, total.lanes, operands)
+    """Adds both products of each pair. Subnormal numbers count as zero, and ARM rounds the sums to odd."""
+    on_arm = total.code.target.architecture == "aarch64"
+    name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if on_arm else "llvm.x86.avx512bf16.dpbf16ps.512"
+    return total.code.call(name, F32, total.lanes, [total, left.viewed_as(BF16), right.viewed_as(BF16)])
+
+
+def add_quad_products(total: Val, rows: Val, outputs: Val) -> Val:
+    """Two pairs of two rows and two outputs; see `quads.py`. Arm defines it as `add_products` of each pair in turn."""
+    operands = [total, rows.viewed_as(BF16), outputs.viewed_as(BF16)]
+    return total.code.call("llvm.aarch64.neon.bfmmla", F32, total.lanes, operands)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from einloom._backends.cpu.kernels.code import Code, Condition, Index, Variable, larger, smaller
+from einloom._backends.cpu.kernels.code import F32, Code, Condition, Index, Val, Variable, is_static, larger, smaller
 from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, widened
 from einloom._backends.cpu.kernels.functions import fma
-from einloom._backends.cpu.kernels.pairs import add_products, half, load_words, rows_per_word
-from einloom._storage.dtypes import BYTE
+from einloom._backends.cpu.kernels.pairs import add_products, add_quad_products, half, load_words, rows_per_word
+from einloom._backends.cpu.kernels.quads import by_outputs, rows_of
+from einloom._storage.dtypes import BYTE, FLOAT32
 
 CACHE_LINE = 64
+_QUAD_DEPTH = 4
 _CHAIN = 128  # multiply-adds into one register; rounding error grows with the root of this
 
 
@@ -106,15 +108,17 @@ def _add_chain(code: Code, tile: Tile, starts: Sequence[Pointer], top: Index, de
                 total.set(add_products(total.get(), pair, factor))
 
     unrolled = rows * Tile.unrolled(len(tile.panels))
-    for offset, count in code.spans(depth, [unrolled, rows, 1]):
+    widths = [unrolled, rows, 1]
+    if _takes_quads(code, tile):
+        whole_rounds = depth // unrolled * unrolled
+        for totals, values in zip(sums, _sums_by_quads(code, tile, starts, columns, top, whole_rounds, unrolled)):
+            for total, value in zip(totals, values):
+                total.set(value)
+        top, depth, widths = top + whole_rounds, depth - whole_rounds, [rows, 1]
+    for offset, count in code.spans(depth, widths):
         first = top + offset
-        if count == unrolled and tile.prefetch:
-            for start in tile.prefetch.starts:
-                for line in range(tile.prefetch.lines):
-                    number = first // unrolled * tile.prefetch.lines + line
-                    start._replace(dtype=BYTE).at(number * tile.prefetch.step).prefetch(level=2)
-        if count == unrolled and tile.next_strip is not None:
-            _prefetch_strip(code, [start.at(tile.next_strip) for start in starts], first)
+        if count == unrolled:
+            _prefetch_in_round(code, tile, starts, first, unrolled)
         for k in (first + i for i in range(0, count, rows)):
             if tile.in_pairs and count > 1:
                 add_pair(k)
@@ -125,6 +129,50 @@ def _add_chain(code: Code, tile: Tile, starts: Sequence[Pointer], top: Index, de
     for adding in code.branches(add):
         for place, value in places:
             place.store(place.load(lanes) + value if adding else value)
+
+
+def _takes_quads(code: Code, tile: Tile) -> bool:
+    """Rows whose pairs lie apart would cost as much to bring together as the instruction saves."""
+    are_contiguous = tile.offsets is None and is_static(tile.left.column_stride, 1)
+    return tile.in_pairs and code.target.multiplies_bfloat16_quads and tile.rows % 2 == 0 and are_contiguous
+
+
+def _sums_by_quads(
+    code: Code,
+    tile: Tile,
+    starts: Sequence[Pointer],
+    columns: Sequence[Pointer],
+    top: Index,
+    depth: Index,
+    unrolled: int,
+) -> list[list[Val]]:
+    """Each row's sums over a depth of whole rounds, with the bits that pair after pair would give."""
+    lanes, couples = code.target.lanes(FLOAT32), list(zip(starts[::2], starts[1::2]))
+    quads = [[Variable(code.constant(0, F32, lanes)) for _ in range(2 * len(columns))] for _ in couples]
+    for first in code.range(top, top + depth, unrolled):
+        _prefetch_in_round(code, tile, starts, first, unrolled)
+        for k in (first + i for i in range(0, unrolled, _QUAD_DEPTH)):
+            halves = [[load_words(start.at(k), 2) for start in couple] for couple in couples]
+            lefts = [upper.shuffle(range(lanes), lower) for upper, lower in halves]
+            for number, column in enumerate(columns):
+                words = [load_words(column.at((k + later) * tile.panel_stride), lanes) for later in (0, 2)]
+                for side, outputs in enumerate(by_outputs(*words)):
+                    for left, own in zip(lefts, quads):
+                        total = own[2 * number + side]
+                        total.set(add_quad_products(total.get(), left, outputs))
+                last = quads[-1][2 * number + 1]
+                last.set(last.get().fenced())  # or later loads come too early to find registers
+    return rows_of([[total.get() for total in own] for own in quads])
+
+
+def _prefetch_in_round(code: Code, tile: Tile, starts: Sequence[Pointer], first: Index, unrolled: int) -> None:
+    if tile.prefetch:
+        for start in tile.prefetch.starts:
+            for line in range(tile.prefetch.lines):
+                number = first // unrolled * tile.prefetch.lines + line
+                start._replace(dtype=BYTE).at(number * tile.prefetch.step).prefetch(level=2)
+    if tile.next_strip is not None:
+        _prefetch_strip(code, [start.at(tile.next_strip) for start in starts], first)
 
 
 def _prefetch_strip(code: Code, starts: Sequence[Pointer], k: Index) -> None:

@@ -13,6 +13,7 @@ from einloom._errors import Error
 PACKAGE = Path(__file__).parents[3]
 # The generators, how their text is compiled, and all that they import.
 GENERATOR_SOURCES = (
+    "_backends/cpu/arm_features.py",
     "_backends/cpu/kernels/**/*.py",
     "_backends/cpu/runtime/native.py",
     "_backends/cpu/target.py",

@@ -32,7 +32,8 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_asmprinters()
     # For the older linker this gives ELF objects with absolute addresses, whose sections may lie anywhere.
     reloc, model = ("static", "jitdefault") if target.is_windows else ("pic", "small")
-    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, 3, reloc, model)
+    cpu = target.llvm_cpu
+    return llvm.Target.from_triple(target.triple).create_target_machine(cpu, target.features, 3, reloc, model)
 
 
 def compile_object(text: str, target: Target) -> bytes:

@@ -7,7 +7,10 @@ from numpy.testing import assert_array_equal
 import einloom as el
 from einloom._backends.cuda.kernels import gemms, products
 from einloom._backends.cuda.runtime import blocks
+from einloom._ir.value import Value
 from einloom._storage.block_table import FORMATS
+from einloom._storage.encoding import Encoding
+from einloom._storage.quantised_storage import QuantisedStorage
 from tests.backends.accelerators.test_cuda import Foreign
 from tests.support.checkpoints import random_ids
 from tests.support.quantised import (
@@ -17,6 +20,7 @@ from tests.support.quantised import (
     lossless,
     product,
     random_blocks,
+    random_rows,
     write_model_in_blocks,
 )
 
@@ -147,6 +151,14 @@ def test_a_weight_may_be_anywhere_and_of_any_encoding(device):
     executable = el.compile(el.trace(product, x, weight), device)
     for given in (there, weight, el.tensor(there)):
         assert_array_equal(executable(x, given)[0], wanted)
+
+
+def test_a_damaged_scale_is_found_on_the_way_to_the_gpu(device):
+    rows = random_rows(RNG, "q4_0", 3, 64)
+    rows[2, 1, :2] = 0xFF
+    storage = QuantisedStorage(rows, (3, 64), Encoding(FORMATS["q4_0"], (1,)), origin="the head")
+    with pytest.raises(el.CheckpointError, match="the head is damaged"):
+        el.Tensor(Value(el.spec("float32", (3, 64)), None, storage)).to(device)
 
 
 @pytest.mark.parametrize("tied", [True, False])

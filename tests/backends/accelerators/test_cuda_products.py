@@ -102,6 +102,14 @@ def test_many_grouped_rows_in_16_bits(device, names, shape):
     assert_agrees(device, rounding, awkward_rows(110, stack.sizes["k"]), stack, choices(110, 2))
 
 
+def test_no_rows_no_matrices_and_no_depth(device):
+    compiled = el.jit(by_expert, device=device, dynamic={"m": 8, "expert": 4, "k": 8})
+    for rows, experts, depth in ((0, 2, 3), (1, 0, 3), (1, 2, 0)):
+        groups = el.tensor(np.full(rows, experts - 1), ("m",))
+        arguments = numbers("m k", rows, depth), numbers("expert k n", experts, depth, 3), groups
+        assert_array_equal(compiled(*arguments), np.zeros((rows, 3)))
+
+
 def test_quantised_experts_and_their_gradient(device):
     stack = random_blocks(RNG, "q5_1", 3 * 6, 96).split_axis("n", expert=3, out=6)
 

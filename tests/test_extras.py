@@ -65,3 +65,9 @@ def test_windows_is_told_which_mpi_to_install(monkeypatch):
         patch.setitem(sys.modules, "mpi4py", None)
         patch.setattr(sys, "platform", "win32")
         MpiJob()
+
+
+def test_kernels_need_no_annotations_that_the_oldest_nvrtc_would_miss():
+    driver = pytest.importorskip("einloom._backends.cuda.runtime.driver")
+    source = 'int twice(int x) { return 2 * x; } extern "C" __global__ void kernel(int* x) { *x = twice(*x); }'
+    assert driver.cubin(source, 80).startswith(b"\x7fELF")

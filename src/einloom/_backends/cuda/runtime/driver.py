@@ -13,7 +13,8 @@ from einloom._errors import AllocationError, DeviceError
 
 # By default NVRTC fuses a product into whichever sums read it, so that a value can differ from itself: the largest of
 # `x * 0.3`, taken from it, leaves a rounding error that overflows `exp`. Kernels say `fused` where they want it.
-COMPILER_OPTIONS = "--std=c++17", "--fmad=false", "--disable-warnings"
+# NVRTC 13.0, which PyTorch pins, takes a generic lambda in a kernel for host code unless the device is the default.
+COMPILER_OPTIONS = "--std=c++17", "--fmad=false", "--device-as-default-execution-space", "--disable-warnings"
 
 
 class DeviceMemoryError(DeviceError, AllocationError):

@@ -72,8 +72,8 @@ def test_products_of_two_formats_share_their_rounding_and_their_epilogue(device)
         return el.maximum(product(x, gate), 0) - product(x, up)
 
     weights = random_blocks(RNG, "q4_0", 5, 64), random_blocks(RNG, "q5_1", 5, 64)
-    compiled = el.jit(gated, dynamic={"m": 1024}, device=device)
-    for count in (1, 65, 513):
+    compiled = el.jit(gated, dynamic={"m": 2048}, device=device)
+    for count in (1, 65, 1025):
         x = lossless(RNG, count, 64).transpose("k", "m").astype("bfloat16")
         x = el.tensor(np.ascontiguousarray(x), x.names)
         assert_array_equal(compiled(x, *weights), gated(x, *weights))

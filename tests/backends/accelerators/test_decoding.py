@@ -36,8 +36,8 @@ def side_by_side(model, settings):
 
 def test_there_are_few_buckets_and_they_waste_little():
     buckets = {count: bucket_of(count) for count in range(1, MOST_TOKENS + 1)}
-    assert len(set(buckets.values())) < 30 and max(buckets.values()) == MOST_TOKENS
-    assert all(count <= bucket < max(count + 8, 1.25 * count) for count, bucket in buckets.items())
+    assert len(set(buckets.values())) < 50 and max(buckets.values()) == MOST_TOKENS
+    assert all(count <= bucket < max(count + 8, 1.125 * count) for count, bucket in buckets.items())
 
 
 def test_each_bucket_is_recorded_once_and_then_a_step_is_one_replay(emulator, downloads):

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 import einloom as el
 from tests.support.checkpoints import SMOL, random_ids
 from tests.support.families import DECODERS, distance, family_folder
+from tests.support.models import smol_model
 
 # Between them they have experts, recurrent states, windows and sinks. Without a GPU, each family takes long to compile.
 ALWAYS = "qwen3_5_moe", "gpt_oss"
@@ -28,7 +29,8 @@ def test_a_real_model_is_as_near_to_float32_as_on_the_cpu(request, device, held)
     if not request.config.getoption("--hardware"):
         pytest.skip("takes too long without a GPU")
     text = "The loom holds the warp under tension while the weft goes over and under it. " * 12
-    exact = el.models.load(SMOL).score(text)
+    ids = smol_model().tokenizer.encode(text)
+    exact = smol_model().score(ids)
     there, here = (el.models.load(SMOL, device=name, **held) for name in (device, "cpu"))
-    assert distance(there.score(text), exact) < 2 * distance(here.score(text), exact)
+    assert distance(there.score(ids), exact) < 2 * distance(here.score(ids), exact)
     assert "Paris" in there.generate([{"role": "user", "content": "What is the capital of France?"}], 12).text

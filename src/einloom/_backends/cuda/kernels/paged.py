@@ -57,7 +57,7 @@ def _long_runs(kernel: PagedAttentionKernel, frame: Frame, aligned: bool) -> lis
     if tokens < _LONG_RUN:
         return []
     slabs = ceil_div(kernel.dim, _SLAB)
-    fits_tiles = slabs <= 2 and kernel.dim % (16 * slabs) == 0
+    fits_tiles = slabs <= 2 and kernel.dim % (16 if slabs == 1 else 64) == 0
     if kernel.keys.dtype in HALVES and kernel.dtype == FLOAT32 and aligned and fits_tiles:
         function, pieces = "attend_in_tiles", slabs
     else:

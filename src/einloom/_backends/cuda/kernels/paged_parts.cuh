@@ -31,8 +31,8 @@ template <class P> struct PartBlock {
     typedef typename P::Real T;
     static constexpr int MEMBERS = P::MEMBERS, DIM = P::DIM, ELEMENTS = MEMBERS * DIM;
     static constexpr int OWNED = (ELEMENTS + PAGED_THREADS - 1) / PAGED_THREADS;
-    // Of the values, a thread takes FEATURES features of every SLICES-th key.
-    static constexpr int FEATURES = DIM % QUAD ? 1 : QUAD;
+    // Of the values, a thread takes FEATURES features of every SLICES-th key, with BATCH loads on the way.
+    static constexpr int FEATURES = DIM % QUAD ? 1 : QUAD, BATCH = 8;
     static constexpr int LANES = DIM / FEATURES < PAGED_THREADS ? DIM / FEATURES : PAGED_THREADS;
     static constexpr int SLICES = PAGED_THREADS / LANES;
 
@@ -104,12 +104,21 @@ template <class P> struct PartBlock {
         const int slice = threadIdx.x / LANES;
         for (int feature = threadIdx.x % LANES * FEATURES; feature < DIM && slice < SLICES; feature += LANES * FEATURES) {
             T own[MEMBERS][FEATURES] = {};
-#pragma unroll 8
-            for (int key = first + slice; key < stop; key += SLICES) {
-                T v[FEATURES];
-                load_neighbours<FEATURES, P::ALIGNED>(p.values(pages[key / PAGE], head) + key % PAGE * DIM + feature, v);
-                for (int m = 0; m < MEMBERS; m++) {
-                    for (int i = 0; i < FEATURES; i++) own[m][i] = fused(weights[key][m], v[i], own[m][i]);
+#pragma unroll 1
+            for (int start = first + slice; start < stop; start += BATCH * SLICES) {
+                T v[BATCH][FEATURES];
+#pragma unroll
+                for (int b = 0; b < BATCH; b++) {
+                    const int key = op_minimum(start + b * SLICES, stop - 1);
+                    load_neighbours<FEATURES, P::ALIGNED>(p.values(pages[key / PAGE], head) + key % PAGE * DIM + feature, v[b]);
+                }
+#pragma unroll
+                for (int b = 0; b < BATCH; b++) {
+                    const int key = op_minimum(start + b * SLICES, stop - 1);
+                    const bool exists = start + b * SLICES < stop;
+                    for (int m = 0; m < MEMBERS; m++) {
+                        for (int i = 0; i < FEATURES; i++) own[m][i] = exists ? fused(weights[key][m], v[b][i], own[m][i]) : own[m][i];
+                    }
                 }
             }
             for (int m = 0; m < MEMBERS; m++) {

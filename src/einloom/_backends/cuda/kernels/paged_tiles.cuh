@@ -7,27 +7,39 @@ template <class P> struct KeyStretch {
     static constexpr int SLABS = P::DIM > 128 ? 2 : 1, WIDTH = P::DIM / SLABS, KEYS = 64 / SLABS;
     // The padding puts the rows of a square in different banks.
     static constexpr int PACKET = 8, KEYS_STRIDE = KEYS + PACKET, VALUES_STRIDE = WIDTH + PACKET;
+    static constexpr int TEAM = PAGED_THREADS * PAGE / KEYS;
     typedef Packet<u32, PACKET / 2> Bits;
 
     alignas(16) E keys[P::DIM][KEYS_STRIDE];
     alignas(16) E values[KEYS][VALUES_STRIDE];
 
+    // A team of threads copies ELEMENTS of one page. All loads come before any store, or each would wait for the last.
+    template <int ELEMENTS, class Read, class Place> static INLINE void copy(Read read, Place place) {
+        constexpr int COUNT = ELEMENTS / PACKET / TEAM;
+        static_assert(COUNT * PACKET * TEAM == ELEMENTS);
+        Bits packets[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) packets[i] = read((i * TEAM + threadIdx.x % TEAM) * PACKET);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) *(Bits*)place((i * TEAM + threadIdx.x % TEAM) * PACKET) = packets[i];
+    }
+
     // Values that no token sees become zeros, since they may be NaN. Such keys only spoil scores that are masked.
     INLINE void fetch(const P& p, i64 owner, i64 head, int first_feature, i64 base, Range seen) {
         __syncthreads();
-#pragma unroll
-        for (int first = 0; first < KEYS; first += PAGE) {
-            if (base + first >= seen.stop) break;
+        if (const int first = threadIdx.x / TEAM * PAGE; base + first < seen.stop) {
             const i64 page = p.page(owner, (base + first) / PAGE);
-            for (int i = threadIdx.x * PACKET; i < P::DIM * PAGE; i += PAGED_THREADS * PACKET) {
-                *(Bits*)&keys[i / PAGE][first + i % PAGE] = *(const Bits*)(p.keys(page, head) + i);
-            }
-            for (int i = threadIdx.x * PACKET; i < PAGE * WIDTH; i += PAGED_THREADS * PACKET) {
-                const int key = first + i / WIDTH, feature = i % WIDTH;
-                const E* source = p.values(page, head) + i / WIDTH * P::DIM + first_feature + feature;
-                const bool is_seen = seen.first <= base + key && base + key < seen.stop;
-                *(Bits*)&values[key][feature] = is_seen ? *(const Bits*)source : Bits{};
-            }
+            const E *own_keys = p.keys(page, head), *own_values = p.values(page, head) + first_feature;
+            const auto read_value = [&](int i) {
+                const i64 key = base + first + i / WIDTH;
+                const u32 kept = seen.first <= key && key < seen.stop ? ~0u : 0u;  // a branch would hold up the loads
+                Bits bits = *(const Bits*)(own_values + i / WIDTH * P::DIM + i % WIDTH);
+                for (u32& word : bits.at) word &= kept;
+                return bits;
+            };
+            copy<P::DIM * PAGE>([&](int i) { return *(const Bits*)(own_keys + i); },
+                                [&](int i) { return &keys[i / PAGE][first + i % PAGE]; });
+            copy<PAGE * WIDTH>(read_value, [&](int i) { return &values[first + i / WIDTH][i % WIDTH]; });
         }
         __syncthreads();
     }

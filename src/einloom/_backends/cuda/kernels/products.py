@@ -5,7 +5,7 @@
 | float32 or float64 | never | cuBLAS |
 | 16 bits, like the rows | 8 rows | cuBLAS, on the tensor cores |
 | narrower than the rows | 32 rows | cuBLAS, from tiles that are widened first |
-| quantised | 64 rows; 512 in tiles of integers, on the tensor cores | cuBLAS, from tiles that are dequantised first |
+| quantised | 64 rows; 1,024 in tiles of integers, on tensor cores | cuBLAS, from tiles that are dequantised first |
 | grouped | 16 rows for each matrix | our own tiles |
 
 The limits follow from counting bytes and instructions, not from measuring.
@@ -24,7 +24,7 @@ from einloom._storage.dtypes import HALVES
 _FEW_FOR_EACH_MATRIX = 16
 _FEW_TO_WIDEN = 32
 _FEW_IN_INTEGERS = 64
-_MOST_IN_INTEGERS = 512
+_MOST_IN_INTEGERS = 1024  # as many as any step of the engine has
 
 
 def product_launches(kernel: ProductKernel, frame: Frame) -> list[Work]:

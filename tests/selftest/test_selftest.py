@@ -113,7 +113,7 @@ def test_what_passes(monkeypatch, check, passed, error):
 
 
 def test_tf32_widens_the_tolerance_only_on_a_gpu(monkeypatch):
-    check = _giving([1.001], [1])
+    check = _giving([1.001], [1])._replace(of_fusion=True)  # which spares opening the device
     assert not judge(check, "cuda:0").passed
     monkeypatch.setenv("EINLOOM_TF32", "1")
     assert judge(check, "cuda:0").passed and not judge(check, "cpu").passed

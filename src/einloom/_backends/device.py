@@ -49,6 +49,10 @@ class Device(ABC):
         """Surrounds tracing, compiling and preparing a first call, so that the device can get ready meanwhile."""
         return nullcontext()
 
+    def sparing_the_compiler(self) -> AbstractContextManager[None]:
+        """Surrounds small programs that run once. A device whose compiler is very slow may leave them unfused."""
+        return nullcontext()
+
     @abstractmethod
     def place(self, storage: Storage, dtype: DType, lazily: bool = False) -> Storage:
         """The same values on this device. With `lazily` they may stay where they are until they are needed."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 import einloom as el
 from einloom import Tensor
 from einloom._backends.accelerator import allows_tf32
+from einloom._backends.registry import find_device
 from einloom._storage.dtypes import FLOAT32, FLOATS, Array
 
 # A float result may be off by this many units in the last place of its largest element. That is what sums of some
@@ -32,6 +34,7 @@ class MachineCheck(NamedTuple):
 
     name: str
     run: Callable[[str, np.random.Generator], Sequence[Compared]]
+    of_fusion: bool = False  # if so, a device fuses its operations however long that takes
 
 
 class Finding(NamedTuple):
@@ -60,7 +63,8 @@ def normal(rng: np.random.Generator, *shape: int, dtype: str = "float32", names:
 def judge(check: MachineCheck, device: str) -> Finding:
     rng = np.random.default_rng(zlib.crc32(check.name.encode()))
     try:
-        pairs = [(np.asarray(got), np.asarray(wanted)) for got, wanted in check.run(device, rng)]
+        with nullcontext() if check.of_fusion else find_device(device).sparing_the_compiler():
+            pairs = [(np.asarray(got), np.asarray(wanted)) for got, wanted in check.run(device, rng)]
     except Exception as error:  # whatever a faulty back end raises, the other checks still have something to tell
         return Finding(check.name, False, None, f"{type(error).__name__}: {error}")
     errors, problems = zip(*(_difference(got, wanted, device) for got, wanted in pairs))

@@ -26,7 +26,7 @@ def operation_checks() -> Iterator[MachineCheck]:
     for name in _DIFFERENTIATED:
         yield _of_sample(f"{name}, gradient", SAMPLES[name], with_gradients(SAMPLES[name].function))
     for name, dtype in _ALSO_IN_16_BITS.items():
-        yield _of_sample(f"{name} in {dtype}", SAMPLES[name], SAMPLES[name].function, dtype)
+        yield _of_sample(f"{name} in {dtype}", SAMPLES[name], SAMPLES[name].function, dtype)._replace(of_fusion=True)
     yield compiled("while_loop", _halved_until_small, lambda rng: [normal(rng, 3, 5)])
     yield compiled("custom_vjp", with_gradients(_with_own_gradient()), lambda rng: [normal(rng, 3, 5)])
     yield compiled("loss over a large vocabulary, gradient", _slope_under_frozen_head, _large_head)
@@ -34,7 +34,7 @@ def operation_checks() -> Iterator[MachineCheck]:
     yield compiled("sorting long rows", lambda x: (el.top_k(x, 5), el.sort(x)), lambda rng: [normal(rng, 3, 300)])
     yield MachineCheck("dynamic extents", _of_several_lengths)
     yield MachineCheck("eager operations", _eagerly)
-    yield MachineCheck("repeated runs of a bound executable", _run_again)
+    yield MachineCheck("repeated runs of a bound executable", _run_again, of_fusion=True)
     yield MachineCheck("calls from worker threads", _from_threads)
 
 
@@ -53,7 +53,12 @@ def _of_sample(name: str, sample: Sample, function: Callable[..., Any], dtype: s
 
 
 def _halved_until_small(x: Tensor) -> Any:
-    return el.while_loop(lambda x: el.abs(x).max() > 0.3, lambda x: x / 2, x)
+    """It also counts its turns, so that one wrong kernel is not enough to make it go on for ever."""
+
+    def goes_on(state: tuple[Tensor, Tensor]) -> Tensor:
+        return (el.abs(state[0]).max() > 0.3) & (state[1] < 10)
+
+    return el.while_loop(goes_on, lambda state: (state[0] / 2, state[1] + 1), (x, el.tensor(0)))
 
 
 def _with_own_gradient() -> Callable[..., Tensor]:
@@ -74,7 +79,7 @@ def _slope_under_frozen_head(x: Tensor, head: Tensor, targets: Tensor) -> Any:
 
 def _along_long_axes(x: Tensor) -> tuple[Tensor, ...]:
     """The table's rows are too short for threads to share one."""
-    return x.sum(0), x.sum(), x.argmax(1), x.cumsum(1), nn.softmax(x) * 100, nn.rms_norm(x, None)
+    return x.sum(0), (x * x).sum(), x.argmax(1), x.cumsum(1), nn.softmax(x) * 100, nn.rms_norm(x, None)
 
 
 def _centred(x: Tensor) -> Tensor:

@@ -18,7 +18,11 @@ _INTEGERS = np.array([0, 1, -1, 2, -7, 7, -(2**31), 2**31 - 1], np.int32)
 _EXTREMES = np.array([0, 1e-30, -1e-4, 0.5, -1, 20, -87, 100, -200, np.inf, -np.inf, np.nan], np.float32)
 
 
-def special_value_checks() -> Iterator[MachineCheck]:
+def special_value_checks() -> list[MachineCheck]:
+    return [check._replace(of_fusion=True) for check in _checks()]
+
+
+def _checks() -> Iterator[MachineCheck]:
     yield compiled("softmax of huge negative rows", lambda x: nn.softmax(x * 0.3), _huge_rows)
     yield compiled("attention with a row masked by finfo.min", nn.attention, _masked_row)
     yield compiled("arithmetic with infinities and NaN", _arithmetic, lambda _: np.meshgrid(_FLOATS, _FLOATS))

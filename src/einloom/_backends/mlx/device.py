@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -33,11 +34,13 @@ from einloom._storage.dtypes import BFLOAT16, BYTE, FLOAT64, INT64, UINT32, UINT
 from einloom._storage.encoding import Encoding, Encodings
 
 _SHAPES_KEPT = 32
+_PARTICULARS = ("device_name", "architecture", "memory_size", "total_memory")
 _OLDEST_VERSION = (0, 32, 5)  # as in the extra
 
 
 class MlxDevice(Accelerator):
     name = "mlx"
+    _fuses = True
     lacking = frozenset({FLOAT64})
 
     def __init__(self) -> None:
@@ -49,6 +52,20 @@ class MlxDevice(Accelerator):
 
     def describe(self) -> dict[str, str]:
         return {"mlx": f"MLX {mx.__version__} on the {mx.default_device().type.name.upper()}"}
+
+    def particulars(self) -> dict[str, str]:
+        info = call_mlx(mx.device_info)
+        facts = self.describe() | {f"MLX {key}": str(info[key]) for key in _PARTICULARS if key in info}
+        return facts if _is_on_gpu() else facts | {"MLX fusion": "in few checks, since each kernel needs g++"}
+
+    @contextmanager
+    def sparing_the_compiler(self) -> Iterator[None]:
+        """On the CPU, `mx.compile` runs g++ for half a second for each kernel."""
+        self._fuses = _is_on_gpu()
+        try:
+            yield
+        finally:
+            self._fuses = True
 
     def holding(self, array: Lazy, counted: bool = True) -> Allocation:
         return Allocation(self, array if array.size else None, array.nbytes, counted)
@@ -96,7 +113,7 @@ class MlxDevice(Accelerator):
     def compile_section(
         self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], once: bool, encodings: Encodings
     ) -> _MlxSection:
-        return _MlxSection(self, graph, symbols, encodings, fuses=not once)
+        return _MlxSection(self, graph, symbols, encodings, fuses=self._fuses and not once)
 
     def take_in(self, producer: Any) -> Resident:
         if isinstance(producer, mx.array):
@@ -106,6 +123,10 @@ class MlxDevice(Accelerator):
         if dtype is None:
             raise DTypeError(f"dtype {array.dtype} is not supported; convert to one of {', '.join(map(str, DTYPES))}")
         return Resident(self, dtype, tuple(array.shape), self.holding(array))
+
+
+def _is_on_gpu() -> bool:
+    return bool(mx.default_device().type == mx.gpu)
 
 
 def _evaluated(array: Lazy) -> Lazy:

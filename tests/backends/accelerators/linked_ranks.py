@@ -184,6 +184,19 @@ def gradients_are_summed_in_place():
     heap.capacity = capacity
 
 
+def replicas_of_two_shards():
+    """Each rank is in two groups, with a link for each."""
+
+    def step(x, up, down):
+        return replicas.summed(block(x, up, down)[0])
+
+    replicas, batches = replicas_for(2), [rows() for _ in range(SIZE // 2)]
+    with counting() as calls:
+        total = el.jit(step, shard={"mlp": 2}, device=GPU)(batches[replicas.index], UP, DOWN)
+    assert calls["ncclCommInitRank"] == 2 and not calls["cuMemcpyDtoHAsync"]
+    assert_same_bits(total, sum(block(x, UP, DOWN)[0] for x in batches))
+
+
 def own_collectives_after_a_failure():
     compiled, x = el.jit(lambda x, i: el.parallel.all_reduce(x[i]), device=GPU), el.ones(3)
     with pytest.raises(IndexError if RANK else el.ShardingError):

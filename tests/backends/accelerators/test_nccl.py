@@ -20,8 +20,8 @@ def test_two_ranks(emulator, tmp_path):
     check_in_ranks(2, tmp_path, *sharded, *failing, *last)
 
 
-def test_three_ranks_add_in_their_order(emulator, tmp_path):
-    check_in_ranks(3, tmp_path, *_OWN)
+def test_four_ranks_on_two_hosts(emulator, tmp_path):
+    check_in_ranks(4, tmp_path, *_OWN, "replicas_of_two_shards")
 
 
 def test_without_the_library_a_gpu_has_no_link(emulator, monkeypatch):

@@ -1,5 +1,8 @@
 """Which primitives exist, and which a graph uses."""
 
+import pkgutil
+from importlib import import_module
+
 from einloom._ir.builder import decomposition
 from einloom._ir.graph import Graph
 from einloom._ir.primitive import Composite, Primitive
@@ -35,6 +38,9 @@ def _kinds(base):
 
 def traced_primitives():
     """All that a trace in one process can hold: the classes, but each elementwise function by itself."""
+    for package in ("_ops", "_control", "_compiler"):  # some of whose modules load only when they are used
+        for module in pkgutil.iter_modules(import_module(f"einloom.{package}").__path__):
+            import_module(f"einloom.{package}.{module.name}")
     own = {kind for kind in _kinds(Primitive) if kind.__module__.startswith("einloom.") and "name" in vars(kind)}
     kinds = {kind for kind in own if not kind.__module__.startswith(_AFTER_TRANSFORMS)}
     instances = {value for value in vars(elementwise).values() if isinstance(value, elementwise.Elementwise)}

@@ -1,6 +1,7 @@
 """A kernel's CUDA C, compiled by g++ and run on the CPU."""
 
 import ctypes
+import itertools
 import re
 import subprocess
 from pathlib import Path
@@ -30,15 +31,14 @@ def require(condition, problem):
 
 class Compiler:
     def __init__(self, folder):
-        self._folder, self._count = folder, 0
+        self._folder, self._numbers = folder, itertools.count()
         subprocess.run([*_COMPILER, "-O2", _HERE / "runtime.cpp", "-o", folder / "runtime.so"], check=True)
         self.runtime = ctypes.CDLL(str(folder / "runtime.so"), ctypes.RTLD_GLOBAL)
         self.runtime.run.restype = ctypes.c_char_p
 
     def start(self, text, nvrtc_options):
         """Returns a function that waits for the kernel. Like NVRTC, it contracts unless it is told not to."""
-        self._count += 1
-        path = self._folder / f"{self._count}.so"
+        path = self._folder / f"{next(self._numbers)}.so"
         path.with_suffix(".cpp").write_text(text.replace('extern "C" __global__', "__global__") + _EXPORTS)
         options = [
             "-O1",

@@ -13,6 +13,7 @@ from einloom._backends.cuda.kernels.launches import (
     Frame,
     Gemm,
     GemmOperand,
+    Launch,
     Scratch,
     Work,
     aligned,
@@ -147,6 +148,8 @@ class _CudaRunner:
         memory = self._own | dict(zip(self._plan.inputs, given))
         self._addresses = {buffer: allocation.handle or 0 for buffer, allocation in memory.items()}
         self._tables, self._recording = [], None
+        items = (item for _, work in self._sized.work.values() for item in work)
+        self._gpu.stream.load(item.module.text for item in items if isinstance(item, Launch))
         self._actions = self._clearing() + self._bind(self._plan.steps)
 
     def _act(self) -> None:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
+from einloom._backends.cpu.device import CPU
 from einloom._backends.cuda.kernels.source import KERNEL_NAME
 from einloom._backends.cuda.runtime.driver import call, cubin, gpu_names, supported_architectures
 from einloom._errors import DeviceError
@@ -97,10 +100,22 @@ class Stream:
         call("cuStreamSynchronize", self.handle)
         self._unsent.clear()
 
+    def load(self, texts: Iterable[str]) -> None:
+        """Compiles those that are new side by side. NVRTC takes a tenth of a second for each, outside the GIL."""
+        new = [text for text in dict.fromkeys(texts) if text not in self._functions]
+        compile_ = partial(cubin, architecture=self._architecture)
+        if (threads := min(len(new), CPU.threads)) > 1:
+            # Not an executor, which refuses work from a thread that has outlived the main one.
+            with ThreadPool(threads) as pool:
+                images = pool.map(compile_, new, chunksize=1)
+        else:
+            images = list(map(compile_, new))
+        for text, image in zip(new, images):
+            self._functions[text] = call("cuModuleGetFunction", call("cuModuleLoadData", image), KERNEL_NAME.encode())
+
     def function(self, text: str) -> Any:
         if text not in self._functions:
-            module = call("cuModuleLoadData", cubin(text, self._architecture))
-            self._functions[text] = call("cuModuleGetFunction", module, KERNEL_NAME.encode())
+            self.load([text])
         return self._functions[text]
 
     def launch(self, function: Any, blocks: int, threads: int, words: Array) -> None:

@@ -23,7 +23,7 @@ test-all: test $(VENV)/engines
 GPU ?= $(if $(filter Darwin,$(shell uname)),mlx,cuda)
 
 test-gpu: $(VENV)/peers
-	test "$(GPU)" = mlx || $(BIN)/pip install --quiet --editable ".[cuda]"
+	test "$(GPU)" = mlx || $(BIN)/pip install --quiet --editable ".[nccl]"
 	$(BIN)/einloom selftest --device $(GPU)
 	$(PYTEST) --hardware tests/backends/accelerators
 	$(BIN)/python -m benchmarks gpu

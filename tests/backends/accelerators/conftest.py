@@ -1,9 +1,12 @@
 import gc
+from importlib.util import find_spec
 
 import pytest
 
 import einloom as el
 from tests.support import cuda_emulator
+
+collect_ignore_glob = [] if find_spec("nvmath") else ["test_cuda*.py"]  # as on a Mac
 
 
 @pytest.fixture(scope="package")

@@ -2,7 +2,10 @@
 
 import sys
 
-from tests.support.ranks import succeed
+import pytest
+
+from tests.support.models import tiny_folder, tiny_model
+from tests.support.ranks import script, succeed
 
 _OWN = "own_sums_have_the_host_s_bits", "own_gathers_and_their_gradients"
 
@@ -22,6 +25,25 @@ def test_two_ranks(emulator, tmp_path):
 
 def test_four_ranks_on_two_hosts(emulator, tmp_path):
     check_in_ranks(4, tmp_path, *_OWN, "replicas_of_two_shards")
+
+
+def test_two_real_gpus(request, cuda):
+    from einloom._backends.cuda.runtime.driver import gpu_names
+
+    if not request.config.getoption("--hardware") or len(gpu_names()) < 2:
+        pytest.skip("needs two GPUs")
+    program = script(f"""
+        import warnings
+        from einloom._backends.cuda.runtime import nccl
+
+        assert nccl.version(), "install the nccl extra"
+        warnings.simplefilter("error", UserWarning)  # which going through the host would give
+        model = el.models.load({str(tiny_folder())!r}, device="cuda", shards=2)
+        assert model.generate([5, 6, 7], 20).tokens == {tiny_model().generate([5, 6, 7], 20).tokens}
+        total = el.jit(el.parallel.all_reduce)(el.full((1000,), rank + 1.0, device="cuda"))
+        assert total.device == f"cuda:{{rank}}" and (total.numpy() == 3).all()
+    """)
+    succeed(program, program)
 
 
 def test_without_the_library_a_gpu_has_no_link(emulator, monkeypatch):

@@ -124,6 +124,8 @@ def test_a_check_that_raises_stops_no_other_and_the_report_tells_no_secret(monke
         raise el.DeviceError("cannot open '/home/ada l/.cache/k.so' \x1b[2J")
 
     only(monkeypatch, MachineCheck("first", fault), MachineCheck("second", fault), "exp")
+    for name in ("MLX_ENABLE_TF32", "EINLOOM_TF32", "EINLOOM_CPU"):  # opening MLX sets the first
+        monkeypatch.delenv(name, raising=False)
     for name, value in {"HOME": "/home/ada l", "EINLOOM_API_KEY": "ada's key", "EINLOOM_THREADS": "1"}.items():
         monkeypatch.setenv(name, value)
     status, found = report()

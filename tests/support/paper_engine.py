@@ -50,7 +50,7 @@ class PaperRunner:
             self.attend(kind, tables, chunks, pasts)
         if self.routes:
             self.recur(chunks, pasts)
-        return SimpleNamespace(likeliest=[self.guess(self.texts[chunk.sequence]) for chunk in chunks])
+        return SimpleNamespace(likeliest=[self.guess(self.texts[chunk.sequence]) for chunk in chunks], is_remote=False)
 
     def pasts(self, chunk):
         """A hash for each count of tokens."""

@@ -21,8 +21,8 @@ from einloom._ir.types import TensorType
 from einloom._ir.value import Value, scalar
 from einloom._ops.mpi import MpiCall
 from einloom._ops.transfers import COMPILED_CALL, Transfer
-from einloom._storage.dtypes import INT64, Array
-from einloom._storage.storage import Source, Storage
+from einloom._storage.dtypes import INT64
+from einloom._storage.storage import Source, Storage, values_on_host
 
 # From a body and the positions of the inputs that it may overwrite.
 _CompileBody = Callable[[Graph, Sequence[int]], Runnable]
@@ -101,10 +101,6 @@ class Driver(ABC):
 
 def zeros_like(values: Sequence[Value], binding: Binding) -> list[Source]:
     return [np.zeros([evaluate(extent, binding) for extent in value.shape], value.dtype) for value in values]
-
-
-def values_on_host(source: Source) -> Array:
-    return source.peek() if isinstance(source, Storage) else source
 
 
 class _ScanDriver(Driver):

@@ -11,7 +11,7 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from einloom._backends.driven import Driver, values_on_host
+from einloom._backends.driven import Driver
 from einloom._backends.links import Link, LinkEnd
 from einloom._backends.residency import Resident
 from einloom._backends.sections import SectionCompiler
@@ -21,7 +21,7 @@ from einloom._ir.graph import Graph
 from einloom._ir.value import Value
 from einloom._ops.transfers import COMPILED_CALL, RankGroup, Transfer, TransferKind
 from einloom._storage.dtypes import Array
-from einloom._storage.storage import Source
+from einloom._storage.storage import Source, values_on_host
 
 
 class _LinkedGroup(RankGroup, Protocol):

@@ -14,7 +14,7 @@ from einloom._storage.block_table import BlockFormat
 from einloom._storage.dtypes import FLOAT32, Array, DType
 from einloom._storage.encoding import Encoding
 from einloom._storage.quantised_storage import InBlocks, QuantisedStorage
-from einloom._storage.storage import HostBytes, Memory, Source, Storage
+from einloom._storage.storage import HostBytes, Memory, Source, Storage, values_on_host
 
 _NOTHING = np.empty(0)
 
@@ -82,7 +82,7 @@ class AcceleratorMemory(Memory, ABC):
     ) -> Allocation:
         """In blocks if `encoding` is its own, and as its values if that is None."""
         if encoding is None:
-            return self.upload(source.peek() if isinstance(source, Storage) else source, into=into, counted=counted)
+            return self.upload(values_on_host(source), into=into, counted=counted)
         assert isinstance(source, InBlocks)
         return self.upload_blocks(source.fetched().checked_rows(), encoding.format, into=into, counted=counted)
 

@@ -156,3 +156,7 @@ class Untouched(Storage):
 
 # An argument of a compiled program: a tensor's storage, which may be repacked or donated, or a borrowed array.
 Source: TypeAlias = Storage | Array
+
+
+def values_on_host(source: Source) -> Array:
+    return source.peek() if isinstance(source, Storage) else source

@@ -25,7 +25,7 @@ from einloom._storage.dtypes import Array
 from einloom._storage.encoding import Encodings
 from einloom._storage.layouts import Layout, Panels
 from einloom._storage.quantised_storage import InBlocks
-from einloom._storage.storage import HostBytes, Source, Storage, contiguous_copy
+from einloom._storage.storage import HostBytes, Source, Storage, contiguous_copy, values_on_host
 
 Layouts: TypeAlias = tuple[Layout | None, ...]
 
@@ -71,7 +71,7 @@ class CpuCall:
 
     def rebind(self, leading: Sequence[Source], extents: tuple[int, ...]) -> None:
         variant, sizing = self.variant, self.variant.table.sizing(extents)
-        arrays = [source.peek() if isinstance(source, Storage) else source for source in leading]
+        arrays = map(values_on_host, leading)
         self._held = [*map(_borrow, arrays), *self._held[len(leading) : len(variant.table.plan.inputs)]]
         self.results = [
             self._result(bind_type(type_, sizing.binding), None) if reused is None else earlier

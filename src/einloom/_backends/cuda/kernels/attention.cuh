@@ -86,6 +86,17 @@ template <class P, class T> INLINE T masked(const P& p, i64 row, i64 key, T scor
     return seen ? p.biased(row, key, p.rescored(row, key, score)) : (T)-INFINITE;
 }
 
+// What to take from scores before `exp`. A row that has seen nothing yet must not get NaN from infinity less itself.
+template <class T> INLINE T shift_for(T peak) { return peak > -INFINITE ? peak : (T)0; }
+
+// Of a row's softmax so far: its largest score, and the sum of its weights relative to that.
+template <class T> struct Softmax { T peak, mass; };
+
+// A sink is a key without a value. An infinite one would give NaN.
+template <class T> INLINE Softmax<T> from_sink(T sink) {
+    return {sink == INFINITE ? (T)3.4e38f : sink, sink == -INFINITE ? (T)0 : (T)1};
+}
+
 #define LINES(name) [&](i64 i) { return p.name(i); }
 
 template <class P, class T> INLINE void attend(const P& p, Shared<T>& s, i64 first, i64 slab) {
@@ -93,15 +104,14 @@ template <class P, class T> INLINE void attend(const P& p, Shared<T>& s, i64 fir
     const i64 top = first + threadIdx.x / 32 * PER_WARP;
     T peaks[PER_WARP], masses[PER_WARP], weights[PER_WARP], sums[PER_WARP][PER_LANE] = {};
     for (int r = 0; r < PER_WARP; r++) {
-        // A sink is a key without a value. An infinite one would give NaN.
-        const T sink = top + r < rows.stop ? p.sink(top + r) : (T)-INFINITE;
-        peaks[r] = sink == INFINITE ? (T)3.4e38f : sink, masses[r] = sink == -INFINITE ? 0 : 1;
+        const Softmax<T> start = from_sink(top + r < rows.stop ? p.sink(top + r) : (T)-INFINITE);
+        peaks[r] = start.peak, masses[r] = start.mass;
     }
     for (Range keys = reach(p, rows, OWN); keys.first < keys.stop; keys.first += TILE) {
         dots(s, LINES(q), rows, LINES(k), keys, p.dim(), weights);
         for (int r = 0; r < PER_WARP; r++) {
             const T score = masked(p, top + r, keys.first + threadIdx.x % 32, p.shaped(weights[r] * p.scale()));
-            const T peak = op_maximum(peaks[r], across_warp(score, Max())), shift = peak > -INFINITE ? peak : (T)0;
+            const T peak = op_maximum(peaks[r], across_warp(score, Max())), shift = shift_for(peak);
             const T decay = op_exp(peaks[r] - shift);
             weights[r] = op_exp(score - shift), peaks[r] = peak;
             masses[r] = masses[r] * decay + across_warp(weights[r], Sum());

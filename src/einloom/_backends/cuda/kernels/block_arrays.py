@@ -19,7 +19,7 @@ from einloom._ops.block_rounding import RUN
 from einloom._storage.block_table import WORD_BYTES, BlockFormat, Field, Plane
 from einloom._storage.dtypes import Array
 
-_WIDEST_LOAD = 16
+WIDEST_LOAD = 16  # bytes
 
 
 class _BlockArray(NamedTuple):
@@ -65,7 +65,7 @@ def _code_array(name: str, format_: BlockFormat, sources: Array) -> _BlockArray:
     plane = Plane(0, bits, run=1 if format_.table else WORD_BYTES * bits)
     moved = np.empty(sources.size, int)
     moved[_field_bits(Field((plane,)), format_.block)] = sources
-    return _BlockArray(name, min(WORD_BYTES * bits, _WIDEST_LOAD), moved)
+    return _BlockArray(name, min(WORD_BYTES * bits, WIDEST_LOAD), moved)
 
 
 @cache

@@ -11,7 +11,6 @@ from einloom._compiler.lowering.kernels import DequantiseKernel, RoundingKernel
 from einloom._compiler.lowering.terms import Argument, Indexed, Ref, Size
 from einloom._ops.block_rounding import RUN
 
-WIDEST_LOAD = 16
 _PER_THREAD = 4  # values
 
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from einloom._backends.cuda.kernels.blocks import WIDEST_LOAD, is_in_packets
+from einloom._backends.cuda.kernels.block_arrays import WIDEST_LOAD
+from einloom._backends.cuda.kernels.blocks import is_in_packets
 from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, launch
 from einloom._backends.cuda.kernels.product_walk import Walk, WalkedTile, plan_walk, walking
 from einloom._backends.cuda.kernels.source import IN_MEMORY, IN_REGISTER, CudaModule, CudaSource

@@ -34,14 +34,3 @@ INLINE bool is_long(Range run) { return run.stop - run.first >= LONG_RUN; }
 template <class P> INLINE bool goes_alone(const P& p, i64 token) {
     return p.tokens() < LONG_RUN || !is_long(run_around(run_starts(p, token / RUN_WINDOW * RUN_WINDOW), token));
 }
-
-// What to take from scores before `exp`. A row that has seen nothing yet must not get NaN from infinity less itself.
-template <class T> INLINE T shift_for(T peak) { return peak > -INFINITE ? peak : (T)0; }
-
-// Of a row's softmax so far: its largest score, and the sum of its weights relative to that.
-template <class T> struct Softmax { T peak, mass; };
-
-// A sink is a key without a value. An infinite one would give NaN.
-template <class T> INLINE Softmax<T> from_sink(T sink) {
-    return {sink == INFINITE ? (T)3.4e38f : sink, sink == -INFINITE ? (T)0 : (T)1};
-}

@@ -41,10 +41,17 @@ def gpu_names() -> list[str]:
     return [name.partition(b"\0")[0].decode().strip() for name in names]
 
 
+def compute_capability(number: int) -> tuple[int, int]:
+    gpu, attribute = call("cuDeviceGet", number), driver.CUdevice_attribute
+    major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu)
+    minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu)
+    return major, minor
+
+
 def cubin(text: str, architecture: int) -> bytes:
     """Machine code for compute capability `architecture`, such as 90. Compiling needs no GPU."""
     options = [f"--gpu-architecture=sm_{architecture}", *COMPILER_OPTIONS]
-    key = hashlib.sha256(f"{_nvrtc('nvrtcVersion')} {options}\n{text}".encode()).hexdigest()
+    key = hashlib.sha256(f"{nvrtc_version()} {options}\n{text}".encode()).hexdigest()
     if (image := disk_cache.read(key)) is None:
         image = _compile(text, options)
         counters.kernels_compiled += 1

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from cuda.bindings import driver
-
 from einloom._backends.cuda.runtime import nccl
 from einloom._backends.cuda.runtime.blas import cublas_version
-from einloom._backends.cuda.runtime.driver import call, gpu_names, nvrtc_version
+from einloom._backends.cuda.runtime.driver import call, compute_capability, gpu_names, nvrtc_version
 
 
 def particulars(number: int) -> dict[str, str]:
-    gpu, attribute, names = call("cuDeviceGet", number), driver.CUdevice_attribute, gpu_names()
-    major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu)
-    minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu)
+    gpu, names = call("cuDeviceGet", number), gpu_names()
+    major, minor = compute_capability(number)
     return {
         "GPU": f"{names[number]} (one of {len(names)})" if len(names) > 1 else names[number],
         "compute capability": f"{major}.{minor}",

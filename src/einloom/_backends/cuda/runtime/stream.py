@@ -16,7 +16,7 @@ from cuda.bindings import driver
 
 from einloom._backends.cpu.device import CPU
 from einloom._backends.cuda.kernels.source import KERNEL_NAME
-from einloom._backends.cuda.runtime.driver import call, cubin, gpu_names, supported_architectures
+from einloom._backends.cuda.runtime.driver import call, compute_capability, cubin, gpu_names, supported_architectures
 from einloom._errors import DeviceError
 from einloom._storage.allocation import address_of
 from einloom._storage.dtypes import Array
@@ -28,9 +28,8 @@ class Stream:
     def __init__(self, number: int) -> None:
         if number >= len(names := gpu_names()):
             raise DeviceError(f"there is no cuda:{number}: this process sees {len(names)} GPUs; see nvidia-smi")
-        gpu, attribute = call("cuDeviceGet", number), driver.CUdevice_attribute
-        major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu)
-        minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu)
+        gpu = call("cuDeviceGet", number)
+        major, minor = compute_capability(number)
         self._architecture = 10 * major + minor
         if self._architecture not in supported_architectures():
             raise DeviceError(f"NVRTC has no code for the {names[number]}, of compute capability {major}.{minor}")

@@ -3,13 +3,9 @@
 EINLOOM_TEST_FUZZ=20 tries twenty times as many.
 """
 
-import copy
 import csv
 import io
 import json
-import os
-import signal
-from contextlib import contextmanager
 from random import Random
 
 import gguf
@@ -31,78 +27,16 @@ from einloom.models._text_reader import TextReader
 from tests.support.chats import TOOL_CHAT, chat_model
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json
 from tests.support.families import FAMILIES, copy_of
+from tests.support.fuzzing import EFFORT, changed, damaged, works_or_is_refused
 from tests.support.models import tiny_folder, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-_EFFORT = int(os.environ.get("EINLOOM_TEST_FUZZ", "1"))
-_SECONDS = 30
-_ODD_VALUES = (
-    *(None, True, 0, -1, 1, 3, 2**31 - 1, 2**64, 0.5, 1e-300, 1e38, float("nan"), float("inf")),
-    *(
-        "",
-        "a",
-        "../x.safetensors",
-        "\0",
-        "\ud800",
-        "(",
-        "x" * 5000,
-        [],
-        [[]],
-        [None],
-        [2**31 - 1],
-        ["a", 1],
-        {},
-        {"": {}},
-    ),
-)
-
-
-@contextmanager
-def works_or_is_refused(case, refusals):
-    def give_up(*_):
-        pytest.fail(f"still at work after {_SECONDS} s")
-
-    previous = signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(_SECONDS)
-    try:
-        yield
-    except el.Error as error:
-        refusals.append(str(error))
-    except BaseException as error:
-        error.add_note(f"with {case!r:.300}")
-        raise
-    finally:
-        signal.alarm(0)
-        signal.signal(signal.SIGALRM, previous)
-
-
-def changed(document, random):
-    """One value, at any depth, replaced or removed."""
-    document = holder = copy.deepcopy(document)
-    while True:
-        key = random.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-        if not (isinstance(holder[key], dict | list) and holder[key] and random.random() < 0.8):
-            break
-        holder = holder[key]
-    holder[key] = value = random.choice(_ODD_VALUES)
-    if random.random() < 0.05:
-        del holder[key]
-    return document, (key, value)
-
-
-def damaged(content, random, length):
-    content = bytearray(content)
-    for _ in range(random.choice([1, 1, 3])):
-        place = random.randrange(length)
-        content[place : place + random.choice([1, 1, 1, 0, 4])] = [random.choice([0, 1, 8, 9, 255, *b'"[{9-e\\'])]
-    return bytes(content if random.random() < 0.95 else content[: random.randrange(len(content))])
 
 
 def fuzz_document(path, use, rounds):
     original, random, refusals = json.loads(path.read_text()), Random(path.name), []
     use()
-    for _ in range(rounds * _EFFORT):
+    for _ in range(rounds * EFFORT):
         document, case = changed(original, random)
         write_json(path, document)
         with works_or_is_refused(case, refusals):
@@ -156,7 +90,7 @@ def test_a_saved_tree(tmp_path):
     whole = path.read_bytes()
     length = int.from_bytes(whole[:8], "little")
     header = json.loads(whole[8 : 8 + length])
-    for _ in range(1000 * _EFFORT):
+    for _ in range(1000 * EFFORT):
         tree = json.dumps(changed(json.loads(header["__metadata__"]["einloom"]), random)[0])
         text = json.dumps(random.choice([changed(header, random)[0], header | {"__metadata__": {"einloom": tree}}]))
         rewritten = len(text).to_bytes(8, "little") + text.encode() + whole[8 + length :]
@@ -164,25 +98,25 @@ def test_a_saved_tree(tmp_path):
             path.write_bytes(content)
             with works_or_is_refused(content, refusals):
                 el.load(path)
-    assert 1000 * _EFFORT < len(refusals) < 2000 * _EFFORT
+    assert 1000 * EFFORT < len(refusals) < 2000 * EFFORT
 
 
 def test_a_gguf_file(tmp_path):
     path, random, refusals = export(tiny_folder(), tmp_path / "whole.gguf", "Q4_0"), Random(0), []
     whole, header = path.read_bytes(), gguf.GGUFReader(path).data_offset
-    for number in range(1500 * _EFFORT):
+    for number in range(1500 * EFFORT):
         (path := tmp_path / f"{number}.gguf").write_bytes(damaged(whole, random, random.choice([600, header])))
         with works_or_is_refused(number, refusals):
             run(path)
         path.unlink()
-    assert 750 * _EFFORT < len(refusals) < 1500 * _EFFORT
+    assert 750 * EFFORT < len(refusals) < 1500 * EFFORT
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_training_records(tmp_path, encoding):
     records = [{"text": "a"}, {"prompt": "b", "completion": "c"}, {"messages": [{"role": "user", "content": "d"}]}]
     path, random, refusals = tmp_path / "data.jsonl", Random(0), []
-    for _ in range(1000 * _EFFORT):
+    for _ in range(1000 * EFFORT):
         odd = changed(records, random)[0]
         content = random.choice([json.dumps(odd, indent=1), "\n".join(map(json.dumps, odd))]).encode(encoding)
         path.write_bytes(random.choice([content, damaged(content, random, len(content))]))
@@ -208,7 +142,7 @@ def test_other_layouts_in_memory_and_in_tables(tmp_path, layout):
     (read, record), model = _LAYOUTS[layout], chat_model(TOOL_CHAT)
     is_for_encoder = read in (read_labelled, read_pairs)
     encoder = TextReader(model._checkpoint, model.tokenizer, 64, None) if is_for_encoder else model._prompts
-    path, random, refusals, rounds = tmp_path / "data.csv", Random(0), [], 100 * _EFFORT
+    path, random, refusals, rounds = tmp_path / "data.csv", Random(0), [], 100 * EFFORT
     for _ in range(rounds):
         odd, text = changed(record, random)[0], io.StringIO()
         cells = [cell if isinstance(cell, str) else json.dumps(cell) for cell in odd.values()]
@@ -226,7 +160,7 @@ def test_a_parquet_file(tmp_path):
     path, random, refusals = tmp_path / "data.parquet", Random(0), []
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"conversations": [_ASKED, _SAID]}] * 3), path)
     whole = path.read_bytes()
-    for _ in range(300 * _EFFORT):
+    for _ in range(300 * EFFORT):
         path.write_bytes(damaged(whole, random, len(whole)))
         with works_or_is_refused(path.read_bytes(), refusals):
             read_dataset(DataSource(path), chat_model()._prompts, None)
@@ -235,7 +169,7 @@ def test_a_parquet_file(tmp_path):
 
 def test_an_array_in_pieces_is_read_as_the_library_reads_it_whole():
     random, whole = Random(0), json.dumps([{"a": ['"]\\', -1.5e3, {}]}, "b,", 12, None, [[]], True], indent=1).encode()
-    for _ in range(2000 * _EFFORT):
+    for _ in range(2000 * EFFORT):
         text, size = "[" + damaged(whole[1:], random, len(whole) - 1).decode("latin-1"), random.randint(1, 30)
         pieces = (text[start : start + size] for start in range(0, len(text), size))
         try:
@@ -249,7 +183,7 @@ def test_an_array_in_pieces_is_read_as_the_library_reads_it_whole():
 
 def test_the_nesting_of_json_is_measured_exactly():
     random = Random(0)
-    for _ in range(500 * _EFFORT):
+    for _ in range(500 * EFFORT):
         value, depth = "", random.randint(1, 8)
         for _ in range(depth):
             noise = "".join(random.choices('[]{}"\\é', k=5))

@@ -5,12 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from einloom._cli.framing import Framing, as_messages, has_system_message
-from einloom._cli.inputs import stdin_bytes
+from einloom._cli.inputs import opened, origin_of
 from einloom._engine.options import Options
 from einloom._errors import DataError, Error
 from einloom._formats.json_records import fields_of, numbered_values, take_messages, take_string
@@ -33,8 +31,8 @@ class BatchRecord(NamedTuple):
 
 def placed_values(file: str) -> Iterator[tuple[str, Any]]:
     """Each JSON value of the file, or of stdin for "-", after its `file:line`."""
-    origin = "stdin" if file == "-" else file
-    with _opened(file) as source:
+    origin = origin_of(file)
+    with opened(file) as source:
         for line, value in numbered_values(lines_of(source, origin), origin, _EACH_LINE):
             yield f"{origin}:{line}", value
 
@@ -51,13 +49,6 @@ def read_record(place: str, value: object, defaults: Options) -> BatchRecord:
         return BatchRecord(place, _prompt(fields), _options(fields, defaults), copied)
     except Error as error:
         raise DataError(f"{place}: {error}") from None
-
-
-def _opened(file: str) -> AbstractContextManager[IO[bytes]]:
-    try:
-        return nullcontext(stdin_bytes()) if file == "-" else Path(file).expanduser().open("rb")
-    except OSError as error:
-        raise DataError(f"cannot read {file}: {error.strerror}") from error
 
 
 def _prompt(fields: dict[str, Any]) -> str | Sequence[Message]:

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from einloom._engine.chat import Conversation
     from einloom._engine.options import Options
 
-_TYPED_COMMANDS = ("/clear", "/help", "/exit")
+_TYPED_COMMANDS = ("/clear", "/help", "/exit", "/bye")
 _PIPED_COMMANDS = ("/clear",)  # a script has no use for the others, so there they are turns
 _HELP = (
     ("/clear", "forget the conversation, but not --system"),
-    ("/exit, Ctrl-D", "leave"),
+    ("/exit, /bye, Ctrl-D", "leave"),
     ("//clear", "send the text /clear; so too for the other commands"),
     ("Alt-Enter", "start a new line; so does Esc, then Enter"),
     ("Up, Down, Ctrl-R", "recall or search earlier turns"),
@@ -34,8 +34,6 @@ _HELP = (
 
 
 @click.command()
-@model_options
-@engine_options
 @system_option
 @click.option(
     "--history",
@@ -46,6 +44,8 @@ _HELP = (
     help="Keep what is typed, for Up to recall in later chats. By default nothing is saved.",
 )
 @answer_options(max_tokens=1024)
+@engine_options
+@model_options
 @debug_option
 def chat(load_model: ModelLoader, system: str | None, history: Path | None, options: Options) -> None:
     """Hold a conversation with a model.
@@ -65,7 +65,7 @@ def chat(load_model: ModelLoader, system: str | None, history: Path | None, opti
 
     for entry in entries:
         command = entry.strip() if entry.strip() in commands else None
-        if command == "/exit":
+        if command in ("/exit", "/bye"):
             break
         if command == "/help":
             note(aligned(_HELP))

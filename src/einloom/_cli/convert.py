@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from einloom._cli.options import chat_template_option, debug_option, revision_option
+from einloom._cli.options import chat_template_option, debug_option, quantize_option, revision_option
 from einloom._errors import CheckpointError
 from einloom._terminal.progress import progress_bar
 from einloom._terminal.text import note
@@ -15,9 +15,7 @@ from einloom._terminal.text import note
 @click.command()
 @click.argument("model")
 @click.option("--out", type=click.Path(path_type=Path), required=True, metavar="FILE.gguf", help="The file to write.")
-@click.option(
-    "--quantize", metavar="FORMAT", help="q8_0, q4_0, q4_k_m, q5_k_m or q6_k.  [default: the weights as they are]"
-)
+@quantize_option
 @click.option("--adapter", metavar="DIR", help="A LoRA adapter in PEFT's format, to merge first.")
 @revision_option
 @chat_template_option
@@ -28,6 +26,7 @@ def convert(
     """Write a GGUF file for llama.cpp or Ollama.
 
     MODEL is a Hugging Face id, a folder or a GGUF file, of a language model that llama.cpp has.
+    Without --quantize, the weights stay as they are.
     """
     from einloom._formats.sources import open_config
     from einloom.models import load

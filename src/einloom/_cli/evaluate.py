@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from einloom._cli.datasets import column_option
+from einloom._cli.data_options import data_options
 from einloom._cli.options import ModelLoader, chat_template_option, context_option, debug_option, model_options
 from einloom._terminal.progress import progress_bar
 from einloom._terminal.text import note
@@ -22,20 +22,19 @@ if TYPE_CHECKING:
 
 
 @click.command("eval")
+@data_options
+@click.option("--batch-size", type=click.IntRange(1, 4096), default=4, show_default=True, metavar="N")
 @model_options
 @context_option
 @chat_template_option
-@click.option("--data", type=click.Path(path_type=Path), required=True, metavar="PATH", help="As for finetune.")
-@column_option
-@click.option("--batch-size", type=click.IntRange(1, 4096), default=4, show_default=True, metavar="N")
-@click.option("--max-length", type=int, metavar="N", help="Tokens kept of each record.  [default: 1024]")
 @debug_option
 def evaluate(
     load_model: ModelLoader, data: Path, columns: dict[str, str], batch_size: int, max_length: int | None
 ) -> None:
     """Show the loss and perplexity on a data file.
 
-    MODEL is a Hugging Face id, a folder or a GGUF file. With --adapter, they are shown before and after it is applied.
+    MODEL is a Hugging Face id, a folder or a GGUF file. The data is read as by finetune. With --adapter, the figures
+    are shown before and after it is applied.
     """
     from einloom._training.data.examples import read_dataset
     from einloom._training.data.source import DataSource

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from einloom._cli.datasets import column_option
+from einloom._cli.data_options import data_options
 from einloom._cli.options import (
     ModelLoader,
     chat_template_option,
@@ -21,11 +21,7 @@ _PATH = click.Path(path_type=Path)
 
 
 @click.command()
-@replicated_model_options
-@context_option
-@chat_template_option
-@click.option("--data", type=_PATH, required=True, metavar="PATH", help="A file or a folder to learn from.")
-@column_option
+@data_options
 @click.option("--preview", is_flag=True, help="Show the first examples and what is learnt of them, and stop.")
 @click.option("--out", type=_PATH, metavar="DIR", help="Where the result, log and checkpoint go.  [required]")
 @click.option("--resume", is_flag=True, help="Go on with the run in --out, with the options that it had.")
@@ -36,7 +32,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--max-tokens", type=int, metavar="N", help="For grpo: most tokens in an answer.  [default: 64]")
 @click.option("--temperature", type=float, metavar="T", help="For grpo: of the answers.  [default: 1]")
 @click.option("--full", is_flag=True, default=None, help="Train every weight instead of a LoRA adapter.")
-@click.option("--lora-rank", type=click.IntRange(1, 4096), metavar="R", help="[default: 8]")
+@click.option("--lora-rank", type=click.IntRange(1, 4096), metavar="R", help="The adapter's rank.  [default: 8]")
 @click.option("--lora-alpha", type=float, metavar="A", help="Updates are scaled by A / R.  [default: 2R]")
 @click.option(
     "--lora-targets",
@@ -45,7 +41,7 @@ _PATH = click.Path(path_type=Path)
     metavar="NAMES",
     help="Layers to adapt, such as q_proj,v_proj.  [default: all-linear]",
 )
-@click.option("--lora-dropout", type=float, metavar="P", help="The share of the adapter's inputs.  [default: 0]")
+@click.option("--lora-dropout", type=float, metavar="P", help="Drop this share of its inputs.  [default: 0]")
 @click.option("--steps", type=_COUNT, metavar="N", help="Updates to make.")
 @click.option("--epochs", type=_COUNT, metavar="N", help="Passes over the data.  [default: 1]")
 @click.option("--lr", type=float, metavar="X", help="Peak learning rate.  [default: 2e-4, with --full 2e-5]")
@@ -54,13 +50,15 @@ _PATH = click.Path(path_type=Path)
 @click.option("--weight-decay", type=float, metavar="X", help="Of matrices, as in AdamW.  [default: 0]")
 @click.option("--batch-size", type=click.IntRange(1, 4096), metavar="N", help="Examples at once.  [default: 4]")
 @click.option("--grad-accum", type=_COUNT, metavar="N", help="Batches in each update.  [default: 1]")
-@click.option("--max-length", type=int, metavar="N", help="Tokens kept of each record.  [default: 1024]")
 @click.option("--recompute", is_flag=True, default=None, help="Compute activations twice, for less memory.")
 @click.option("--eval-data", type=_PATH, metavar="PATH", help="Held-out data, scored at each checkpoint.")
 @click.option("--eval-split", type=float, metavar="SHARE", help="Hold out this share of --data instead, such as 0.1.")
 @click.option("--keep-best", is_flag=True, default=None, help="Give the checkpoint that did best on held-out data.")
 @click.option("--save-every", type=_COUNT, metavar="N", help="Steps between checkpoints.  [default: 100]")
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", help="For all that is random.  [default: 0]")
+@replicated_model_options
+@context_option
+@chat_template_option
 @debug_option
 def finetune(load_model: ModelLoader, data: Path, out: Path | None, **options: Any) -> None:
     """Train a LoRA adapter, or with --full all weights.

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import IO, TypeVar
 
 from einloom._errors import DataError
@@ -23,6 +25,18 @@ def stdin_bytes() -> IO[bytes]:
     if sys.stdin.isatty():
         note(f"Reading stdin; {'Ctrl-Z and Enter' if os.name == 'nt' else 'Ctrl-D'} on a new line ends it.")
     return sys.stdin.buffer
+
+
+def origin_of(file: str) -> str:
+    return "stdin" if file == "-" else file
+
+
+def opened(file: str) -> AbstractContextManager[IO[bytes]]:
+    """Stdin for "-", which stays open."""
+    try:
+        return nullcontext(stdin_bytes()) if file == "-" else Path(file).expanduser().open("rb")
+    except OSError as error:
+        raise DataError(f"cannot read {file}: {error.strerror}") from error
 
 
 def from_leader(items: Iterable[T], activity: str) -> Iterator[T]:

@@ -7,6 +7,8 @@ import os
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import click
@@ -35,12 +37,35 @@ _COMMANDS = *_USING_MODELS, info, selftest
 _FAILED = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_TYPED = "einloom.typed"
+_EXAMPLES = """\b
+For example:
+  einloom chat HuggingFaceTB/SmolLM2-135M-Instruct
+  einloom generate model.gguf "What is a loom?"
+  einloom serve owner/name:Q4_K_M
+"""
+
+
+@contextmanager
+def _advising(ctx: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except click.UsageError as error:
+        from einloom._cli.advice import with_advice
+
+        raise with_advice(error, ctx.meta[_TYPED]) from None
 
 
 class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta.setdefault(_TYPED, tuple(args))
+        with _advising(ctx):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _advising(ctx):
+                return super().invoke(ctx)
         except BrokenPipeError:
             _discard_output()
             _launcher.end_job("", _PIPE_CLOSED)
@@ -53,11 +78,13 @@ class _Commands(click.Group):
             _launcher.end_job(harmless(cause), _FAILED)
 
 
-@click.group(cls=_Commands, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, commands=_COMMANDS, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="einloom", message="einloom %(version)s")
 @debug_option
 def einloom() -> None:
-    """Compile and run transformers."""
+    """Run, serve and fine-tune transformers, from GGUF files and Hugging Face checkpoints."""
 
 
 def main() -> NoReturn:

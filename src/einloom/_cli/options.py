@@ -35,7 +35,10 @@ debug_option = click.option(
     "--debug", is_flag=True, expose_value=False, callback=_remember_debug, help="Show the traceback of an error."
 )
 quantize_option = click.option(
-    "--quantize", metavar="FORMAT", help="Hold the weights as q8_0, q4_0, q4_k_m, q5_k_m or q6_k."
+    "--quantize",
+    type=str.lower,  # files and llama.cpp spell them in capitals
+    metavar="FORMAT",
+    help="Quantise the weights to q8_0, q4_0, q4_k_m, q5_k_m or q6_k.",
 )
 revision_option = click.option("--revision", metavar="REV", help="The branch, tag or commit of a model on the hub.")
 
@@ -182,8 +185,6 @@ def running_options(command: Command, has_replicas: bool = False) -> Command:
     under_mpi = "the ranks of each replica" if has_replicas else "the ranks"
     return decorate(
         with_loaders,
-        revision_option,
-        family_option,
         click.option(
             "--threads", type=click.IntRange(min=1), metavar="N", help="Worker threads; by default all cores."
         ),
@@ -194,6 +195,8 @@ def running_options(command: Command, has_replicas: bool = False) -> Command:
         click.option(
             "--shards", default=1, metavar="N", help=f"Parts to split the model into; under mpiexec, {under_mpi}."
         ),
+        revision_option,
+        family_option,
     )
 
 

@@ -93,7 +93,7 @@ def serve(
     max_tokens: int | None,
     sampling: dict[str, Any],
 ) -> None:
-    """Serve models to OpenAI's and Anthropic's clients, with a chat page.
+    """Serve OpenAI's and Anthropic's APIs, and a chat page.
 
     Each MODEL is a Hugging Face id, a folder or a GGUF file. The sampling options are for requests that omit them.
     """

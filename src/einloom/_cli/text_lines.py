@@ -7,10 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
-from pathlib import Path
 from typing import IO
 
-from einloom._cli.inputs import from_leader, stdin_bytes
+from einloom._cli.inputs import from_leader, opened, origin_of
 from einloom._errors import DataError
 from einloom._formats.text_file import lines_of
 from einloom._terminal.text import counted, note
@@ -52,8 +51,8 @@ def text_lines(file: str) -> Iterator[TextLines]:
     from einloom._distributed.job import job
 
     with ExitStack() as stack:
-        source = stack.enter_context(_opened(file)) if job().leads else None
-        yield TextLines(source, "stdin" if file == "-" else file)
+        source = stack.enter_context(_rereadable(file)) if job().leads else None
+        yield TextLines(source, origin_of(file))
 
 
 def note_cut_lines(cut: int, limit: int) -> None:
@@ -61,18 +60,16 @@ def note_cut_lines(cut: int, limit: int) -> None:
         note(f"{counted(cut, 'line')} cut to the model's {limit} tokens.")
 
 
-def _opened(file: str) -> IO[bytes]:
-    """So that it can be read twice: what comes through a pipe is kept in a temporary file."""
-    path = Path(file).expanduser()
-    try:
-        if file != "-" and path.is_file():
-            return path.open("rb")
-        with ExitStack() as stack:
-            kept = tempfile.TemporaryFile()  # noqa: SIM115
-            shutil.copyfileobj(stdin_bytes() if file == "-" else stack.enter_context(path.open("rb")), kept)
-            return kept
-    except OSError as error:
-        raise DataError(f"cannot read {file}: {error.strerror}") from error
+@contextmanager
+def _rereadable(file: str) -> Iterator[IO[bytes]]:
+    """What comes from stdin or through a pipe is kept in a temporary file."""
+    with opened(file) as source:
+        if file != "-" and source.seekable():
+            yield source
+            return
+        with tempfile.TemporaryFile() as kept:
+            shutil.copyfileobj(source, kept)
+            yield kept
 
 
 def _next_lines(lines: Iterator[str]) -> list[str]:

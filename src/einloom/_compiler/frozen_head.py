@@ -8,12 +8,12 @@ A temperature or a soft cap on the logits only weighs each row by its own slope 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeGuard
 
 from einloom._control.recompute import Call
 from einloom._ir.builder import build, emit, emit_one, replay
 from einloom._ir.graph import Graph
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
@@ -40,7 +40,7 @@ class LossWithSlope(Call):
     name = "loss_with_slope"
 
 
-@dataclass(frozen=True)
+@with_parameters
 class HeadLoss(Call):
     """Of an input, a head, targets and any numbers that `finish` takes. `body` is the loss, for every other purpose."""
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import compress
 
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent, product, static_shape
 from einloom._ir.graph import Graph, Operation, with_bodies
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Operands, Tangents
 from einloom._ir.types import TensorType, with_encoding
 from einloom._ir.value import Value
@@ -28,7 +29,7 @@ _LARGEST_PACKED = 1 << 16  # elements; beyond this, copying a tensor costs more 
 _TRANSPOSES: dict[TransferKind, TransferKind] = {"sum": "sum", "gather": "scatter", "scatter": "gather"}
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Collective(Separable, MapsSomeResults, Composite):
     """Each result has the type of its operand. `TransferKind` says what it holds."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import compress
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ from einloom._control.diverging_rows import any_row, calls_python, row_by_row, s
 from einloom._ir.builder import Builder, emit, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Interpreted, Linear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType, with_encoding
 from einloom._ir.value import Value, constant, types_of
@@ -30,12 +31,13 @@ T = TypeVar("T")
 _Light = ew.Pointwise | LinearMap | Reduce | Concat | Iota | ExtentValue
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Cond(Separable, MapsSomeResults, Interpreted):
     """Operands: a boolean scalar, then the inputs of both branches."""
 
     name = "cond"
     takes_wide_cotangents = True
+    body_fields = "if_true", "if_false"
     if_true: Graph
     if_false: Graph
     vote: MpiCall | None = field(default=None, repr=False)  # by which the ranks of a job take the same branch

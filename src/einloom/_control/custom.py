@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from einloom._control.scan import Scan
 from einloom._errors import DifferentiationError, DTypeError, ShapeError, located
 from einloom._ir.builder import build, current_location, emit
 from einloom._ir.extents import Extent
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
@@ -25,7 +26,7 @@ from einloom._storage.dtypes import FLOATS, Array
 Rule: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class _CallWithRule(Call):
     """The first `arguments` operands are the function's own; the rest are traced values that it closes over."""
 
@@ -53,7 +54,7 @@ def _of_floats(tangents: Sequence[Value]) -> Tangents:
     return [tangent if tangent.dtype in FLOATS else None for tangent in tangents]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class CustomJvp(_CallWithRule):
     name = "custom_jvp"
     rule: Rule = field(repr=False)  # (*operands, *tangents of the arguments) -> (*results, *their tangents)
@@ -72,7 +73,7 @@ class CustomJvp(_CallWithRule):
 ForwardRule: TypeAlias = Callable[[Sequence[Value]], tuple[Sequence[Value], Rule]]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class CustomVjp(_CallWithRule):
     name = "custom_vjp"
     forward: ForwardRule = field(repr=False)
@@ -99,7 +100,7 @@ class CustomVjp(_CallWithRule):
         return self._batched(operands, mapped, size, forward=forward)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class _OnlyBackward(Composite):
     """The linear map that a custom_vjp stands for, of which only the transpose is known."""
 
@@ -131,7 +132,7 @@ class Contracts(Protocol):
     def transpose(self, cotangents: Sequence[Value], operands: Operands) -> Tangents: ...
 
 
-@dataclass(frozen=True)
+@with_parameters
 class CustomOp(Primitive):
     foldable = False
     name: str = field(repr=False)

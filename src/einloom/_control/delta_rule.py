@@ -12,11 +12,11 @@ Each head has a state `S[dim, value_dim]`, which starts at zero. A token decays 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from einloom._control.delta_chunks import delta_rule_in_chunks
 from einloom._ir.builder import decomposition, emit
 from einloom._ir.extents import Extent
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
@@ -41,7 +41,7 @@ def labels_by_heads(v: TensorType) -> DeltaOperands[list[int | None]]:
     return DeltaOperands([*per_token, None], [*per_token, None], [*per_token, None], per_token, per_token)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class _OverHeads(Composite):
     """The rule or a derivative. Each takes `DeltaOperands` first, and all its values are `[token, *heads, ...]`."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Interpreted
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, constant
@@ -37,7 +38,7 @@ class Blank(NamedTuple):
         return format(float(str(element)) if is_shortened else element.item(), self.spec)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Print(MapsSomeResults, Interpreted):
     """Prints once for each position along the first `mapped_axes` axes, which all of its operands share."""
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from einloom._ir.builder import Builder, build, emit, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
@@ -18,8 +18,9 @@ from einloom._passes.effects import silenced
 from einloom._passes.forward import push_forward
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Call(Composite):
+    body_fields = ("body",)
     body: Graph
 
     def infer(self, *operands: TensorType) -> list[TensorType]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from einloom._ir.builder import Builder, closed, emit, emit_one, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Linear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, constant, types_of
@@ -44,7 +45,7 @@ def _wide(type_: TensorType) -> TensorType:
     return replace(type_, dtype=arithmetic(type_.dtype))
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Scan(Separable, MapsSomeResults):
     """Operands: the carries, the values that every iteration sees whole, then those that it sees one row of.
 
@@ -54,6 +55,7 @@ class Scan(Separable, MapsSomeResults):
     name = "scan"
     foldable = False
     takes_wide_cotangents = True
+    body_fields = ("body",)
     body: Graph
     length: Extent
     carries: int

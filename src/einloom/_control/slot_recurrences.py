@@ -13,11 +13,11 @@ Every sum is taken token by token, so the bits do not depend on where the runs w
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
 from einloom._control.delta_rule import labels_by_heads, operands_fit
 from einloom._control.scan import Scan
 from einloom._ir.builder import build, emit, emit_one
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
@@ -65,7 +65,7 @@ def _indices_fit(loads: TensorType, saves: TensorType, per_token: TensorType) ->
     return loads.shape == saves.shape == per_token.shape[:1] and loads.dtype == saves.dtype == INT64
 
 
-@dataclass(frozen=True)
+@with_parameters
 class ShortConvInSlots(RecurrenceInSlots):
     """Of `weight[tap, *features]` and `x[token, *features]`. A slot holds the last inputs, `[past, *features]`."""
 
@@ -91,7 +91,7 @@ class ShortConvInSlots(RecurrenceInSlots):
         return narrow(window, 0, 1, state.shape[0]), reduce_sum(ew.multiply(window, weight), [0])
 
 
-@dataclass(frozen=True)
+@with_parameters
 class DeltaRuleInSlots(RecurrenceInSlots):
     """Of `DeltaOperands`. A slot is `[*heads, dim, value_dim]`, but see `stored_columns` for the order within."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import compress
 
 from einloom._control.cond import without_blocks
@@ -12,6 +12,7 @@ from einloom._errors import DifferentiationError, located
 from einloom._ir.builder import Builder, current_location, emit, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Interpreted, Operands, Tangents
 from einloom._ir.types import TensorType, with_encoding
 from einloom._ir.value import Value, types_of
@@ -25,7 +26,7 @@ from einloom._passes.forward import push_forward
 from einloom._storage.dtypes import BOOL
 
 
-@dataclass(frozen=True)
+@with_parameters
 class While(Separable, MapsSomeResults, Interpreted):
     """Operands: the carries, then the values that every iteration sees. The body takes the same, and gives new carries.
 
@@ -33,6 +34,7 @@ class While(Separable, MapsSomeResults, Interpreted):
     """
 
     name = "while_loop"
+    body_fields = ("body",)
     body: Graph
     carries: int
     vote: MpiCall | None = field(default=None, repr=False)  # by which the ranks of a job stop together

@@ -11,23 +11,21 @@ from einloom._errors import Location
 from einloom._ir.primitive import Primitive
 from einloom._ir.value import Value
 
-_BODY_FIELDS = ("body", "if_true", "if_false")
-
 
 def bodies_of(primitive: Primitive) -> dict[str, Graph]:
     """The graphs that a loop, a branch or a call runs, by the names of their fields."""
-    fields = vars(primitive)
-    return {name: fields[name] for name in _BODY_FIELDS if name in fields}
+    return {name: getattr(primitive, name) for name in primitive.body_fields}
 
 
 def with_bodies(primitive: Any, change: Callable[[Graph], Graph]) -> Any:
-    changed = {name: change(body) for name, body in bodies_of(primitive).items()}
-    return dataclasses.replace(primitive, **changed) if changed else primitive
+    if not primitive.body_fields:
+        return primitive
+    return dataclasses.replace(primitive, **{name: change(body) for name, body in bodies_of(primitive).items()})
 
 
 def has_effects(primitive: Primitive) -> bool:
     """Whether it is an effect, or runs one."""
-    if vars(primitive).keys().isdisjoint(_BODY_FIELDS):
+    if not primitive.body_fields:
         return primitive.is_effect
     return any(body.has_effects for body in bodies_of(primitive).values())
 
@@ -75,8 +73,8 @@ class Graph:
         """Of its operations, and of those in their bodies."""
         for operation in self.operations:
             yield operation.primitive
-            for body in bodies_of(operation.primitive).values():
-                yield from body.primitives()
+            for name in operation.primitive.body_fields:
+                yield from getattr(operation.primitive, name).primitives()
 
     def uses(self) -> Counter[Value]:
         """How often each value is an operand or an output, in the order of their first uses."""

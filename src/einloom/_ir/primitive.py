@@ -1,4 +1,4 @@
-"""What every primitive knows about itself. An instance carries its parameters as dataclass fields."""
+"""What every primitive knows about itself. An instance carries its parameters as fields: see `with_parameters`."""
 
 from __future__ import annotations
 
@@ -63,6 +63,7 @@ class Primitive:
     foldable: ClassVar[bool] = True  # may run at compile time when its operands are constants
     # Whether `transpose` takes float32 cotangents for 16-bit results. If not, they are rounded for it.
     takes_wide_cotangents: ClassVar[bool] = False
+    body_fields: ClassVar[tuple[str, ...]] = ()  # the parameters that are graphs which it runs
     # It is there for what it does, as a print is. No pass may drop, repeat or reorder it.
     is_effect: bool = False
 

@@ -15,7 +15,7 @@ Operands, where `shared` and `group` are any number of axes:
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -24,6 +24,7 @@ import numpy as np
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -95,7 +96,7 @@ class _Shapes(NamedTuple):
         return self.per_query if side == "query" else self.per_key
 
 
-@dataclass(frozen=True)
+@with_parameters
 class AttentionFamily(Composite):
     scoring: ScoreFunction
     windowed: bool = False

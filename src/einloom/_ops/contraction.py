@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from einloom._forking import delaying_fork
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, product, static_shape, upper_bound
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ir.value import Value
@@ -25,7 +26,7 @@ from einloom._storage.dtypes import BFLOAT16, FLOAT32, Array, DType
 Precision: TypeAlias = Literal["bfloat16", "int8"] | None
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Contract(Primitive):
     """An einsum of two operands, with a letter per axis.
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, static_shape, upper_bound
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -38,7 +39,7 @@ class Sliding(NamedTuple):
         return places_that_fit(length, width, self.stride, self.dilation)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Convolution(Composite):
     """The weight is `[out, in / groups, *taps]`."""
 
@@ -85,7 +86,7 @@ class Convolution(Composite):
         return ew.cast(emit_one(DepthwiseConvolution(self.slidings), *operands), dtype)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class DepthwiseConvolution(Composite):
     """Each channel by itself, with a kernel of `[*taps, channels]`: a sum of shifted views, which fuses into one loop.
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, product
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -19,7 +20,7 @@ from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, FLOAT32, DType
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Correlation(Composite):
     """`[*shared, batch, *lengths, in]` by `[*shared, *taps, in, out]` gives `[*shared, batch, *places, out]`."""
 

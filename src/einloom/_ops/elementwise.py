@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ import numpy as np
 from einloom._errors import DTypeError, Location, OutOfRangeError, located
 from einloom._ir.builder import current_location, emit, emit_one
 from einloom._ir.extents import Extent, Polynomial, Shape
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import KeepsBlocks, Labels, Linear, NotLinear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -229,7 +230,7 @@ shift_right = Elementwise("shift_right", np.right_shift, INTEGERS)
 random_bits = Elementwise("random_bits", threefry, {INT64})
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Select(Pointwise):
     name = "where"
 
@@ -254,7 +255,7 @@ class Select(Pointwise):
         ]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Cast(Pointwise):
     name = "astype"
     dtype: DType = field(repr=False)
@@ -274,7 +275,7 @@ class Cast(Pointwise):
         return [as_cotangent(present(cotangents[0]), operands[0].dtype)]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class CheckIndex(Pointwise):
     """Raises unless each element is in `[low, high]`. A negative one then has `wrap` added."""
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
 from einloom._forking import delaying_fork
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, largest_size, lower_bound, product, static_shape
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Linear, Operands, Piece, Tangents
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ir.value import Value
@@ -30,7 +31,7 @@ from einloom._storage.dtypes import BFLOAT16, FLOAT32, FLOATS, INT64, Array, DTy
 _GROUP = "group"
 
 
-@dataclass(frozen=True)
+@with_parameters
 class GroupedContract(Composite):
     """`rows[*r, *k]` times `matrices[groups[*r]]`, whose axes `summed` are `k`. The result is `[*r, *its others]`.
 
@@ -140,7 +141,7 @@ class GroupedContract(Composite):
         return [reshape(ew.select(broadcast(named, (m, n), [0]), sums, 0), result.shape, result.names)]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class GroupedOuter(Composite):
     """For each of `count` groups, the sum over its rows of `left[*r, *a]` times `right[*r, *b]`: `[count, *a, *b]`."""
 

@@ -7,7 +7,7 @@ They are broadcast to it, which copies nothing, and `CheckIndex` has already put
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from einloom._errors import DifferentiationError, located
 from einloom._ir.builder import current_location, emit, emit_one
 from einloom._ir.extents import Extent, Shape, minimum, product
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Linear, NotLinear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -61,7 +62,7 @@ def _within_part(indices: Value, start: int, size: Extent) -> tuple[Value, Value
     return inside, ew.select(inside, moved, 0)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Gather(LinearMap):
     name = "gather"
     takes_wide_cotangents = True
@@ -98,7 +99,7 @@ class Gather(LinearMap):
         return [ew.select(inside, ew.cast(emit_one(self, table, positions), result.dtype), _NOTHING)]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Scatter(Primitive):
     """Adds updates to the table in the order of the indices, or replaces elements, whose indices must then differ."""
 
@@ -164,7 +165,7 @@ class Scatter(Primitive):
         return emit(self, table, positions, ew.select(inside, updates, _NOTHING))
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Overwrite(Scatter):
     """Replaces elements in the order of the indices, which may repeat: the last update of an element stays."""
 
@@ -205,7 +206,7 @@ class Overwrite(Scatter):
         return emit(replace(self, axis=self.axis + 1, alike=alike), *map_all(operands, mapped, size))
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Fold(Scatter):
     """Joins updates to their elements in the order of the indices, by a product, a minimum or a maximum."""
 

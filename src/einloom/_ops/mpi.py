@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal, TypeAlias
 
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Primitive
 from einloom._ir.types import TensorType
 
@@ -14,7 +15,7 @@ LARGEST_COUNT = 2**31 - 1  # MPI counts in a C int
 ShardFunction: TypeAlias = Literal["all_reduce", "all_gather"]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class MpiCall(Primitive):
     """`(token, x) -> (token, result)`. All-gather takes equal parts, and stacks them along a new first axis."""
 

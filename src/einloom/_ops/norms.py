@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Tangents
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
@@ -18,7 +18,7 @@ from einloom._ops.shapes import expand
 from einloom._storage.dtypes import FLOAT32, FLOAT64
 
 
-@dataclass(frozen=True)
+@with_parameters
 class EuclideanNorm(Composite):
     """Of float32 or float64. Its derivative at 0 is 0."""
 

@@ -15,11 +15,11 @@ no token sees may name any page, and slots that no token sees may hold anything.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, product
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -51,7 +51,7 @@ class PagedOperands(NamedTuple, Generic[T]):
         return [operand for operand in self if operand is not None]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class PagedAttention(Composite):
     name = "paged_attention"
     scale: float
@@ -120,7 +120,7 @@ def _gathered(pages: Value, tables: Value, seen: Value) -> Value:
     return reshape(filled, (heads, sequences * columns * PAGE, dim))
 
 
-@dataclass(frozen=True)
+@with_parameters
 class WritePages(Composite):
     """Stores `entries[token, heads, dim]` at each token's page and slot, which no two tokens share."""
 

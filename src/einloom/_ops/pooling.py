@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, product
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -18,7 +19,7 @@ from einloom._ops.windows import Phases, SlidingWindow, gather_back, slide, tap_
 from einloom._storage.dtypes import INT32
 
 
-@dataclass(frozen=True)
+@with_parameters
 class _Pooling(Composite):
     windows: tuple[SlidingWindow, ...]
 

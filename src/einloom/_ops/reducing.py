@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Primitive
 from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value
@@ -33,7 +34,7 @@ def identity(kind: Kind, dtype: DType) -> bool | int | float:
     return 0 if kind == "sum" else dtypes.extreme(dtype, highest=kind == "min")
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Reduce(Primitive):
     """A `Sum` or an `Extremum`, which add the derivatives."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, product
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -32,7 +33,7 @@ class Extremum(Reduce):
         return [result], [reduce_sum(scale(tangent, cast(share, x.dtype)), self.axes)]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class CumulativeSum(LinearMap):
     name = "cumsum"
     axis: int = -1  # negative, so that a batch axis in front does not move it
@@ -57,7 +58,7 @@ class CumulativeSum(LinearMap):
         return all_but(len(x.shape) + self.axis, x)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class TopIndices(Primitive):
     """Where the `k` largest along the last axis are, largest first. NaN is largest; ties go to the lower index."""
 

@@ -6,7 +6,6 @@ The CPU walks the axis once, in order. The decompositions take a logarithmic num
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from einloom._integers import ceil_div
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, minimum, upper_bound
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -25,7 +25,7 @@ from einloom._ops.shapes import concat, flip, full, map_all, narrow, reshape, wi
 from einloom._storage.dtypes import BOOL, HALVES, Array
 
 
-@dataclass(frozen=True)
+@with_parameters
 class AlongAxis(Composite):
     axis: int  # negative, so that a batch axis in front does not move it
     keeps_length: ClassVar[bool] = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import accumulate, islice
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, product, static_shape
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import KeepsBlocks, Labels, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import Names, TensorType, select_axes
 from einloom._ir.value import Value, scalar
@@ -22,7 +23,7 @@ from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import Storage
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Broadcast(LinearMap):
     """Adds axes. The operand's own become `axes` of the result, in order, with their extents unchanged."""
 
@@ -61,7 +62,7 @@ class Sum(Reduce, LinearMap):
         return [expand(present(cotangents[0]), operands[0].type, self.axes)]
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Reshape(LinearMap, KeepsBlocks):
     name = "reshape"
     takes_wide_cotangents = True
@@ -128,7 +129,7 @@ def _corresponding_axes(before: TensorType, after: TensorType) -> dict[int, int]
     return {a: b for a, b in pairs.items() if nested(before.shape[a], after.shape[b])}
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Permute(LinearMap, KeepsBlocks):
     name = "transpose"
     takes_wide_cotangents = True
@@ -173,7 +174,7 @@ def _fits(start: Extent, step: int, size: Extent, extent: Extent) -> bool:
     return True
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Slice(LinearMap, KeepsBlocks):
     """Takes `size` elements along `axis`, from `start`, `step` apart."""
 
@@ -215,7 +216,7 @@ class Slice(LinearMap, KeepsBlocks):
         return all_but(self.axis, x)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Pad(LinearMap):
     """The transpose of a slice: places the operand among zeros, along an axis of extent `size`."""
 
@@ -244,7 +245,7 @@ class Pad(LinearMap):
         return all_but(self.axis, x)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Concat(Primitive):
     name = "concat"
     axis: int
@@ -271,7 +272,7 @@ class Concat(Primitive):
         return all_but(self.axis, *parts)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Split(LinearMap, KeepsBlocks):
     """Cuts an axis into consecutive parts. Unlike separate slices, it transposes without adding zeros."""
 
@@ -306,7 +307,7 @@ class Split(LinearMap, KeepsBlocks):
         return all_but(self.axis, x, results=len(self.sizes))
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Iota(Primitive):
     name = "iota"
     size: Extent = field(repr=False)
@@ -319,7 +320,7 @@ class Iota(Primitive):
         return np.arange(size, dtype=INT64)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class ExtentValue(Primitive):
     """A dynamic extent as a scalar."""
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import upper_bound
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -16,7 +16,7 @@ from einloom._ops.rules import known, other_axes, present, require
 from einloom._ops.shapes import Pad, broadcast, concat, narrow, rename, reshape
 
 
-@dataclass(frozen=True)
+@with_parameters
 class ShortConv(Composite):
     """Of `x` along `axis`, with zeros before the start. `weight` is `[tap, ...]` and then the `features` of x's axes.
 

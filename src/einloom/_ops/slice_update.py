@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, product
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -19,7 +19,7 @@ from einloom._ops.shapes import Slice, broadcast, full, iota, map_all, narrow, o
 from einloom._storage.dtypes import Array
 
 
-@dataclass(frozen=True)
+@with_parameters
 class UpdateSlices(Composite):
     """Replaces the elements from `starts`, `steps` apart, by the updates, which have the table's rank."""
 

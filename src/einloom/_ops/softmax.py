@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Tangents
 from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value
@@ -36,7 +37,7 @@ def _spread_sum(x: Value, axes: Sequence[int]) -> Value:
     return expand(reduce_sum(x, axes), x.type, axes)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class _OverAxes(Composite):
     axes: tuple[int, ...]
 
@@ -96,7 +97,7 @@ def pick(logits: Value, targets: Value) -> Value:
     return reduce_sum(ew.select(chosen, logits, 0), [last])
 
 
-@dataclass(frozen=True)
+@with_parameters
 class CrossEntropy(Composite):
     """The loss of each row of logits, whose last axis is the classes, for targets that are in range."""
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from einloom._errors import Error
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Primitive
 from einloom._ir.types import TensorType
 from einloom._storage.dtypes import Array
@@ -31,7 +32,7 @@ WHOLE_JOB = 1
 GROUPS: dict[int, RankGroup] = {}
 
 
-@dataclass(frozen=True)
+@with_parameters
 class Transfer(Primitive):
     name = "transfer"
     foldable = False

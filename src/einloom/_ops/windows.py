@@ -13,7 +13,7 @@ So each phase slides a window of its own over the cotangent, with a stride of 1,
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ import numpy as np
 from einloom._integers import ceil_div
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, maximum, static_shape
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -31,7 +32,7 @@ from einloom._ops.shapes import Pad, broadcast, concat, flip, iota, narrow, resh
 from einloom._storage.dtypes import Array
 
 
-@dataclass(frozen=True)
+@with_parameters
 class SlidingWindow(LinearMap):
     """Replaces `axis` by `[places, width]`, whose element `[p, t]` is the one at `start + p * stride + t * dilation`.
 

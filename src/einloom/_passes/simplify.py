@@ -57,10 +57,9 @@ class _Simplifier(Builder):
         if has_effects(primitive):
             return [self.own(result) for result in self._simplified(primitive, operands)]
         key = primitive, *operands
-        if key not in self._seen:
-            results = self._simplified(primitive, operands)
-            self._seen[key] = [self.own(result) for result in results]
-        return self._seen[key]
+        if (results := self._seen.get(key)) is None:
+            results = self._seen[key] = [self.own(result) for result in self._simplified(primitive, operands)]
+        return results
 
     def _simplified(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
         if isinstance(primitive, Composite) and not self._keep(primitive):

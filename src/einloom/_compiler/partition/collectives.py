@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import reduce
 from typing import Any
 
 from einloom._ir.builder import build
+from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -60,7 +61,7 @@ class Threads(Transport):
         return token, concat(parts, cut.axis)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class AllReduce(Composite):
     """`(token, *parts) -> (token, the sum over all shards)`."""
 
@@ -74,7 +75,7 @@ class AllReduce(Composite):
         return self.transport.emit_all_reduce(token, parts)
 
 
-@dataclass(frozen=True)
+@with_parameters
 class AllGather(Composite):
     """`(token, *parts) -> (token, the parts of all shards side by side)`."""
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from einloom._engine.grammar.constraint import Constraint
-from einloom._engine.grammar.token_texts import TokenTexts
+
+if TYPE_CHECKING:
+    from einloom._engine.grammar.token_texts import TokenTexts
 
 
 class CallWatch:

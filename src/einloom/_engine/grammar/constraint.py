@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from einloom._engine.grammar.compiled import CompiledGrammar
-from einloom._engine.grammar.matcher import Matcher
 from einloom._engine.grammar.scout import Scout
 from einloom._errors import DataError
+
+if TYPE_CHECKING:
+    from einloom._engine.grammar.compiled import CompiledGrammar
+    from einloom._engine.grammar.matcher import Matcher
 
 # For each byte of a mask, the most that its eight logits may be. A minimum with these has no branch to mispredict.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from einloom._engine.grammar.answers import answer_grammar, can_rule_out_calls, marker_of_calls, subject_of
 from einloom._engine.grammar.call_watch import CallWatch
-from einloom._engine.grammar.compiled import CompiledGrammar
 from einloom._engine.grammar.constraint import Constraint
-from einloom._engine.grammar.lark import LarkWriter
-from einloom._engine.grammar.matcher import TokenTrie
-from einloom._engine.grammar.token_texts import TokenTexts
 from einloom._engine.options import Options
 from einloom._forking import RenewedLock
 from einloom._text.answer_formats import AnswerForm
 from einloom._text.prompts import Prompt
 from einloom._text.tokenizer import Tokenizer, require_tokenizer
+
+if TYPE_CHECKING:
+    from einloom._engine.grammar.compiled import CompiledGrammar
+    from einloom._engine.grammar.matcher import TokenTrie
+    from einloom._engine.grammar.token_texts import TokenTexts
 
 _KEPT_GRAMMARS = 16
 
@@ -50,10 +50,7 @@ class Grammars:
             return None
         latest, eos_ids = self._latest, frozenset(eos_ids)
         if latest is None or latest.options is not options or (latest.form, latest.eos_ids) != (form, eos_ids):
-            lark = answer_grammar(LarkWriter(self._special_tokens(), self._added_tokens(), eos_ids), form, options)
-            latest = self._latest = _LatestGrammar(
-                options, form, eos_ids, self._compile(lark, subject_of(form, options))
-            )
+            latest = self._latest = _LatestGrammar(options, form, eos_ids, self._grammar(form, options, eos_ids))
         starts_a_text = latest.grammar.texts.starts_a_text(prompt.preceding)
         return Constraint(latest.grammar, eos_ids, starts_a_text)
 
@@ -62,19 +59,27 @@ class Grammars:
         form = prompt.form
         if form is None or not (form.holds_calls and form.may_call):
             return None
+        from einloom._engine.grammar.answers import marker_of_calls
+
         only_calls = replace(form, choice="required", in_reasoning=False, may_reason=False)
         calls = self.constraint(replace(prompt, form=only_calls, begins_answer=True), options, eos_ids)
         assert calls is not None
         return CallWatch(marker_of_calls(form), not (form.calls.start or form.calls.opener), calls, self.token_texts())
 
     def token_texts(self) -> TokenTexts:
+        from einloom._engine.grammar.token_texts import TokenTexts
+
         with self._lock:
             if self._texts is None:
                 self._texts = TokenTexts(require_tokenizer(self._tokenizer), self._vocab_size)
             return self._texts
 
     def _bars_calls(self, form: AnswerForm) -> bool:
-        return bool(form.tools) and form.choice == "none" and can_rule_out_calls(form, self._added_tokens())
+        if not (form.tools and form.choice == "none"):
+            return False
+        from einloom._engine.grammar.answers import can_rule_out_calls
+
+        return can_rule_out_calls(form, self._added_tokens())
 
     def _added_tokens(self) -> set[str]:
         return {token.content for token in require_tokenizer(self._tokenizer)._added_tokens.values()}
@@ -83,7 +88,13 @@ class Grammars:
         spellings = require_tokenizer(self._tokenizer)._special_spellings
         return {spelling: token for token, spelling in spellings.items() if spelling and token < self._vocab_size}
 
-    def _compile(self, lark: str, subject: str) -> CompiledGrammar:
+    def _grammar(self, form: AnswerForm, options: Options, eos_ids: Collection[int]) -> CompiledGrammar:
+        from einloom._engine.grammar.answers import answer_grammar, subject_of
+        from einloom._engine.grammar.compiled import CompiledGrammar
+        from einloom._engine.grammar.lark import LarkWriter
+        from einloom._engine.grammar.matcher import TokenTrie
+
+        lark = answer_grammar(LarkWriter(self._special_tokens(), self._added_tokens(), eos_ids), form, options)
         with self._lock:
             texts = self.token_texts()
             if self._trie is None:
@@ -91,7 +102,7 @@ class Grammars:
                 self._trie = TokenTrie(texts.pieces)
             grammar = self._compiled.get(lark)
         if grammar is None:  # outside the lock, so that a large grammar holds up no other request
-            grammar = CompiledGrammar(texts, self._trie, lark, subject)
+            grammar = CompiledGrammar(texts, self._trie, lark, subject_of(form, options))
         with self._lock:
             self._compiled[lark] = grammar
             self._compiled.move_to_end(lark)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from einloom._engine.grammar.compiled import CompiledGrammar
-from einloom._engine.grammar.matcher import Matcher
 from einloom._errors import DataError
+
+if TYPE_CHECKING:
+    from einloom._engine.grammar.compiled import CompiledGrammar
+    from einloom._engine.grammar.matcher import Matcher
 
 _MOST_BYTES = 256
 

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import PurePosixPath, PureWindowsPath
+from typing import NamedTuple
 
 SUFFIX = ".gguf"
 
-_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+# These are compiled on first use, since loading a file by its path needs only the first.
+_PART = r"(?is)(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)"
 _TYPE = r"(?:[it]?q[0-9]|b?f(?:p?16|p?32)|(?:mx|nv)fp4)"  # how the name of a stored type starts
-_STARTS_AS_TYPE = re.compile(_TYPE, re.IGNORECASE)
-_TYPE_IN_NAME = re.compile(rf"(?<![a-z0-9]){_TYPE}\w*", re.IGNORECASE | re.ASCII)
+_TYPE_IN_NAME = rf"(?ai)(?<![a-z0-9]){_TYPE}\w*"
 # Files that go with a model: an image encoder, or heads that draft tokens.
-_COMPANION = re.compile(r"mmproj|^(?:mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+_COMPANION = r"(?i)mmproj|^(?:mtp|eagle3|dflash|dspark)-"
 
 
-@dataclass(frozen=True)
-class PartName:
+class PartName(NamedTuple):
     """As in x-00002-of-00003.gguf."""
 
     stem: str
@@ -28,7 +27,7 @@ class PartName:
 
     @staticmethod
     def of(name: str) -> PartName | None:
-        found = _PART.fullmatch(name)
+        found = re.fullmatch(_PART, name)
         if found is None or not 1 <= int(found[2]) <= int(found[3]):
             return None
         return PartName(found[1], int(found[2]), int(found[3]), found[4])
@@ -37,8 +36,7 @@ class PartName:
         return f"{self.stem}-{number:05}-of-{self.total:05}{self.suffix}"
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """A whole file or a split one, by the path of its first part in a repository."""
 
     first: str
@@ -57,12 +55,12 @@ class Candidate:
     def is_model(self) -> bool:
         name = PurePosixPath(self.stem).name
         # Some publishers also mark the models that were quantised with an importance matrix, but those name a type.
-        is_importance_matrix = "imatrix" in name.lower() and not _TYPE_IN_NAME.search(self.stem)
-        return not (is_importance_matrix or _COMPANION.search(name))
+        is_importance_matrix = "imatrix" in name.lower() and not re.search(_TYPE_IN_NAME, self.stem)
+        return not (is_importance_matrix or re.search(_COMPANION, name))
 
     def has_tag(self, tag: str) -> bool:
         """As a whole word, so that Q4_K is not in Q4_K_M, nor F16 in BF16. A type may follow an underscore too."""
-        separators = "-./ _" if _STARTS_AS_TYPE.match(tag) else "-./ "
+        separators = "-./ _" if re.match(_TYPE, tag, re.IGNORECASE) else "-./ "
         return bool(re.search(rf"(?:^|[{separators}]){re.escape(tag)}(?:[-./ ]|$)", self.stem, re.IGNORECASE))
 
 
@@ -80,7 +78,7 @@ def candidates(names: Iterable[str], selector: str | None = None) -> list[Candid
 
 def selector_for(model: Candidate, models: Sequence[Candidate]) -> str:
     """Its type, if that tells it from the other models. Otherwise its file."""
-    for tag in reversed(_TYPE_IN_NAME.findall(model.stem)):
+    for tag in reversed(re.findall(_TYPE_IN_NAME, model.stem)):
         if [other for other in models if other.has_tag(tag)] == [model]:
             return str(tag)
     return model.first

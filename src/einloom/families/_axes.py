@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import einloom as el
 from einloom import Tensor
@@ -20,8 +19,7 @@ from einloom._errors import ArgumentError
 WeightAxes: TypeAlias = Mapping[str, "int | Mapping[str, int] | Sequence[WeightAxes]"]
 
 
-@dataclass(frozen=True)
-class WeightView:
+class WeightView(NamedTuple):
     """Applies to a layer's weight, to its bias and to an adapter's factors, each of which has some of the axes."""
 
     merged: Mapping[str, Mapping[str, int]]
@@ -34,8 +32,7 @@ class WeightView:
         return weight
 
 
-@dataclass(frozen=True)
-class WeightParts:
+class WeightParts(NamedTuple):
     """A view of each of the weights that lie one after another along the axis `fused`, or of the only one."""
 
     views: Sequence[WeightView]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,7 @@ from einloom._formats.config import Settings
 _ORIGINAL = "original_max_position_embeddings"
 
 
-@dataclass(frozen=True)
-class Llama3Bands:
+class Llama3Bands(NamedTuple):
     """Waves that turn fewer than `low` times within the original context are slowed in full, those that turn more
     than `high` times not at all, and those between in proportion.
     """
@@ -30,8 +30,7 @@ class Llama3Bands:
         return np.asarray(np.clip((turns - self.low) / (self.high - self.low), 0, 1), np.float32)
 
 
-@dataclass(frozen=True)
-class YarnBands:
+class YarnBands(NamedTuple):
     """The same, but the proportion goes by a wave's number, between ends that may be rounded outwards."""
 
     low: float
@@ -51,8 +50,7 @@ class YarnBands:
         return np.asarray(1 - np.clip(slowed, 0, 1), np.float32)
 
 
-@dataclass(frozen=True)
-class LongFactors:
+class LongFactors(NamedTuple):
     """LongRoPE's slowdown of each frequency, for a context that is longer than the original one."""
 
     slowdown: tuple[float, ...]

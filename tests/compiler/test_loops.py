@@ -7,7 +7,7 @@ import einloom as el
 from einloom._compiler import pipeline
 from einloom._compiler.loops import products
 from einloom._compiler.lowering.kernels import PackKernel, SerialKernel
-from einloom._compiler.lowering.memory import in_order
+from einloom._compiler.lowering.step_plan import in_order
 from einloom._control.scan import Scan
 from tests.compiler.lowering.test_plans import arena_bytes, steps
 from tests.support.compiled import Checked, check, whole_numbers

@@ -5,7 +5,7 @@ import pytest
 
 import einloom as el
 from einloom._compiler.lowering.kernels import DequantiseKernel, ProductKernel, RoundingKernel
-from einloom._compiler.lowering.memory import in_order
+from einloom._compiler.lowering.step_plan import in_order
 from einloom._ir.sharding import Sharding
 from einloom._transforms.jit import Jitted
 from tests.support.compiled import assert_close, assert_same_bits, check

@@ -16,9 +16,10 @@ from einloom._compiler.lowering.dataflow import dataflow
 from einloom._compiler.lowering.fusion import group_nodes
 from einloom._compiler.lowering.layouts import LayoutChooser, PanelWidth
 from einloom._compiler.lowering.legalize import has_kernel, legalize
-from einloom._compiler.lowering.memory import Homes, assign_slots, form_waves, share_memory
-from einloom._compiler.lowering.plan import Fused, StepPlan, describe_steps
+from einloom._compiler.lowering.memory import assign_slots, form_waves, share_memory
+from einloom._compiler.lowering.plan import Fused, describe_steps
 from einloom._compiler.lowering.small_loops import inline_small_loops
+from einloom._compiler.lowering.step_plan import Homes, StepPlan
 from einloom._compiler.partition.collectives import Transport
 from einloom._compiler.partition.partition import Partitioned, partition
 from einloom._control.collectives import with_collectives_fixed

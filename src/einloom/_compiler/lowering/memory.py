@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.nodes import InTurn
+from einloom._compiler.lowering.step_plan import Homes
 from einloom._compiler.lowering.steps import HostCall, Loop, Step
 from einloom._ir.extents import Extent, upper_bound
 
 _BEFORE_ALL_STEPS = -1
-
-
-class Homes(dict[Buffer, Buffer]):
-    """The buffer whose memory a buffer uses: its own, unless it has taken over another's."""
-
-    def of(self, buffer: Buffer) -> Buffer:
-        while buffer in self:
-            buffer = self[buffer]
-        return buffer
 
 
 def share_memory(
@@ -134,14 +126,6 @@ def _runs_alone(step: Step) -> bool:
     """An effect does, so that it happens even if the next step fails."""
     work = step.work
     return isinstance(work, Loop) or (isinstance(work, HostCall) and isinstance(work.primitive, InTurn))
-
-
-def in_order(steps: Sequence[Step]) -> Iterator[Step]:
-    """Every step, with a loop's own steps right after it."""
-    for step in steps:
-        yield step
-        if isinstance(step.work, Loop):
-            yield from in_order(step.work.steps)
 
 
 def assign_slots(

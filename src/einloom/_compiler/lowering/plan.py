@@ -1,4 +1,4 @@
-"""What lowering gives a back end: a graph fused into kernels, and for each choice of layouts a plan of steps."""
+"""What lowering gives a back end: a graph fused into kernels, and for each choice of layouts their steps."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from einloom._compiler.lowering.describing import describe
 from einloom._compiler.lowering.fusion import Group
 from einloom._compiler.lowering.layouts import LayoutChooser, Packing
 from einloom._compiler.lowering.loop_weights import LoopWeights
-from einloom._compiler.lowering.memory import Homes, share_memory
+from einloom._compiler.lowering.memory import share_memory
 from einloom._compiler.lowering.nodes import Copy, Node, Repeat
+from einloom._compiler.lowering.step_plan import Homes
 from einloom._compiler.lowering.steps import Loop, Step
-from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
 
 
@@ -35,16 +35,6 @@ class Fused:
     @property
     def outputs(self) -> list[Buffer]:
         return self.ends[: len(self.graph.outputs)]
-
-
-@dataclass(frozen=True)
-class StepPlan:
-    steps: list[Step]
-    inputs: list[Buffer]  # the program's arguments, then its constants
-    outputs: list[Buffer]
-    homes: Homes
-    slots: dict[Buffer, int]  # of the arena, for each home that lies in it
-    slot_sizes: list[set[Extent]]  # the bytes that each slot must hold
 
 
 def describe_steps(groups: Sequence[Group], packing: Packing, homes: Homes) -> list[Step]:

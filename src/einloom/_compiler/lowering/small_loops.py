@@ -8,7 +8,7 @@ from typing import Any
 
 from einloom._compiler.lowering.access import Buffer, whole
 from einloom._compiler.lowering.kernels import InlinedKernel, LoopKernel, ProductKernel, SerialKernel
-from einloom._compiler.lowering.memory import Homes, in_order
+from einloom._compiler.lowering.step_plan import Homes, in_order
 from einloom._compiler.lowering.steps import HostCall, Loop, Step, StepArgument, StepArguments
 from einloom._compiler.lowering.terms import Size
 from einloom._ir.extents import upper_bound

@@ -12,8 +12,7 @@ from einloom._backends.cpu.runtime.workspace import Workspace
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.kernels import InterleaveKernel, PackKernel
-from einloom._compiler.lowering.memory import Homes
-from einloom._compiler.lowering.plan import StepPlan
+from einloom._compiler.lowering.step_plan import Homes, StepPlan
 from einloom._compiler.lowering.steps import Step
 from einloom._compiler.lowering.terms import Argument
 from einloom._storage.allocation import ALIGNMENT

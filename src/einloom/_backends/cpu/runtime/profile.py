@@ -19,8 +19,8 @@ from einloom._compiler.lowering.kernels import (
     SerialKernel,
     SortKernel,
 )
-from einloom._compiler.lowering.memory import in_order
 from einloom._compiler.lowering.recurrence_kernels import DeltaRuleKernel, ShortConvKernel
+from einloom._compiler.lowering.step_plan import in_order
 from einloom._compiler.lowering.steps import Step
 from einloom._compiler.lowering.terms import (
     Applied,

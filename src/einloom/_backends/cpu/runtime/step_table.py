@@ -21,8 +21,7 @@ from einloom._backends.cpu.runtime.pool import Pool
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.kernels import CollectiveKernel, Kernel
-from einloom._compiler.lowering.memory import in_order
-from einloom._compiler.lowering.plan import StepPlan
+from einloom._compiler.lowering.step_plan import StepPlan, in_order
 from einloom._compiler.lowering.steps import HostCall, Loop, Step, StepArgument
 from einloom._compiler.lowering.terms import Size
 from einloom._ir.extents import Binding, Extent, Symbol, evaluate

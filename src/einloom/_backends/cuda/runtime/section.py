@@ -28,8 +28,7 @@ from einloom._backends.residency import Allocation
 from einloom._backends.sections import Outcome
 from einloom._compiler import pipeline
 from einloom._compiler.lowering.access import Buffer
-from einloom._compiler.lowering.memory import in_order
-from einloom._compiler.lowering.plan import StepPlan
+from einloom._compiler.lowering.step_plan import StepPlan, in_order
 from einloom._compiler.lowering.steps import Loop, Step
 from einloom._compiler.lowering.terms import Size
 from einloom._counters import counters

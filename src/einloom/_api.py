@@ -82,7 +82,7 @@ from einloom._tensor.constants import (
     uint32,
     uint64,
 )
-from einloom._tensor.contraction import contract, dot_general, einsum, matmul, tensordot, vecdot
+from einloom._tensor.contraction import contract, dot_general, matmul, tensordot, vecdot
 from einloom._tensor.converting import asarray, astype, from_dlpack
 from einloom._tensor.creation import (
     arange,
@@ -102,6 +102,7 @@ from einloom._tensor.creation import (
 )
 from einloom._tensor.datatypes import can_cast, finfo, iinfo, isdtype, result_type
 from einloom._tensor.devices import memory_stats
+from einloom._tensor.einsum import einsum
 from einloom._tensor.grouped import grouped_contract
 from einloom._tensor.indexing import dynamic_slice, dynamic_update, scatter_add, take, take_along_axis
 from einloom._tensor.operators import (

@@ -1,23 +1,16 @@
-"""The ways to write a contraction."""
+"""The ways to write a contraction of two tensors."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable, Sequence
-from itertools import combinations
 
 import numpy as np
 
-from einloom._errors import warn
-from einloom._ir.extents import Extent, largest_size
-from einloom._ir.types import distinct_names
+from einloom._ir.extents import Extent
 from einloom._ir.value import Value
-from einloom._ops import contraction, reductions, shapes
-from einloom._ops import elementwise as ew
-from einloom._storage.dtypes import BOOL
+from einloom._ops import contraction, shapes
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
-from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.matmul import Labelled, drop_stretched, matrix_product
 from einloom._tensor.values.naming import names_of
@@ -117,100 +110,3 @@ def _general_product(
             right[j] = left[i]
     result = [*paired["batch"], *[label for label in left + right if label in free]]
     return Tensor(contraction.contract_as_typed(x, left, y, right, result, current_precision()))
-
-
-def einsum(subscripts: str, *operands: Operand) -> Tensor:
-    """NumPy's einsum. It works by position; names carry over if they label the result without conflict."""
-    values = values_of(*operands)
-    terms, result = _parse(subscripts, values)
-    extents: dict[Hashable, Extent] = {}
-    names: dict[Hashable, str] = {}
-    for value, labels in terms:
-        names = dict(zip(labels, value.names or ())) | names
-        for label, extent in zip(labels, value.shape):
-            if extent != 1 and extents.get(label, 1) not in (1, extent):
-                listed = ", ".join(map(show, values))
-                raise shape_error(f"einsum {subscripts!r}: {listed} disagree on {label} ({extents[label]} vs {extent})")
-            extents[label] = extent if extents.get(label, 1) == 1 else extents[label]
-    _warn_of_joined_names(subscripts, terms)
-    terms = [_diagonal(drop_stretched(term, extents)) for term in terms]
-
-    def wanted(*used: int) -> set[Hashable]:
-        return {*result, *[label for i, term in enumerate(terms) if i not in used for label in term.labels]}
-
-    def labels_after(pair: tuple[int, int]) -> tuple[Hashable, ...]:
-        kept = wanted(*pair)
-        joined = dict.fromkeys(terms[pair[0]].labels + terms[pair[1]].labels)
-        return result if len(terms) == 2 else tuple(label for label in joined if label in kept)
-
-    for i in range(len(terms)):
-        terms[i] = _sum_except(terms[i], wanted(i))
-    while len(terms) > 1:
-        pairs = combinations(range(len(terms)), 2)
-        i, j = min(pairs, key=lambda pair: largest_size(tuple(extents[label] for label in labels_after(pair))))
-        labels = labels_after((i, j))
-        terms[i] = Labelled(contraction.contract_as_typed(*terms[i], *terms[j], labels, current_precision()), labels)
-        del terms[j]
-    ordered = shapes.permute(terms[0].value, [terms[0].labels.index(label) for label in result])
-    return Tensor(shapes.rename(ordered, distinct_names(map(names.get, result))))
-
-
-def _warn_of_joined_names(subscripts: str, terms: Sequence[Labelled]) -> None:
-    """Axes that were put in another order by mistake go unnoticed wherever their extents agree."""
-    first_names: dict[Hashable, str] = {}
-    for value, labels in terms:
-        for label, name in zip(labels, value.names or ()):
-            first = first_names.setdefault(label, name)
-            if first != name:
-                joiner = f"the letter {label}" if isinstance(label, str) else "the ellipsis"
-                warn(
-                    f'einsum {subscripts!r}: {joiner} joins the axes "{first}" and "{name}", since einsum goes by '
-                    "position; if that is meant, give them one name or pass the tensors .unnamed()"
-                )
-                return
-
-
-def _parse(subscripts: str, values: Sequence[Value]) -> tuple[list[Labelled], tuple[Hashable, ...]]:
-    """Letters stand for themselves, and an ellipsis for numbers that count axes from its right end."""
-    term = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
-    text = subscripts.replace(" ", "") if isinstance(subscripts, str) else "?"
-    if not re.fullmatch(rf"{term}(,{term})*(->{term})?", text):
-        raise argument_error(f"einsum: cannot read {subscripts!r}; it should look like 'bij,bjk->bik'")
-    inputs, arrow, output = text.partition("->")
-    if inputs.count(",") + 1 != len(values):
-        raise argument_error(f"einsum {subscripts!r} has {inputs.count(',') + 1} operands, but got {len(values)}")
-
-    def spell(written: str, hidden: int) -> tuple[Hashable, ...]:
-        before, dots, after = written.partition("...")
-        return (*before, *(reversed(range(hidden)) if dots else ()), *after)
-
-    terms = [Labelled(x, spell(s, x.rank - len(s) + 3)) for x, s in zip(values, inputs.split(","))]
-    for value, labels in terms:
-        if len(labels) != value.rank:
-            raise shape_error(f"einsum {subscripts!r}: {show(value)} does not have {len(labels)} axes")
-    hidden = len({label for x in terms for label in x.labels if isinstance(label, int)})
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    result = spell(output, hidden)
-    if len(set(result)) < len(result) or not set(result) <= {label for x in terms for label in x.labels}:
-        raise argument_error(f"einsum {subscripts!r}: each output letter must appear once there, and in an operand")
-    return terms, result
-
-
-def _reduce(x: Value, axes: Sequence[int]) -> Value:
-    return reductions.reduce("max" if x.dtype == BOOL else "sum", x, axes)
-
-
-def _diagonal(x: Labelled) -> Labelled:
-    value, labels = x
-    for axis in reversed(range(len(labels))):
-        first = labels.index(labels[axis])
-        if first != axis:
-            on_diagonal = ew.equal(shapes.iota(value.shape, first), shapes.iota(value.shape, axis))
-            value, labels = _reduce(ew.select(on_diagonal, value, 0), [axis]), labels[:axis] + labels[axis + 1 :]
-    return Labelled(value, labels)
-
-
-def _sum_except(x: Labelled, kept: set[Hashable]) -> Labelled:
-    summed = [axis for axis, label in enumerate(x.labels) if label not in kept]
-    return Labelled(_reduce(x.value, summed), tuple(label for label in x.labels if label in kept))

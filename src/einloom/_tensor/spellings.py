@@ -86,22 +86,31 @@ def _names_in(place: str) -> list[str]:
 
 def explains_keywords(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Answer another library's keyword, such as PyTorch's `dim`, with the one that `function` has for it."""
-    own = inspect.signature(function).parameters
 
     @functools.wraps(function)
     def explaining(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
-        for keyword in keywords:
-            if keyword not in own:
-                advice = _keyword_advice(function.__name__, keyword, [name for name in own if name != "self"])
-                message = f"{function.__name__} has no argument {keyword!r}; {advice}"
-                raise DTypeError(located(message, caller_location()))
+        for keyword, given in keywords.items():
+            if keyword not in _parameters_of(function):
+                raise _refusal(function, f"has no argument {keyword!r}; {_keyword_advice(function, keyword)}")
+            if keyword == "out" and given is not None:
+                raise _refusal(function, "cannot write into out=; use its result")
         return function(*arguments, **keywords)
 
     return explaining
 
 
-def _keyword_advice(function: str, keyword: str, own: list[str]) -> str:
-    if advice := OPTIONS_WE_LACK.get((function, keyword)):
+@functools.cache
+def _parameters_of(function: Callable[..., object]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
+def _refusal(function: Callable[..., object], problem: str) -> DTypeError:
+    return DTypeError(located(f"{function.__name__} {problem}", caller_location()))
+
+
+def _keyword_advice(function: Callable[..., object], keyword: str) -> str:
+    if advice := OPTIONS_WE_LACK.get((function.__name__, keyword)):
         return advice
+    own = [name for name in _parameters_of(function) if name != "self"]
     ours = next((choice for choice in KEYWORDS.get(keyword, ()) if choice in own), None)
     return f"write {ours}=" if ours else f"its arguments are {', '.join(own)}"

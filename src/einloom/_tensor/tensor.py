@@ -274,7 +274,7 @@ class Tensor(BareTensor):
         """Repeat the values along the axes of `other` that this tensor lacks."""
         return Tensor(naming.expand_like(self._value, other))
 
-    # `out` is there because NumPy passes out=None when np.sum and its like are given a tensor.
+    # `out` is there because NumPy passes out=None when np.sum and its like are given a tensor. Any other is refused.
 
     @explains_keywords
     def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, out: None = None) -> Tensor:

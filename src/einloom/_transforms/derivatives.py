@@ -140,11 +140,11 @@ def _gradient(
     transform: str, f: Callable[..., Any], argnums: int | Iterable[int], has_aux: bool, with_value: bool
 ) -> Callable[..., Any]:
     require_callable(transform, f)
-    single = not isinstance(argnums, Iterable)
+    numbers = tuple(argnums) if isinstance(argnums, Iterable) else argnums
 
     @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        chosen = positions("argnums", argnums, len(args))
+        chosen = positions("argnums", numbers, len(args))
         of_chosen = of_arguments(transform, f, args, kwargs, chosen)
         way_back = Pullback(transform, of_chosen, tuple(args[i] for i in chosen), has_aux)
         if way_back.structure._node is not None or way_back.types[0].shape or way_back.types[0].dtype not in FLOATS:
@@ -153,10 +153,12 @@ def _gradient(
                 f"{transform} needs a function that returns a float scalar, but it returns {returned}; "
                 "reduce it with sum or mean, return other values with has_aux=True, or use el.vjp"
             )
-        results = way_back.results() if with_value or has_aux else None
+        results: Any = way_back.results() if with_value or has_aux else None
         gradients = way_back.pull_back([full(1, way_back.types[0])])
-        gradient = gradients[0] if single else gradients
-        return (results, gradient) if with_value else (gradient, results[1]) if results else gradient
+        gradient = gradients if isinstance(numbers, tuple) else gradients[0]
+        if with_value:
+            return results, gradient
+        return (gradient, results[1]) if has_aux else gradient
 
     return differentiated
 

@@ -16,14 +16,19 @@ from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ir.value import Value
+from einloom._ops.bilinear import as_factor, product_rule
 from einloom._ops.block_rounding import RUN, rounded_array, rounded_rows
-from einloom._ops.elementwise import as_cotangent, cast, total
+from einloom._ops.elementwise import as_cotangent
 from einloom._ops.rules import addition, known, present, require
 from einloom._ops.shapes import permute, reshape
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, FLOAT32, Array, DType
 
 Precision: TypeAlias = Literal["bfloat16", "int8"] | None
+
+
+def of_derivatives(precision: Precision) -> Precision:
+    return None if precision == "int8" else precision
 
 
 @with_parameters
@@ -53,7 +58,7 @@ class Contract(Primitive):
 
     @property
     def derivative_precision(self) -> Precision:
-        return None if self.precision == "int8" else self.precision
+        return of_derivatives(self.precision)
 
     def granules(self, a: TensorType) -> dict[int, int]:
         """For axes of `left`, how many neighbours must stay together for runs to be rounded as they are."""
@@ -70,7 +75,7 @@ class Contract(Primitive):
             (tuple(map(extents.get, self.left)), tuple(map(extents.get, self.right))) == (a.shape, b.shape)
             and all(letters.count(c) >= 2 for c in letters)
             and all(x.dtype == self.dtype or dtypes.widens(x.dtype, self.dtype) for x in (a, b))
-            and (self.precision != "int8" or _in_whole_runs([extents[c] for c in self.groups()[3]])),
+            and (self.precision != "int8" or in_whole_runs([extents[c] for c in self.groups()[3]])),
             self,
             a,
             b,
@@ -98,11 +103,7 @@ class Contract(Primitive):
         return shaped.transpose([natural.index(c) for c in self.result])
 
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
-        (a, b), (da, db) = operands, tangents
-        results, linear = emit(self, a, b), replace(self, precision=self.derivative_precision)
-        # Transposing reverses this order, so a weight is last read before its own gradient can replace it.
-        terms = None if db is None else emit_one(linear, a, db), None if da is None else emit_one(linear, da, b)
-        return results, [total(terms)]
+        return product_rule(self, operands, tangents, replace(self, precision=self.derivative_precision))
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         (a, b), cotangent = operands, present(cotangents[0])
@@ -135,7 +136,7 @@ class Contract(Primitive):
         )
 
 
-def _in_whole_runs(depth: Sequence[Extent]) -> bool:
+def in_whole_runs(depth: Sequence[Extent]) -> bool:
     extents = static_shape(tuple(depth))
     return extents is not None and math.prod(extents) % RUN == 0
 
@@ -152,7 +153,7 @@ def contract(
     """Contract two values whose axes carry any hashable labels. Only a float32 contraction has a `precision`."""
     letters = {label: chr(ord("a") + i) for i, label in enumerate(dict.fromkeys([*left, *right]))}
     dtype = dtypes.promote(a.dtype, b.dtype) if dtype is None else dtype
-    a, b = [x if dtypes.widens(x.dtype, dtype) else cast(x, dtype) for x in (a, b)]
+    a, b = as_factor(a, dtype), as_factor(b, dtype)
     spelled = ["".join(letters[label] for label in labels) for labels in (left, right, result)]
     return emit_one(Contract(spelled[0], spelled[1], spelled[2], dtype, precision if dtype == FLOAT32 else None), a, b)
 
@@ -167,17 +168,17 @@ def contract_as_typed(
 ) -> Value:
     """What a user's contraction means: one that sums along just the blocks of a quantised operand is in "int8"."""
     for x, own, weight, labels in ((a, left, b, right), (b, right, a, left)):
-        if (depth := _blocked_labels(weight, labels, result)) is not None:
+        summed = [axis for axis, label in enumerate(labels) if label not in result]
+        if (blocked := blocked_axes(weight, summed)) is not None:
+            depth = [labels[axis] for axis in blocked]
             order = [axis for axis, label in enumerate(own) if label not in depth] + [own.index(c) for c in depth]
             return contract(permute(x, order), [own[axis] for axis in order], weight, labels, result, None, "int8")
     return contract(a, left, b, right, result, None, precision)
 
 
-def _blocked_labels(weight: Value, labels: Sequence[Hashable], result: Sequence[Hashable]) -> list[Hashable] | None:
-    """In the order of the blocks, if those are the summed ones."""
-    if (encoding := weight.type._encoding) is None:
+def blocked_axes(weight: Value, summed: Sequence[int]) -> tuple[int, ...] | None:
+    """The summed axes of more than one element, in the order of the weight's blocks, if those run along just them."""
+    encoding, long = weight.type._encoding, {axis for axis in summed if weight.shape[axis] != 1}
+    if encoding is None or long != set(encoding.axes):
         return None
-    summed = {axis for axis, label in enumerate(labels) if label not in result and weight.shape[axis] != 1}
-    if summed != set(encoding.axes) or not _in_whole_runs([weight.shape[axis] for axis in summed]):
-        return None
-    return [labels[axis] for axis in encoding.axes]
+    return encoding.axes if in_whole_runs([weight.shape[axis] for axis in long]) else None

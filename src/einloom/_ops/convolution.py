@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from einloom._ir.builder import emit, emit_one
+from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, Shape, static_shape, upper_bound
 from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
+from einloom._ops.bilinear import product_rule
 from einloom._ops.contraction import Precision
 from einloom._ops.correlation import Correlation
 from einloom._ops.indexing import Gather
@@ -112,9 +113,7 @@ class DepthwiseConvolution(Composite):
         return [present(running)]
 
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
-        (x, kernel), (of_x, of_kernel) = operands, tangents
-        terms = of_x and emit_one(self, of_x, kernel), of_kernel and emit_one(self, x, of_kernel)
-        return emit(self, x, kernel), [ew.total(terms)]
+        return product_rule(self, operands, tangents)
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         (x, kernel), cotangent = operands, present(cotangents[0])

@@ -12,6 +12,7 @@ from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
+from einloom._ops.bilinear import as_factor, product_rule
 from einloom._ops.contraction import Precision, contract
 from einloom._ops.rules import known, present
 from einloom._ops.shapes import map_all, move_axis, permute, reshape
@@ -49,13 +50,11 @@ class Correlation(Composite):
 
     def _as_multiplied(self, x: Value, dtype: DType) -> Value:
         """Converting the windows instead would store each element once for every tap."""
-        x = x if dtypes.widens(x.dtype, dtype) else ew.cast(x, dtype)
+        x = as_factor(x, dtype)
         return ew.cast(x, BFLOAT16) if (self.precision, dtype) == ("bfloat16", FLOAT32) else x
 
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
-        (x, kernel), (of_x, of_kernel) = operands, tangents
-        terms = of_kernel and emit_one(self, x, of_kernel), of_x and emit_one(self, of_x, kernel)
-        return emit(self, x, kernel), [ew.total(terms)]
+        return product_rule(self, operands, tangents)
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         (x, kernel), cotangent = operands, present(cotangents[0])

@@ -14,14 +14,15 @@ import numpy as np
 
 from einloom._forking import delaying_fork
 from einloom._ir.builder import emit, emit_one
-from einloom._ir.extents import Extent, largest_size, lower_bound, product, static_shape
+from einloom._ir.extents import Extent, largest_size, lower_bound, product
 from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Linear, Operands, Piece, Tangents
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
+from einloom._ops.bilinear import as_factor, product_rule
 from einloom._ops.block_rounding import RUN, rounded_array, rounded_rows
-from einloom._ops.contraction import Precision, contract
+from einloom._ops.contraction import Precision, contract, in_whole_runs, of_derivatives
 from einloom._ops.indexing import Gather
 from einloom._ops.rules import known, other_axes, present, require
 from einloom._ops.shapes import broadcast, full, inverse, iota, map_all, permute, reshape
@@ -58,8 +59,7 @@ class GroupedContract(Composite):
 
     def infer(self, rows: TensorType, matrices: TensorType, groups: TensorType) -> TensorType:
         depth, outputs = tuple(matrices.shape[axis] for axis in self.summed), self.output_axes(len(matrices.shape))
-        in_runs = static_shape(depth) is not None and largest_size(depth) % RUN == 0
-        fits = rows.shape == groups.shape + depth and (in_runs or self.precision != "int8")
+        fits = rows.shape == groups.shape + depth and (self.precision != "int8" or in_whole_runs(depth))
         require(fits and _dtypes_fit(self.dtype, rows, matrices, groups), self, rows, matrices, groups)
         names = [*_names(groups), *[_names(matrices)[axis] for axis in outputs]]
         shape = (*groups.shape, *[matrices.shape[axis] for axis in outputs])
@@ -79,11 +79,11 @@ class GroupedContract(Composite):
         return sums.astype(self.dtype, copy=False).reshape((*groups.shape, *columns))
 
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
-        return _bilinear_jvp(self, replace(self, precision=_of_derivatives(self.precision)), operands, tangents)
+        return product_rule(self, operands, tangents, replace(self, precision=of_derivatives(self.precision)))
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         (rows, matrices, _), groups, cotangent = operands, known(operands[2]), present(cotangents[0])
-        outputs, precision = self.output_axes(len(matrices.shape)), _of_derivatives(self.precision)
+        outputs, precision = self.output_axes(len(matrices.shape)), of_derivatives(self.precision)
         if isinstance(rows, Linear):
             of_rows = grouped_product(cotangent, known(matrices), groups, outputs, precision)
             order = [groups.rank + sorted(self.summed).index(axis) for axis in self.summed]
@@ -169,7 +169,7 @@ class GroupedOuter(Composite):
         return sums.reshape((self.count, *left.shape[groups.ndim :], *right.shape[groups.ndim :]))
 
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
-        return _bilinear_jvp(self, self, operands, tangents)
+        return product_rule(self, operands, tangents)
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         (left, right, _), groups, cotangent = operands, known(operands[2]), present(cotangents[0])
@@ -213,19 +213,15 @@ def grouped_product(
     rows: Value, matrices: Value, groups: Value, summed: Sequence[int], precision: Precision = None
 ) -> Value:
     """Only a float32 product has a `precision`."""
-    dtype, factors = _promoted(rows, matrices)
+    dtype = dtypes.promote(rows.dtype, matrices.dtype)
+    factors = as_factor(rows, dtype), as_factor(matrices, dtype)
     return emit_one(GroupedContract(tuple(summed), dtype, precision if dtype == FLOAT32 else None), *factors, groups)
 
 
 def _grouped_outer(left: Value, right: Value, groups: Value, count: Extent, precision: Precision) -> Value:
-    dtype, factors = _promoted(left, right)
+    dtype = dtypes.promote(left.dtype, right.dtype)
+    factors = as_factor(left, dtype), as_factor(right, dtype)
     return emit_one(GroupedOuter(count, dtype, precision if dtype == FLOAT32 else None), *factors, groups)
-
-
-def _promoted(a: Value, b: Value) -> tuple[DType, list[Value]]:
-    """A narrower float stays as it is, since widening it is part of the product."""
-    dtype = dtypes.promote(a.dtype, b.dtype)
-    return dtype, [x if dtypes.widens(x.dtype, dtype) else ew.cast(x, dtype) for x in (a, b)]
 
 
 def _dtypes_fit(dtype: DType, a: TensorType, b: TensorType, groups: TensorType) -> bool:
@@ -237,10 +233,6 @@ def _names(type_: TensorType) -> Sequence[str | None]:
     return type_.names or [None] * len(type_.shape)
 
 
-def _of_derivatives(precision: Precision) -> Precision:
-    return None if precision == "int8" else precision
-
-
 def _multiplied_as(x: Array, dtype: DType, precision: Precision) -> Array:
     rounded = dtypes.convert(x, BFLOAT16) if precision == "bfloat16" else x
     return rounded.astype(dtypes.arithmetic(dtype), copy=False)
@@ -250,17 +242,6 @@ def _members(groups: Array, count: int) -> list[tuple[int, Array]]:
     """Each group that has rows, with their numbers."""
     flat = groups.reshape(-1)
     return [(group, np.flatnonzero(flat == group)) for group in np.unique(flat) if 0 <= group < count]
-
-
-def _bilinear_jvp(
-    primitive: Composite, linear: Composite, operands: Sequence[Value], tangents: Tangents
-) -> tuple[Sequence[Value], Tangents]:
-    (a, b, groups), (da, db, _) = operands, tangents
-    results = emit(primitive, *operands)
-    # In `Contract`'s order, so that a weight is last read before its own gradient can replace it.
-    by_b = None if db is None else emit_one(linear, a, db, groups)
-    by_a = None if da is None else emit_one(linear, da, b, groups)
-    return results, [ew.total([by_b, by_a])]
 
 
 def _names_a_matrix(groups: Value, count: Extent) -> Value:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einloom._ir.builder import emit, emit_one
+from einloom._ir.builder import emit_one
 from einloom._ir.extents import upper_bound
 from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
+from einloom._ops.bilinear import product_rule
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import known, other_axes, present, require
 from einloom._ops.shapes import Pad, broadcast, concat, narrow, rename, reshape
@@ -43,9 +44,7 @@ class ShortConv(Composite):
         return [rename(present(ew.total(terms)), x.names)]
 
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
-        (x, weight), (of_x, of_weight) = operands, tangents
-        terms = of_x and emit_one(self, of_x, weight), of_weight and emit_one(self, x, of_weight)
-        return emit(self, x, weight), [ew.total(terms)]
+        return product_rule(self, operands, tangents)
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         (x, weight), cotangent = operands, present(cotangents[0])

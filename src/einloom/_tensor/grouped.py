@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einloom._ir.builder import emit_one
-from einloom._ir.extents import largest_size, static_shape
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
-from einloom._ops.block_rounding import RUN
-from einloom._ops.contraction import Precision
+from einloom._ops.contraction import Precision, blocked_axes
 from einloom._ops.grouped import grouped_product
 from einloom._storage.dtypes import FLOATS
 from einloom._tensor.tensor import Tensor
@@ -59,8 +57,8 @@ def grouped_contract_by_name(
 
     of_stack = names_of(_NAME, stack)
     summed, precision = sorted(map(of_stack.index, depth)), precision or current_precision()
-    if (in_blocks := _along_blocks(stack, summed)) is not None:
-        summed, precision = in_blocks, "int8"
+    if (blocked := blocked_axes(stack, summed)) is not None:
+        summed, precision = [*blocked, *(number for number in summed if number not in blocked)], "int8"
     shape = (*chosen.shape, *[stack.shape[number] for number in summed])
     names = (*(chosen.names or ()), *[of_stack[number] for number in summed])
     for_each_group = fit(_NAME, rows, TensorType(rows.dtype, shape, names or None))
@@ -88,12 +86,3 @@ def _check_axes(rows: Value, stack: Value, groups: Value, depth: Sequence[str]) 
                 f'{_NAME}: the axis "{name}" of {show(rows, "x")} is neither summed nor in {show(groups, "groups")}; '
                 "give it to the groups with .expand"
             )
-
-
-def _along_blocks(stack: Value, summed: Sequence[int]) -> list[int] | None:
-    """The summed axes in the order of the stack's blocks, if those run along just them."""
-    encoding, depth = stack.type._encoding, tuple(stack.shape[number] for number in summed)
-    single = [number for number in summed if stack.shape[number] == 1]
-    if encoding is None or {*encoding.axes, *single} != set(summed):
-        return None
-    return [*encoding.axes, *single] if static_shape(depth) and largest_size(depth) % RUN == 0 else None

@@ -84,7 +84,7 @@ class HeadLoss(Call):
             weighted = contract(pulled, product.result, chunk, product.right, product.left, None, precision)
             sums = ew.add(ew.multiply(sums, spread(ew.exp(ew.subtract(before, shift)), sums)), weighted)
         # A running total would draw each chunk's sums away from its other work, into a further pass over the logits.
-        shifts, masses, picks, steepnesses = map(_stacked, zip(*summaries))
+        shifts, masses, picks, steepnesses = map(shapes.stack, zip(*summaries))
         decays = ew.exp(ew.subtract(shifts, shapes.expand(shift, shifts.type, [0])))
         others, picked = reduce_sum(ew.multiply(masses, decays), [0]), reduce_sum(picks, [0])
         mass = ew.add(others, ew.exp(ew.subtract(picked, shift)))
@@ -105,7 +105,3 @@ class HeadLoss(Call):
         graph = build(finish, types_of(operands))
         (logits,), (slopes,) = push_forward(graph, operands, [ones, *[None] * len(numbers)])
         return logits, shapes.or_zeros(slopes, logits.type)
-
-
-def _stacked(values: Sequence[Value]) -> Value:
-    return shapes.concat([shapes.reshape(value, (1, *value.shape)) for value in values], 0)

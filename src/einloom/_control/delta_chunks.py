@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from einloom._control.scan import Scan
+from einloom._integers import ceil_div
 from einloom._ir.builder import build, emit, emit_one
 from einloom._ir.extents import upper_bound
 from einloom._ir.types import TensorType
@@ -16,7 +17,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops.contraction import contract
 from einloom._ops.recurrence import DeltaOperands
 from einloom._ops.reductions import CumulativeSum
-from einloom._ops.shapes import Pad, broadcast, expand, full, iota, move_axis, narrow, rename, reshape
+from einloom._ops.shapes import Pad, at_position, broadcast, expand, full, iota, move_axis, narrow, rename, reshape
 from einloom._passes.batch import one_row
 
 _CHUNK = 32  # tokens; a power of two
@@ -27,7 +28,7 @@ def delta_rule_in_chunks(operands: DeltaOperands[Value]) -> Value:
     q, v = operands.q, operands.v
     tokens, *heads, value_dim = v.shape
     size = min(_CHUNK, 1 << max(upper_bound(tokens) - 1, 1).bit_length())
-    count = (tokens + (size - 1)) // size
+    count = ceil_div(tokens, size)
 
     def in_chunks(x: Value) -> Value:
         """[chunk, *heads, token, ...]. The zeros that fill the last chunk leave the state as it is."""
@@ -130,4 +131,4 @@ def _scale_rows(matrix: Value, factors: Value) -> Value:
 
 
 def _last(x: Value, axis: int) -> Value:
-    return reshape(narrow(x, axis, x.shape[axis] - 1, 1), (*x.shape[:axis], *x.shape[axis + 1 :]))
+    return at_position(x, axis, x.shape[axis] - 1)

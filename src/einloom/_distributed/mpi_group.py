@@ -110,7 +110,7 @@ class MpiGroup(ProcessGroup):
             check = ew.CheckIndex(0, LARGEST_COUNT, 0, "the bytes of one shard's part in an all-gather")
             token = ew.maximum(token, emit_one(check, ew.lift(size, token.type)))
         token, stacked = emit(self._call("all_gather", "MPI_Allgather", "BYTE"), token, padded)
-        rows = [shapes.reshape(shapes.narrow(stacked, 0, rank, 1), padded.shape) for rank in range(self.count)]
+        rows = [shapes.at_position(stacked, 0, rank) for rank in range(self.count)]
         return token, shapes.concat([shapes.narrow(x, cut.axis, 0, n) for x, n in zip(rows, cut.sizes)], cut.axis)
 
     def gather(self, parts: Sequence[Array], cut: Cut) -> Array:

@@ -20,7 +20,7 @@ from einloom._ops.correlation import Correlation
 from einloom._ops.indexing import Gather
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import known, present
-from einloom._ops.shapes import Pad, broadcast, concat, flip, iota, move_axis, narrow, permute, rename, reshape
+from einloom._ops.shapes import Pad, broadcast, flip, iota, move_axis, narrow, permute, rename, reshape, stack
 from einloom._ops.windows import SlidingWindow, places_that_fit
 from einloom._storage import dtypes
 
@@ -121,7 +121,7 @@ class DepthwiseConvolution(Composite):
             return [self._cotangent_of_input(cotangent, x.shape, known(kernel)), None]
         all_but_channels = range(len(x.shape) - 1)
         sums = [reduce_sum(ew.multiply(cotangent, seen), all_but_channels) for _, seen in self._taps(x, kernel.shape)]
-        return [None, reshape(concat([reshape(row, (1, *row.shape)) for row in sums], 0), kernel.shape)]
+        return [None, reshape(stack(sums), kernel.shape)]
 
     def _cotangent_of_input(self, cotangent: Value, shape: Shape, kernel: Value) -> Value:
         """The flipped kernel, over the cotangent with zeros around it and where the stride skipped."""

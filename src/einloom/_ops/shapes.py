@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import field, replace
-from itertools import accumulate, islice
+from itertools import accumulate, islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -340,9 +340,24 @@ def broadcast(x: Value, shape: Shape, axes: Sequence[int], names: Names = None) 
     return emit_one(Broadcast(shape, tuple(axes), names), x)
 
 
+def broadcast_in_any_order(x: Value, shape: Shape, axes: Sequence[int], names: Names = None) -> Value:
+    return broadcast(permute(x, sorting(axes)), shape, sorted(axes), names)
+
+
 def expand(x: Value, like: TensorType, axes: Sequence[int]) -> Value:
     """Undo the change of shape that reducing `like` over `axes` made."""
     return broadcast(x, like.shape, other_axes(len(like.shape), axes), like.names)
+
+
+def stretched_shape(shapes: Iterable[Shape]) -> Shape | None:
+    """What NumPy broadcasts them to, if they fit."""
+    backwards: list[Extent] = []
+    for extents in zip_longest(*map(reversed, shapes), fillvalue=1):
+        distinct = set(extents) - {1}
+        if len(distinct) > 1:
+            return None
+        backwards.append(distinct.pop() if distinct else 1)
+    return tuple(reversed(backwards))
 
 
 def stretch(x: Value, shape: Shape, names: Names = None) -> Value:
@@ -368,8 +383,13 @@ def rename(x: Value, names: Names) -> Value:
     return emit_one(Reshape(x.shape, names), x)
 
 
+def sorting(numbers: Sequence[int]) -> tuple[int, ...]:
+    """Their positions, from that of the smallest on."""
+    return tuple(sorted(range(len(numbers)), key=numbers.__getitem__))
+
+
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
+    return sorting(order)
 
 
 def permute(x: Value, order: Sequence[int]) -> Value:
@@ -388,12 +408,22 @@ def narrow(x: Value, axis: int, start: Extent, size: Extent, step: int = 1) -> V
     return emit_one(Slice(axis, start, size, step), x)
 
 
+def at_position(x: Value, axis: int, position: Extent) -> Value:
+    """Without that axis, and unnamed."""
+    return reshape(narrow(x, axis, position, 1), (*x.shape[:axis], *x.shape[axis + 1 :]))
+
+
 def flip(x: Value, axis: int) -> Value:
     return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
     return parts[0] if len(parts) == 1 else emit_one(Concat(axis), *parts)
+
+
+def stack(parts: Iterable[Value]) -> Value:
+    """Along a new first axis, and unnamed."""
+    return concat([reshape(part, (1, *part.shape)) for part in parts], 0)
 
 
 def iota(shape: Shape, axis: int, names: Names = None) -> Value:

@@ -14,7 +14,7 @@ from einloom._ops import elementwise as ew
 from einloom._ops.bilinear import product_rule
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import known, other_axes, present, require
-from einloom._ops.shapes import Pad, broadcast, concat, narrow, rename, reshape
+from einloom._ops.shapes import Pad, at_position, broadcast, narrow, rename, stack
 
 
 @with_parameters
@@ -39,7 +39,7 @@ class ShortConv(Composite):
     def decompose(self, x: Value, weight: Value) -> Sequence[Value]:
         terms = []
         for tap, shifted in enumerate(self._shifted(x, upper_bound(weight.shape[0]))):
-            factors = reshape(narrow(weight, 0, tap, 1), weight.shape[1:])
+            factors = at_position(weight, 0, tap)
             terms.append(ew.multiply(shifted, broadcast(factors, x.shape, self.features)))
         return [rename(present(ew.total(terms)), x.names)]
 
@@ -50,10 +50,9 @@ class ShortConv(Composite):
         (x, weight), cotangent = operands, present(cotangents[0])
         if isinstance(x, Linear):
             return [emit_one(ShortConv(self.axis, self.features, not self.backwards), cotangent, known(weight)), None]
-        summed, of_taps = other_axes(x.rank, self.features), []
-        for shifted in self._shifted(x, upper_bound(weight.shape[0])):
-            of_taps.append(reshape(reduce_sum(ew.scale(cotangent, shifted), summed), (1, *weight.shape[1:])))
-        return [None, rename(concat(of_taps, 0), weight.type.names)]
+        summed, taps = other_axes(x.rank, self.features), upper_bound(weight.shape[0])
+        of_taps = stack(reduce_sum(ew.scale(cotangent, shifted), summed) for shifted in self._shifted(x, taps))
+        return [None, rename(of_taps, weight.type.names)]
 
     def _shifted(self, x: Value, taps: int) -> list[Value]:
         """What each tap multiplies."""

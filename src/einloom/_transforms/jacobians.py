@@ -83,12 +83,8 @@ def _by_columns(transform: str, f: Callable[..., Any], primals: tuple[Any, ...],
     if lower_bound(count) == 0:  # there may be no row to take them from
         return traced.tree(replay(traced.graph, fixed))[1], structure, blocks
     # A loop gives even its primal results a row for each direction, all alike.
-    own = [_first_row(x) if has_rows else x for x, has_rows in zip(results[:primal], batched)]
+    own = [shapes.at_position(x, 0, 0) if has_rows else x for x, has_rows in zip(results[:primal], batched)]
     return traced.tree(own)[1], structure, blocks
-
-
-def _first_row(x: Value) -> Value:
-    return shapes.reshape(shapes.narrow(x, 0, 0, 1), x.shape[1:])
 
 
 def _by_rows(transform: str, f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool) -> _Jacobian:

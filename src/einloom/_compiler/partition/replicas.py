@@ -11,7 +11,7 @@ from einloom._errors import ShardingError, located
 from einloom._ir.builder import current_location, emit
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
-from einloom._ops.shapes import map_all, narrow, reshape
+from einloom._ops.shapes import at_position, map_all
 from einloom._ops.transfers import WHOLE_JOB
 from einloom._storage.dtypes import BOOL
 
@@ -47,5 +47,5 @@ def _in_turn(collective: Collective, operands: dict[int, Value], convert: Conver
     leaves = (*(collective.leaves[i] for i in operands), "a sharded program's token")
     token = map_all([convert.token], [False], collective.ranks)[0] if collective.kind == "gather" else convert.token
     *results, token = emit(replace(collective, leaves=leaves), *operands.values(), token)
-    convert.token = reshape(narrow(token, 0, 0, 1), ()) if token.rank else token
+    convert.token = at_position(token, 0, 0) if token.rank else token
     return dict(zip(operands, results))

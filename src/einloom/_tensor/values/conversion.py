@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from einloom._ir.value import Value
-from einloom._ops.shapes import concat, rename, reshape
+from einloom._ops.shapes import rename, stack
 from einloom._storage.dtypes import as_dtype
 from einloom._tensor.devices import from_gpu, placed
 from einloom._tensor.values.bare import BareTensor, NamesArgument
@@ -50,4 +50,4 @@ def _stacked(items: Sequence[Any]) -> BareTensor:
     rows = promoted(_stacked(item) if isinstance(item, list | tuple) else item for item in items)
     if len({(row.shape, row.names) for row in rows}) > 1:
         raise shape_error(f"tensor: the items differ in their axes: {[row.type for row in rows]}")
-    return BareTensor(concat([reshape(row, (1, *row.shape)) for row in rows], 0))
+    return BareTensor(stack(rows))

@@ -13,11 +13,11 @@ import numpy as np
 from einloom._backends import dlpack
 from einloom._errors import DTypeError, ShapeError, TraceError, caller_location, located
 from einloom._ir.builder import emit_one
-from einloom._ir.extents import Extent, Polynomial, Shape, lower_bound, upper_bound
+from einloom._ir.extents import Polynomial, Shape, lower_bound, upper_bound
 from einloom._ir.types import Names, TensorType, describe_axes
 from einloom._ir.value import Value, constant, scalar
 from einloom._ops.elementwise import CheckIndex, cast, minimum
-from einloom._ops.shapes import ExtentValue, broadcast, permute, stretch
+from einloom._ops.shapes import ExtentValue, broadcast_in_any_order, stretch, stretched_shape
 from einloom._storage import dtypes
 from einloom._storage.allocation import allocate
 from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64, Array, DType
@@ -326,15 +326,10 @@ def require_alike(operation: str, values: Sequence[Value]) -> None:
 
 
 def _numpy_shape(operation: str, values: Sequence[Value]) -> Shape:
-    rank = max(x.rank for x in values)
-    shape: list[Extent] = []
-    for extents in zip(*[(1,) * (rank - x.rank) + x.shape for x in values]):
-        distinct = set(extents) - {1}
-        if len(distinct) > 1:
-            listed = " and ".join(map(show, values))
-            raise shape_error(f"{operation}: the shapes {listed} do not broadcast; extents must be equal or 1")
-        shape.append(distinct.pop() if distinct else 1)
-    return tuple(shape)
+    if (shape := stretched_shape([x.shape for x in values])) is None:
+        listed = " and ".join(map(show, values))
+        raise shape_error(f"{operation}: the shapes {listed} do not broadcast; extents must be equal or 1")
+    return shape
 
 
 def fit(operation: str, x: Value, target: TensorType) -> Value:
@@ -355,9 +350,7 @@ def fit(operation: str, x: Value, target: TensorType) -> Value:
                 f"if an outer product is meant, add it with .expand({name}={extent})"
             )
         require_same_extent(operation, name, target, x)
-    places = [target.names.index(name) for name in x.names]
-    ordered = permute(x, sorted(range(x.rank), key=places.__getitem__))
-    return broadcast(ordered, target.shape, sorted(places), target.names)
+    return broadcast_in_any_order(x, target.shape, [target.names.index(name) for name in x.names], target.names)
 
 
 def align(operation: str, values: Sequence[Value]) -> list[Value]:

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from einloom._ir.builder import emit_one, tracing
-from einloom._ir.extents import Extent, Shape, largest_size, product, static_shape
+from einloom._ir.extents import Extent, largest_size, product, static_shape
 from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
@@ -107,7 +107,7 @@ class Selection:
             return shapes.reshape(table, self.type.shape, self.type.names)
         lookup = self._lookup(span)
         gathered = emit_one(Gather(lookup.axis), self._merged(table, span), lookup.positions)
-        ordered = shapes.permute(gathered, _sorting(lookup.order))
+        ordered = shapes.permute(gathered, shapes.sorting(lookup.order))
         return shapes.reshape(ordered, self.type.shape, self.type.names)
 
     def is_box(self) -> bool:
@@ -135,7 +135,7 @@ class Selection:
         lookup = self._lookup(span)
         in_selection = select_axes(self.type, sorted(lookup.order))
         values = shapes.reshape(values, in_selection.shape, in_selection.names)
-        values = shapes.permute(values, shapes.inverse(_sorting(lookup.order)))
+        values = shapes.permute(values, shapes.inverse(shapes.sorting(lookup.order)))
         written = emit_one(make(lookup.axis, lookup.alike), self._merged(table, span), lookup.positions, values)
         return shapes.reshape(written, table.shape, table.names)
 
@@ -194,17 +194,11 @@ class Selection:
     def _spread(self, placed: _Placed, axes: list[int]) -> Value:
         """Broadcast to these axes of the selection, in this order."""
         target, places = select_axes(self.type, axes), [axes.index(axis) for axis in placed.axes]
-        return shapes.broadcast(
-            shapes.permute(placed.value, _sorting(places)), target.shape, sorted(places), target.names
-        )
+        return shapes.broadcast_in_any_order(placed.value, target.shape, places, target.names)
 
 
 def _span(axes: Sequence[int]) -> range:
     return range(min(axes), max(axes) + 1) if axes else range(0)
-
-
-def _sorting(numbers: Sequence[int]) -> list[int]:
-    return sorted(range(len(numbers)), key=numbers.__getitem__)
 
 
 def _scaled(placed: _Placed, factor: Extent) -> _Placed:
@@ -212,13 +206,10 @@ def _scaled(placed: _Placed, factor: Extent) -> _Placed:
 
 
 def _broadcast_shape(arrays: Sequence[ArrayEntry]) -> list[Extent]:
-    rank = max((entry.indices.rank for entry in arrays), default=0)
-    padded: list[Shape] = [(1,) * (rank - entry.indices.rank) + entry.indices.shape for entry in arrays]
-    candidates = [set(extents) - {1} for extents in zip(*padded)]
-    if any(len(extents) > 1 for extents in candidates):
+    if (shape := shapes.stretched_shape([entry.indices.shape for entry in arrays])) is None:
         listed = " and ".join(show(entry.indices) for entry in arrays)
         raise bad_subscript(f"indexing: the indices {listed} do not broadcast; extents must be equal or 1")
-    return [extents.pop() if extents else 1 for extents in candidates]
+    return list(shape)
 
 
 def _named_axes(kept: TensorType, arrays: Sequence[ArrayEntry]) -> dict[str, Extent]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
 from typing import Any
 
 from einloom._ir.extents import Extent, Shape, exact_quotient, product
@@ -34,15 +33,10 @@ def resolve_shape(operation: str, subject: str, size: Extent, requested: Any) ->
 
 
 def common_shape(operation: str, listed: Sequence[Shape]) -> Shape:
-    """What NumPy broadcasts them to."""
-    backwards: list[Extent] = []
-    for extents in zip_longest(*map(reversed, listed), fillvalue=1):
-        distinct = set(extents) - {1}
-        if len(distinct) > 1:
-            shown = " and ".join(str(list(shape)) for shape in listed)
-            raise shape_error(f"{operation}: the shapes {shown} do not broadcast; extents must be equal or 1")
-        backwards.append(distinct.pop() if distinct else 1)
-    return tuple(reversed(backwards))
+    if (shape := shapes.stretched_shape(listed)) is None:
+        shown = " and ".join(str(list(own)) for own in listed)
+        raise shape_error(f"{operation}: the shapes {shown} do not broadcast; extents must be equal or 1")
+    return shape
 
 
 def reshape(x: Operand, shape: Any) -> Value:

@@ -172,7 +172,6 @@ def _update_where(
             "out over the places where it is true; give a scalar, or use el.where(mask, values, x)"
         )
         raise TraceError(located(message, caller_location()))
-    mask = shapes.permute(masked.mask, sorted(range(len(axes)), key=axes.__getitem__))
-    mask = shapes.broadcast(mask, region.shape, sorted(axes), region.names)
+    mask = shapes.broadcast_in_any_order(masked.mask, region.shape, axes, region.names)
     old, new = selection.read(), fit(operation, new, region)
     return _write(x, selection, None, ew.select(mask, new if combine is None else _combined(combine, old, new), old))

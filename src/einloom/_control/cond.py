@@ -147,8 +147,7 @@ def emit_cond(
             graphs.append(builder.finish(or_zeros(x, like.type) for x, like in zip(own, models) if like).pruned())
     if not any(models) and not any(graph.has_effects for graph in graphs):
         return models
-    used = {value for graph in graphs for value in graph.uses()}
-    captured = [outer for builder in builders for outer, inner in builder.captures.items() if inner in used]
+    captured = [outer for builder, graph in zip(builders, graphs) for outer in builder.captures_in(graph)]
     operands = list(dict.fromkeys(captured))
     if_true, if_false = [
         with_a_result(Graph(map(builder.own, operands), graph.operations, graph.outputs))

@@ -59,8 +59,7 @@ def as_recompute(builder: Builder, outputs: Tangents, with_effects: bool = True)
     """Emit what `builder` recorded as one `Recompute`, whose operands are the outside values that it needs."""
     graph = builder.finish(output for output in outputs if output is not None).pruned()
     graph = graph if with_effects else silenced(graph)
-    used = graph.uses()
-    captures = {outer: inner for outer, inner in builder.captures.items() if inner in used}
+    captures = builder.captures_in(graph)
     body = Graph(captures.values(), graph.operations, graph.outputs)
     results = iter(emit(Recompute(body), *captures) if graph.outputs or graph.has_effects else ())
     return [None if output is None else next(results) for output in outputs]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
 
+from einloom._control.carries import settled
 from einloom._ir.builder import Builder, closed, emit, emit_one, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
@@ -101,15 +102,6 @@ class Scan(Separable, MapsSomeResults):
             stacks = [emit_one(Scatter(0, add=False), stack, broadcast(i, row.shape, ()), row) for stack, row in pairs]
             return closed(builder, [ew.add(counter, 1), *outputs[: self.carries], *stacks])
 
-    def _settle(self, flags: Sequence[bool], propagate: Callable[[list[bool]], Sequence[bool]]) -> list[bool]:
-        """Extend a property of operands to every carry that has it in some iteration."""
-        settled = list(flags)
-        while True:
-            grown = [a or b for a, b in zip(settled[: self.carries], propagate(settled))]
-            if grown == settled[: self.carries]:
-                return settled
-            settled[: self.carries] = grown
-
     def _reaches(self, flags: Sequence[bool]) -> list[bool]:
         reached = self.body.dependents(compress(self.body.inputs, flags))
         return [output in reached for output in self.body.outputs]
@@ -140,7 +132,7 @@ class Scan(Separable, MapsSomeResults):
             traced.append(trace(flags))
             return traced[-1][1]
 
-        flags = self._settle([tangent is not None for tangent in tangents], propagate)
+        flags = settled([tangent is not None for tangent in tangents], self.carries, propagate)
         body, moving = traced[-1]
         dense = [or_zeros(t, x.type) if flag else x for t, x, flag in zip(tangents, operands, flags)]
         parts = [
@@ -223,7 +215,7 @@ class Scan(Separable, MapsSomeResults):
                 traced.append((closed(builder, map_some(outputs, varying, wanted, size)), wanted))
             return wanted
 
-        flags = self._settle(mapped, trace)
+        flags = settled(mapped, self.carries, trace)
         (body, varying), count = traced[-1], self.carries
         carries, wholes, sliced = self._parts(map_some(operands, mapped, flags, size))
         sliced = [move_axis(x, 0, 1) if flag else x for x, flag in zip(sliced, self._parts(flags)[2])]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from itertools import compress
 
+from einloom._control.carries import settled
 from einloom._control.cond import without_blocks
 from einloom._control.diverging_rows import any_row, calls_python, row_by_row, select_rows, with_stand_ins
 from einloom._errors import DifferentiationError, located
@@ -53,14 +54,8 @@ class While(Separable, MapsSomeResults, Interpreted):
         return state
 
     def _settle(self, flags: Sequence[bool], propagate: Callable[[list[bool]], Sequence[bool]]) -> list[bool]:
-        """Extend a property of operands to every carry that has it in some iteration."""
-        settled = list(flags)
-        while True:
-            with Builder():  # a trial, whose operations are dropped
-                grown = [a or b for a, b in zip(settled, propagate(settled))]
-            if grown == settled[: self.carries]:
-                return settled
-            settled[: self.carries] = grown
+        with Builder():  # a trial, whose operations are dropped
+            return settled(flags, self.carries, propagate)
 
     def jvp(self, operands: Sequence[Value], tangents: Tangents) -> tuple[Sequence[Value], Tangents]:
         count = self.carries
@@ -153,7 +148,6 @@ def emit_while(
     with Builder() as builder:
         state = builder.add_inputs(with_encoding(type_, None) for type_ in types_of(start))
         graph = builder.finish(step(list(state))).pruned()
-    used = graph.uses()
-    captures = {outer: inner for outer, inner in builder.captures.items() if inner in used}
+    captures = builder.captures_in(graph)
     body = Graph([*state, *captures.values()], graph.operations, graph.outputs)
     return emit(While(body, len(start), vote), *start, *captures)

@@ -118,6 +118,11 @@ class Builder:
         owned = [self.own(output) for output in outputs]
         return Graph([*self.inputs, *self.captures.values()], self.operations, owned)
 
+    def captures_in(self, graph: Graph) -> dict[Value, Value]:
+        """Those that a part of what was recorded still uses."""
+        used = graph.uses()
+        return {outer: inner for outer, inner in self.captures.items() if inner in used}
+
 
 def current_location() -> Location | None:
     operation = None if context.origin is None else context.origin.operation

@@ -32,6 +32,7 @@ _CHUNK = 4096
 _NARROWEST = 256  # a multiple of every panel width, so chunks of a packed weight stay packed
 _MOST_CHUNKS = 32
 _FEWEST_LOGITS = 1 << 21
+_MOST_STEPS = 16  # from a contraction to the logits
 
 
 def chunk_losses(graph: Graph, sharding: Sharding | None = None) -> Graph:
@@ -93,15 +94,16 @@ class _Recipe:
         self._logits, self._producers, self._uses = logits, producers, uses
         self.leaves: dict[tuple[Value, int | None], None] = {}
         self._steps: list[tuple[Operation, int, Sequence[int | None]]] = []
-        self._visit(logits, logits.rank - 1, depth=0)
+        self._visit(logits, logits.rank - 1, _MOST_STEPS)
 
-    def _visit(self, value: Value, axis: int | None, depth: int) -> None:
+    def _visit(self, value: Value, axis: int | None, steps_left: int) -> None:
         operation = self._producers.get(value)
-        if operation is not None and axis is not None and self._uses[value] == 1 and depth < 16:
+        if operation is not None and axis is not None and self._uses[value] == 1 and steps_left:
             axes = _class_axes(operation, axis)
             if axes is not None:
+                further = 0 if isinstance(operation.primitive, Contract) else steps_left - 1
                 for operand, own in dict.fromkeys(zip(operation.operands, axes)):
-                    self._visit(operand, own, 16 if isinstance(operation.primitive, Contract) else depth + 1)
+                    self._visit(operand, own, further)
                 self._steps.append((operation, axis, axes))
                 return
         self.leaves[value, axis] = None

@@ -35,8 +35,8 @@ def row_by_row(
     wholes, rows = [x for x, flag in zip(operands, mapped) if not flag], list(compress(operands, mapped))
 
     def one(*values: Value) -> Sequence[Value]:
-        sources = iter(values[: len(wholes)]), iter(values[len(wholes) :])
-        return emit(primitive, *[next(sources[flag]) for flag in mapped])
+        whole, row = iter(values[: len(wholes)]), iter(values[len(wholes) :])
+        return emit(primitive, *[next(row if flag else whole) for flag in mapped])
 
     body = build(one, [*types_of(wholes), *map(one_row, types_of(rows))])
     return emit(Scan(body, size, 0, len(wholes)), *wholes, *rows)

@@ -172,8 +172,8 @@ class Scan(Separable, MapsSomeResults):
         second = Graph([*compress(carries, of_carries), *wholes, *rows, *saved], rest.operations, rest.outputs)
         arguments = [*compress(operands[:count], of_carries), *operands[count:], *fixed[len(fixed_outputs) :]]
         moving = emit(replace(self, body=second, carries=sum(of_carries)), *arguments) if second.outputs else []
-        sources = iter(fixed), iter(moving)
-        return [next(sources[flag]) for flag in linear], linear
+        from_first, from_second = iter(fixed), iter(moving)
+        return [next(from_second if flag else from_first) for flag in linear], linear
 
     def transpose(self, cotangents: Tangents, operands: Operands) -> Tangents:
         """What goes from one iteration to the next is at least float32, since it may be a sum over all of them."""

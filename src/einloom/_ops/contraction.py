@@ -114,7 +114,7 @@ class Contract(Primitive):
         return [None, as_cotangent(of_b, b.dtype)]
 
     def batch(self, operands: Sequence[Value], mapped: Sequence[bool], size: Extent) -> Sequence[Value]:
-        left, right = ["*" * has + letters for has, letters in zip(mapped, (self.left, self.right))]
+        left, right = ["*" + letters if has else letters for has, letters in zip(mapped, (self.left, self.right))]
         return [contract(operands[0], left, operands[1], right, "*" + self.result, self.dtype, self.precision)]
 
     def labels(self, a: TensorType, b: TensorType) -> Labels:

@@ -19,7 +19,8 @@ def silenced(graph: Graph, readers_of: Set[Value] | None = None) -> Graph:
             kept.append(operation)
             continue
         primitive = operation.primitive
-        if quiet := primitive.without_effect() if primitive.is_effect else with_bodies(primitive, silenced):
+        quiet = primitive.without_effect() if primitive.is_effect else with_bodies(primitive, silenced)
+        if quiet is not None:
             kept.append(Operation(quiet, operation.operands, operation.results, operation.location))
     return Graph(graph.inputs, kept, graph.outputs).pruned()
 

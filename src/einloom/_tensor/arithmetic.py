@@ -233,8 +233,9 @@ def clip(
     for limit, bounded in ((a_min, maximum), (min, maximum), (a_max, minimum), (max, minimum)):
         if type(limit) is int and result.dtype in INTEGERS and result._exact is None:
             held = dtypes.integer_range(result.dtype)
-            if limit < held.start if bounded is maximum else limit >= held.stop:
-                continue  # it limits nothing, so it need not fit
+            limits_nothing = limit < held.start if bounded is maximum else limit >= held.stop
+            if limits_nothing:
+                continue  # so it need not fit
         result = result if limit is None else bounded(result, limit)
     return result
 

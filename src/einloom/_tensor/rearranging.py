@@ -70,7 +70,8 @@ def expand_dims(x: Operand, axis: Axis | Sequence[Axis] = 0) -> Tensor:
     """Add axes of one element, at these places of the result. A named tensor takes their names, and they go first."""
     value, added = value_of(x), _listed(axis)
     by_name = [isinstance(one, str) for one in added]
-    if any(named != (value.names is not None if value.rank else by_name[0]) for named in by_name):
+    needs_names = value.names is not None if value.rank else any(by_name)
+    if any(named != needs_names for named in by_name):
         kind = "a name" if value.names else "a number"
         raise shape_error(f"expand_dims: a new axis of {show(value, 'x')} needs {kind}, but got {axis!r}")
     rank = value.rank + len(added)

@@ -63,8 +63,8 @@ def _known_advice(place: str, name: str) -> str | None:
         return _table(place)[name]
     for other in (place, *_PLACES):
         if name in _names_in(other):
-            is_function = place == _TENSOR and other != _TENSOR
-            return f"use {'the function ' * is_function}{_written(other, name)}"
+            kind = "the function " if place == _TENSOR and other != _TENSOR else ""
+            return f"use {kind}{_written(other, name)}"
     return next((_table(other)[name] for other in _PLACES if name in _table(other)), None)
 
 

@@ -38,11 +38,12 @@ class ShardedLayer:
             raise shape_error(f"{mode}_parallel needs a weight [out, in] and a bias [out] or None, but got {found}")
         self.mode = mode
         self.out_features, self.in_features = matrix.shape
-        spans = split(matrix.shape[mode == "row"], shards, remainder)
+        axis = 1 if mode == "row" else 0
+        spans = split(matrix.shape[axis], shards, remainder)
         processes_for(len(spans))
         self._names = matrix.names
         self._weight, self._bias = matrix.named(*_AXES), None if offsets is None else offsets.named(_AXES[0])
-        sharding = Sharding(len(spans), {_AXES[mode == "row"]: 1}, remainder, gathers_results=True)
+        sharding = Sharding(len(spans), {_AXES[axis]: 1}, remainder, gathers_results=True)
         self._all_shards = Jitted(_linear, static=(3,), sharding=sharding)
         self.shards = tuple(Shard(self, index, span) for index, span in enumerate(spans))
 

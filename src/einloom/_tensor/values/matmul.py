@@ -41,7 +41,7 @@ def matrix_product(x1: Operand, x2: Operand) -> Value:
             raise shape_error(f"matmul: the batch axes of {both} do not broadcast ({left} vs {right})")
         extents[from_end] = right if left == 1 else left
     batch = tuple(reversed(extents))
-    rows, columns = ("m",)[: a.rank - 1], ("n",)[: b.rank - 1]
+    rows, columns = ("m",) if a.rank > 1 else (), ("n",) if b.rank > 1 else ()
     extents |= {"k": depths[0], "m": a.shape[-2 if rows else 0], "n": b.shape[-1]}
     operands = Labelled(a, (*batch, *rows, "k")[-a.rank :]), Labelled(b, (*batch, "k", *columns)[-b.rank :])
     first, second = [drop_stretched(x, extents) for x in operands]

@@ -121,11 +121,13 @@ def weak(exact: Value) -> BareTensor:
 
 def python_number(number: bool | int | float) -> Array:
     """Only an integer that int64 cannot hold is uint64."""
-    if isinstance(number, int) and not -(2**63) <= number < 2**63:
-        if not 0 < number < 2**64:
-            raise dtype_error(f"the integer {number} does not fit in int64; write it as a float")
-        return np.asarray(number, UINT64)
-    return np.asarray(number, BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FLOAT64)
+    if isinstance(number, bool):
+        return np.asarray(number, BOOL)
+    if not isinstance(number, int):
+        return np.asarray(number, FLOAT64)
+    if not -(2**63) <= number < 2**64:
+        raise dtype_error(f"the integer {number} does not fit in int64; write it as a float")
+    return np.asarray(number, INT64 if number < 2**63 else UINT64)
 
 
 class _Listed(BareTensor):

@@ -11,7 +11,7 @@ from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import reductions, shapes
 from einloom._ops.reducing import Kind
-from einloom._ops.rules import other_axes
+from einloom._ops.rules import addition, other_axes
 from einloom._ops.running import CumulativeProduct, ProductAlong
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, UNSIGNED, as_dtype
@@ -33,8 +33,11 @@ def _on_its_way_to(x: Operand, dtype: Any) -> Value:
 
 def _summable(x: Operand, dtype: Any) -> Value:
     value = _on_its_way_to(x, dtype)
-    default = value.dtype if value.dtype in FLOATS else UINT64 if value.dtype in UNSIGNED else INT64
-    return ew.cast(value, default if dtype is None else as_dtype(dtype))
+    if dtype is not None:
+        return ew.cast(value, as_dtype(dtype))
+    if value.dtype in FLOATS:
+        return value
+    return ew.cast(value, UINT64 if value.dtype in UNSIGNED else INT64)
 
 
 def _averageable(x: Operand, dtype: Any) -> tuple[Value, dtypes.DType]:
@@ -54,9 +57,7 @@ def _require_elements(operation: str, x: Value, axes: tuple[int, ...]) -> None:
 def sum(x: Operand, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     value = _summable(x, dtype)
     axes = axes_of("sum", value, axis)
-    return with_kept_axes(
-        reductions.reduce("max" if value.dtype == BOOL else "sum", value, axes), value, axes, keepdims
-    )
+    return with_kept_axes(reductions.reduce(addition(value.dtype), value, axes), value, axes, keepdims)
 
 
 def prod(x: Operand, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:

@@ -96,7 +96,8 @@ def _saturated(integers: Value, dtype: DType) -> Value:
 
 
 def _kind(dtype: DType) -> int:
-    return 0 if dtype == BOOL else 2 if dtype in FLOATS else 1
+    """Each kind holds those before it."""
+    return next(place for place, kind in enumerate([{BOOL}, INTEGERS, FLOATS]) if dtype in kind)
 
 
 def _update(

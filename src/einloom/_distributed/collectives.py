@@ -10,13 +10,12 @@ from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import map_all, rename
 from einloom._ops.transfers import TransferKind
-from einloom._storage import dtypes
 from einloom._trees import Structure, leaf_paths
 
 
 def summed(values: Sequence[Value], tree: Structure, group: int, ranks: int) -> list[Value]:
     """A 16-bit float is added in float32, and rounded once."""
-    terms = [ew.cast(value, dtypes.arithmetic(value.dtype)) for value in values]
+    terms = [ew.widen(value) for value in values]
     totals = _collective("sum", "all_reduce", values, tree, group, ranks).on_some(terms)
     return [rename(ew.cast(total, x.dtype), x.names) for total, x in zip(filter(None, totals), values)]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from einloom._ir.types import TensorType
@@ -55,7 +54,7 @@ def finfo(type: Any, /) -> FloatLimits:
     dtype = _dtype_of(type)
     if dtype not in FLOATS:
         raise dtype_error(f"finfo is for floats, not {dtype}; for integers use el.iinfo")
-    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    limits = dtypes.float_limits(dtype)
     eps, largest, smallest_normal = map(float, (limits.eps, limits.max, limits.smallest_normal))
     return FloatLimits(limits.bits, eps, largest, -largest, smallest_normal, dtype)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einloom._ir.builder import emit_one
-from einloom._ir.extents import Extent, lower_bound, product, upper_bound
+from einloom._ir.extents import Extent, lower_bound, upper_bound
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
@@ -31,27 +31,19 @@ from einloom._tensor.values.operands import (
     value_of,
 )
 from einloom._tensor.values.positions import checked_indices, describe_axis, gather, selected_positions
-
-
-def _table(operation: str, x: Operand, axis: Axis | None) -> tuple[Value, int]:
-    table = value_of(x)
-    return (
-        (shapes.reshape(table, (product(table.shape),)), 0)
-        if axis is None
-        else (table, axis_of(operation, table, axis))
-    )
+from einloom._tensor.values.statistics import along_or_flat
 
 
 @explains_keywords
 def take(x: Operand, indices: Operand, axis: Axis | None = None) -> Tensor:
     """The axes of `indices` replace `axis`. Names that they share with the other axes of `x` are matched up."""
-    table, along = _table("take", x, axis)
+    table, along = along_or_flat("take", value_of(x), axis)
     return Tensor(gather("take", table, index_value("take", indices), along))
 
 
 @explains_keywords
 def take_along_axis(x: Operand, indices: Operand, axis: Axis | None = -1) -> Tensor:
-    table, along = _table("take_along_axis", x, axis)
+    table, along = along_or_flat("take_along_axis", value_of(x), axis)
     positions = index_value("take_along_axis", indices)
     require_alike("take_along_axis", [table, positions])
     if table.names is not None:

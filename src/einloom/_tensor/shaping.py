@@ -20,6 +20,7 @@ from einloom._tensor.values import shaping
 from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.dynamic import as_extent, present_extent, static_extent
+from einloom._tensor.values.entries import window
 from einloom._tensor.values.operands import (
     align,
     as_names,
@@ -36,7 +37,6 @@ from einloom._tensor.values.operands import (
     value_of,
 )
 from einloom._tensor.values.shaping import common_shape
-from einloom._tensor.values.subscript import window
 
 _REPEATING_MODES = ("edge", "reflect", "symmetric", "wrap")
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from einloom._control.printing import Blank, Print
-from einloom._errors import ArgumentError, caller_location, located
+from einloom._errors import ArgumentError
 from einloom._ir.builder import emit
 from einloom._ir.value import Value
 from einloom._tensor.tensor import Tensor, as_tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.dynamic import DynamicExtent
 from einloom._tensor.values.operands import dtype_error
 from einloom._trees import flatten, unflatten
@@ -59,7 +60,7 @@ class _Template:
             raise self._refuse(f"has no field for the argument {next(iter(self._unused))}")
 
     def _refuse(self, problem: str) -> ArgumentError:
-        return ArgumentError(located(f"debug.print: the format {self._text!r} {problem}", caller_location()))
+        return argument_error(f"debug.print: the format {self._text!r} {problem}")
 
     def _parsed(self, text: str) -> list[tuple[str, str | None, str | None, str | None]]:
         try:

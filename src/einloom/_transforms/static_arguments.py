@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
-from einloom._errors import ArgumentError, caller_location, located
+from einloom._tensor.values.arguments import argument_error
 from einloom._transforms.tracing import as_numbers
 
 _Parameter = inspect.Parameter
@@ -58,4 +58,4 @@ def refuse_unhashable(statics: Mapping[int | str, Any], error: TypeError) -> NoR
 
 
 def _refuse(message: str) -> NoReturn:
-    raise ArgumentError(located(message, caller_location())) from None
+    raise argument_error(message) from None

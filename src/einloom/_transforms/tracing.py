@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einloom._counters import counters
-from einloom._errors import ArgumentError, caller_location, located
+from einloom._errors import ArgumentError
 from einloom._ir.builder import Builder, origin
 from einloom._ir.extents import Extent, symbol
 from einloom._ir.graph import Graph
@@ -89,7 +89,7 @@ def conform_tree(what: str, tree: Any, structure: Structure, types: Sequence[Ten
     try:
         leaves = leaves_like(structure, tree, what)
     except ArgumentError as error:
-        raise ArgumentError(located(str(error), caller_location())) from None
+        raise argument_error(str(error)) from None
     return [conform(what, leaf, type_) for leaf, type_ in zip(leaves, types)]
 
 

@@ -13,11 +13,12 @@ from einloom._ops import shapes
 from einloom._ops.convolution import Convolution, Sliding
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.dynamic import static_extent
 from einloom._tensor.values.operands import shape_error, show, value_of
 from einloom._tensor.values.precision import current_precision
-from einloom.nn._sliding import argument_error, checked_at_run_time, per_axis, places_of, whole, whole_per_axis
+from einloom.nn._sliding import checked_at_run_time, per_axis, places_of, whole, whole_per_axis
 
 
 @explains_keywords
@@ -81,18 +82,18 @@ def _convolve(
 def _named_padding(operation: str, name: str, weight: Value, slidings: Sequence[Sliding]) -> Any:
     """As in PyTorch, "same" is for a stride of 1, and an odd zero goes after."""
     if name not in ("same", "valid"):
-        raise argument_error(operation, f'padding must be "same", "valid" or numbers, not {name!r}')
+        raise argument_error(f'{operation}: padding must be "same", "valid" or numbers, not {name!r}')
     if name == "valid" or weight.rank != len(slidings) + 2 or 0 in weight.shape:  # a wrong weight is refused later
         return 0
     if any(sliding.stride != 1 for sliding in slidings):
-        raise argument_error(operation, 'padding="same" needs a stride of 1; give (before, after) for each axis')
+        raise argument_error(f'{operation}: padding="same" needs a stride of 1; give (before, after) for each axis')
     totals = [static_extent(sliding.span(width)) - 1 for sliding, width in zip(slidings, weight.shape[2:])]
     return [(total // 2, total - total // 2) for total in totals]
 
 
 def _sides(operation: str, given: Any) -> tuple[int, int]:
     if isinstance(given, str) or (isinstance(given, tuple | list) and len(given) != 2):
-        raise argument_error(operation, f"an axis's padding must be an int or (before, after), not {given!r}")
+        raise argument_error(f"{operation}: an axis's padding must be an int or (before, after), not {given!r}")
     before, after = given if isinstance(given, tuple | list) else (given, given)
     return whole(operation, "padding", before, 0), whole(operation, "padding", after, 0)
 

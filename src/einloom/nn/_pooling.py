@@ -14,9 +14,10 @@ from einloom._ops.windows import SlidingWindow, places_that_fit
 from einloom._storage import dtypes
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.operands import shape_error, show, value_of
-from einloom.nn._sliding import argument_error, checked_at_run_time, whole_per_axis
+from einloom.nn._sliding import checked_at_run_time, whole_per_axis
 
 _Pair = int | tuple[int, int]
 
@@ -53,7 +54,7 @@ def _windows(operation: str, x: Value, size: Any, stride: Any, padding: Any) -> 
     windows = []
     for axis, (width, step, margin) in enumerate(zip(widths, strides, margins), 1):
         if 2 * margin > width:
-            raise argument_error(operation, f"padding may be at most half of size, but they are {padding} and {size}")
+            raise argument_error(f"{operation}: padding may be at most half of size, but they are {padding} and {size}")
         length = x.shape[axis] + 2 * margin
         if upper_bound(length) < width:
             raise shape_error(f"{operation}: a window of {size!r} does not fit in {show(x, 'x')}, which is NHWC")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from einloom._errors import ArgumentError, caller_location, located
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, lower_bound, upper_bound
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.dynamic import as_extent
 
 
@@ -18,23 +18,19 @@ def places_of(operation: str) -> tuple[str, ...]:
     return ("length",) if operation.endswith("1d") else ("height", "width")
 
 
-def argument_error(operation: str, message: str) -> ArgumentError:
-    return ArgumentError(located(f"{operation}: {message}", caller_location()))
-
-
 def per_axis(operation: str, what: str, given: Any) -> Sequence[Any]:
     places = places_of(operation)
     if not isinstance(given, tuple | list):
         return [given] * len(places)
     if len(given) != len(places):
-        raise argument_error(operation, f"{what} must be an int or ({', '.join(places)}), not {given!r}")
+        raise argument_error(f"{operation}: {what} must be an int or ({', '.join(places)}), not {given!r}")
     return given
 
 
 def whole(operation: str, what: str, given: Any, least: int) -> int:
     number = as_extent(given)
     if not isinstance(number, int) or number < least:
-        raise argument_error(operation, f"{what} must be a static int, at least {least}, not {given!r}")
+        raise argument_error(f"{operation}: {what} must be a static int, at least {least}, not {given!r}")
     return number
 
 

@@ -21,7 +21,6 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.rules import addition
 from einloom._ops.transfers import WHOLE_JOB
-from einloom._storage import dtypes
 from einloom._storage.layouts import Cut
 from einloom._tensor.shaping import in_one_order
 from einloom._tensor.tensor import Tensor
@@ -41,7 +40,7 @@ def all_reduce(parts: Any) -> Any:
     if listed:
         if len(set(types := types_of(listed))) > 1:
             raise shape_error(f"all_reduce: the parts must be alike, but they are {types}")
-        terms = [ew.cast(value, dtypes.arithmetic(value.dtype)) for value in listed]
+        terms = [ew.widen(value) for value in listed]
         return _joined(listed, Unreduced(addition(listed[0].dtype), listed[0].type, terms))
     values, tree = flatten_values(own, "the argument of all_reduce")
     totals = values if job().count == 1 else summed(values, tree, WHOLE_JOB, job().count)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from einloom._errors import ArgumentError, OutOfRangeError, ShapeError, TraceError, caller_location, located
+from einloom._errors import OutOfRangeError, ShapeError, TraceError, caller_location, located
 from einloom._integers import ceil_div
 from einloom._ir.builder import eagerly
 from einloom._ir.extents import Extent, lower_bound, maximum, minimum, upper_bound
 from einloom._ir.types import select_axes
 from einloom._ir.value import Value, constant
 from einloom._storage.dtypes import BOOL, INT64
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import BareTensor
 from einloom._tensor.values.dynamic import as_extent, is_extent, static_extent
 from einloom._tensor.values.operands import (
@@ -71,7 +72,7 @@ def window(part: slice, extent: Extent) -> tuple[Extent, Extent, int]:
     """The start, size and step that a slice selects, clamped as in Python."""
     step = 1 if part.step is None else static_extent(as_extent(part.step))
     if step == 0:
-        raise ArgumentError(located("a slice's step must not be zero", caller_location()))
+        raise argument_error("a slice's step must not be zero")
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
     def position(given: Any, default: Extent) -> Extent:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from einloom._errors import ArgumentError, caller_location, located
 from einloom._ir.builder import emit_one
 from einloom._ir.value import Value, scalar
 from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import INT64, INTEGERS, UINT64, DType, integer_range
+from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.operands import dtype_error, fit, value_of
 
@@ -27,7 +27,7 @@ def integer_value(operation: str, x: Operand) -> Value:
 def between(low: Operand, high: Operand, dtype: DType, upper: Value, lower: Value) -> Value:
     """Integers from `low` to `high - 1`. `upper` and `lower` are the two words of a uniform fraction."""
     if isinstance(low, int | np.integer) and isinstance(high, int | np.integer) and int(low) >= int(high):
-        raise ArgumentError(located(f"{_OPERATION}: low={low} must be below high={high}", caller_location()))
+        raise argument_error(f"{_OPERATION}: low={low} must be below high={high}")
     bounds = _bound("low", low, dtype, past=0), _bound("high", high, dtype, past=1)
     first, last = (fit(_OPERATION, bound, upper.type) for bound in bounds)
     count = ew.add(ew.cast(ew.subtract(last, first), UINT64), 1)  # 0 stands for all 2**64
@@ -45,7 +45,7 @@ def _bound(name: str, given: Operand, dtype: DType, past: int) -> Value:
     if isinstance(given, int | np.integer):
         if not lowest <= int(given) <= highest:
             message = f"{_OPERATION}: {name}={given} is out of range for {dtype}; give another dtype="
-            raise ArgumentError(located(message, caller_location()))
+            raise argument_error(message)
         return scalar(int(given) - past, wide)
     value = integer_value(_OPERATION, given)
     seen = ew.cast(value, INT64)

@@ -6,7 +6,6 @@ from typing import Any
 
 from einloom._ir.value import Value
 from einloom._tensor.values.entries import parse, without_masks
-from einloom._tensor.values.entries import window as window
 from einloom._tensor.values.selection import Selection
 
 

@@ -160,8 +160,8 @@ from einloom._storage.dtypes import FLOATS
 from einloom._tensor import arithmetic, rearranging, shaping
 from einloom._tensor.inspection import API_VERSIONS, __array_namespace_info__
 from einloom._tensor.tensor import Tensor, as_tensor
+from einloom._tensor.values.axes import as_shape
 from einloom._tensor.values.bare import Operand
-from einloom._tensor.values.operands import as_shape
 
 __all__ = [
     "__array_api_version__",

@@ -18,20 +18,11 @@ from einloom._ops.indexing import Gather
 from einloom._storage.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64, DType, as_dtype
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.axes import as_names, as_shape, axis_of
 from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.dynamic import is_extent
 from einloom._tensor.values.integer_draws import between, integer_value
-from einloom._tensor.values.operands import (
-    as_names,
-    as_shape,
-    axis_of,
-    dtype_error,
-    float_value,
-    label_value,
-    shape_error,
-    show,
-    value_of,
-)
+from einloom._tensor.values.operands import dtype_error, float_value, label_value, shape_error, show, value_of
 
 # Keys are split with counters from the top of the range, so that no key equals a draw from its parent.
 _SPLIT_COUNTERS = -(2**63)

@@ -14,8 +14,9 @@ from einloom._storage.dtypes import FLOAT32, FLOATS
 from einloom._storage.encoding import Encoding
 from einloom._storage.quantised_storage import QuantisedStorage
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.axes import axes_of
 from einloom._tensor.values.bare import Axis, Operand
-from einloom._tensor.values.operands import axes_of, dtype_error, shape_error, show, value_of
+from einloom._tensor.values.operands import dtype_error, shape_error, show, value_of
 
 
 def quantize(w: Operand, format: str, axis: Axis | Sequence[Axis]) -> Tensor:

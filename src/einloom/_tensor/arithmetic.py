@@ -13,18 +13,10 @@ from einloom._storage.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor, apply, as_tensor, wrap
 from einloom._tensor.values import rounding
+from einloom._tensor.values.alignment import align
 from einloom._tensor.values.arithmetic import apply_to_floats
 from einloom._tensor.values.bare import Operand
-from einloom._tensor.values.operands import (
-    align,
-    as_bare,
-    as_type,
-    common_dtype,
-    dtype_error,
-    float_value,
-    value_of,
-    weak,
-)
+from einloom._tensor.values.operands import as_bare, as_type, common_dtype, dtype_error, float_value, value_of, weak
 
 
 def exp(x: Operand) -> Tensor:

@@ -9,10 +9,8 @@ from einloom._ir.value import Value
 from einloom._storage.dtypes import Array, as_dtype
 from einloom._storage.storage import Storage
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.axes import as_names
 from einloom._tensor.values.bare import NamesArgument
-from einloom._tensor.values.operands import (
-    as_names,
-)
 
 
 def adopt(array: Array, names: NamesArgument = None, release: Callable[[], None] | None = None) -> Tensor:

@@ -11,20 +11,12 @@ from einloom._ir.value import Value
 from einloom._ops import contraction, shapes
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.alignment import require_alike, require_same_extent
+from einloom._tensor.values.axes import axes_of, axis_of
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.matmul import Labelled, drop_stretched, matrix_product
 from einloom._tensor.values.naming import names_of
-from einloom._tensor.values.operands import (
-    axes_of,
-    axis_of,
-    dtype_error,
-    require_alike,
-    require_same_extent,
-    shape_error,
-    show,
-    value_of,
-    values_of,
-)
+from einloom._tensor.values.operands import dtype_error, shape_error, show, value_of, values_of
 from einloom._tensor.values.precision import current_precision
 from einloom._tensor.values.shaping import common_shape
 

@@ -8,8 +8,8 @@ from einloom._backends.registry import find_device
 from einloom._errors import ArgumentError, DTypeError, caller_location, located
 from einloom._storage.dtypes import as_dtype
 from einloom._tensor.tensor import Tensor, as_tensor, tensor
+from einloom._tensor.values.axes import as_names
 from einloom._tensor.values.bare import NamesArgument, Operand
-from einloom._tensor.values.operands import as_names
 
 
 class _CopyNeeded(ArgumentError, BufferError):

@@ -20,21 +20,12 @@ from einloom._tensor.devices import placed
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.tensor import tensor as tensor  # pickles from the first release name it here
+from einloom._tensor.values.alignment import fit, require_alike
 from einloom._tensor.values.arguments import argument_error
+from einloom._tensor.values.axes import as_names, as_shape
 from einloom._tensor.values.bare import NamesArgument, Operand
 from einloom._tensor.values.dynamic import as_extent, is_extent
-from einloom._tensor.values.operands import (
-    as_bare,
-    as_names,
-    as_shape,
-    as_type,
-    dtype_error,
-    fit,
-    index_value,
-    require_alike,
-    shape_error,
-    value_of,
-)
+from einloom._tensor.values.operands import as_bare, as_type, dtype_error, index_value, shape_error, value_of
 
 
 @explains_keywords

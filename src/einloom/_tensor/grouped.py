@@ -13,19 +13,11 @@ from einloom._ops.contraction import Precision, blocked_axes
 from einloom._ops.grouped import grouped_product
 from einloom._storage.dtypes import FLOATS
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.alignment import fit, require_same_extent
+from einloom._tensor.values.axes import axes_of, axis_of
 from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.naming import names_of
-from einloom._tensor.values.operands import (
-    axes_of,
-    axis_of,
-    dtype_error,
-    fit,
-    index_value,
-    require_same_extent,
-    shape_error,
-    show,
-    value_of,
-)
+from einloom._tensor.values.operands import dtype_error, index_value, shape_error, show, value_of
 from einloom._tensor.values.precision import current_precision
 
 _NAME = "grouped_contract"

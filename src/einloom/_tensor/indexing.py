@@ -14,22 +14,11 @@ from einloom._ops.indexing import Gather, Scatter, index_axes
 from einloom._storage.dtypes import BOOL, INT64
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.alignment import align, fit, require_alike
+from einloom._tensor.values.axes import axes_of, axis_of
 from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.dynamic import as_extent
-from einloom._tensor.values.operands import (
-    align,
-    as_type,
-    axes_of,
-    axis_of,
-    dtype_error,
-    fit,
-    index_value,
-    promoted,
-    require_alike,
-    shape_error,
-    show,
-    value_of,
-)
+from einloom._tensor.values.operands import as_type, dtype_error, index_value, promoted, shape_error, show, value_of
 from einloom._tensor.values.positions import checked_indices, describe_axis, gather, selected_positions
 from einloom._tensor.values.statistics import along_or_flat
 

@@ -14,8 +14,9 @@ from einloom._storage.dtypes import BOOL, INT64
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.arguments import argument_error
+from einloom._tensor.values.axes import axes_of
 from einloom._tensor.values.bare import Axes, Operand
-from einloom._tensor.values.operands import axes_of, float_value
+from einloom._tensor.values.operands import float_value
 from einloom._tensor.values.statistics import with_kept_axes
 
 

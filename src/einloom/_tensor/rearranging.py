@@ -22,19 +22,10 @@ from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values import shaping
 from einloom._tensor.values.arguments import argument_error, deciding_shape
+from einloom._tensor.values.axes import as_names, as_shape, axes_of, axis_of
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.dynamic import as_extent, is_extent, static_extent
-from einloom._tensor.values.operands import (
-    as_names,
-    as_shape,
-    axes_of,
-    axis_of,
-    dtype_error,
-    index_value,
-    shape_error,
-    show,
-    value_of,
-)
+from einloom._tensor.values.operands import dtype_error, index_value, shape_error, show, value_of
 from einloom._tensor.values.statistics import along_or_flat
 
 

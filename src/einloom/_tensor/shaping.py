@@ -17,25 +17,13 @@ from einloom._tensor.indexing import take
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor, as_tensor
 from einloom._tensor.values import shaping
+from einloom._tensor.values.alignment import align, fit, require_alike
 from einloom._tensor.values.arguments import argument_error
+from einloom._tensor.values.axes import as_names, as_shape, axes_of, axis_of
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.dynamic import as_extent, present_extent, static_extent
 from einloom._tensor.values.entries import window
-from einloom._tensor.values.operands import (
-    align,
-    as_names,
-    as_shape,
-    as_type,
-    axes_of,
-    axis_of,
-    dtype_error,
-    fit,
-    promoted,
-    require_alike,
-    shape_error,
-    show,
-    value_of,
-)
+from einloom._tensor.values.operands import as_type, dtype_error, promoted, shape_error, show, value_of
 from einloom._tensor.values.shaping import common_shape
 
 _REPEATING_MODES = ("edge", "reflect", "symmetric", "wrap")

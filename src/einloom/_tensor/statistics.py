@@ -16,11 +16,13 @@ from einloom._tensor.shaping import in_one_order, joined
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values import statistics
+from einloom._tensor.values.alignment import fit
 from einloom._tensor.values.arguments import argument_error
+from einloom._tensor.values.axes import axes_of, axis_of
 from einloom._tensor.values.bare import Axes, Axis, Operand
 from einloom._tensor.values.dynamic import as_extent, static_extent
 from einloom._tensor.values.entries import window
-from einloom._tensor.values.operands import axes_of, axis_of, fit, promoted, shape_error, show, value_of
+from einloom._tensor.values.operands import promoted, shape_error, show, value_of
 
 
 @explains_keywords

@@ -24,16 +24,8 @@ from einloom._passes.effects import with_a_result
 from einloom._storage import dtypes
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor, wrap
-from einloom._tensor.values.operands import (
-    as_shape,
-    as_type,
-    common_dtype,
-    dtype_error,
-    is_operand,
-    shape_error,
-    show,
-    weak,
-)
+from einloom._tensor.values.axes import as_shape
+from einloom._tensor.values.operands import as_type, common_dtype, dtype_error, is_operand, shape_error, show, weak
 from einloom._transforms.tracing import (
     as_tree,
     conform,

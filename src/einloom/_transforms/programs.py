@@ -21,7 +21,8 @@ from einloom._storage.dtypes import as_dtype
 from einloom._storage.storage import Source
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.arguments import argument_error
-from einloom._tensor.values.operands import as_names, as_shape, dtype_error, shape_error, show
+from einloom._tensor.values.axes import as_names, as_shape
+from einloom._tensor.values.operands import dtype_error, shape_error, show
 from einloom._transforms.tracing import conform, dynamic_bounds, leaf_tensor, make_dynamic, require_callable, trace_tree
 from einloom._trees import flatten
 

@@ -19,8 +19,9 @@ from einloom._ir.value import Value, types_of
 from einloom._ops.shapes import rename
 from einloom._storage.dtypes import converts_within_kind
 from einloom._tensor.tensor import Tensor, as_tensor
+from einloom._tensor.values.alignment import fit
 from einloom._tensor.values.arguments import argument_error
-from einloom._tensor.values.operands import as_type, dtype_error, fit, is_operand, shape_error, show
+from einloom._tensor.values.operands import as_type, dtype_error, is_operand, shape_error, show
 from einloom._trees import Structure, flatten, leaves_like, unflatten
 
 

@@ -13,7 +13,8 @@ from einloom._ops.shapes import map_all, move_axis, rename
 from einloom._passes.batch import one_row, vectorize
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
-from einloom._tensor.values.operands import as_names, axis_of, shape_error, show
+from einloom._tensor.values.axes import as_names, axis_of
+from einloom._tensor.values.operands import shape_error, show
 from einloom._transforms.tracing import leaf_tensor, require_callable, trace_values, with_arguments
 from einloom._trees import flatten, spread_prefix, unflatten
 

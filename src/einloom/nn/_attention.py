@@ -24,19 +24,15 @@ from einloom._storage.dtypes import BFLOAT16, BOOL, INT64, INTEGERS
 from einloom._tensor.indexing import per_row
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.alignment import align, fit, require_alike
 from einloom._tensor.values.arguments import argument_error
+from einloom._tensor.values.axes import as_names, axes_of, axis_of
 from einloom._tensor.values.bare import Axis, Operand
 from einloom._tensor.values.operands import (
-    align,
-    as_names,
-    axes_of,
-    axis_of,
     dtype_error,
-    fit,
     float_value,
     index_value,
     label_value,
-    require_alike,
     shape_error,
     show,
     value_of,

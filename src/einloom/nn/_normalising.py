@@ -17,9 +17,11 @@ from einloom._ops.softmax import CrossEntropy, LogSoftmax, LogSumExp, Softmax
 from einloom._storage import dtypes
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.alignment import fit
 from einloom._tensor.values.arguments import argument_error
+from einloom._tensor.values.axes import axes_of, axis_of
 from einloom._tensor.values.bare import Axes, Axis, Operand
-from einloom._tensor.values.operands import axes_of, axis_of, fit, float_value, index_value, shape_error, show, value_of
+from einloom._tensor.values.operands import float_value, index_value, shape_error, show, value_of
 from einloom._tensor.values.positions import describe_axis
 
 

@@ -10,9 +10,10 @@ from einloom._storage.dtypes import INT64
 from einloom._tensor.spellings import explains_keywords
 from einloom._tensor.tensor import Tensor
 from einloom._tensor.values.arguments import argument_error
+from einloom._tensor.values.axes import as_names
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.dynamic import as_extent
-from einloom._tensor.values.operands import as_names, index_value, shape_error, show
+from einloom._tensor.values.operands import index_value, shape_error, show
 
 
 @explains_keywords

@@ -15,8 +15,9 @@ from einloom._ops.rules import other_axes
 from einloom._ops.short_conv import ShortConv
 from einloom._storage import dtypes
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.alignment import fit, require_same_extent
 from einloom._tensor.values.bare import Operand
-from einloom._tensor.values.operands import fit, float_value, require_same_extent, shape_error, show
+from einloom._tensor.values.operands import float_value, shape_error, show
 
 
 def _place(operation: str, label: str, x: Value, **role: str) -> int:

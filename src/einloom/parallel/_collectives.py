@@ -24,8 +24,9 @@ from einloom._ops.transfers import WHOLE_JOB
 from einloom._storage.layouts import Cut
 from einloom._tensor.shaping import in_one_order
 from einloom._tensor.tensor import Tensor
+from einloom._tensor.values.axes import axis_of
 from einloom._tensor.values.bare import Axis
-from einloom._tensor.values.operands import axis_of, shape_error
+from einloom._tensor.values.operands import shape_error
 from einloom._transforms.tracing import flatten_values
 from einloom._trees import Structure, unflatten
 

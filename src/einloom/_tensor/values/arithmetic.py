@@ -9,9 +9,10 @@ from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.shapes import full
 from einloom._storage.dtypes import BOOL, FLOATS, INT32, INTEGERS
+from einloom._tensor.values.alignment import align
 from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import BareTensor, Operand
-from einloom._tensor.values.operands import align, as_bare, as_type, common_dtype, comparable_dtype, weak
+from einloom._tensor.values.operands import as_bare, as_type, common_dtype, comparable_dtype, weak
 
 _ON_BOOLEANS = {ew.add: ew.bitwise_or, ew.multiply: ew.bitwise_and}
 _LARGEST_UNROLLED_POWER = 4

@@ -9,17 +9,10 @@ from einloom._ir.value import Value
 from einloom._ops.shapes import rename, stack
 from einloom._storage.dtypes import as_dtype
 from einloom._tensor.devices import from_gpu, placed
+from einloom._tensor.values.axes import as_names
 from einloom._tensor.values.bare import BareTensor, NamesArgument
 from einloom._tensor.values.dynamic import DynamicExtent
-from einloom._tensor.values.operands import (
-    as_bare,
-    as_names,
-    as_type,
-    copied,
-    promoted,
-    shape_error,
-    to_array,
-)
+from einloom._tensor.values.operands import as_bare, as_type, copied, promoted, shape_error, to_array
 
 
 def converted(data: Any, names: NamesArgument, dtype: Any, device: str | None) -> Value:

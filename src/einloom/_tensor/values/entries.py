@@ -15,18 +15,12 @@ from einloom._ir.extents import Extent, lower_bound, maximum, minimum, upper_bou
 from einloom._ir.types import select_axes
 from einloom._ir.value import Value, constant
 from einloom._storage.dtypes import BOOL, INT64
+from einloom._tensor.values.alignment import require_alike
 from einloom._tensor.values.arguments import argument_error
+from einloom._tensor.values.axes import axes_of
 from einloom._tensor.values.bare import BareTensor
 from einloom._tensor.values.dynamic import as_extent, is_extent, static_extent
-from einloom._tensor.values.operands import (
-    axes_of,
-    dtype_error,
-    index_value,
-    require_alike,
-    shape_error,
-    show,
-    value_of,
-)
+from einloom._tensor.values.operands import dtype_error, index_value, shape_error, show, value_of
 from einloom._tensor.values.positions import describe_axis
 
 

@@ -8,9 +8,10 @@ from einloom._ir.builder import emit_one
 from einloom._ir.value import Value, scalar
 from einloom._ops import elementwise as ew
 from einloom._storage.dtypes import INT64, INTEGERS, UINT64, DType, integer_range
+from einloom._tensor.values.alignment import fit
 from einloom._tensor.values.arguments import argument_error
 from einloom._tensor.values.bare import Operand
-from einloom._tensor.values.operands import dtype_error, fit, value_of
+from einloom._tensor.values.operands import dtype_error, value_of
 
 _OPERATION = "random.randint"
 _LARGEST = 2**63 - 1  # that a check can see

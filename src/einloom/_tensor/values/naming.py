@@ -9,17 +9,10 @@ from einloom._ir.extents import product
 from einloom._ir.value import Value
 from einloom._ops import shapes
 from einloom._ops.rules import other_axes
+from einloom._tensor.values.alignment import require_same_extent
+from einloom._tensor.values.axes import as_names, as_shape, axes_of, axis_of
 from einloom._tensor.values.bare import Axis, Operand
-from einloom._tensor.values.operands import (
-    as_names,
-    as_shape,
-    axes_of,
-    axis_of,
-    require_same_extent,
-    shape_error,
-    show,
-    value_of,
-)
+from einloom._tensor.values.operands import shape_error, show, value_of
 from einloom._tensor.values.shaping import resolve_shape
 
 

@@ -1,8 +1,7 @@
-"""From what users pass to IR values: conversion, promotion, axes by name, and alignment."""
+"""From what users pass to IR values: their conversion, and the dtype in which they meet."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -13,17 +12,17 @@ import numpy as np
 from einloom._backends import dlpack
 from einloom._errors import DTypeError, ShapeError, TraceError, caller_location, located
 from einloom._ir.builder import emit_one
-from einloom._ir.extents import Polynomial, Shape, lower_bound, upper_bound
+from einloom._ir.extents import Polynomial
 from einloom._ir.types import Names, TensorType, describe_axes
 from einloom._ir.value import Value, constant, scalar
 from einloom._ops.elementwise import CheckIndex, cast, minimum
-from einloom._ops.shapes import ExtentValue, broadcast_in_any_order, stretch, stretched_shape
+from einloom._ops.shapes import ExtentValue
 from einloom._storage import dtypes
 from einloom._storage.allocation import allocate
 from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64, Array, DType
 from einloom._storage.storage import Storage
-from einloom._tensor.values.bare import Axes, BareTensor, Operand, is_data
-from einloom._tensor.values.dynamic import DynamicExtent, as_extent, is_extent
+from einloom._tensor.values.bare import BareTensor, Operand, is_data
+from einloom._tensor.values.dynamic import DynamicExtent, as_extent
 
 _FOR_PYTHON_NUMBERS = {FLOAT64: FLOAT32, UINT64: INT64}  # from what NumPy makes of them
 
@@ -249,116 +248,3 @@ def promoted(operands: Iterable[Operand]) -> list[Value]:
     tensors = [BareTensor(t._value) for t in tensors] if all(t._exact for t in tensors) else tensors
     dtype = common_dtype(tensors)
     return [as_type(t, dtype) for t in tensors]
-
-
-def as_shape(operation: str, shape: Any) -> Shape:
-    extents = tuple(map(as_extent, shape if isinstance(shape, Iterable) and not _is_scalar(shape) else [shape]))
-    for extent in extents:
-        if lower_bound(extent) < 0:
-            problem = "is negative" if upper_bound(extent) < 0 else "can be negative"
-            raise shape_error(f"{operation}: the extent {extent} in {list(extents)} {problem}")
-    return extents
-
-
-def _is_scalar(x: Any) -> bool:
-    return is_extent(x) or getattr(x, "ndim", None) == 0
-
-
-def as_names(operation: str, names: Any, shape: Shape) -> Names:
-    if names is None:
-        return None
-    if isinstance(names, np.dtype | type):
-        raise shape_error(f"{operation}: this argument is for the names of the axes; give a dtype as dtype=")
-    listed = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
-    if not all(isinstance(name, str) and name for name in listed):
-        raise shape_error(f"{operation}: axis names must be non-empty strings, but got {listed}; name all axes or none")
-    if len(listed) != len(shape):
-        raise shape_error(f"{operation}: the names {listed} do not fit the shape {list(shape)}; give one per axis")
-    if len(set(listed)) < len(listed):
-        twice = next(name for name in listed if listed.count(name) > 1)
-        raise shape_error(f'{operation}: the axis "{twice}" would appear twice in {listed}; rename one of them')
-    return listed or None
-
-
-def axis_of(operation: str, x: Value, axis: Any) -> int:
-    if isinstance(axis, str):
-        if axis not in (x.names or ()):
-            way_out = "" if x.names else "; name its axes with .named(...), or give the axis by number"
-            raise shape_error(f'{operation}: {show(x, "x")} has no axis "{axis}"{way_out}')
-        return (x.names or ()).index(axis)
-    if isinstance(axis, np.ndarray) and not axis.ndim:
-        axis = axis.item()
-    if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
-        raise dtype_error(f"{operation}: an axis is an int or a name, not {axis!r}")
-    if not -x.rank <= axis < x.rank:
-        raise shape_error(f"{operation}: {show(x, 'x')} has no axis {axis}")
-    return operator.index(axis) % x.rank
-
-
-def axes_of(operation: str, x: Value, axes: Axes) -> tuple[int, ...]:
-    """Axis numbers in the order given; None means all."""
-    if axes is None:
-        return tuple(range(x.rank))
-    listed = axes if isinstance(axes, Iterable) and not isinstance(axes, str) and not _is_scalar(axes) else [axes]
-    numbers = tuple(axis_of(operation, x, axis) for axis in listed)
-    if len(set(numbers)) < len(numbers):
-        raise shape_error(f"{operation}: {axes} repeats an axis of {show(x, 'x')}")
-    return numbers
-
-
-def require_same_extent(operation: str, name: str, a: Value | TensorType, b: Value | TensorType) -> None:
-    left, right = [x.shape[(x.names or ()).index(name)] for x in (a, b)]
-    if left != right:
-        hint = "; a named axis of extent 1 does not stretch, so drop it or use expand" if 1 in (left, right) else ""
-        raise shape_error(f'{operation}: {show(a)} and {show(b)} disagree on "{name}" ({left} vs {right}){hint}')
-
-
-def _mixed(operation: str, a: Value | TensorType, b: Value | TensorType) -> ShapeError:
-    return shape_error(
-        f"{operation}: {show(a)} and {show(b)} mix named and unnamed axes; use .named(...) or .unnamed() on one"
-    )
-
-
-def require_alike(operation: str, values: Sequence[Value]) -> None:
-    """All named or all unnamed, scalars aside."""
-    shaped = [x for x in values if x.rank]
-    for x in shaped:
-        if (x.names is None) != (shaped[0].names is None):
-            raise _mixed(operation, shaped[0], x)
-
-
-def _numpy_shape(operation: str, values: Sequence[Value]) -> Shape:
-    if (shape := stretched_shape([x.shape for x in values])) is None:
-        listed = " and ".join(map(show, values))
-        raise shape_error(f"{operation}: the shapes {listed} do not broadcast; extents must be equal or 1")
-    return shape
-
-
-def fit(operation: str, x: Value, target: TensorType) -> Value:
-    """Broadcast `x` to the axes of `target`: by name if they are named, else as NumPy does."""
-    if x.shape == target.shape and x.names == target.names:
-        return x
-    if x.rank and target.shape and (x.names is None) != (target.names is None):
-        raise _mixed(operation, target, x)
-    if x.names is None or target.names is None:
-        trailing = target.shape[len(target.shape) - x.rank :]
-        if x.rank > len(target.shape) or any(own not in (1, wanted) for own, wanted in zip(x.shape, trailing)):
-            raise shape_error(f"{operation}: {show(x)} does not broadcast to {show(target)}")
-        return stretch(x, target.shape, target.names)
-    for name, extent in zip(x.names, x.shape):
-        if name not in target.names:
-            raise shape_error(
-                f'{operation}: {show(target)} lacks the axis "{name}" of {show(x)}; '
-                f"if an outer product is meant, add it with .expand({name}={extent})"
-            )
-        require_same_extent(operation, name, target, x)
-    return broadcast_in_any_order(x, target.shape, [target.names.index(name) for name in x.names], target.names)
-
-
-def align(operation: str, values: Sequence[Value]) -> list[Value]:
-    """Give all values one shape. Among named ones, the first that has the most axes sets the order."""
-    require_alike(operation, values)
-    target = max(values, key=lambda x: x.rank).type
-    if target.names is None:
-        target = TensorType(target.dtype, _numpy_shape(operation, values))
-    return [fit(operation, x, target) for x in values]

@@ -9,11 +9,8 @@ from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._ops.indexing import Gather
 from einloom._storage.dtypes import INT64
-from einloom._tensor.values.operands import (
-    fit,
-    require_alike,
-    show,
-)
+from einloom._tensor.values.alignment import fit, require_alike
+from einloom._tensor.values.operands import show
 
 
 def describe_axis(x: Value, axis: int) -> str:

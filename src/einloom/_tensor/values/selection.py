@@ -26,6 +26,7 @@ from einloom._ops.indexing import Gather, Scatter
 from einloom._ops.rules import present
 from einloom._ops.slice_update import UpdateSlices
 from einloom._storage.dtypes import INT32, INT64
+from einloom._tensor.values.alignment import require_alike, require_same_extent
 from einloom._tensor.values.entries import (
     ArrayEntry,
     IntegerEntry,
@@ -34,7 +35,7 @@ from einloom._tensor.values.entries import (
     bad_subscript,
     whole_axis,
 )
-from einloom._tensor.values.operands import require_alike, require_same_extent, show
+from einloom._tensor.values.operands import show
 from einloom._tensor.values.positions import checked_indices
 
 # From the table's axis, and the axes of the positions along which they are only repeated.

@@ -8,15 +8,10 @@ from typing import Any
 from einloom._ir.extents import Extent, Shape, exact_quotient, product
 from einloom._ir.value import Value
 from einloom._ops import shapes
+from einloom._tensor.values.axes import as_shape, axes_of
 from einloom._tensor.values.bare import Axes, Operand
 from einloom._tensor.values.dynamic import as_extent
-from einloom._tensor.values.operands import (
-    as_shape,
-    axes_of,
-    shape_error,
-    show,
-    value_of,
-)
+from einloom._tensor.values.operands import shape_error, show, value_of
 
 
 def resolve_shape(operation: str, subject: str, size: Extent, requested: Any) -> Shape:

@@ -15,9 +15,11 @@ from einloom._ops.rules import addition, other_axes
 from einloom._ops.running import CumulativeProduct, ProductAlong
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, UNSIGNED, as_dtype
+from einloom._tensor.values.alignment import fit
 from einloom._tensor.values.arguments import argument_error
+from einloom._tensor.values.axes import axes_of, axis_of
 from einloom._tensor.values.bare import Axes, Axis, Operand
-from einloom._tensor.values.operands import as_type, axes_of, axis_of, dtype_error, fit, shape_error, show, value_of
+from einloom._tensor.values.operands import as_type, dtype_error, shape_error, show, value_of
 
 
 def with_kept_axes(result: Value, x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:

@@ -12,9 +12,10 @@ from einloom._ops import shapes
 from einloom._ops.indexing import Fold, Overwrite, Scatter
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOATS, INT32, INTEGERS, DType
+from einloom._tensor.values.alignment import fit
 from einloom._tensor.values.bare import Operand
 from einloom._tensor.values.entries import ArrayEntry, MaskEntry, SubscriptEntry, ignoring_mask, parse, without_masks
-from einloom._tensor.values.operands import as_type, copied, dtype_error, fit, show, to_array, value_of
+from einloom._tensor.values.operands import as_type, copied, dtype_error, show, to_array, value_of
 from einloom._tensor.values.selection import Selection
 
 T = TypeVar("T")

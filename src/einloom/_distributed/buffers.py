@@ -6,11 +6,11 @@ a host. These go in the order of the ranks, so an element has the same bits in e
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from einloom._distributed.waiting import wait
 from einloom._storage.dtypes import Array
 
 _MESSAGE_BYTES = 1 << 19  # so that what arrives is added while it is still in the cache
@@ -18,8 +18,8 @@ _SHORT_BYTES = 1 << 14  # up to which latency counts for more than traffic
 
 
 class Buffers:
-    def __init__(self, communicator: Any, wait: Callable[[Any], object]) -> None:
-        self._communicator, self._wait = communicator, wait
+    def __init__(self, communicator: Any) -> None:
+        self._communicator = communicator
         self._rank, self._count = communicator.rank, communicator.size
         self._others = [(self._rank + distance) % self._count for distance in range(1, self._count)]
         self._inboxes = np.empty((self._count, _MESSAGE_BYTES), np.uint8)
@@ -66,4 +66,4 @@ class Buffers:
         requests = [self._communicator.Irecv(incoming[other].view(np.uint8), other) for other in self._others]
         requests += [self._communicator.Isend(outgoing[other].view(np.uint8), other) for other in self._others]
         for request in requests:
-            self._wait(request)
+            wait(request)

@@ -13,8 +13,9 @@ from typing import NoReturn
 
 from einloom import _launcher
 from einloom._distributed.heartbeat import heartbeat
-from einloom._distributed.mpi_group import MpiGroup, wait, wait_until
+from einloom._distributed.mpi_group import MpiGroup
 from einloom._distributed.process_group import OneProcess, ProcessGroup
+from einloom._distributed.waiting import wait, wait_until
 from einloom._errors import ShardingError
 from einloom._ops.transfers import GROUPS, WHOLE_JOB
 

@@ -7,7 +7,6 @@ import hashlib
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
@@ -19,6 +18,7 @@ from einloom._backends.links import NO_OFFER, SHARD_GROUPS, Link, LinkEnd, Offer
 from einloom._distributed.buffers import Buffers
 from einloom._distributed.linking import NO_GPU, Links
 from einloom._distributed.process_group import ProcessGroup
+from einloom._distributed.waiting import wait
 from einloom._errors import Error, ShapeError, ShardingError
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import upper_bound
@@ -34,9 +34,6 @@ from einloom._storage.layouts import Cut, slice_along
 
 T = TypeVar("T")
 _DATATYPES = {"int32": "INT32_T", "int64": "INT64_T", "float32": "FLOAT", "float64": "DOUBLE"}
-_POLL_SECONDS = 0.001
-_YIELDING_SECONDS = 0.01
-_SHARE_OVERSLEPT = 0.002  # of the time that a rank has waited so far
 _INTENT = "is about to "
 
 
@@ -62,7 +59,7 @@ class MpiGroup(ProcessGroup):
         self._native, self._python = communicator.Dup(), communicator.Dup()
         self._native.Set_errhandler(mpi.ERRORS_ARE_FATAL)
         self._library, self._process = ctypes.CDLL(_library_with_symbols(mpi)), os.getpid()
-        self._buffers = Buffers(self._python, wait)
+        self._buffers = Buffers(self._python)
         self._links = Links(self._python)
         # Of the sharded call that is running.
         self.link: Link | None = None
@@ -241,24 +238,3 @@ class Announcement:
 def _as_word(mpi_object: Any) -> int:
     """MPICH's handles are ints, some with the top bit set, which must not come out as huge numbers."""
     return ctypes.c_int64(mpi_object.handle).value
-
-
-def wait(request: Any, seconds: float = float("inf")) -> bool:
-    return wait_until(request.Test, seconds)
-
-
-def wait_until(is_done: Callable[[], bool], seconds: float = float("inf")) -> bool:
-    """MPI's own wait would keep a core busy while another rank waits for a person or a disk.
-
-    A sleep is a small share of the wait so far, so the rank that a step of training waited for is hardly kept waiting.
-    """
-    start = time.monotonic()
-    while not is_done():
-        waited = time.monotonic() - start
-        if waited > seconds:
-            return False
-        if waited > _YIELDING_SECONDS:
-            time.sleep(min(waited * _SHARE_OVERSLEPT, _POLL_SECONDS))
-        elif sys.platform != "win32":
-            os.sched_yield()  # the awaited rank may need this very core
-    return True

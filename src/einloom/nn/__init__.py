@@ -2,12 +2,13 @@
 
 from einloom._tensor.spellings import suggest_names as _suggest_names
 from einloom.nn._activations import dropout, gelu, log_sigmoid, relu, sigmoid, silu, softplus
-from einloom.nn._attention import attention, rope
+from einloom.nn._attention import attention
 from einloom.nn._convolution import conv1d, conv2d
 from einloom.nn._normalising import cross_entropy, layer_norm, log_softmax, logsumexp, rms_norm, softmax
 from einloom.nn._one_hot import one_hot
 from einloom.nn._pooling import avg_pool2d, max_pool2d
 from einloom.nn._recurrences import gated_delta_rule, short_conv
+from einloom.nn._rope import rope
 
 __all__ = [
     "attention",

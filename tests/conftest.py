@@ -1,16 +1,27 @@
+import gc
 import os
 import signal
+from pathlib import Path
+
+# The workers fill the cores, so idle threads and ranks must not spin on them. Libraries read these as they load.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1")
 
 import numpy as np
 import pytest
 
 from einloom.families import _registered
 
+SLOW_SUITES = "backends/accelerators", "hardening", "parity"  # as in the Makefile
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
-    """Every run compiles its own kernels, and leaves the user's cache alone."""
-    os.environ["EINLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """A run's workers share a new cache, or the one that EINLOOM_TEST_CACHE names, and leave the user's alone."""
+    own = tmp_path_factory.getbasetemp()
+    of_the_run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["EINLOOM_CACHE"] = os.environ.get("EINLOOM_TEST_CACHE") or str(of_the_run / "cache")
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +36,27 @@ def only_the_built_in_families(monkeypatch):
     monkeypatch.setattr(_registered, "_registered", {})
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left to `make test-all`")
     # A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported libraries and the tests themselves stay to the end, so the garbage collector need not visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_itemcollected(item):
+    if any(item.path.is_relative_to(Path(__file__).parent / suite) for suite in SLOW_SUITES):
+        item.add_marker("slow")
 
 
 def pytest_addoption(parser):

@@ -45,7 +45,8 @@ def stay_inside():
 def run(script, tmp_path, *arguments):
     source = PRELUDE + textwrap.dedent(script) + "\nos._exit(0)"
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", source, *map(str, arguments)]
-    settings = os.environ | {"EINLOOM_THREADS": "2", "EINLOOM_CACHE": str(tmp_path / "cache")}
+    threads = dict.fromkeys(["EINLOOM_THREADS", "OPENBLAS_NUM_THREADS"], "2")
+    settings = os.environ | threads | {"EINLOOM_CACHE": str(tmp_path / "cache")}
     done = subprocess.run(command, env=settings, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, "")
 

@@ -8,8 +8,6 @@ from random import Random
 import numpy as np
 import pytest
 
-import einloom as el
-from einloom._backends.cpu.target import host_target
 from einloom._storage.block_table import FORMATS
 from tests.backends.cpu.kernels.test_attention import *  # noqa: F403
 from tests.backends.cpu.kernels.test_attention_scores import *  # noqa: F403
@@ -17,6 +15,7 @@ from tests.backends.cpu.kernels.test_paged import *  # noqa: F403
 from tests.backends.cpu.kernels.test_products import *  # noqa: F403
 from tests.backends.cpu.kernels.test_recurrences import *  # noqa: F403
 from tests.compiler.test_random_programs import KINDS, check_program
+from tests.support.cpus import compile_for
 from tests.support.guards import guard_every_buffer
 from tests.support.random_kernels import (
     check_attention,
@@ -31,11 +30,7 @@ from tests.support.random_programs import RandomProgram
 @pytest.fixture(autouse=True, params=["native, after", "native, before", "znver4, after", "haswell, after"])
 def guards(request, monkeypatch):
     cpu, side = request.param.split(", ")
-    monkeypatch.setenv("EINLOOM_CPU", cpu)
-    try:
-        host_target()
-    except el.DeviceError as error:
-        pytest.skip(str(error))
+    compile_for(cpu, monkeypatch)
     guard_every_buffer(monkeypatch, at_end=side == "after")
     return side
 

@@ -1,5 +1,10 @@
 import gc
+import os
+import shutil
+import subprocess
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +20,22 @@ def emulator(tmp_path_factory):
         driver = cuda_emulator.install(tmp_path_factory.mktemp("emulator"), patch)
         yield driver
         gc.collect()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def precompiled_mlx_header(tmp_path_factory):
+    """On the CPU, MLX runs g++ for each kernel, which spends most of its time on one header.
+
+    g++ looks for that header beside the kernel's source first, and takes a precompiled one if the options agree.
+    """
+    if sys.platform != "linux" or not (find_spec("mlx") and shutil.which("g++")):
+        return
+    headers, name = Path(find_spec("mlx.core").origin).parent / "include", "mlx/backend/cpu/compiled_preamble.h"
+    folder = tmp_path_factory.mktemp("mlx")
+    (folder / name).parent.mkdir(parents=True)
+    options = "-std=c++17", "-O3", "-fPIC", "-w", "-I", headers
+    subprocess.run(["g++", *options, headers / name, "-o", folder / f"{name}.gch"], check=True)
+    os.environ["MLX_CPU_CACHE_DIR"] = str(folder)
 
 
 def _opened(name, request):

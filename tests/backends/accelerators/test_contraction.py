@@ -33,7 +33,8 @@ def test_the_emulator_contracts_when_nvrtc_would(emulator, driver, monkeypatch):
     assert np.isnan(scaled_softmax(61, "cuda:0")).all()
 
 
-def test_machine_code_is_cached_by_the_options_too(driver, monkeypatch):
+def test_machine_code_is_cached_by_the_options_too(driver, monkeypatch, tmp_path):
+    monkeypatch.setenv("EINLOOM_CACHE", str(tmp_path))
     source = CudaSource(general=False)
     source.line("float* x = (float*)w.at[0]; x[0] = x[1] * x[2] + x[3];")
     text, compiled = source.finish(32).text, el.stats().kernels_compiled

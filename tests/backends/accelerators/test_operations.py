@@ -1,5 +1,7 @@
 """The shared table of operations, generated programs and edge values on each device, against the reference."""
 
+import os
+from contextlib import nullcontext
 from random import Random
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import einloom as el
 from einloom import nn
+from einloom._backends.registry import find_device
 from einloom._selftest.samples.table import SAMPLES
 from tests.support.compiled import assert_close, eps, whole_numbers
 from tests.support.random_programs import RandomProgram
@@ -44,7 +47,10 @@ def test_every_primitive_with_its_pullback(device, sample, dtype):
 
     xs = sample.draw(dtype=dtype)
     like = sample.function(*xs)
-    check(device, both, normal(*like.shape, dtype=like.dtype), *xs)
+    # The translation is the same whether or not MLX then fuses it, which float32 shows for every sample.
+    spares = dtype == "bfloat16" and not os.environ.get("EINLOOM_TEST_ALL")
+    with find_device(device).sparing_the_compiler() if spares else nullcontext():
+        check(device, both, normal(*like.shape, dtype=like.dtype), *xs)
 
 
 @pytest.mark.parametrize("sample", list(SAMPLES.values())[::4], ids=list(SAMPLES)[::4])

@@ -2,9 +2,11 @@
 
 import ctypes.util
 import inspect
+import os
 import platform
 import shutil
 import sys
+import zlib
 from contextlib import suppress
 from functools import cache
 
@@ -14,6 +16,12 @@ import pytest
 @cache
 def has_driver():
     return ctypes.util.find_library("cuda") is not None
+
+
+def _is_for_every_gpu(text):
+    """NVRTC is most of the time. So one kernel in eight is, and those that pick their instructions by the GPU."""
+    is_drawn = zlib.crc32(text.encode()) % 8 == 0
+    return is_drawn or "__CUDA_ARCH__ >" in text or bool(os.environ.get("EINLOOM_TEST_ALL"))
 
 
 def install(folder, patch):
@@ -35,12 +43,14 @@ def install(folder, patch):
     compiler, images, kernels = Compiler(folder), {}, {}
 
     def cubin(text, architecture):
-        """Notes which source the real machine code came from, and that it also compiles for the other GPU."""
-        finish = None if text in kernels else compiler.start(text, calls.COMPILER_OPTIONS)
-        compiled = {each: calls.cubin(text, each) for each in ARCHITECTURES}
-        kernels[text] = finish() if finish else kernels[text]
-        images[compiled[architecture]] = architecture, kernels[text]
-        return compiled[architecture]
+        """Notes which source the real machine code came from. Some are seen to compile for the other GPU too."""
+        if text not in kernels:
+            kernels[text] = compiler.kernel(text, calls.COMPILER_OPTIONS)
+        for each in ARCHITECTURES if _is_for_every_gpu(text) else ():
+            calls.cubin(text, each)
+        image = calls.cubin(text, architecture)
+        images[image] = architecture, kernels[text]
+        return image
 
     def with_status(method):
         def function(*arguments):

@@ -1,15 +1,20 @@
 """A kernel's CUDA C, compiled by g++ and run on the CPU."""
 
 import ctypes
+import hashlib
 import itertools
 import re
 import subprocess
 from pathlib import Path
 
+from einloom._backends import disk_cache
+
 _HERE = Path(__file__).parent
 _COMPILER = ["g++", "-std=c++20", "-shared", "-fPIC", "-w", "-pipe"]
 _CHECKED = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0"]
 _ALIGNED = "-fsanitize=alignment"
+# The runtime's handlers stand in for the sanitizer's library, and this process has the C library loaded already.
+_LINKING = ["-nostdlib", "-lgcc", "-Wl,-Bsymbolic"]
 _CONTRACTING = ["-ffp-contract=fast", "-fexpensive-optimizations"]  # the second has the pass that fuses
 _EXPORTS = """
 extern "C" {
@@ -32,15 +37,17 @@ def require(condition, problem):
 class Compiler:
     def __init__(self, folder):
         self._folder, self._numbers = folder, itertools.count()
-        subprocess.run([*_COMPILER, "-O2", _HERE / "runtime.cpp", "-o", folder / "runtime.so"], check=True)
-        self.runtime = ctypes.CDLL(str(folder / "runtime.so"), ctypes.RTLD_GLOBAL)
+        self._headers = "".join(path.read_text() for path in sorted(_HERE.glob("*.h")))
+        runtime = self._library((_HERE / "runtime.cpp").read_text(), ["-O2"])
+        self.runtime = ctypes.CDLL(runtime, ctypes.RTLD_GLOBAL)
         self.runtime.run.restype = ctypes.c_char_p
 
-    def start(self, text, nvrtc_options):
-        """Returns a function that waits for the kernel. Like NVRTC, it contracts unless it is told not to."""
-        path = self._folder / f"{next(self._numbers)}.so"
-        path.with_suffix(".cpp").write_text(text.replace('extern "C" __global__', "__global__") + _EXPORTS)
+    def kernel(self, text, nvrtc_options):
+        """Like NVRTC, it contracts unless it is told not to."""
         options = [
+            *_CHECKED,
+            _ALIGNED,
+            *_LINKING,
             "-O1",
             "-march=native",
             "-fno-strict-aliasing",
@@ -50,18 +57,21 @@ class Compiler:
             "-include",
             _HERE / "builtins.h",
         ]
-        compiled = path.with_suffix(".o")
-        # Linking apart keeps the sanitizer's own library out, in favour of the runtime's handlers.
-        process = subprocess.Popen(
-            [*_COMPILER, *_CHECKED, _ALIGNED, *options, "-c", path.with_suffix(".cpp"), "-o", compiled]
-        )
+        library = self._library(text.replace('extern "C" __global__', "__global__") + _EXPORTS, options)
+        return Kernel(self.runtime, ctypes.CDLL(library), int(re.search(r"__launch_bounds__\((\d+)", text)[1]))
 
-        def finish():
-            require(process.wait() == 0, f"g++ refuses {path.with_suffix('.cpp')}")
-            subprocess.run([*_COMPILER, "-Wl,-Bsymbolic", compiled, "-o", path], check=True)
-            return Kernel(self.runtime, ctypes.CDLL(str(path)), int(re.search(r"__launch_bounds__\((\d+)", text)[1]))
-
-        return finish
+    def _library(self, source, options):
+        """Gives its path. Workers and ranks share what they have compiled through einloom's cache."""
+        path = self._folder / f"{next(self._numbers)}.so"
+        key = hashlib.sha256(f"{_COMPILER} {options}\n{self._headers}\n{source}".encode()).hexdigest()
+        if (cached := disk_cache.read(key)) is not None:
+            path.write_bytes(cached)
+        else:
+            path.with_suffix(".cpp").write_text(source)
+            done = subprocess.run([*_COMPILER, path.with_suffix(".cpp"), *options, "-o", path])
+            require(done.returncode == 0, f"g++ refuses {path.with_suffix('.cpp')}")
+            disk_cache.write(key, path.read_bytes())
+        return str(path)
 
 
 class Kernel:

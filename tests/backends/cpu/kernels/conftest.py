@@ -1,11 +1,13 @@
 import pytest
 
-import einloom as el
 from einloom._backends.cpu.runtime import program
 from einloom._backends.cpu.target import host_target
+from tests.support.cpus import compile_for
+
+SLOW_CPUS = [pytest.param(name, marks=pytest.mark.slow) for name in ("znver4", "x86-64", "neon's shape")]
 
 
-@pytest.fixture(autouse=True, params=["native", "znver4", "haswell", "x86-64", "neon's shape"])
+@pytest.fixture(autouse=True, params=["native", "haswell", *SLOW_CPUS])
 def cpu(request, monkeypatch):
     """Every test here runs on each set of instructions that this machine can execute."""
     if request.param == "neon's shape":
@@ -18,8 +20,4 @@ def cpu(request, monkeypatch):
         target = host_target()._replace(vector_bytes=32, registers=16, present=(*present, "avxvnni"))
         monkeypatch.setattr(program, "host_target", lambda: target)
         return
-    monkeypatch.setenv("EINLOOM_CPU", request.param)
-    try:
-        host_target()
-    except el.DeviceError as error:
-        pytest.skip(str(error))
+    compile_for(request.param, monkeypatch)

@@ -6,6 +6,7 @@ import typing as _typing
 
 from einloom import (
     _forking,  # noqa: F401 (a fork must wait even for the first of the imports below)
+    _imported,  # noqa: F401
     _launcher,
 )
 

@@ -1,19 +1,30 @@
-"""Object files on disk. Whatever goes wrong here costs a compilation and nothing else."""
+"""What is slow to make, kept on disk. Whatever goes wrong here costs making it again and nothing else."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import os
+import re
 import sys
-import tempfile
 from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
-LARGEST_SIZE = 256 << 20
-_WRITES_BETWEEN_SWEEPS = 256
+Kind: TypeAlias = Literal["kernels", "programs", "vocabularies"]  # each has a folder
+KINDS: tuple[Kind, ...] = get_args(Kind)
+LARGEST_SIZE = 512 << 20
+_BYTES_BETWEEN_SWEEPS = 4 << 20
 _DIGEST_BYTES = 32
+# An entry, or one that is being written. The folder may be anywhere, so no other file in it is ours to delete.
+_OWN_NAME = re.compile(r"[0-9a-f]{64}(\.\w+)?")
 
-_writes = 0
+_bytes_until_sweep = 0
+
+
+class Entry(NamedTuple):
+    last_use: float
+    size: int
+    path: str
 
 
 def cache_folder() -> Path:
@@ -24,54 +35,67 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)) / "einloom"
 
 
-def _folder() -> Path:
-    return cache_folder() / "kernels"
+def path_of(key: str, kind: Kind = "kernels") -> Path:
+    return cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()
 
 
-def _digest(key: str, content: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + content).digest()
+def _digest(path: Path, content: bytes) -> bytes:
+    digest = hashlib.sha256(path.name.encode())
+    digest.update(content)
+    return digest.digest()
 
 
-def read(key: str) -> bytes | None:
+def read(key: str, kind: Kind = "kernels") -> bytes | None:
+    path = path_of(key, kind)
     try:
-        with open(_folder() / key, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             # An entry is code that we run, so it counts only if nobody else could have written it.
             if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
                 return None
-            stored = file.read()
+            digest, content = file.read(_DIGEST_BYTES), file.read()
     except OSError:
         return None
     with contextlib.suppress(OSError):
-        os.utime(_folder() / key)
-    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return content if digest == _digest(key, content) else None
+        os.utime(path)
+    return content if digest == _digest(path, content) else None
 
 
-def write(key: str, content: bytes) -> None:
-    global _writes
-    folder = _folder()
+def write(key: str, content: bytes, kind: Kind = "kernels") -> None:
+    import tempfile  # which a start with a warm cache does without
+
+    global _bytes_until_sweep
+    path = path_of(key, kind)
     with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=folder)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
         try:
             with open(descriptor, "wb") as file:
-                file.write(_digest(key, content) + content)
-            os.replace(temporary, folder / key)
+                file.writelines([_digest(path, content), content])
+            os.replace(temporary, path)
         except BaseException:
             os.unlink(temporary)
             raise
-        if _writes % _WRITES_BETWEEN_SWEEPS == 0:
-            sweep()
-        _writes += 1
+        _bytes_until_sweep -= len(content)
+        if _bytes_until_sweep < 0:
+            _bytes_until_sweep = _BYTES_BETWEEN_SWEEPS
+            shrink_to(LARGEST_SIZE)
 
 
-def sweep() -> None:
+def entries(kind: Kind) -> list[Entry]:
+    found = []
+    with contextlib.suppress(FileNotFoundError), os.scandir(cache_folder() / kind) as files:
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):  # another process may be deleting too
+                if _OWN_NAME.fullmatch(file.name) and file.is_file():
+                    found.append(Entry(file.stat().st_mtime, file.stat().st_size, file.path))
+    return found
+
+
+def shrink_to(size: int) -> None:
     """Delete the entries that were used longest ago, until the rest fit."""
-    entries = [(entry.stat(), entry.path) for entry in os.scandir(_folder())]
-    excess = sum(status.st_size for status, _ in entries) - LARGEST_SIZE
-    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
-        if excess <= 0:
-            break
-        os.unlink(path)
-        excess -= status.st_size
+    total = 0
+    for entry in sorted((entry for kind in KINDS for entry in entries(kind)), reverse=True):
+        total += max(entry.size, 1)
+        if total > size:
+            Path(entry.path).unlink(missing_ok=True)

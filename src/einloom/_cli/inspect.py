@@ -31,6 +31,7 @@ def inspect(load_model: ModelLoader, tokens: int, program: bool, trace: Path | N
 
     MODEL is a Hugging Face id, a folder or a GGUF file.
     """
+    from einloom._backends.cpu.runtime.planner import optimised
     from einloom._backends.cpu.runtime.profile import profile
     from einloom._backends.cpu.runtime.program import CpuCall
     from einloom._formats.files import replacing
@@ -42,7 +43,7 @@ def inspect(load_model: ModelLoader, tokens: int, program: bool, trace: Path | N
     for name, call in load_model.any_model()._sample_calls(tokens):
         assert isinstance(call, CpuCall)
         if program and not profiles:
-            click.echo(format_graph(call.variant.graph))
+            click.echo(format_graph(optimised(call.variant.traced)))
         profiles[name] = profile(call)
         click.echo(f"\n{_summary(name, profiles[name])}\n{_table(profiles[name])}")
     if trace is not None:

@@ -14,6 +14,10 @@ from einloom._storage.encoding import Encoding
 from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import Storage
 
+# Elements. Beyond this a kernel is quicker than NumPy, and the result would be kept for good. No pass may read a larger
+# constant, since a cached program's key leaves out its values.
+LARGEST_FOLDED = 4096
+
 Tangents: TypeAlias = Sequence[Value | None]  # None is a symbolic zero
 
 

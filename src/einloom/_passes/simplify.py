@@ -14,15 +14,13 @@ from einloom._errors import OutOfRangeError
 from einloom._ir.builder import Builder, Rewrite, eagerly, emit, emit_one, replay, result_types
 from einloom._ir.extents import Polynomial, Shape, largest_size
 from einloom._ir.graph import Graph, has_effects, with_bodies
-from einloom._ir.primitive import Composite, Primitive
+from einloom._ir.primitive import LARGEST_FOLDED, Composite, Primitive
 from einloom._ir.value import Value, types_of
 from einloom._ops import elementwise as ew
 from einloom._ops.contraction import Contract
 from einloom._ops.indexing import Scatter
 from einloom._ops.shapes import Broadcast, Iota, Reshape, broadcast, reshape
 from einloom._storage import dtypes
-
-_LARGEST_FOLDED = 4096  # elements; beyond this a kernel is quicker than NumPy, and the constant would be kept for good
 
 
 def simplify(graph: Graph, keep: Callable[[Composite], bool], legalize: Rewrite | None = None) -> Graph:
@@ -44,7 +42,7 @@ def _is_dynamic(parameter: object) -> bool:
 
 
 def _is_small(shape: Shape) -> bool:
-    return not any(map(_is_dynamic, shape)) and largest_size(shape) <= _LARGEST_FOLDED
+    return not any(map(_is_dynamic, shape)) and largest_size(shape) <= LARGEST_FOLDED
 
 
 class _Simplifier(Builder):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from einloom._backends import disk_cache
 from einloom._backends.cpu.kernels.calling import KERNEL_NAME
 from einloom._backends.cpu.kernels.generators import kernel_text
-from einloom._backends.cpu.runtime.cache_key import cache_key, generator_version
+from einloom._backends.cpu.runtime.cache_key import COMPILER_SOURCE, cache_key
 from einloom._backends.cpu.runtime.native import Library, compile_object
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.kernels import Kernel
@@ -29,12 +29,12 @@ def load_library(description: str, target: Target, write_text: Callable[[], str]
 
 
 def _object_file(key: str, target: Target, write_text: Callable[[], str]) -> bytes:
-    uses_disk = generator_version() is not None
+    uses_disk = COMPILER_SOURCE.digest is not None
     if uses_disk and (cached := disk_cache.read(key)) is not None:
         return cached
     object_file = compile_object(write_text(), target)
     counters.kernels_compiled += 1
-    if uses_disk:
+    if uses_disk and not COMPILER_SOURCE.has_changed():
         disk_cache.write(key, object_file)
     return object_file
 

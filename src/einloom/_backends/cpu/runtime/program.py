@@ -3,41 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, cast
 
 from einloom._backends.cpu.runtime.packing import repack
-from einloom._backends.cpu.runtime.pool import Pool, pool_of
+from einloom._backends.cpu.runtime.pool import pool_of
+from einloom._backends.cpu.runtime.program_cache import LayoutStates, PlannedProgram, ProgramCache, Situation
 from einloom._backends.cpu.runtime.step_table import Sizing, StepTable
 from einloom._backends.cpu.runtime.workspace import Workspace
-from einloom._backends.cpu.target import Target, host_target
-from einloom._compiler import pipeline
-from einloom._compiler.lowering.access import Buffer
-from einloom._compiler.lowering.legalize import has_cpu_kernel
-from einloom._compiler.lowering.plan import Fused
-from einloom._control.tiny_branches import without_tiny_branches
+from einloom._backends.cpu.target import host_target
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph
 from einloom._ir.types import TensorType, bind_type
 from einloom._ir.value import Value, types_of
 from einloom._storage.allocation import allocate
-from einloom._storage.block_panels import BlockPanels
 from einloom._storage.dtypes import Array
 from einloom._storage.encoding import Encodings
-from einloom._storage.layouts import Layout, Panels
+from einloom._storage.layouts import Layout
 from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import HostBytes, Source, Storage, contiguous_copy, values_on_host
 
-Layouts: TypeAlias = tuple[Layout | None, ...]
+if TYPE_CHECKING:
+    from einloom._backends.cpu.runtime.planner import Planner
 
 
 class _Variant:
     """The program for one choice of layouts."""
 
-    def __init__(self, graph: Graph, table: StepTable, output_types: list[TensorType]) -> None:
-        self.graph, self.table, self.output_types = graph, table, output_types
+    def __init__(self, planned: PlannedProgram, table: StepTable, traced: Graph) -> None:
+        self.table, self.layouts = table, planned.layouts
+        self.traced, self.output_types = traced, types_of(traced.outputs)
         self._bound_types: tuple[Sizing | None, list[TensorType]] = None, []
         self.idle: list[Workspace] = []  # one for each thread that has called it at the same time
-        plan = table.plan
+        plan = planned.plan
+        self.constants = [_on_host(buffer.constant.stored()) for buffer in plan.inputs if buffer.constant]
+        self.constant_layouts = list(planned.layouts[len(plan.inputs) - len(self.constants) :])
         positions = {buffer: i for i, buffer in enumerate(plan.inputs)}
         self.reused = [positions.get(plan.homes.of(output)) for output in plan.outputs]
         # A donated argument may also hold intermediate results only.
@@ -95,114 +95,92 @@ class CpuCall:
 
 
 class CpuProgram:
-    """It is fused for the encodings that its arguments really have, which a shard's part or a spec need not share."""
+    """It has a variant for each way in which calls bring their arguments, from the cache or from the compiler."""
 
     def __init__(self, graph: Graph, symbols: Sequence[Symbol], donated: Sequence[int], threads: int) -> None:
+        self._graph, self._symbols, self._donated = graph, symbols, donated
         self._target, self._pool = host_target(), pool_of(threads)
-        self._graph = pipeline.optimise(without_tiny_branches(graph), has_cpu_kernel)
-        self._output_types = types_of(graph.outputs)
-        self._symbols, self._donated = symbols, donated
-        self._fusions: dict[Encodings, _Fusion] = {}
+        self._cache = ProgramCache.of(graph, donated, self._target)
+        self._planned: dict[Situation, PlannedProgram] = {}
+        self._variants: dict[int, _Variant] = {}  # by the id of their plan, which they keep alive
+        self._ready: dict[tuple[Encodings, LayoutStates], _Variant] = {}  # to read such arguments as they are
 
-    def _fusion(self, encodings: Encodings) -> _Fusion:
-        if (fusion := self._fusions.get(encodings)) is None:
-            fused = pipeline.fuse(self._graph, self._target.panel_width, encodings)
-            donated = [position for position in self._donated if encodings[position] is None]
-            fusion = _Fusion(fused, self._output_types, self._symbols, donated, self._target, self._pool)
-            self._fusions[encodings] = fusion
-        return fusion
+    @cached_property
+    def _planner(self) -> Planner:
+        from einloom._backends.cpu.runtime.planner import Planner  # a cached program runs without the compiler
 
-    def arena_bytes(self, extents: tuple[int, ...]) -> int:
-        return self._fusion(tuple(value.type._encoding for value in self._graph.inputs)).arena_bytes(extents)
-
-    def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> CpuCall:
-        encodings = tuple([source.encoding if isinstance(source, Storage) else None for source in arguments])
-        return self._fusion(encodings).prepare(arguments, extents)
-
-
-class _Fusion:
-    """The program for one encoding of each argument."""
-
-    def __init__(
-        self,
-        fused: Fused,
-        output_types: list[TensorType],
-        symbols: Sequence[Symbol],
-        donated: Sequence[int],
-        target: Target,
-        pool: Pool,
-    ) -> None:
-        self._fused, self._output_types, self._symbols, self._donated = fused, output_types, symbols, donated
-        self._target, self._pool = target, pool
-        self._constants = [buffer.constant.stored() for buffer in self._fused.constants if buffer.constant]
-        self._choices: dict[tuple[Layout | bool, ...], tuple[Layouts, _Variant | None]] = {}
-        self._variants: dict[Layouts, _Variant] = {}
-
-    def _variant(self, layouts: Layouts) -> _Variant:
-        if layouts not in self._variants:
-            in_panels = [layout if isinstance(layout, Panels) else None for layout in layouts]
-            plan = pipeline.plan(self._fused, in_panels, self._donated)
-            table = StepTable(plan, self._target, self._pool, self._symbols)
-            self._variants[layouts] = _Variant(self._fused.graph, table, self._output_types)
-        return self._variants[layouts]
-
-    def _layouts(self, states: Sequence[Layout | bool]) -> Layouts:
-        """A state is the layout that an argument has, or else whether it may be given one."""
-        layouts = list(map(self._layout, self._fused.inputs, states))
-        for position in self._donated:
-            layouts[position] = None
-        return tuple(layouts)
-
-    def _layout(self, buffer: Buffer, state: Layout | bool) -> Layout | None:
-        if isinstance(state, BlockPanels):
-            return state._replace(width=self._target.block_panel_width) if buffer.blocks else None
-        return self._fused.layouts.choose(buffer, None if isinstance(state, bool) else state, state is True)
+        return Planner(self._graph, self._donated, self._target)
 
     def arena_bytes(self, extents: tuple[int, ...]) -> int:
         """This compiles the variant that borrowed arrays get."""
-        of_arguments = [False] * len(self._fused.arguments)
-        _, of_constants = self._gather(self._constants)
-        variant = self._variant(self._layouts([*of_arguments, *of_constants]))
-        return variant.table.sizing(extents).arena_bytes
-
-    def _gather(self, sources: Sequence[Source]) -> tuple[list[HostBytes], tuple[Layout | bool, ...]]:
-        held = [source.host_bytes() if isinstance(source, Storage) else _borrow(source) for source in sources]
-        return held, tuple([data.state for data in held])
-
-    def _arrange(self, sources: Sequence[Source]) -> tuple[_Variant, list[HostBytes]]:
-        """Bring the arguments into layouts that the program can read."""
-        held, states = self._gather(sources)
-        if states not in self._choices:
-            self._choices[states] = self._layouts(states), None
-        layouts, variant = self._choices[states]
-        if variant is not None:
-            return variant, held
-        variant = self._variant(layouts)
-        if all(data.layout == layout for data, layout in zip(held, layouts)):
-            self._choices[states] = layouts, variant
-            return variant, held
-        sources = [s.fetched() if isinstance(s, InBlocks) else s for s in sources]  # only the host's can be repacked
-        unpacked = [(s, layout) for s, state, layout in zip(sources, states, layouts) if layout and state != layout]
-        if unpacked:
-            del held  # they would keep the originals alive
-            repack([(s, layout) for s, layout in unpacked if isinstance(s, Storage)], self._target, self._pool)
-            return self._arrange(sources)
-        for i, (data, layout) in enumerate(zip(held, layouts)):
-            if data.layout is not None and layout is None:
-                # Only for this call: another program needs the panels, and the two must not take turns repacking.
-                held[i] = HostBytes(data.layout.unpack(data.array))
-        return variant, held
+        encodings = tuple(value.type._encoding for value in self._graph.inputs)
+        return self._variant(Situation(encodings, (False,) * len(encodings))).table.sizing(extents).arena_bytes
 
     def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> CpuCall:
-        sources = [*arguments, *self._constants]
+        encodings = tuple([source.encoding if isinstance(source, Storage) else None for source in arguments])
+        sources = list(arguments)
         for position in self._donated:
             sources[position] = _laid_out_once(sources[position])
-        variant, held = self._arrange(sources)
+        variant, held = self._arrange(sources, encodings)
         for position in variant.overwritten:
             source = sources[position]
             if not (isinstance(source, Storage) and source.exclusive):
                 held[position] = HostBytes(contiguous_copy(held[position].array))
         return CpuCall(variant, held, extents)
+
+    def _arrange(self, arguments: Sequence[Source], encodings: Encodings) -> tuple[_Variant, list[HostBytes]]:
+        """Bring the arguments and the constants into layouts that the program can read."""
+        held, states = _gather(arguments)
+        if (variant := self._ready.get((encodings, states))) is not None:
+            constants = [storage.host_bytes() for storage in variant.constants]
+            if [data.layout for data in constants] == variant.constant_layouts:
+                return variant, held + constants
+
+        variant = self._variant(Situation(encodings, states))
+        if all(layout or isinstance(state, bool) for layout, state in zip(variant.layouts, states)):
+            once_packed = tuple([layout or state for layout, state in zip(variant.layouts, states)])
+            self._ready[encodings, once_packed] = variant
+        held += [storage.host_bytes() for storage in variant.constants]
+        differing = [i for i, layout in enumerate(variant.layouts) if held[i].layout != layout]
+        if unpacked := {i: layout for i in differing if (layout := variant.layouts[i]) is not None}:
+            del held  # they would keep the originals alive
+            arguments = [_on_host(x) if isinstance(x, Storage) else x for x in arguments]
+            sources = [*arguments, *variant.constants]
+            repack([(cast(Storage, sources[i]), layout) for i, layout in unpacked.items()], self._target, self._pool)
+            return self._arrange(arguments, encodings)
+        for i in differing:
+            # Only for this call: another program needs the panels, and the two must not take turns repacking.
+            held[i] = HostBytes(cast(Layout, held[i].layout).unpack(held[i].array))
+        return variant, held
+
+    def _variant(self, situation: Situation) -> _Variant:
+        planned = self._planned.get(situation) or (self._cache.read(situation) if self._cache else None)
+        if planned is None or not _suits_its_constants(planned):
+            planned = self._planner.planned(situation)
+            if self._cache:
+                self._cache.write(situation, planned)
+        self._planned[situation] = planned
+        if (variant := self._variants.get(id(planned.plan))) is None:
+            table = StepTable(planned.plan, self._target, self._pool, self._symbols)
+            variant = self._variants[id(planned.plan)] = _Variant(planned, table, self._graph)
+        return variant
+
+
+def _suits_its_constants(planned: PlannedProgram) -> bool:
+    """Not if another program has packed one of them in its own way."""
+    inputs = zip(planned.plan.inputs, planned.layouts)
+    now = [(buffer.constant.stored().host_bytes().state, layout) for buffer, layout in inputs if buffer.constant]
+    return all(state in (before, layout) for (state, layout), before in zip(now, planned.constant_states))
+
+
+def _on_host(storage: Storage) -> Storage:
+    """Only the host's blocks can be repacked."""
+    return storage.fetched() if isinstance(storage, InBlocks) else storage
+
+
+def _gather(sources: Sequence[Source]) -> tuple[list[HostBytes], LayoutStates]:
+    held = [source.host_bytes() if isinstance(source, Storage) else _borrow(source) for source in sources]
+    return held, tuple([data.state for data in held])
 
 
 def _laid_out_once(donated: Source) -> Source:

@@ -35,14 +35,17 @@ class _Helper:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._has_greeted = False
         self._lock = threading.Lock()
 
     def ask(self, task: str, *arguments: object) -> tuple[str, Any]:
         """See `sandboxed.answer`."""
         with self._lock:
             try:
-                if (self._process is not None and self._process.poll() is None) or self._start():
-                    return self._exchange([task, *arguments]) or ("failed", _OVER_THE_LIMITS)
+                self._start()
+                if self._is_ready():
+                    self._send([task, *arguments])
+                    return self._receive() or ("failed", _OVER_THE_LIMITS)
             except BaseException:
                 self.stop()  # or the next question would get this one's answer
                 raise
@@ -51,27 +54,48 @@ class _Helper:
         warn("cannot start a Python process, so the checkpoint's templates and patterns run with no limit on time")
         return answer(task, *arguments)
 
-    def _start(self) -> bool:
+    def start_early(self) -> None:
+        """So that it imports Jinja while this process does other work."""
+        with self._lock:
+            try:
+                self._start()
+            except BaseException:
+                self.stop()
+                raise
+
+    def _start(self) -> None:
+        """Unless it runs. This does not wait for it."""
+        if self._process is not None and self._process.poll() is None:
+            return
         self.stop()
         if getattr(sys, "frozen", False) or not sys.executable:  # it would start the application again
-            return False
+            return
         command, pipe = [sys.executable, "-I", "-c", _PROGRAM], subprocess.PIPE
-        try:
-            self._process = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-        except OSError:
-            return False
         # Not the working folder, which may be the checkpoint's.
         folders = [str(folder) for folder in sys.path if folder]
-        return self._exchange([folders, _SANDBOX, _MAX_SECONDS, _MAX_BYTES]) is not None
+        self._has_greeted = False
+        with suppress(OSError):
+            self._process = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            self._send([folders, _SANDBOX, _MAX_SECONDS, _MAX_BYTES])
 
-    def _exchange(self, request: object) -> Any:
-        """None if the helper ends without a reply. The pipes have no buffers for a forked child to flush."""
+    def _is_ready(self) -> bool:
+        if self._process is not None and not self._has_greeted:
+            self._has_greeted = self._receive() is not None
+        return self._process is not None
+
+    def _send(self, request: object) -> None:
+        """The pipes have no buffers for a forked child to flush. If the helper has ended, `_receive` will say so."""
         assert self._process is not None
-        sink, source = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
-        unsent, reply = memoryview(json.dumps(request).encode() + b"\n"), bytearray()
+        sink, unsent = cast(IO[bytes], self._process.stdin), memoryview(json.dumps(request).encode() + b"\n")
         with suppress(OSError, ValueError):
             while unsent:
                 unsent = unsent[sink.write(unsent) :]
+
+    def _receive(self) -> Any:
+        """None if the helper ends without a reply."""
+        assert self._process is not None
+        source, reply = cast(IO[bytes], self._process.stdout), bytearray()
+        with suppress(OSError, ValueError):
             while not reply.endswith(b"\n") and (part := source.read(1 << 16)):
                 reply += part
             return json.loads(reply)
@@ -93,7 +117,7 @@ class _Helper:
 
 
 _helper = _Helper()
-ask = _helper.ask
+ask, start_early = _helper.ask, _helper.start_early
 atexit.register(_helper.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helper.disown)

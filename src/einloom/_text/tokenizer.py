@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any, SupportsIndex
 
 from einloom._errors import CheckpointError, DataError, DTypeError, Error, OutOfRangeError
+from einloom._text.tokenizer_cache import build_backend
 from einloom._text.windows import WINDOW, ids_by_piece, ids_by_window
 
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -27,11 +28,9 @@ class Tokenizer:
         _tidied: Callable[[str], str] | None = None,
     ) -> None:
         """`_adjusted` gives the backend to use from the one that `definition` describes. `_tidied` follows decoding."""
-        import tokenizers
-
         self._origin, self._tidied = origin, _tidied
         with failing_as(CheckpointError, f"{origin} is not a valid tokenizer"):
-            self._backend = tokenizers.Tokenizer.from_str(definition)
+            self._backend = build_backend(definition)
         if _adjusted is not None:
             self._backend = _adjusted(self._backend)
         # Presets left in the file by training would cut or pad a prompt unannounced.

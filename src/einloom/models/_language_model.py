@@ -28,6 +28,7 @@ from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.peft import open_adapter
 from einloom._formats.safetensors import fingerprint
 from einloom._ir.builder import eagerly
+from einloom._text import sandbox
 from einloom._text.chat_template import read_chat_template, with_chat_template
 from einloom._text.prompts import PromptEncoder, as_lists, is_prompt_list, is_token_id
 from einloom._text.stop_tokens import read_stop_tokens
@@ -67,11 +68,12 @@ class LanguageModel(Model[Decoder]):
     def _take_up(self, checkpoint: Checkpoint, mapped: Mapped) -> None:
         if self._arguments.chat_template is not None:
             checkpoint = with_chat_template(checkpoint, self._arguments.chat_template)
+        if (template := read_chat_template(checkpoint)) is not None:
+            sandbox.start_early()
         super()._take_up(checkpoint, mapped)
         decoder, special = self._architecture, read_special_tokens(checkpoint)
         sizes = unit_bytes(self._stepper, self._draft._stepper if self._draft else None)
         self._cache, limit_name = self._arguments.cache(sizes, decoder.context_length)
-        template = read_chat_template(checkpoint)
         stop_tokens = read_stop_tokens(checkpoint, self._tokenizer, special, decoder.vocab)
         self._prompts = PromptEncoder(
             self._tokenizer, template, special, stop_tokens, decoder.vocab, self._cache.longest, limit_name

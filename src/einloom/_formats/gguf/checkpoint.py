@@ -21,7 +21,7 @@ from einloom._formats.gguf.file import STRING, TypedValue, read_typed_metadata
 from einloom._formats.gguf.parts import read_all_parts
 from einloom._formats.gguf.presenting import PresentedTensor, needs_gate_apart, present_tensors
 from einloom._formats.gguf.rope import ROPE_TENSORS
-from einloom._formats.gguf.tokenizer import tokenizer_documents
+from einloom._formats.gguf.tokenizer_cache import encoded_tokenizer_documents
 from einloom._formats.safetensors import StoredTensor, fingerprint
 from einloom._storage.dtypes import FLOAT32
 
@@ -79,6 +79,5 @@ def open_gguf(path: Path) -> GgufCheckpoint:
     if has_gate_apart := needs_gate_apart(architecture, weights):
         config[GATE_APART] = True
     tensors = present_tensors(architecture, weights, has_gate_apart)
-    documents = {file_names.CONFIG: config, **tokenizer_documents(metadata)}
-    encoded = {name: json.dumps(document).encode() for name, document in documents.items()}
-    return GgufCheckpoint(str(file.path.absolute()), file.path, encoded, tensors, file.mapping)
+    documents = {file_names.CONFIG: json.dumps(config).encode(), **encoded_tokenizer_documents(file)}
+    return GgufCheckpoint(str(file.path.absolute()), file.path, documents, tensors, file.mapping)

@@ -6,6 +6,7 @@ here. The package supplies the types' sizes and dequantises.
 
 from __future__ import annotations
 
+import hashlib
 import math
 import mmap
 import struct
@@ -31,6 +32,7 @@ _MAX_VALUES = 4_000_000  # in all the metadata; the largest vocabularies need a 
 _MAX_ENTRIES = 65_536  # keys, and tensors
 _MAX_NESTING = 4
 _MAX_RANK = 4
+_LONG_LIST = 1024  # of strings, which only a vocabulary is
 _MAX_NAME_BYTES = 1024  # of a key or a tensor
 # GGML's number, weights in a block and bytes in a block, for the types that are read without the slow-loading package.
 _NATIVE = {0: ("F32", 1, 4), 1: ("F16", 1, 2), 30: ("BF16", 1, 2)} | {
@@ -90,6 +92,11 @@ class GgufFile:
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
     mapping: mmap.mmap  # that the metadata was read from
+    metadata_end: int
+    has_skipped_texts: bool  # then a long list of strings is just `[None]`
+
+    def digest_of_metadata(self) -> str:
+        return hashlib.sha256(self.mapping[: self.metadata_end]).hexdigest()
 
 
 class TypedValue(NamedTuple):
@@ -110,8 +117,8 @@ class _Listed(NamedTuple):
     size: int  # in bytes
 
 
-def read_gguf_file(path: Path) -> GgufFile:
-    header = _Header(path, map_file(path))
+def read_gguf_file(path: Path, skips_long_texts: bool = False) -> GgufFile:
+    header = _Header(path, map_file(path), skips_long_texts)
     if header.take(4) != b"GGUF":
         header.damaged("it does not start with GGUF")
     if (version := header.number("I")) not in (2, 3):
@@ -122,6 +129,7 @@ def read_gguf_file(path: Path) -> GgufFile:
     if max(tensor_count, key_count) > _MAX_ENTRIES:
         header.damaged(f"it claims more than {_MAX_ENTRIES:,} tensors or keys")
     metadata = dict(header.key_and_value() for _ in range(key_count))
+    metadata_end = header.position
     entries = [header.tensor_entry() for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", 32)
@@ -139,14 +147,16 @@ def read_gguf_file(path: Path) -> GgufFile:
         start = data_start + offset
         tensors[name] = GgufTensor(path, name, dtype_code, shape, header.data, start, start + size)
     _require_whole(path, len(header.data), list(tensors.values()))
-    return GgufFile(path, metadata, tensors, header.data)
+    return GgufFile(path, metadata, tensors, header.data, metadata_end, header.has_skipped_texts)
+
+
+def read_whole_metadata(file: GgufFile) -> dict[str, Any]:
+    return _Header(file.path, file.mapping).metadata_again()
 
 
 def read_typed_metadata(path: Path, mapping: mmap.mmap) -> dict[str, TypedValue]:
-    """Of a file that has been read before, so that it can be written again."""
-    header = _VerbatimHeader(path, mapping)
-    header.take(struct.calcsize("<4sIQ"))  # the magic number, the version and the count of tensors
-    return dict(header.key_and_value() for _ in range(header.number("Q")))
+    """So that it can be written again."""
+    return _VerbatimHeader(path, mapping).metadata_again()
 
 
 def _padded(size: int, alignment: int) -> int:
@@ -181,8 +191,9 @@ def _require_whole(path: Path, size: int, tensors: list[GgufTensor]) -> None:
 
 
 class _Header:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap, skips_long_texts: bool = False) -> None:
         self.data, self.position = data, 0
+        self._skips_long_texts, self.has_skipped_texts = skips_long_texts, False
         self._path, self._values_left = path, _MAX_VALUES
         self._limit = min(len(data), MAX_DOCUMENT_BYTES)
         self._place = "at its start"  # of what is being read, for messages
@@ -207,9 +218,28 @@ class _Header:
     def number(self, code: str) -> int:
         return int.from_bytes(self.take(struct.calcsize(f"<{code}")), "little")
 
+    def metadata_again(self) -> dict[str, Any]:
+        """Of a file that has been read before."""
+        self.take(struct.calcsize("<4sIQ"))  # the magic number, the version and the count of tensors
+        return dict(self.key_and_value() for _ in range(self.number("Q")))
+
     def strings(self, count: int) -> list[Any]:
+        if self._skips_long_texts and count >= _LONG_LIST and self._skip_strings(count):
+            return [None]
         take, length = self.take, _LENGTH.unpack
         return [take(*length(take(_LENGTH.size))).decode(errors="replace") for _ in range(count)]
+
+    def _skip_strings(self, count: int) -> bool:
+        """False if they overrun, which reading them then reports."""
+        data, position, length_at = self.data, self.position, _LENGTH.unpack_from
+        try:
+            for _ in range(count):
+                position += length_at(data, position)[0] + 8
+        except (struct.error, OverflowError):
+            return False
+        if position <= self._limit:
+            self.position, self.has_skipped_texts = position, True
+        return position <= self._limit
 
     def key_and_value(self) -> tuple[str, Any]:
         key = self._name()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 from einloom._errors import CheckpointError
 from einloom._formats.config import Settings
-from einloom._formats.gguf.file import GgufFile, GgufTensor, read_gguf_file
+from einloom._formats.gguf.file import GgufFile, GgufTensor, read_gguf_file, read_whole_metadata
 from einloom._formats.gguf_names import PartName
 
 _INDEX, _PARTS, _TENSORS = "split.no", "split.count", "split.tensors.count"
@@ -16,7 +17,7 @@ _INDEX, _PARTS, _TENSORS = "split.no", "split.count", "split.tensors.count"
 
 def read_all_parts(path: Path) -> GgufFile:
     """The whole model, from any of its parts or from a file that is not split. Its path is the first part's."""
-    given = read_gguf_file(path)
+    given = read_gguf_file(path, skips_long_texts=True)
     total = int(Settings(given.metadata, path).real(_PARTS, 0))
     if total <= 1:  # joining the parts leaves a count of 0
         return given
@@ -30,11 +31,11 @@ def read_all_parts(path: Path) -> GgufFile:
     if missing := [other for other in paths if not os.path.isfile(other)]:
         more = f", and so are {len(missing) - 1:,} more" if len(missing) > 1 else ""
         raise CheckpointError(f"{missing[0]} is missing{more}; put all {total:,} parts of the model in one folder")
-    parts = [given if other == path else read_gguf_file(other) for other in paths]
+    parts = [given if other == path else read_gguf_file(other, skips_long_texts=True) for other in paths]
     for index, part in enumerate(parts):
         _check_place(part, index, total)
         _check_same_model(part, parts[0])
-    return GgufFile(paths[0], parts[0].metadata, _joined_tensors(parts), parts[0].mapping)
+    return replace(parts[0], tensors=_joined_tensors(parts))
 
 
 def _check_place(part: GgufFile, index: int, total: int) -> None:
@@ -46,8 +47,13 @@ def _check_place(part: GgufFile, index: int, total: int) -> None:
 
 
 def _check_same_model(part: GgufFile, first: GgufFile) -> None:
-    for key, value in part.metadata.items():
-        if key != _INDEX and part is not first and first.metadata.get(key, value) != value:
+    if part is first:
+        return
+    own, usual = part.metadata, first.metadata
+    if part.has_skipped_texts:
+        own, usual = read_whole_metadata(part), read_whole_metadata(first)
+    for key, value in own.items():
+        if key != _INDEX and usual.get(key, value) != value:
             _refuse(f"{part.path} and {first.path.name} are parts of different models, since their {key!r} differs")
 
 

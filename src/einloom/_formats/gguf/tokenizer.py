@@ -46,6 +46,8 @@ def tokenizer_documents(metadata: Settings) -> dict[str, Json]:
     return {
         file_names.TOKENIZER: {
             "version": "1.0",
+            "truncation": None,
+            "padding": None,
             "added_tokens": _added_tokens(metadata, vocabulary),
             "post_processor": _framing(vocabulary, *_framing_roles(metadata, kind)),
             **_KINDS[kind].steps(metadata, vocabulary),

@@ -5,6 +5,7 @@ import importlib as _importlib
 import typing as _typing
 
 from einloom import (
+    _collector,
     _forking,  # noqa: F401 (a fork must wait even for the first of the imports below)
     _imported,  # noqa: F401
     _launcher,
@@ -250,11 +251,13 @@ def _load(name: str) -> _typing.Any:
         return getattr(_importlib.import_module("einloom._array_api"), name)
     if name not in __all__:
         raise _importlib.import_module("einloom._tensor.spellings").MissingName("einloom", name)
-    core = _importlib.import_module("einloom._api")  # always first, so that threads import in one order
+    home = f"einloom.{name if name in _SUBMODULES else _ABOVE_THE_CORE.get(name, '_api')}"
+    with _collector.collector_paused():
+        _importlib.import_module("einloom._api")  # always first, so that threads import in one order
+        module = _importlib.import_module(home)
     if name in _SUBMODULES:
-        return _importlib.import_module(f"einloom.{name}")
-    home = _importlib.import_module(f"einloom.{_ABOVE_THE_CORE[name]}") if name in _ABOVE_THE_CORE else core
-    value = globals()[name] = getattr(home, name)
+        return module
+    value = globals()[name] = getattr(module, name)
     return value
 
 

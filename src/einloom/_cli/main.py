@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import click
 
 from einloom import _launcher
+from einloom._cli.cache import cache
 from einloom._cli.chat import chat
 from einloom._cli.classify import classify
 from einloom._cli.convert import convert
@@ -33,7 +34,7 @@ from einloom._errors import Error
 from einloom._terminal.text import harmless, note
 
 _USING_MODELS = generate, chat, serve, embed, rerank, classify, finetune, evaluate, merge, convert, plan, inspect
-_COMMANDS = *_USING_MODELS, info, selftest
+_COMMANDS = *_USING_MODELS, info, cache, selftest
 _FAILED = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from einloom._backends.compiling_progress import displaying
 from einloom._formats.text_file import read_text
 from einloom._launcher import world_size
+from einloom._terminal.progress import compiling_bar
 
 if TYPE_CHECKING:
     from einloom.models._image_classifier import ImageClassifier
@@ -180,7 +182,8 @@ def running_options(command: Command, has_replicas: bool = False) -> Command:
             from einloom._distributed.job import require_one_replica
 
             require_one_replica(settings["shards"])
-        command(loader_of=functools.partial(ModelLoader, **settings), **arguments)
+        with displaying(compiling_bar):
+            command(loader_of=functools.partial(ModelLoader, **settings), **arguments)
 
     under_mpi = "the ranks of each replica" if has_replicas else "the ranks"
     return decorate(

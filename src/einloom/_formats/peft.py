@@ -19,6 +19,7 @@ from einloom._formats.safetensors import StoredTensor, read_tensor_file, write_t
 
 # What PEFT puts before the base model's own names.
 PREFIX = "base_model.model."
+CLASSIFIES, EMBEDS = "SEQ_CLS", "FEATURE_EXTRACTION"  # PEFT's task types
 ALL_LINEAR = "all-linear"
 _SET_ASIDE = "replaced-adapter"
 
@@ -128,3 +129,11 @@ def _refuse_other_mathematics(settings: Settings) -> None:
         is_on = bool(value) or (key in _UNIMPLEMENTED_VARIANTS and value == {})
         if is_on and (key in _UNIMPLEMENTED or key in _UNIMPLEMENTED_VARIANTS or unknown_switch):
             settings.unsupported(key, _FOLD_IT)
+
+
+def is_for_classifying(adapter: StoredAdapter | None) -> bool:
+    return adapter is not None and adapter.settings.values.get("task_type") == CLASSIFIES
+
+
+def is_for_embedding(adapter: StoredAdapter | None) -> bool:
+    return adapter is not None and adapter.settings.values.get("task_type") == EMBEDS

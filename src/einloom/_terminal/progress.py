@@ -14,6 +14,10 @@ from einloom._launcher import rank
 from einloom._terminal.text import note
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BEFORE_A_LINE = 1
+_COMPILING = "Compiling kernels for this CPU, only this once"
+
+_bars_shown: list[object] = []
 
 Advance = Callable[[int, str], None]  # with the count so far, and a remark
 
@@ -36,7 +40,30 @@ def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[Advance]:
     shares_terminal = sys.stdout.isatty() and os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
     with progress.Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=shares_terminal) as bar:
         task = bar.add_task("", total=total, completed=done)
-        yield lambda count, text: bar.update(task, completed=count, description=text)
+        _bars_shown.append(bar)
+        try:
+            yield lambda count, text: bar.update(task, completed=count, description=text)
+        finally:
+            _bars_shown.remove(bar)
+
+
+@contextmanager
+def compiling_bar(kernels: int) -> Iterator[Callable[[int], None]]:
+    """It leaves no trace on a terminal. Elsewhere, or beside another bar, it is one line if there is a wait."""
+    if _has_bar() and not _bars_shown:
+        with announcing() as announce:
+            announce(f"{_COMPILING}: 0/{kernels}")
+            yield lambda done: announce(f"{_COMPILING}: {done}/{kernels}")
+        return
+    due = time.monotonic() + _SECONDS_BEFORE_A_LINE
+
+    def advance(done: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due and done < kernels:
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            note(f"{_COMPILING}: {done}/{kernels}")
+
+    yield advance
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import numpy as np
 
 from einloom._backends.device import Device, Prepared, Runnable
 from einloom._backends.registry import find_device, first_device
+from einloom._collector import collector_paused
 from einloom._errors import ArgumentError, ShardingError
 from einloom._forking import RenewedLock
 from einloom._ir.builder import Watch, context, foreign_value
@@ -166,7 +167,7 @@ class Jitted:
             refuse_unhashable(dict(given), error)
         extents = self._extents(seen) if self._bounds else {}
         if program is None:
-            with device.compiling_for(sources), at_precision(precision):
+            with collector_paused(), device.compiling_for(sources), at_precision(precision):
                 program = self._compile(key, args, sources, static, static_keywords, tuple(extents))
                 call = _prepared(program, sources, extents, watch)
         else:

@@ -10,7 +10,7 @@ from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
 from einloom._formats.documents import as_document
-from einloom._formats.peft import PREFIX, StoredAdapter
+from einloom._formats.peft import PREFIX, is_for_classifying
 from einloom._formats.safetensors import StoredTensor
 from einloom.models._adapter import Adapter
 from einloom.models._architecture.encoder import Encoder
@@ -20,17 +20,8 @@ from einloom.models._params import Mapped, stored_weight
 from einloom.models._sentence_modules import without_pipeline
 from einloom.models._stored_adapter import adapt_params
 
-CLASSIFIES, EMBEDS = "SEQ_CLS", "FEATURE_EXTRACTION"  # PEFT's task types
 _ON_LABELS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 _CLASS_ENDING = "ForSequenceClassification"
-
-
-def is_for_classifying(adapter: StoredAdapter | None) -> bool:
-    return adapter is not None and adapter.settings.values.get("task_type") == CLASSIFIES
-
-
-def is_for_embedding(adapter: StoredAdapter | None) -> bool:
-    return adapter is not None and adapter.settings.values.get("task_type") == EMBEDS
 
 
 def with_classifier(checkpoint: Checkpoint, body: Mapped) -> tuple[Adapter | None, Checkpoint, Mapped]:

@@ -5,41 +5,45 @@ from __future__ import annotations
 import hashlib
 import os
 from dataclasses import replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from einloom._backends.registry import find_device
+from einloom._collector import collector_paused
 from einloom._distributed.job import processes_for
 from einloom._distributed.process_group import OneProcess
 from einloom._errors import ArgumentError, CheckpointError, warn
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
-from einloom._formats.peft import open_adapter
+from einloom._formats.peft import is_for_classifying, is_for_embedding, open_adapter
 from einloom._formats.safetensors import fingerprint
 from einloom._formats.sources import open_checkpoint
 from einloom._ir.sharding import shard_count
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._classifier_head import is_for_classifying, is_for_embedding
 from einloom.models._engine_arguments import EngineArguments
-from einloom.models._image_classifier import ImageClassifier
 from einloom.models._language_model import LanguageModel
 from einloom.models._model import Model
 from einloom.models._quantising import check_format
-from einloom.models._reading_decoder import ReadingDecoder
 from einloom.models._registry import read_architecture, read_kind
-from einloom.models._text_encoder import TextEncoder
 
 _PRECISIONS = ("float32", "bfloat16")
 
 
-class AnyModel(TextEncoder, LanguageModel, ImageClassifier):  # type: ignore[misc]
-    """What a type checker sees of a loaded model, whose kind only the checkpoint knows. Nothing has this class.
+if TYPE_CHECKING:
+    from einloom.models._image_classifier import ImageClassifier
+    from einloom.models._text_encoder import TextEncoder
 
-    Every model does answer to all of these methods: those of another kind raise an error that names its own.
-    """
+    class AnyModel(TextEncoder, LanguageModel, ImageClassifier):  # type: ignore[misc]
+        """What a type checker sees of a loaded model, whose kind only the checkpoint knows. Nothing has this class.
+
+        Every model does answer to all of these methods: those of another kind raise an error that names its own.
+        """
+else:
+    AnyModel = Model
 
 
+@collector_paused()
 def load(
     source: str | os.PathLike[str],
     quantize: str | None = None,
@@ -94,7 +98,11 @@ def load(
         drafts = speculate if isinstance(speculate, bool) else "a model"  # whose path may differ between machines
         processes.agree(f"loads it with {cache_size=}, {context=} and speculate={drafts}")
     draft = None if isinstance(speculate, bool) else _draft_model(speculate, quantize, precision, device)
-    decoder = ReadingDecoder if file_names.MODULES in checkpoint.documents else LanguageModel
+    decoder = LanguageModel
+    if file_names.MODULES in checkpoint.documents:
+        from einloom.models._reading_decoder import ReadingDecoder
+
+        decoder = ReadingDecoder
     return cast(AnyModel, decoder(checkpoint, architecture, processes, quantize, target, arguments, draft))
 
 
@@ -133,8 +141,12 @@ def _draft_model(source: str | os.PathLike[str], quantize: str | None, precision
 
 
 def _kind(architecture: type[Architecture]) -> type[Model[Any]]:
+    """The other kinds are imported only when they are needed, which a language model's first token gains by."""
     if architecture is Decoder:
         return LanguageModel
+    from einloom.models._image_classifier import ImageClassifier
+    from einloom.models._text_encoder import TextEncoder
+
     return TextEncoder if architecture is Encoder else ImageClassifier
 
 

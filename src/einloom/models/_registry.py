@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 from einloom._errors import ArgumentError
@@ -13,53 +14,33 @@ from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._architecture.encoder import Encoder
 from einloom.models._architecture.image import ImageArchitecture
-from einloom.models._families.bert import Bert
-from einloom.models._families.distilbert import DistilBert
-from einloom.models._families.gemma3 import Gemma3
-from einloom.models._families.gemma4 import Gemma4
-from einloom.models._families.gpt2 import Gpt2
-from einloom.models._families.gpt_neox import GptNeoX
-from einloom.models._families.gpt_oss import GptOss
-from einloom.models._families.granite import Granite, GraniteMoe
-from einloom.models._families.lfm2 import Lfm2
-from einloom.models._families.llama import Llama
-from einloom.models._families.mistral import Mistral
-from einloom.models._families.modernbert import ModernBert
-from einloom.models._families.mpnet import MpNet
-from einloom.models._families.phi3 import Phi3
-from einloom.models._families.qwen2 import Qwen2
-from einloom.models._families.qwen3 import Qwen3, Qwen3Moe
-from einloom.models._families.qwen3_5 import Qwen35, Qwen35Moe
-from einloom.models._families.roberta import Roberta
-from einloom.models._families.smollm3 import SmolLm3
-from einloom.models._families.vit import Vit
 
-# By the config's model_type.
-_BUILT_IN: dict[str, type[Family]] = {
-    "llama": Llama,
-    "mistral": Mistral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-    "qwen3_5_text": Qwen35,
-    "qwen3_5_moe_text": Qwen35Moe,
-    "gemma3_text": Gemma3,
-    "gemma4_text": Gemma4,
-    "gpt_oss": GptOss,
-    "phi3": Phi3,
-    "smollm3": SmolLm3,
-    "granite": Granite,
-    "granitemoe": GraniteMoe,
-    "lfm2": Lfm2,
-    "gpt_neox": GptNeoX,
-    "gpt2": Gpt2,
-    "bert": Bert,
-    "roberta": Roberta,
-    "xlm-roberta": Roberta,
-    "distilbert": DistilBert,
-    "mpnet": MpNet,
-    "modernbert": ModernBert,
-    "vit": Vit,
+# By the config's model_type: a module of `_families`, which is imported only if it is needed, and its class.
+_BUILT_IN = {
+    "llama": "llama:Llama",
+    "mistral": "mistral:Mistral",
+    "qwen2": "qwen2:Qwen2",
+    "qwen3": "qwen3:Qwen3",
+    "qwen3_moe": "qwen3:Qwen3Moe",
+    "qwen3_5_text": "qwen3_5:Qwen35",
+    "qwen3_5_moe_text": "qwen3_5:Qwen35Moe",
+    "gemma3_text": "gemma3:Gemma3",
+    "gemma4_text": "gemma4:Gemma4",
+    "gpt_oss": "gpt_oss:GptOss",
+    "phi3": "phi3:Phi3",
+    "smollm3": "smollm3:SmolLm3",
+    "granite": "granite:Granite",
+    "granitemoe": "granite:GraniteMoe",
+    "lfm2": "lfm2:Lfm2",
+    "gpt_neox": "gpt_neox:GptNeoX",
+    "gpt2": "gpt2:Gpt2",
+    "bert": "bert:Bert",
+    "roberta": "roberta:Roberta",
+    "xlm-roberta": "roberta:Roberta",
+    "distilbert": "distilbert:DistilBert",
+    "mpnet": "mpnet:MpNet",
+    "modernbert": "modernbert:ModernBert",
+    "vit": "vit:Vit",
 }
 # Those whose text model computes for a text what the whole does, with the type that it has unless it names one.
 _MULTIMODAL = {
@@ -70,6 +51,7 @@ _MULTIMODAL = {
     "mistral3": "mistral",
     "lfm2_vl": "lfm2",
 }
+_FAMILIES = "einloom.models._families"
 _PREDICTS_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _READS_TEXT = ("ForSequenceClassification", "Model")
 
@@ -106,16 +88,24 @@ def _text_config(config: Settings, usual_type: str) -> Settings:
 
 def _read_family(config: Settings) -> Family:
     model_type = config.text("model_type")
-    kind = registered_family(model_type) or _BUILT_IN.get(model_type) or installed_family(model_type)
+    kind = registered_family(model_type) or _built_in_family(model_type) or installed_family(model_type)
     if kind is None:
         known = ", ".join(f'"{name}"' for name in _BUILT_IN | _MULTIMODAL)
         config.unsupported("model_type", f"einloom implements {known}; el.families.register adds another")
-    if kind is not Gemma4 and kind in _BUILT_IN.values():
+    if kind.__module__.startswith(_FAMILIES) and kind.__name__ != "Gemma4":
         config.allow_only("per_layer_config", {})
     family = kind(config)
     if not (isinstance(length := getattr(family, "context_length", None), int) and length > 0):
         raise ArgumentError(f"{kind.__name__} must set context_length to a positive integer, not {length!r:.80}")
     return family
+
+
+def _built_in_family(model_type: str) -> type[Family] | None:
+    if model_type not in _BUILT_IN:
+        return None
+    module, name = _BUILT_IN[model_type].split(":")
+    kind: type[Family] = getattr(import_module(f"{_FAMILIES}.{module}"), name)
+    return kind
 
 
 def _kind_of(family: Family, config: Settings) -> type[ImageArchitecture | Encoder | Decoder]:

@@ -15,11 +15,12 @@ from einloom._engine.options import positive_count
 from einloom._errors import CheckpointError, DTypeError
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
+from einloom._formats.peft import CLASSIFIES, EMBEDS, is_for_classifying
 from einloom._tensor.borrowing import adopt
 from einloom.families._family import EncoderFamily
 from einloom.models._adapter import Adapter
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._classifier_head import CLASSIFIES, EMBEDS, is_for_classifying, with_classifier
+from einloom.models._classifier_head import with_classifier
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._packs import TextPack
 from einloom.models._params import Mapped

@@ -8,12 +8,11 @@ from typing import Any
 
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.documents import Documents
-from einloom._formats.peft import PREFIX
+from einloom._formats.peft import CLASSIFIES, EMBEDS, PREFIX
 from einloom.models._adapter import Adapter
 from einloom.models._adapter_config import AdapterConfig
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._classifier_head import CLASSIFIES, EMBEDS
 from einloom.models._params import Mapped
 from einloom.models._text_encoder import TextEncoder
 from einloom.models._whole_texts import WholeTextModel

@@ -5,8 +5,11 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from einloom._backends import disk_cache
+from einloom._backends.compiling_progress import compile_each
 from einloom._backends.cpu.kernels.calling import KERNEL_NAME
 from einloom._backends.cpu.kernels.generators import kernel_text
 from einloom._backends.cpu.runtime.cache_key import COMPILER_SOURCE, cache_key
@@ -19,25 +22,39 @@ _loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary
 _recent: deque[Library] = deque(maxlen=256)  # outlive their executables, for functions that are jitted again and again
 
 
+class _Wanted(NamedTuple):
+    key: str
+    write_text: Callable[[], str]
+
+
 def load_library(description: str, target: Target, write_text: Callable[[], str], names: Sequence[str]) -> Library:
-    key = cache_key(description, target)
-    library = _loaded.get(key)
-    if library is None:
-        library = _loaded[key] = Library(_object_file(key, target, write_text), names)
-        _recent.append(library)
-    return library
+    return _load([_Wanted(cache_key(description, target), write_text)], target, names)[0]
 
 
-def _object_file(key: str, target: Target, write_text: Callable[[], str]) -> bytes:
+def load_kernels(kernels: Sequence[Kernel], target: Target) -> list[Library]:
+    wanted = [_Wanted(cache_key(repr(kernel), target), partial(kernel_text, kernel, target)) for kernel in kernels]
+    return _load(wanted, target, [KERNEL_NAME])
+
+
+def _load(wanted: Sequence[_Wanted], target: Target, names: Sequence[str]) -> list[Library]:
     uses_disk = COMPILER_SOURCE.digest is not None
-    if uses_disk and (cached := disk_cache.read(key)) is not None:
-        return cached
-    object_file = compile_object(write_text(), target)
-    counters.kernels_compiled += 1
-    if uses_disk and not COMPILER_SOURCE.has_changed():
-        disk_cache.write(key, object_file)
-    return object_file
+    libraries: dict[str, Library] = {}
 
+    def link(key: str, object_file: bytes) -> None:
+        libraries[key] = _loaded[key] = Library(object_file, names)
+        _recent.append(libraries[key])
 
-def load_kernel(kernel: Kernel, target: Target) -> Library:
-    return load_library(repr(kernel), target, lambda: kernel_text(kernel, target), [KERNEL_NAME])
+    def compile_one(missing: _Wanted) -> None:
+        object_file = compile_object(missing.write_text(), target)
+        counters.kernels_compiled += 1
+        if uses_disk and not COMPILER_SOURCE.has_changed():
+            disk_cache.write(missing.key, object_file)
+        link(missing.key, object_file)
+
+    for key, _ in wanted:
+        if (library := _loaded.get(key)) is not None:
+            libraries[key] = library
+        elif uses_disk and (object_file := disk_cache.read(key)) is not None:
+            link(key, object_file)
+    compile_each(compile_one, [each for each in wanted if each.key not in libraries])
+    return [libraries[key] for key, _ in wanted]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from einloom._backends.cpu.pages import memory_for_packing
 from einloom._backends.cpu.runtime.pool import Pool
@@ -16,45 +17,65 @@ from einloom._compiler.lowering.step_plan import Homes, StepPlan
 from einloom._compiler.lowering.steps import Step
 from einloom._compiler.lowering.terms import Argument
 from einloom._storage.allocation import ALIGNMENT
-from einloom._storage.block_panels import BlockPanels
-from einloom._storage.dtypes import DType
 from einloom._storage.layouts import Layout, Panels
 from einloom._storage.storage import HostBytes, Storage
 
+_BYTES_AT_ONCE = 16 << 20  # for so long, the originals and their copies are both in memory
 
-def _packer(dtype: DType, layout: Layout, target: Target, pool: Pool) -> StepTable:
-    packed = Buffer(dtype, math.prod(layout.shape))
-    if isinstance(layout, BlockPanels):
-        source = Buffer(dtype, math.prod(layout._replace(width=1).shape))
-        kernel = InterleaveKernel(layout.encoding.format, outputs=Argument(2), blocks=Argument(3))
-        step = Step(kernel, [source, packed, layout.outputs, layout.shape[1]], {source}, [packed])
-    else:
-        source = Buffer(dtype, layout.outputs * layout.depth)
-        step = Step(PackKernel(dtype, layout), [source, packed], {source}, [packed])
-    return StepTable(StepPlan([step], [source], [packed], Homes(), {}, []), target, pool)
+
+class _Copy(NamedTuple):
+    storage: Storage
+    source: HostBytes
+    packed: HostBytes
 
 
 def repack(weights: Sequence[tuple[Storage, Layout]], target: Target, pool: Pool) -> None:
-    """Each original is released as soon as it is copied. The largest go first, while there is room for both."""
+    """Originals are released as they are copied. The largest go first, while there is room for both."""
     weights = sorted(weights, key=lambda weight: -weight[0].backing().nbytes)
     sizes = [math.prod(layout.shape) * storage.backing().itemsize for storage, layout in weights]
     memory = memory_for_packing(sum(sizes) + ALIGNMENT * len(sizes))
-    packers: dict[tuple[DType, Layout], StepTable] = {}
+    waiting: dict[Storage, _Copy] = {}
+    waiting_bytes = 0
     for (storage, layout), size in zip(weights, sizes):
         source = storage.host_bytes()
-        if source.layout == layout or isinstance(source.layout, Panels):  # passed twice, or another thread was quicker
+        # It is passed twice, or another thread was quicker.
+        if storage in waiting or source.layout == layout or isinstance(source.layout, Panels):
             continue
+        if waiting_bytes + size > _BYTES_AT_ONCE:
+            _finish(waiting, target, pool)
+            waiting_bytes = 0
         if source.layout is not None:
             source = HostBytes(source.layout.rows(source.array))
-        dtype = source.array.dtype
-        packed = HostBytes(memory.take(size, pool.threads).view(dtype).reshape(layout.shape), layout)
-        if (dtype, layout) not in packers:
-            packers[dtype, layout] = _packer(dtype, layout, target, pool)
-        _run(packers[dtype, layout], source, packed)
-        storage.repack(packed)
+        array = memory.take(size, pool.threads).view(source.array.dtype).reshape(layout.shape)
+        waiting[storage] = _Copy(storage, source, HostBytes(array, layout))
+        waiting_bytes += size
+    _finish(waiting, target, pool)
 
 
-def _run(packer: StepTable, source: HostBytes, packed: HostBytes) -> None:
-    workspace = Workspace(packer)
-    workspace.prepare(packer.sizing(()), [source.address, packed.address])
-    workspace.run((packer, source, packed))
+def _finish(waiting: dict[Storage, _Copy], target: Target, pool: Pool) -> None:
+    """In one native call, since a small model's weights are too small to share out one by one."""
+    if not waiting:
+        return
+    copies = list(waiting.values())
+    waiting.clear()
+    steps = [_step(copy.packed) for copy in copies]
+    sources, results = [next(iter(step.reads)) for step in steps], [step.writes[0] for step in steps]
+    table = StepTable(StepPlan(steps, sources, results, Homes(), {}, []), target, pool)
+    held = [copy.source for copy in copies] + [copy.packed for copy in copies]
+    workspace = Workspace(table)
+    workspace.prepare(table.sizing(()), [data.address for data in held])
+    workspace.run((table, *held))
+    for copy in copies:
+        copy.storage.repack(copy.packed)
+
+
+def _step(data: HostBytes) -> Step:
+    dtype, layout = data.array.dtype, data.layout
+    assert layout is not None
+    packed = Buffer(dtype, math.prod(layout.shape))
+    if isinstance(layout, Panels):
+        source = Buffer(dtype, layout.outputs * layout.depth)
+        return Step(PackKernel(dtype, layout), [source, packed], {source}, [packed], waits=False)
+    source = Buffer(dtype, math.prod(layout._replace(width=1).shape))
+    kernel = InterleaveKernel(layout.encoding.format, outputs=Argument(2), blocks=Argument(3))
+    return Step(kernel, [source, packed, layout.outputs, layout.shape[1]], {source}, [packed], waits=False)

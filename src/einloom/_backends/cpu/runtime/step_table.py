@@ -16,7 +16,7 @@ from einloom._backends.cpu.kernels.calling import ERROR_WORDS, Demand
 from einloom._backends.cpu.kernels.generators import demand_of
 from einloom._backends.cpu.kernels.scheduler import TableEntry
 from einloom._backends.cpu.runtime.host_calls import HostCalls, transfer_of
-from einloom._backends.cpu.runtime.loader import load_kernel
+from einloom._backends.cpu.runtime.loader import load_kernels
 from einloom._backends.cpu.runtime.pool import Pool
 from einloom._backends.cpu.target import Target
 from einloom._compiler.lowering.access import Buffer
@@ -45,7 +45,7 @@ _GUESSED_ITERATIONS = 100  # of a loop that only its gate ends
 class _Workload(NamedTuple):
     """Steps with the same kernel and extents split into the same number of tasks."""
 
-    kernel: Kernel
+    kernel: int  # its number in the table, which is quicker to hash
     arguments: tuple[Extent, ...]
 
 
@@ -103,8 +103,7 @@ class StepTable:
 
     def _build_table(self) -> None:
         steps = list(in_order(self.plan.steps))
-        kernels = dict.fromkeys(step.work for step in steps if not isinstance(step.work, Loop | HostCall))
-        self._libraries = {kernel: load_kernel(kernel, self._target) for kernel in kernels}
+        self._load_kernels([step.work for step in steps if not isinstance(step.work, Loop | HostCall)])
         slots = [[] if isinstance(step.work, Loop) else list(map(self._word, step.arguments)) for step in steps]
         self._slots = np.array([word for words in slots for word in words], INT64)
         self.entries = np.zeros((len(steps), TableEntry.WORDS), INT64)
@@ -115,6 +114,13 @@ class StepTable:
             if isinstance(step.work, Loop):
                 self._enter_gate(row, step)
             address += len(words) * INT64.itemsize
+
+    def _load_kernels(self, of_steps: list[Kernel]) -> None:
+        numbers: dict[Kernel, int] = {}
+        distinct = {id(kernel): kernel for kernel in of_steps}
+        self._kernel_numbers = {key: numbers.setdefault(kernel, len(numbers)) for key, kernel in distinct.items()}
+        self.kernels = list(numbers)
+        self._libraries = load_kernels(self.kernels, self._target)
 
     def _enter_gate(self, row: Array, loop: Step) -> None:
         gates = [step.work.gate for step in in_order([loop]) if isinstance(step.work, Loop)]
@@ -132,9 +138,10 @@ class StepTable:
             return 0, len(list(in_order(work.steps))), self._number(_ENDLESS if work.times is None else work.times), 1
         if isinstance(work, HostCall):
             return self.host_calls.add(work, words), slots, self._number(1), step.waits
-        sized = _Workload(work, tuple(0 if isinstance(a, Buffer | CheckIndex) else a for a in step.arguments))
+        kernel = self._kernel_numbers[id(work)]
+        sized = _Workload(kernel, tuple(0 if isinstance(a, Buffer | CheckIndex) else a for a in step.arguments))
         self._runs[sized] = self._runs.get(sized, 0) + times
-        return self._libraries[work].addresses[0], slots, self._number(sized), step.waits
+        return self._libraries[kernel].addresses[0], slots, self._number(sized), step.waits
 
 
 def _repetitions(steps: Sequence[Step], times: Extent) -> Iterator[Extent]:
@@ -156,7 +163,7 @@ class _Sizer:
         numbers: list[_Entered],
         runs: dict[_Workload, Extent],
     ) -> None:
-        self._slot_sizes, self._threads = table.plan.slot_sizes, table.pool.threads
+        self._slot_sizes, self._kernels, self._threads = table.plan.slot_sizes, table.kernels, table.pool.threads
         self._target, self._symbols, self._numbers, self._runs = target, symbols, numbers, runs
 
     def __call__(self, extents: tuple[int, ...]) -> Sizing:
@@ -187,7 +194,7 @@ class _Sizer:
         def size(size: Size) -> int:
             return size if isinstance(size, int) else evaluate(work.arguments[size.number], binding)
 
-        return demand_of(work.kernel, self._target, size)
+        return demand_of(self._kernels[work.kernel], self._target, size)
 
     def _tasks(self, demand: Demand) -> int:
         threads = self._threads

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from einloom.families import _registered
+from tests.support.patching import monkeypatch as monkeypatch
 
 SLOW_SUITES = "backends/accelerators", "hardening", "parity"  # as in the Makefile
 

@@ -52,8 +52,7 @@ def test_all_shards_run_in_one_wave_of_one_call():
     layer(x)
     assert el.stats().native_calls == calls + 1
     (program,) = layer._all_shards._programs.values()
-    (fusion,) = program.compiled._compiled._fusions.values()
-    (variant,) = fusion._variants.values()
+    (variant,) = program.compiled._compiled._variants.values()
     products = [step for step in variant.table.plan.steps if type(step.work).__name__ == "ProductKernel"]
     assert [step.waits for step in products] == [True, False, False]
 

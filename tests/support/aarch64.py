@@ -57,9 +57,7 @@ class Emulated:
     def take_over(self, monkeypatch):
         monkeypatch.setenv("EINLOOM_THREADS", "2")
         monkeypatch.setattr(program, "host_target", lambda: self._target)
-        monkeypatch.setattr(
-            step_table, "load_kernels", lambda kernels, to: [self._load(each, to) for each in kernels]
-        )
+        monkeypatch.setattr(step_table, "load_kernels", lambda kernels, to: [self._load(each, to) for each in kernels])
         divert_runs(monkeypatch, self._run)
 
     def _write(self, name, text):

@@ -20,6 +20,7 @@ class OwnSource:
 
     def __init__(self, parts: Sequence[str], package: Path = PACKAGE) -> None:
         self.parts, self._package = parts, package
+        self._module_prefixes = tuple(f"einloom.{part.removesuffix('.py').replace('/', '.')}." for part in parts)
 
     @cached_property
     def digest(self) -> str | None:
@@ -42,8 +43,7 @@ class OwnSource:
             return True
 
     def has_module(self, name: str) -> bool:
-        path = name.removeprefix("einloom.").replace(".", "/") + ".py"
-        return name.startswith("einloom.") and any(path == part or path.startswith(f"{part}/") for part in self.parts)
+        return f"{name}.".startswith(self._module_prefixes)
 
     @cached_property
     def _paths(self) -> list[str]:

@@ -1,6 +1,7 @@
-"""Machine code in the disk cache must never outlive the source that wrote it."""
+"""Machine code and programs in the disk cache must never outlive the source that wrote them."""
 
 import compileall
+import math
 import os
 import shutil
 import subprocess
@@ -10,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import einloom as el
-from einloom._backends.cpu.runtime.cache_key import GENERATOR_SOURCES, PACKAGE, digest_of_generators
+from einloom._backends import own_source
+from einloom._backends.cpu.runtime.cache_key import COMPILER_SOURCE
+from einloom._backends.own_source import PACKAGE, OwnSource
 
 LIST_GENERATORS = """
 import sys
@@ -18,7 +21,7 @@ import einloom
 
 before = set(sys.modules)
 from einloom._backends.cpu.kernels import generators, scheduler
-from einloom._backends.cpu.runtime import native
+from einloom._backends.cpu.runtime import native, planner
 print(*[sys.modules[name].__file__ for name in set(sys.modules) - before if name.startswith("einloom.")], sep="\\n")
 """
 NEGATE = "import einloom as el; print(el.jit(lambda x: -x)(el.ones(3))[0].item(), el.stats().kernels_compiled > 0)"
@@ -35,13 +38,33 @@ def run(script, package):
     return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True).stdout
 
 
-def test_editing_any_file_that_a_generator_imports_changes_the_key(package):
+def test_editing_any_file_that_the_compiler_or_a_generator_imports_changes_the_key(package, monkeypatch):
+    monkeypatch.setattr(own_source, "IMPORTED_AT", math.inf)
     paths = [Path(line) for line in run(LIST_GENERATORS, package).splitlines() if not line.endswith("__init__.py")]
-    assert {"products.py", "attention_decoding.py", "scheduler.py", "kernels.py"} <= {path.name for path in paths}
+    assert {"products.py", "fusion.py", "scheduler.py", "simplify.py"} <= {path.name for path in paths}
+    digest = OwnSource(COMPILER_SOURCE.parts, package).digest
     for path in paths:
-        before = digest_of_generators(package)
-        path.write_bytes(path.read_bytes() + b"# edited\n")
-        assert digest_of_generators(package) != before, f"add {path.relative_to(package)} to GENERATOR_SOURCES"
+        if path.parent.name != "_backends":  # which only keeps entries
+            path.write_bytes(path.read_bytes() + b"# edited\n")
+            before, digest = digest, OwnSource(COMPILER_SOURCE.parts, package).digest
+            assert digest != before, f"add {path.relative_to(package)} to COMPILER_SOURCE"
+
+
+@pytest.mark.parametrize("has_compiled", [False, True])
+def test_a_process_whose_source_changes_under_it_writes_no_more_entries(has_compiled, package):
+    """Its modules would be the old ones under the new key, or the new ones under the old."""
+    script = f"""
+import time, einloom as el
+from einloom._backends import disk_cache
+el.jit(el.exp)(el.ones(3)) if {has_compiled} else el.ones(3)
+before = disk_cache.entries("kernels")
+time.sleep(0.05)
+with open({str(package / "_ops" / "shapes.py")!r}, "a") as file:
+    file.write("# edited")
+{NEGATE}
+print(len(before) > 0, len(disk_cache.entries("kernels")) - len(before))
+"""
+    assert run(script, package) == f"-1.0 True\n{has_compiled} 0\n"
 
 
 def test_an_edited_generator_runs_in_place_of_the_cached_code(package):
@@ -51,12 +74,11 @@ def test_an_edited_generator_runs_in_place_of_the_cached_code(package):
     assert run(NEGATE, package) == "2.0 True\n"
 
 
-@pytest.mark.parametrize("pattern", GENERATOR_SOURCES)
-def test_a_pattern_that_matches_nothing_is_an_error(pattern, package):
-    for path in package.glob(pattern):
-        path.unlink()
-    with pytest.raises(el.Error, match="kernel cache's key needs"):
-        digest_of_generators(package)
+@pytest.mark.parametrize("part", ["_compiler", "_errors.py"])
+def test_a_part_that_has_moved_is_an_error(part, package):
+    (package / part).rename(package / "elsewhere")
+    with pytest.raises(el.Error, match=f"the cache's key needs {part}"):
+        print(OwnSource(COMPILER_SOURCE.parts, package).digest)
 
 
 def test_without_its_source_einloom_runs_and_caches_nothing(package):

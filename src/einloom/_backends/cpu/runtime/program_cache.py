@@ -29,8 +29,6 @@ from einloom._storage.dtypes import as_dtype
 from einloom._storage.encoding import Encodings
 from einloom._storage.layouts import Layout
 
-FEWEST_OPERATIONS = 100  # a smaller graph compiles about as quickly as its entry is written
-
 Layouts: TypeAlias = tuple[Layout | None, ...]
 # For each input, the layout that it has, or else whether it may be given one.
 LayoutStates: TypeAlias = tuple[Layout | bool, ...]
@@ -57,9 +55,7 @@ class ProgramCache:
 
     @classmethod
     def of(cls, graph: Graph, donated: Sequence[int], target: Target) -> ProgramCache | None:
-        if sum(1 for _ in graph.primitives()) < FEWEST_OPERATIONS or COMPILER_SOURCE.digest is None:
-            return None
-        of_graph = fingerprint(graph)
+        of_graph = None if COMPILER_SOURCE.digest is None else fingerprint(graph)
         return None if of_graph is None else cls(of_graph, donated, target)
 
     def read(self, situation: Situation) -> PlannedProgram | None:

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-Kind: TypeAlias = Literal["kernels", "programs", "vocabularies"]  # each has a folder
-KINDS: tuple[Kind, ...] = get_args(Kind)
+EntryKind: TypeAlias = Literal["kernels", "programs", "vocabularies"]  # each has a folder
+KINDS: tuple[EntryKind, ...] = get_args(EntryKind)
 LARGEST_SIZE = 512 << 20
 _BYTES_BETWEEN_SWEEPS = 4 << 20
 _DIGEST_BYTES = 32
@@ -21,7 +21,7 @@ _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.\w+)?")
 _bytes_until_sweep = 0
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     last_use: float
     size: int
     path: str
@@ -35,7 +35,7 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)) / "einloom"
 
 
-def path_of(key: str, kind: Kind = "kernels") -> Path:
+def path_of(key: str, kind: EntryKind = "kernels") -> Path:
     return cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()
 
 
@@ -45,7 +45,7 @@ def _digest(path: Path, content: bytes) -> bytes:
     return digest.digest()
 
 
-def read(key: str, kind: Kind = "kernels") -> bytes | None:
+def read(key: str, kind: EntryKind = "kernels") -> bytes | None:
     path = path_of(key, kind)
     try:
         with open(path, "rb", buffering=0) as file:
@@ -61,7 +61,7 @@ def read(key: str, kind: Kind = "kernels") -> bytes | None:
     return content if digest == _digest(path, content) else None
 
 
-def write(key: str, content: bytes, kind: Kind = "kernels") -> None:
+def write(key: str, content: bytes, kind: EntryKind = "kernels") -> None:
     import tempfile  # which a start with a warm cache does without
 
     global _bytes_until_sweep
@@ -82,13 +82,13 @@ def write(key: str, content: bytes, kind: Kind = "kernels") -> None:
             shrink_to(LARGEST_SIZE)
 
 
-def entries(kind: Kind) -> list[Entry]:
+def entries(kind: EntryKind) -> list[CacheEntry]:
     found = []
     with contextlib.suppress(FileNotFoundError), os.scandir(cache_folder() / kind) as files:
         for file in files:
             with contextlib.suppress(FileNotFoundError):  # another process may be deleting too
                 if _OWN_NAME.fullmatch(file.name) and file.is_file():
-                    found.append(Entry(file.stat().st_mtime, file.stat().st_size, file.path))
+                    found.append(CacheEntry(file.stat().st_mtime, file.stat().st_size, file.path))
     return found
 
 

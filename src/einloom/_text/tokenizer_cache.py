@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from einloom._backends import disk_cache
 from einloom._backends.own_source import OwnSource
+from einloom._collector import collector_paused
 
 _SOURCE = OwnSource(["_text/tokenizer_cache.py"])
 _FEWEST_BYTES = 256 << 10
@@ -21,7 +22,7 @@ _BPE_OPTIONS = {
 }
 
 
-class _Parts(NamedTuple):
+class _BpeParts(NamedTuple):
     steps: str  # tokenizer.json with no tokens
     vocabulary: dict[str, int]
     merges: list[tuple[str, str]]
@@ -29,6 +30,7 @@ class _Parts(NamedTuple):
     added_tokens: list[dict[str, Any]]
 
 
+@collector_paused()
 def build_backend(definition: str) -> Any:
     import tokenizers
 
@@ -38,7 +40,7 @@ def build_backend(definition: str) -> Any:
     key = f"parts {versions} {hashlib.sha256(definition.encode()).hexdigest()}"
     stored = disk_cache.read(key, "vocabularies")
     if stored:
-        return _assembled(_Parts(*marshal.loads(stored)))
+        return _assembled(_BpeParts(*marshal.loads(stored)))
     backend = tokenizers.Tokenizer.from_str(definition)
     if stored is None and not _SOURCE.has_changed():
         parts = _parts_of(backend)
@@ -46,7 +48,7 @@ def build_backend(definition: str) -> Any:
     return backend
 
 
-def _parts_of(backend: Any) -> _Parts | None:
+def _parts_of(backend: Any) -> _BpeParts | None:
     """From the library's own writing of it, which has one form. None unless it is BPE as we know it."""
     document = json.loads(backend.to_str())
     model = document["model"]
@@ -57,7 +59,7 @@ def _parts_of(backend: Any) -> _Parts | None:
     merges = [(tokens[first], tokens[second]) for first, second in model.pop("merges")]
     steps = document | {"added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": []}}
     options = {name: value for name, value in model.items() if value is not None}
-    parts = _Parts(json.dumps(steps), vocabulary, merges, options, document["added_tokens"])
+    parts = _BpeParts(json.dumps(steps), vocabulary, merges, options, document["added_tokens"])
     # The library numbers added tokens as they come, and writes them by number.
     return parts if _added_tokens(_assembled(parts)) == _added_tokens(backend) else None
 
@@ -66,7 +68,7 @@ def _added_tokens(backend: Any) -> dict[int, str]:
     return {number: repr(token) for number, token in backend.get_added_tokens_decoder().items()}
 
 
-def _assembled(parts: _Parts) -> Any:
+def _assembled(parts: _BpeParts) -> Any:
     import tokenizers
 
     backend = tokenizers.Tokenizer.from_str(parts.steps)

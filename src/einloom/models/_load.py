@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from einloom._backends.registry import find_device
-from einloom._collector import collector_paused
 from einloom._distributed.job import processes_for
 from einloom._distributed.process_group import OneProcess
 from einloom._errors import ArgumentError, CheckpointError, warn
@@ -43,7 +42,6 @@ else:
     AnyModel = Model
 
 
-@collector_paused()
 def load(
     source: str | os.PathLike[str],
     quantize: str | None = None,
@@ -106,9 +104,9 @@ def load(
     return cast(AnyModel, decoder(checkpoint, architecture, processes, quantize, target, arguments, draft))
 
 
-def is_language_model(source: str, revision: str | None = None) -> bool:
+def is_language_model(source: str) -> bool:
     """Without loading it."""
-    return isinstance(_architecture_of(_open(source, revision)), Decoder)
+    return isinstance(_architecture_of(_open(source, None)), Decoder)
 
 
 def _architecture_of(checkpoint: Checkpoint) -> Architecture:

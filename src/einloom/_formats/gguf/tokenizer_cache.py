@@ -7,6 +7,7 @@ import marshal
 
 from einloom._backends import disk_cache
 from einloom._backends.own_source import OwnSource
+from einloom._collector import collector_paused
 from einloom._formats.config import Settings
 from einloom._formats.gguf.file import GgufFile, read_whole_metadata
 
@@ -25,6 +26,7 @@ def encoded_tokenizer_documents(file: GgufFile) -> dict[str, bytes]:
     return documents
 
 
+@collector_paused()
 def _written(file: GgufFile) -> dict[str, bytes]:
     from einloom._formats.gguf.tokenizer import tokenizer_documents
 

@@ -23,7 +23,7 @@ from einloom._storage.storage import HostBytes, Storage
 _BYTES_AT_ONCE = 16 << 20  # for so long, the originals and their copies are both in memory
 
 
-class _Copy(NamedTuple):
+class _Repacking(NamedTuple):
     storage: Storage
     source: HostBytes
     packed: HostBytes
@@ -34,7 +34,7 @@ def repack(weights: Sequence[tuple[Storage, Layout]], target: Target, pool: Pool
     weights = sorted(weights, key=lambda weight: -weight[0].backing().nbytes)
     sizes = [math.prod(layout.shape) * storage.backing().itemsize for storage, layout in weights]
     memory = memory_for_packing(sum(sizes) + ALIGNMENT * len(sizes))
-    waiting: dict[Storage, _Copy] = {}
+    waiting: dict[Storage, _Repacking] = {}
     waiting_bytes = 0
     for (storage, layout), size in zip(weights, sizes):
         source = storage.host_bytes()
@@ -47,12 +47,12 @@ def repack(weights: Sequence[tuple[Storage, Layout]], target: Target, pool: Pool
         if source.layout is not None:
             source = HostBytes(source.layout.rows(source.array))
         array = memory.take(size, pool.threads).view(source.array.dtype).reshape(layout.shape)
-        waiting[storage] = _Copy(storage, source, HostBytes(array, layout))
+        waiting[storage] = _Repacking(storage, source, HostBytes(array, layout))
         waiting_bytes += size
     _finish(waiting, target, pool)
 
 
-def _finish(waiting: dict[Storage, _Copy], target: Target, pool: Pool) -> None:
+def _finish(waiting: dict[Storage, _Repacking], target: Target, pool: Pool) -> None:
     """In one native call, since a small model's weights are too small to share out one by one."""
     if not waiting:
         return

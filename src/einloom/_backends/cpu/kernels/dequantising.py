@@ -8,7 +8,7 @@ from functools import reduce
 
 from einloom._backends.cpu.kernels.blocks import EACH_BYTE, Block, QuantisedMatrix
 from einloom._backends.cpu.kernels.calling import Demand, KernelCode, Resolve
-from einloom._backends.cpu.kernels.code import I64, Code, Index, Val, dot, is_static, larger, select, smaller
+from einloom._backends.cpu.kernels.code import I32, I64, Code, Index, Val, dot, is_static, larger, select, smaller
 from einloom._backends.cpu.kernels.packing import transposed
 from einloom._backends.cpu.kernels.tiles import Matrix
 from einloom._backends.cpu.target import Target
@@ -75,14 +75,19 @@ def generate_interleaving(code: KernelCode, kernel: InterleaveKernel) -> None:
     format_, width = kernel.format, code.target.block_panel_width
     outputs, blocks = code.size(kernel.outputs), code.size(kernel.blocks)
     rows, panels = [code.pointer(Ref(Argument(number), 0, BYTE, ())) for number in range(2)]
+    cells = [
+        (byte, x.size, x.transposed) for x in cells_of(format_).values() for byte in range(x.start, x.stop, x.size)
+    ]
     for (panel,) in code.own_units([ceil_div(outputs, width)]):
-        for block, lane in code.grid([blocks, width]):
-            source = rows.at((smaller(panel * width + lane, outputs - 1) * blocks + block) * format_.bytes)
+        for block in code.range(0, blocks):
             target = panels.at((panel * blocks + block) * (width * format_.bytes))
-            for start, stop, size, has_bits_moved in cells_of(format_).values():
-                for byte in range(start, stop, size):
+            for lane in code.range(0, width):
+                source = rows.at((smaller(panel * width + lane, outputs - 1) * blocks + block) * format_.bytes)
+                for byte, size, _ in cells:
                     cell = code.load(source.at(byte).address, f"i{8 * size}")
-                    target.at(byte * width + lane * size).store_bits(_transposed(cell) if has_bits_moved else cell)
+                    target.at(byte * width + lane * size).store_bits(cell)
+            for words in [target.at(byte * width) for byte, _, has_bits_moved in cells if has_bits_moved]:
+                code.store(_transposed(code.load(words.address, I32, width)), words.address)
 
 
 def _transposed(word: Val) -> Val:

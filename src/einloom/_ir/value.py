@@ -32,7 +32,9 @@ class Value:
     __slots__ = ("scope", "storage", "type", "wrapped")
 
     def __init__(self, type_: TensorType, scope: Scope | None = None, storage: Storage | None = None) -> None:
-        self.type = type_ if storage is None else with_encoding(type_, storage.encoding)
+        if storage is not None and storage.encoding is not type_._encoding:
+            type_ = with_encoding(type_, storage.encoding)
+        self.type = type_
         self.scope = scope
         self.storage = storage
         self.wrapped = False  # in a Tensor

@@ -158,7 +158,8 @@ class Jitted:
         structure = of_args, flatten_into(traced_keywords, leaves, statics) if kwargs else None
         sources, seen = self._inspect(leaves)
         device = first_device(sources) if self._follows_arguments else self._device
-        key = structure, tuple([leaf.kind for leaf in seen]), tuple(map(static_key, statics)), device, precision
+        of_statics = tuple(map(static_key, statics)) if statics else ()
+        key = structure, tuple([leaf.kind for leaf in seen]), of_statics, device, precision
         try:
             program = self._programs.get(key)
         except TypeError as error:
@@ -289,7 +290,7 @@ def _prepared(
                 source.mark_shared()
     if program.donated and len(set(map(id, sources))) < len(sources):
         _share_repeated(sources)
-    return program.compiled.prepare(sources, tuple(map(extents.__getitem__, program.names)))
+    return program.compiled.prepare(sources, tuple(map(extents.__getitem__, program.names)) if extents else ())
 
 
 def _share_repeated(sources: Sequence[Source]) -> None:

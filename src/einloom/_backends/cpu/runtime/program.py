@@ -18,7 +18,6 @@ from einloom._ir.types import TensorType, bind_type
 from einloom._ir.value import Value, types_of
 from einloom._storage.allocation import allocate
 from einloom._storage.dtypes import Array
-from einloom._storage.encoding import Encodings
 from einloom._storage.layouts import Layout
 from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import HostBytes, Source, Storage, contiguous_copy, values_on_host
@@ -33,7 +32,7 @@ class _Variant:
     def __init__(self, planned: PlannedProgram, table: StepTable, traced: Graph) -> None:
         self.table, self.layouts = table, planned.layouts
         self.traced, self.output_types = traced, types_of(traced.outputs)
-        self._bound_types: tuple[Sizing | None, list[TensorType]] = None, []
+        self._results: tuple[Sizing | None, list[tuple[TensorType, int | None]]] = None, []
         self.idle: list[Workspace] = []  # one for each thread that has called it at the same time
         plan = planned.plan
         self.constants = [_on_host(buffer.constant.stored()) for buffer in plan.inputs if buffer.constant]
@@ -43,12 +42,13 @@ class _Variant:
         # A donated argument may also hold intermediate results only.
         self.overwritten = sorted({positions[home] for home in map(plan.homes.of, plan.homes) if home in positions})
 
-    def result_types(self, sizing: Sizing) -> list[TensorType]:
-        known, types = self._bound_types
+    def results_for(self, sizing: Sizing) -> list[tuple[TensorType, int | None]]:
+        """The type of each, and the input whose memory it takes."""
+        known, results = self._results
         if known is not sizing:
-            types = [bind_type(type_, sizing.binding) for type_ in self.output_types]
-            self._bound_types = sizing, types
-        return types
+            results = [(bind_type(type_, sizing.binding), at) for type_, at in zip(self.output_types, self.reused)]
+            self._results = sizing, results
+        return results
 
 
 class CpuCall:
@@ -63,7 +63,7 @@ class CpuCall:
         except IndexError:
             self.workspace = Workspace(variant.table)
         sizing = variant.table.sizing(extents)
-        self.results = list(map(self._result, variant.result_types(sizing), variant.reused))
+        self.results = [self._result(*result) for result in variant.results_for(sizing)]
         self.workspace.prepare(sizing, [data.address for data in self._held])
 
     def run(self) -> None:
@@ -103,7 +103,7 @@ class CpuProgram:
         self._cache = ProgramCache.of(graph, donated, self._target)
         self._planned: dict[Situation, PlannedProgram] = {}
         self._variants: dict[int, _Variant] = {}  # by the id of their plan, which they keep alive
-        self._ready: dict[tuple[Encodings, LayoutStates], _Variant] = {}  # to read such arguments as they are
+        self._ready: dict[LayoutStates, _Variant] = {}  # to read such arguments as they are
 
     @cached_property
     def _planner(self) -> Planner:
@@ -117,29 +117,32 @@ class CpuProgram:
         return self._variant(Situation(encodings, (False,) * len(encodings))).table.sizing(extents).arena_bytes
 
     def prepare(self, arguments: Sequence[Source], extents: tuple[int, ...]) -> CpuCall:
-        encodings = tuple([source.encoding if isinstance(source, Storage) else None for source in arguments])
         sources = list(arguments)
         for position in self._donated:
             sources[position] = _laid_out_once(sources[position])
-        variant, held = self._arrange(sources, encodings)
+        variant, held = self._arrange(sources)
         for position in variant.overwritten:
             source = sources[position]
             if not (isinstance(source, Storage) and source.exclusive):
                 held[position] = HostBytes(contiguous_copy(held[position].array))
         return CpuCall(variant, held, extents)
 
-    def _arrange(self, arguments: Sequence[Source], encodings: Encodings) -> tuple[_Variant, list[HostBytes]]:
+    def _arrange(self, arguments: Sequence[Source]) -> tuple[_Variant, list[HostBytes]]:
         """Bring the arguments and the constants into layouts that the program can read."""
-        held, states = _gather(arguments)
-        if (variant := self._ready.get((encodings, states))) is not None:
+        held = [source.host_bytes() if isinstance(source, Storage) else _borrow(source) for source in arguments]
+        states = tuple([data.state for data in held])  # the layout of blocks includes their encoding
+        if (variant := self._ready.get(states)) is not None:
+            if not variant.constants:
+                return variant, held
             constants = [storage.host_bytes() for storage in variant.constants]
             if [data.layout for data in constants] == variant.constant_layouts:
                 return variant, held + constants
 
+        encodings = tuple([source.encoding if isinstance(source, Storage) else None for source in arguments])
         variant = self._variant(Situation(encodings, states))
         if all(layout or isinstance(state, bool) for layout, state in zip(variant.layouts, states)):
             once_packed = tuple([layout or state for layout, state in zip(variant.layouts, states)])
-            self._ready[encodings, once_packed] = variant
+            self._ready[once_packed] = variant
         held += [storage.host_bytes() for storage in variant.constants]
         differing = [i for i, layout in enumerate(variant.layouts) if held[i].layout != layout]
         if unpacked := {i: layout for i in differing if (layout := variant.layouts[i]) is not None}:
@@ -147,7 +150,7 @@ class CpuProgram:
             arguments = [_on_host(x) if isinstance(x, Storage) else x for x in arguments]
             sources = [*arguments, *variant.constants]
             repack([(cast(Storage, sources[i]), layout) for i, layout in unpacked.items()], self._target, self._pool)
-            return self._arrange(arguments, encodings)
+            return self._arrange(arguments)
         for i in differing:
             # Only for this call: another program needs the panels, and the two must not take turns repacking.
             held[i] = HostBytes(cast(Layout, held[i].layout).unpack(held[i].array))
@@ -176,11 +179,6 @@ def _suits_its_constants(planned: PlannedProgram) -> bool:
 def _on_host(storage: Storage) -> Storage:
     """Only the host's blocks can be repacked."""
     return storage.fetched() if isinstance(storage, InBlocks) else storage
-
-
-def _gather(sources: Sequence[Source]) -> tuple[list[HostBytes], LayoutStates]:
-    held = [source.host_bytes() if isinstance(source, Storage) else _borrow(source) for source in sources]
-    return held, tuple([data.state for data in held])
 
 
 def _laid_out_once(donated: Source) -> Source:

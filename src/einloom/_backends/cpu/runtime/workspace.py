@@ -64,6 +64,7 @@ class Workspace:
         self.sizing, self._parallel = sizing, sizing.parallel
         # A signal that arrived in native code would be raised on entering a callback, where nothing can catch it.
         self._runs_aside = bool(self._host_calls) or (sizing.long and not self._job[Job.AWAITED])
+        self._is_simple = not (self._runs_aside or self._signals or self._arena.is_offered)
 
     def _move_into(self, arena: Arena, sizing: Sizing) -> None:
         np.frombuffer(self._frame, INT64)[self._first_slot : self._first_number] = sizing.slot_offsets + arena.start
@@ -71,7 +72,12 @@ class Workspace:
 
     def run(self, owner: object) -> None:
         """`owner` keeps alive all the memory that the frame points to."""
-        if self._host_calls.has_transfers:
+        if self._is_simple:  # most are, and a tiny one would feel the calls below
+            self._frame[0] = 0
+            self._pool.run(self._job_address, self._parallel)
+            if self._frame[0]:
+                raise self._failure()
+        elif self._host_calls.has_transfers:
             with COMPILED_CALL:
                 self._run(owner)
         else:

@@ -53,10 +53,10 @@ def prepare_export(
 ) -> GgufExport:
     """`quantize` narrows the weights on their way to the file, after an adapter has been folded into them."""
     layout = require_writable(architecture, checkpoint.settings(file_names.CONFIG), checkpoint.source)
-    layout.warn_of_lost_window(checkpoint.source)
+    layout.warn_of_losses(checkpoint.source)
     source = checkpoint if isinstance(checkpoint, GgufCheckpoint) else None
     kept: Metadata = dict(source.read_metadata()) if source else {}
-    of_tokenizer = tokenizer_metadata(checkpoint, tokenizer, layout.decoder.vocab, kept, layout.architecture.name)
+    of_tokenizer = tokenizer_metadata(checkpoint, tokenizer, layout.model.vocab, kept, layout.architecture.name)
     plain, weights = pending_tensors(layout, params, source.tensors if source else {}, quantize)
 
     general = _name(checkpoint) | sampling_for_gguf(checkpoint.settings(file_names.GENERATION_CONFIG).values)

@@ -19,7 +19,8 @@ from einloom._storage.dtypes import FLOAT32, Array
 from einloom.families._family import Family
 from einloom.families._rope import RotaryPositions
 from einloom.models._architecture.base import Architecture
-from einloom.models._architecture.decoder import Decoder
+from einloom.models._architecture.encoder import Encoder
+from einloom.models._architecture.text import TextArchitecture
 from einloom.models._families.gemma3 import Gemma3
 from einloom.models._families.gemma4 import Gemma4
 from einloom.models._families.gpt_oss import GptOss
@@ -76,14 +77,19 @@ _WITHOUT_WINDOWS = ("llama", "phi3")
 
 
 class FileLayout(NamedTuple):
-    decoder: Decoder
+    model: TextArchitecture
     architecture: GgufArchitecture
     metadata: Metadata
     rope_tensors: dict[str, Array]
 
-    def warn_of_lost_window(self, source: object) -> None:
+    def warn_of_losses(self, source: object) -> None:
+        if isinstance(self.model, Encoder):
+            warn(
+                f"{source} predicts no tokens, and a GGUF file records neither that nor how it embeds; "
+                "run the file only for embeddings, with llama.cpp's --pooling"
+            )
         window, name = self.architecture.keys.count(WINDOW, 0), self.architecture.name
-        if name in _WITHOUT_WINDOWS and 0 < window < self.decoder.context_length:
+        if name in _WITHOUT_WINDOWS and 0 < window < self.model.context_length:
             warn(
                 f"llama.cpp does not apply the sliding_window of {source}, so it will compute other results after "
                 f"{window:,} tokens; give it a context of at most that"
@@ -110,7 +116,9 @@ def require_writable(architecture: Architecture, config: Settings, source: objec
         if (name := _FILE_NAMES.get(type(architecture.family))) is None:
             known = ", ".join(dict.fromkeys(_FILE_NAMES.values()))
             _refuse(f"it is a {config.text('model_type')} model, and einloom writes {known}")
-        return _layout(cast(Decoder, architecture), ARCHITECTURES[name])
+        if isinstance(architecture, Encoder) and architecture.labels:
+            _refuse("it is a classifier, whose head einloom does not write")
+        return _layout(cast(TextArchitecture, architecture), ARCHITECTURES[name])
     except (_NoEqualError, CheckpointError) as cause:
         raise CheckpointError(f"{source} cannot be written as GGUF: {cause}; save it to a folder instead") from None
 
@@ -119,9 +127,9 @@ def _refuse(cause: str) -> NoReturn:
     raise _NoEqualError(cause)
 
 
-def _layout(decoder: Decoder, kind: type[GgufArchitecture]) -> FileLayout:
-    rope = written_rope(kind.rope_of(decoder.family), kind.rope_tensors, kind.needs_rope_divisors)
-    keys = kind.keys_of(decoder.family) | {"vocab_size": decoder.vocab} | rope.keys
+def _layout(model: TextArchitecture, kind: type[GgufArchitecture]) -> FileLayout:
+    rope = written_rope(kind.rope_of(model.family), kind.rope_tensors, kind.needs_rope_divisors)
+    keys = kind.keys_of(model.family) | {"vocab_size": model.vocab} | rope.keys
     if not set(rope.tensors) <= set(kind.rope_tensors):
         _refuse(f"its rope_type scales each frequency on its own, which llama.cpp cannot do for {kind.name}")
     for key, usual in _YARN_IN_LLAMA_CPP.items():
@@ -132,7 +140,7 @@ def _layout(decoder: Decoder, kind: type[GgufArchitecture]) -> FileLayout:
     if obstacle := architecture.obstacle():
         _refuse(obstacle)
 
-    shapes = _stored_shapes(decoder, architecture)
+    shapes = _stored_shapes(model, architecture)
     _require_loadable_biases(shapes, architecture)
     metadata = {f"{kind.name}.{key}": value for key, value in keys.items()}
     tensors = {name: _Planned(shape) for name, shape in shapes.items()}
@@ -140,11 +148,11 @@ def _layout(decoder: Decoder, kind: type[GgufArchitecture]) -> FileLayout:
     _, config = read_file_config(Settings(metadata | {"general.architecture": kind.name}, "its file"), tensors)
     config[GATE_APART] = f"blk.0.{GATE}.weight" in shapes
     reread = read_architecture(Settings(config, "its file"))
-    _require_same_family(decoder.family, reread.family, kind.name)
+    _require_same_family(model.family, reread.family, kind.name)
     for name, shape in _stored_shapes(reread, architecture).items():
         if shapes.get(name) != shape:
             _refuse(f"llama.cpp needs its {name!r} to have the shape {list(shape)}")
-    return FileLayout(decoder, architecture, metadata, rope.tensors)
+    return FileLayout(model, architecture, metadata, rope.tensors)
 
 
 def _stored_shapes(model: Architecture, architecture: GgufArchitecture) -> dict[str, tuple[int, ...]]:

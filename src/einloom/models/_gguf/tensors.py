@@ -78,7 +78,7 @@ def pending_tensors(
     layout: FileLayout, params: Params, stored: Mapping[str, PresentedTensor], quantize: str | None
 ) -> tuple[Architecture, dict[str, PendingTensor]]:
     """By parameter, with any adapter folded in, and the architecture that results. `stored` is of a GGUF source."""
-    model: Architecture = layout.decoder
+    model: Architecture = layout.model
     if layout.architecture.needs_head:
         model, params = untied(model, params)
     plain, weights = fold(model, params)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import sys
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
 from typing import cast
 
 from einloom._errors import ArgumentError, CheckpointError
+from einloom._formats.python_file import run_as_module
 from einloom.families._family import DecoderFamily, EncoderFamily, Family, ImageFamily
 
 ENTRY_POINTS = "einloom.families"
@@ -26,10 +24,8 @@ def register(model_type: str, family: type[DecoderFamily | EncoderFamily | Image
 
 def register_from(path: Path) -> None:
     """Run a user's Python file as a module. Its own errors keep their traceback."""
-    loader, before = SourceFileLoader(f"einloom_family_{len(_registered)}", str(path)), dict(_registered)
-    module = sys.modules[loader.name] = ModuleType(loader.name)
-    module.__file__ = loader.path
-    loader.exec_module(module)
+    before = dict(_registered)
+    run_as_module(path, f"einloom_family_{len(_registered)}")
     if _registered == before:
         raise ArgumentError(f"{path} registers no family; end it with el.families.register(model_type, TheClass)")
 

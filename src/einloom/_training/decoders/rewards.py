@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
 from numbers import Number
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einloom._errors import ArgumentError, Error
+from einloom._formats.python_file import run_as_module
 from einloom._training.data.tasks import Task
 
 Reward: TypeAlias = Callable[[str, Any], Any]
@@ -41,16 +41,12 @@ def reward_function(given: object) -> Reward:
 def _module_from(path: Path) -> ModuleType:
     if not path.is_file():
         raise ArgumentError(f"--reward names the file {path}, which does not exist")
-    loader = SourceFileLoader("einloom_reward", str(path))
-    module = sys.modules[loader.name] = ModuleType(loader.name)
-    module.__file__ = loader.path
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)  # so that it can import its neighbours, as a script can
     try:
-        loader.exec_module(module)
+        return run_as_module(path, "einloom_reward")
     except Exception as error:
         raise ArgumentError(f"running {path} for --reward raised {type(error).__name__}: {error}") from error
-    return module
 
 
 def reward_for(reward: Reward, completion: str, task: Task) -> float:

@@ -9,9 +9,13 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from einloom import Tensor
 from einloom._distributed.replicas import Replicas
 from einloom._engine.stepper import Params
+from einloom._tensor.borrowing import adopt
 from einloom._training.settings import RunSettings
 from einloom.models._model import Model
 
@@ -31,6 +35,11 @@ class StepWork(NamedTuple):
     batches: Sequence[Any]  # trees of tensors: this replica's share, which may be nothing
     divisor: float  # the tokens, pairs or texts over which the loss is a mean, in all replicas together
     figures: Mapping[str, float] = MappingProxyType({})  # for the log
+
+
+def along(axis: str, numbers: ArrayLike) -> Tensor:
+    """A batch's ids or places."""
+    return adopt(np.array(numbers, np.int32), axis)
 
 
 class Weights(Protocol):

@@ -12,8 +12,8 @@ from einloom import Tensor, nn
 from einloom._engine.stepper import Params
 from einloom._training.data.preferences import Preference
 from einloom._training.decoders.base import DecoderObjective
-from einloom._training.decoders.packing import TARGET, TokenPack, along, in_packs, target_count
-from einloom._training.objective import Loss, Occasion, StepWork
+from einloom._training.decoders.packing import TARGET, TokenPack, in_packs, target_count
+from einloom._training.objective import Loss, Occasion, StepWork, along
 from einloom._training.sharing import own_share
 
 _PAIR = "preference"

@@ -21,6 +21,7 @@ from einloom._integers import ceil_div
 from einloom._training.data.examples import Example
 from einloom._training.data.labelled import IGNORED
 from einloom._training.modes import token_keys
+from einloom._training.objective import along
 from einloom._training.settings import RunSettings
 from einloom.models._architecture.decoder import Decoder
 from einloom.models._architecture.shared_tokens import COLUMN, LINE, PLACE, PaddedLines, SharedTokens
@@ -108,21 +109,18 @@ def target_count(example: Example) -> int:
     return int(np.count_nonzero(example.labels[1:] != IGNORED))
 
 
-def along(axis: str, numbers: NDArray[np.integer]) -> Tensor:
-    return el.tensor(numbers, names=(axis,), dtype="int32")
-
-
 def _places(sequences: Sequence[Ids]) -> list[NDArray[np.int64]]:
     """For each token, its number among those that are kept. In sorted order, the best to share with comes before."""
-    places = [np.empty(0, np.int64)] * len(sequences)
-    kept, before = 0, None
+    places = {}
+    kept, previous_ids, previous_places = 0, np.empty(0, np.int32), np.empty(0, np.int64)
     for number in sorted(range(len(sequences)), key=lambda number: sequences[number].tobytes()):
         ids = sequences[number]
-        shared = places[number] if before is None else places[before][: _common_start(sequences[before], ids)]
+        shared = previous_places[: _common_start(previous_ids, ids)]
         fresh = len(ids) - len(shared)
         places[number] = np.concatenate([shared, np.arange(kept, kept + fresh)])
-        kept, before = kept + fresh, number
-    return places
+        kept += fresh
+        previous_ids, previous_places = ids, places[number]
+    return [places[number] for number in range(len(sequences))]
 
 
 def _common_start(first: Ids, second: Ids) -> int:

@@ -10,8 +10,8 @@ from einloom._engine.stepper import Params
 from einloom._training.data.texts import LabelledText
 from einloom._training.encoders.head import trainable_classifier
 from einloom._training.encoders.labels import HeadLabels
-from einloom._training.encoders.pooled import PackedTexts, in_packs, indices, pack_bounds, packed, pooled_states
-from einloom._training.objective import Loss, Objective, Occasion, StepWork
+from einloom._training.encoders.pooled import PackedTexts, in_packs, pack_bounds, packed, pooled_states
+from einloom._training.objective import Loss, Objective, Occasion, StepWork, along
 from einloom._training.settings import RunSettings
 from einloom._training.sharing import own_share
 from einloom.families._family import EncoderFamily
@@ -54,4 +54,4 @@ class Classifying(Objective[TextEncoder, LabelledText]):
         rows = self.model._rows_for_head(pack)
         firsts, lasts = (pack.starts, pack.last_tokens()) if rows is None else (rows, rows)
         texts = packed(pack, firsts, lasts, self._encoder, self.settings, step)
-        return LabelledPack(texts, indices([self._numbers[example.label] for example in examples], "text"))
+        return LabelledPack(texts, along("text", [self._numbers[example.label] for example in examples]))

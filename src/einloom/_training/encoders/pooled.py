@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from einloom._tensor.borrowing import adopt
 from einloom._text.prompts import check_token_range
 from einloom._text.truncation import CutText
 from einloom._training.modes import in_training, token_keys
+from einloom._training.objective import along
 from einloom._training.settings import RunSettings
 from einloom.models._architecture.encoder import Encoder
 from einloom.models._packs import PACK_TOKENS, TextPack
@@ -72,18 +73,14 @@ def packed(
     types = np.zeros_like(pack.ids) if pack.types is None else pack.types
     keys = token_keys(np.split(pack.ids, pack.starts[1:]), settings, step)
     return PackedTexts(
-        ids=indices(pack.ids, "seq"),
-        positions=indices(pack.positions, "seq"),
-        owners=indices(pack.owners, "seq"),
-        types=indices(types, "seq"),
+        ids=along("seq", pack.ids),
+        positions=along("seq", pack.positions),
+        owners=along("seq", pack.owners),
+        types=along("seq", types),
         dropout_keys=None if keys is None else adopt(keys, "seq"),
-        first_pooled=indices(firsts, "text"),
-        last_pooled=indices(lasts, "text"),
+        first_pooled=along("text", firsts),
+        last_pooled=along("text", lasts),
     )
-
-
-def indices(values: Sequence[int] | NDArray[Any], axis: str) -> Tensor:
-    return adopt(np.array(values, np.int32), axis)
 
 
 def pooled_states(

@@ -12,8 +12,7 @@ import einloom as el
 from einloom import Tensor, nn
 from einloom._tensor.borrowing import adopt
 from einloom._training.data.texts import TextPair
-from einloom._training.encoders.pooled import indices
-from einloom._training.objective import Loss
+from einloom._training.objective import Loss, along
 from einloom._transforms.jit import Jitted
 from einloom.models._pooling import Floats
 
@@ -52,9 +51,9 @@ class Contest:
         is_left_out = np.stack([np.isin(candidates, [kind, *self._answers[kind]]) for kind in self._kinds[anchors]])
         is_left_out[range(len(anchors)), anchors] = False
         return Choices(
-            anchors=indices(anchors, "anchor"),
-            candidates=indices(range(self.anchors, len(self.texts)), "candidate"),
-            positives=indices(anchors, "anchor"),
+            anchors=along("anchor", anchors),
+            candidates=along("candidate", range(self.anchors, len(self.texts))),
+            positives=along("anchor", anchors),
             is_left_out=adopt(is_left_out, ("anchor", "candidate")),
         )
 
@@ -80,9 +79,8 @@ class Ranker:
         """The loss, and its slope along each number of the vectors."""
         named, losses, slopes = adopt(vectors, ("text", "embed")), [], np.zeros_like(vectors)
         for start in range(0, contest.anchors, _ANCHORS_AT_ONCE):
-            loss, more = self._compiled(
-                named, contest.choices(range(contest.anchors)[start : start + _ANCHORS_AT_ONCE])
-            )
+            anchors = range(start, min(start + _ANCHORS_AT_ONCE, contest.anchors))
+            loss, more = self._compiled(named, contest.choices(anchors))
             losses.append(loss)
             slopes += more.numpy()
         return el.tree.map(lambda *parts: sum(parts), *losses), slopes

@@ -114,8 +114,10 @@ def read_arguments(options: Mapping[str, Any]) -> FinetuneArguments:
             arguments.given[name] = _checked(name, value, _OF_THE_RUN[name])
         elif name in LOADING_OPTIONS:
             arguments.loading[name] = value
+        elif name in _OF_THE_CALL:
+            setattr(arguments, name, _checked(name, value, _OF_THE_CALL[name]))
         else:
-            setattr(arguments, name, _checked(name, value, _OF_THE_CALL[name]) if name in _OF_THE_CALL else value)
+            setattr(arguments, name, value)
     if arguments.eval_data is not None and "eval_split" in arguments.given:
         raise ArgumentError("give --eval-data or --eval-split, not both")
     return arguments

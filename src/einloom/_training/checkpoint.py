@@ -53,11 +53,12 @@ def read_checkpoint(path: Path) -> TrainingCheckpoint:
             "step": int(step),
             "trained": dict() | None as trained,
             "optimizer": dict() | None as optimizer,
-        } if set(settings) == _SETTINGS_BY_VERSION.get(version) and (step == 0) == (trained is None) == (
-            optimizer is None
-        ):
-            best = _best(tree.get("best"), path)
-            return TrainingCheckpoint(RunSettings(**settings), sources, step, trained, optimizer, best)
+        }:
+            has_its_settings = set(settings) == _SETTINGS_BY_VERSION.get(version)
+            has_its_state = all((part is None) == (step == 0) for part in (trained, optimizer))
+            if has_its_settings and has_its_state:
+                best = _best(tree.get("best"), path)
+                return TrainingCheckpoint(RunSettings(**settings), sources, step, trained, optimizer, best)
     raise _not_a_checkpoint(path)
 
 

@@ -58,7 +58,7 @@ def finetune(
     arguments = read_arguments(options)
     _check_model(model, arguments)
     source = DataSource(data, arguments.columns)
-    folder = None if out is None or arguments.preview else RunFolder(as_path(out, "finetune's out").expanduser())
+    folder = None if out is None or arguments.preview else RunFolder(as_path(out, "finetune's out"))
     if arguments.resume and out is None:
         raise ArgumentError("resume needs out, the folder of the run to go on with")
     with ExitStack() as stack:

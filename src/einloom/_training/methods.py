@@ -40,7 +40,7 @@ class TrainingMethod:
 
 
 def method_for(
-    model: Model[Any], name: str, source: DataSource, reward: object = None, now: str | None = None
+    model: Model[Any], name: str, source: DataSource, reward: object, now: str | None = None
 ) -> TrainingMethod:
     """`now` is the time that a chat template is told."""
     if reward is not None and name != "grpo":
@@ -57,8 +57,10 @@ def method_for(
     judge = None if reward is None else reward_function(reward)
 
     def objective(settings: RunSettings, *_: object) -> Objective[Any, Any]:
-        if name != "grpo":
-            return Imitation(model, settings) if name == "sft" else PreferenceLearning(model, settings)
+        if name == "sft":
+            return Imitation(model, settings)
+        if name == "dpo":
+            return PreferenceLearning(model, settings)
         assert judge is not None
         return RewardLearning(model, settings, judge)
 

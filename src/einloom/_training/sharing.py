@@ -1,4 +1,4 @@
-"""Dividing a step's examples among replicas, and a replica's among batches."""
+"""Dividing a step's examples among replicas."""
 
 from __future__ import annotations
 

@@ -97,10 +97,13 @@ class RewardLearning(DecoderObjective[Task]):
             except RewardError as error:
                 failure = error
         shares = replicas.exchange("shares its samples", (rollouts, rewards, failure and str(failure)))
-        for _, _, message in shares:
+        all_rollouts, all_rewards = [], []
+        for its_rollouts, its_rewards, message in shares:
             if message:
                 raise failure or RewardError(message)
-        return [x for share in shares for x in share[0]], [reward for share in shares for reward in share[1]]
+            all_rollouts += its_rollouts
+            all_rewards += its_rewards
+        return all_rollouts, all_rewards
 
     def _batch(self, judged: Sequence[_Judged]) -> _Answers:
         rollouts = [each.rollout for each in judged]

@@ -8,6 +8,7 @@ again, and has the gradient of `vectors . slopes`. So memory is that of one pack
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,13 +111,15 @@ class Contrasting(Objective[TextEncoder, TextPair]):
         if occasion.step is None:
             return [loss] if reports else []
         nothing = el.tree.map(el.zeros_like, loss)
+        losses = chain([loss] if reports else [], repeat(nothing))
         return [
-            _PartOfBatch(pack, adopt(slopes[numbers], ("text", "embed")), loss if reports and not place else nothing)
-            for place, (numbers, pack) in enumerate(zip(groups, packs))
+            _PartOfBatch(pack, adopt(slopes[numbers], ("text", "embed")), its_loss)
+            for numbers, pack, its_loss in zip(groups, packs, losses)
         ]
 
     def _packed(self, contest: Contest, numbers: Sequence[int], step: int | None) -> PackedTexts:
-        pack, (of_anchors, of_others) = TextPack([contest.texts[number] for number in numbers]), self._unpooled
+        pack = TextPack([contest.texts[number] for number in numbers])
+        of_anchors, of_others = self._unpooled
         firsts = pack.starts + np.where(np.array(numbers) < contest.anchors, of_anchors, of_others)
         return packed(pack, firsts, pack.last_tokens(), self._encoder, self.settings, step)
 

@@ -20,7 +20,8 @@ def answer_grammar(lark: LarkWriter, form: AnswerForm, options: Options) -> str:
         return _without_calls(lark, form)
     if form.required_tools:
         is_named = isinstance(form.choice, Tool)
-        return _after_reasoning(lark, form, [calls_rule(lark, form.calls, form.required_tools, is_named)], True)
+        calls = calls_rule(lark, form.calls, form.required_tools, is_single=is_named)
+        return _after_reasoning(lark, form, [calls], may_open_reasoning=True)
     header = form.reasoning.content_opener if form.reasoning else ""
     endings = [f"{lark.marker(header)} {content}"]
     if form.may_call:
@@ -31,9 +32,11 @@ def answer_grammar(lark: LarkWriter, form: AnswerForm, options: Options) -> str:
 
 def subject_of(form: AnswerForm, options: Options) -> str:
     """What an error calls the grammar."""
-    content = "the regex" if options.regex is not None else "the schema" if options.schema is not None else ""
-    if form.required_tools or not content:
-        return "the tools' schemas" if form.required_tools else 'tool_choice="none"'
+    if form.required_tools:
+        return "the tools' schemas"
+    if options.regex is None and options.schema is None:
+        return 'tool_choice="none"'
+    content = "the schema" if options.regex is None else "the regex"
     return f"{content} or a tool's schema" if form.may_call else content
 
 

@@ -122,11 +122,10 @@ class PatternWriter:
                 return "(?s:.)"
             return r"[^\n\r\x{2028}\x{2029}]" if self._for_schema else r"[^\n]"
         if operation == "IN":
-            members = [(str(kind), value) for kind, value in argument]
+            is_negated = str(argument[0][0]) == "NEGATE"
+            members = [(str(kind), value) for kind, value in argument if str(kind) != "NEGATE"]
         else:
-            members = [("NEGATE", None)] * (operation == "NOT_LITERAL") + [("LITERAL", argument)]
-        is_negated = members[0][0] == "NEGATE"
-        members = members[is_negated:]
+            is_negated, members = operation == "NOT_LITERAL", [("LITERAL", argument)]
         if operation == "LITERAL" and flags & re.IGNORECASE:
             return _class_of([(ord(case), ord(case)) for case in _cases(chr(argument), flags & re.ASCII)])
         if flags & re.IGNORECASE or any(kind == "CATEGORY" for kind, _ in members):

@@ -97,10 +97,13 @@ class SchemaDocument:
 
 
 def _anchors(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) and isinstance(value.get("$anchor"), str):
-        yield value["$anchor"], value
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _anchors(child)
+    if isinstance(value, dict):
+        if isinstance(value.get("$anchor"), str):
+            yield value["$anchor"], value
+        yield from _anchors(list(value.values()))
+    elif isinstance(value, list):
+        for child in value:
+            yield from _anchors(child)
 
 
 def _properties(schema: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -63,9 +63,8 @@ class Gemma4(GemmaLike):
         latest: dict[str, tuple[Tensor, Tensor]] = {}  # the keys and values of each kind of layer
         for layer in range(self.layers):
             block = p / "model.layers" / layer
-            attended = self.shared_attention(
-                block / "self_attn", self.norm(block / "input_layernorm", x), layer, latest
-            )
+            h = self.norm(block / "input_layernorm", x)
+            attended = self.shared_attention(block / "self_attn", h, layer, latest)
             x = x + self.norm(block / "post_attention_layernorm", attended)
             x = x + self.norm(block / "post_feedforward_layernorm", self.feed_forward(block, x, layer))
             if own_inputs is not None:
@@ -88,9 +87,8 @@ class Gemma4(GemmaLike):
     def shared_attention(self, p: Module, x: Tensor, layer: int, latest: dict[str, tuple[Tensor, Tensor]]) -> Tensor:
         kind = self.layer_types[layer]
         heads, rope = self.heads_of[kind], self.rope_of[kind]
-        q = p.rotate(
-            self.norm(p / "q_norm", p.linear("q_proj", x, self.embed, heads.q, bias=self.qkv_bias), "dim"), rope
-        )
+        q = p.linear("q_proj", x, self.embed, heads.q, bias=self.qkv_bias)
+        q = p.rotate(self.norm(p / "q_norm", q, "dim"), rope)
         if layer < self.own_keys:
             k = v = p.linear("k_proj", x, self.embed, heads.kv, bias=self.qkv_bias)
             if not (self.keys_are_values and kind == FULL):
@@ -109,9 +107,8 @@ class Gemma4(GemmaLike):
         weights = weights * el.take(p.weight("router.per_expert_scale", {"route": experts.count}), chosen, axis="route")
         h = self.norm(p / "pre_feedforward_layernorm_2", x)
         routed = experts.mixture(p / "experts", h, (weights, chosen), self.activation)
-        return self.norm(p / "post_feedforward_layernorm_1", dense) + self.norm(
-            p / "post_feedforward_layernorm_2", routed
-        )
+        dense = self.norm(p / "post_feedforward_layernorm_1", dense)
+        return dense + self.norm(p / "post_feedforward_layernorm_2", routed)
 
     def unscaled_norm(self, x: Tensor, axis: str) -> Tensor:
         return nn.rms_norm(x, None, axis=axis, eps=self.norm_eps)

@@ -37,8 +37,12 @@ def _cut(whole: PendingTensor, heights: dict[str, int]) -> list[PendingTensor]:
     made: list[Array] = []  # the parts are written one after another, and share the work
 
     def read(span: range) -> Array:
-        made[:] = made or [whole.read()]
-        return slice_along(made.pop() if span.stop == total else made[0], axis, span)
+        if not made:
+            made.append(whole.read())
+        part = slice_along(made[0], axis, span)
+        if span.stop == total:
+            made.clear()
+        return part
 
     spans = [range(stop - height, stop) for height, stop in zip(heights.values(), accumulate(heights.values()))]
     return [

@@ -82,8 +82,10 @@ def pending_tensors(
     if layout.architecture.needs_head:
         model, params = untied(model, params)
     plain, weights = fold(model, params)
-    wanted, matrices, tensors = mixed_formats(plain, quantize), {layer.weight: layer for layer in plain.matrices()}, {}
+    wanted = mixed_formats(plain, quantize)
+    matrices = {layer.weight: layer for layer in plain.matrices()}
     adapted = {update.layer.weight for update in model.updates.values()}
+    tensors = {}
     for name, values in weights.items():
         held_as = model.aliases.get(name, name)  # folding may have untied the head
         stored_name, link = layout.architecture.stored_as(name)

@@ -49,10 +49,10 @@ def compiled(name: str, function: Callable[..., Any], draw: Callable[[np.random.
     return MachineCheck(name, lambda device, rng: both_ways(device, function, *draw(rng)))
 
 
-def both_ways(device: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> list[Compared]:
+def both_ways(device: str, function: Callable[..., Any], *arguments: Any) -> list[Compared]:
     on_host = [el.tensor(x) if isinstance(x, np.ndarray) else x for x in arguments]
     wanted = function(*on_host)
-    got = el.jit(function, device=device, **options)(*[x.to(device) for x in on_host])
+    got = el.jit(function, device=device)(*[x.to(device) for x in on_host])
     return list(map(Compared._make, zip(el.tree.flatten(got)[0], el.tree.flatten(wanted)[0], strict=True)))
 
 

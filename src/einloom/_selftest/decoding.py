@@ -87,4 +87,4 @@ def _write_checkpoint(folder: Path, rng: np.random.Generator) -> None:
         noise = normal(rng, *shape) * shape[-1] ** -0.5
         weights[f"{name}.weight"] = deferred(noise if len(shape) == 2 else 1 + noise)
     (folder / file_names.CONFIG).write_text(json.dumps(_CONFIG), encoding="utf-8")
-    write_tensor_file(folder / "model.safetensors", weights, {})
+    write_tensor_file(folder / file_names.WEIGHTS, weights, {})

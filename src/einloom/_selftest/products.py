@@ -9,6 +9,7 @@ import numpy as np
 
 import einloom as el
 from einloom import Tensor
+from einloom._ops.block_rounding import RUN
 from einloom._selftest.checking import MachineCheck, compiled, normal
 from einloom._selftest.samples.blocks import in_blocks, random_rows
 from einloom._storage.block_table import FORMATS
@@ -16,7 +17,6 @@ from einloom._storage.block_table import FORMATS
 # No multiples of a tile, so that each kernel also runs its edges.
 _ROWS = {"one row": 1, "few rows": 3, "many rows": 70}
 _OUTPUTS, _DENSE_DEPTH, _BLOCK_DEPTH = 83, 328, 512
-_RUN = 32
 _EXPERTS = 4
 
 
@@ -51,8 +51,8 @@ def _blocks(rng: np.random.Generator, format_: str, outputs: int = _OUTPUTS) -> 
 
 def _rows_to_round(rng: np.random.Generator, rows: int) -> Tensor:
     """Rounding to 8 bits changes them, but none lies near a tie, where a last bit would decide a whole step."""
-    runs = rows, _BLOCK_DEPTH // _RUN
-    steps = rng.integers(-126, 127, (*runs, _RUN)) + rng.uniform(-0.4, 0.4, (*runs, _RUN))
+    runs = rows, _BLOCK_DEPTH // RUN
+    steps = rng.integers(-126, 127, (*runs, RUN)) + rng.uniform(-0.4, 0.4, (*runs, RUN))
     steps[..., 7] = rng.choice([-127, 127], runs)
     values = steps * rng.uniform(0.005, 0.02, (*runs, 1))
     return el.tensor(values.reshape(rows, _BLOCK_DEPTH).astype(np.float32), ("m", "k"))

@@ -12,7 +12,7 @@ from einloom._backends.accelerator_program import AcceleratorProgram
 from einloom._backends.cpu.device import CPU
 from einloom._backends.device import Device, Runnable
 from einloom._backends.residency import Resident
-from einloom._backends.sections import SectionCompiler
+from einloom._backends.section_compiler import SectionCompiler
 from einloom._control.recompute import Call
 from einloom._control.scan import Scan
 from einloom._ir.builder import build, emit, result_types

@@ -14,7 +14,8 @@ from einloom._backends.linked_transfers import TransferDriver
 from einloom._backends.links import Offer
 from einloom._backends.residency import Allocation, Resident
 from einloom._backends.section_call import SectionCall
-from einloom._backends.sections import Section, SectionCompiler, SectionVariants, Site, cut_into_sections
+from einloom._backends.section_compiler import SectionCompiler, SectionVariants
+from einloom._backends.sections import Section, Site, cut_into_sections
 from einloom._control.collectives import has_own_collectives
 from einloom._control.tiny_branches import without_tiny_branches
 from einloom._errors import Error

@@ -9,7 +9,7 @@ import numpy as np
 
 from einloom._backends.cpu.device import CPU
 from einloom._backends.device import Runnable
-from einloom._backends.sections import SectionCompiler
+from einloom._backends.section_compiler import SectionCompiler
 from einloom._control.cond import Cond
 from einloom._control.scan import Scan
 from einloom._control.while_loop import While

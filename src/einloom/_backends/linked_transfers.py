@@ -14,7 +14,7 @@ import numpy as np
 from einloom._backends.driven import Driver
 from einloom._backends.links import Link, LinkEnd
 from einloom._backends.residency import Resident
-from einloom._backends.sections import SectionCompiler
+from einloom._backends.section_compiler import SectionCompiler
 from einloom._errors import Error
 from einloom._ir.extents import Symbol
 from einloom._ir.graph import Graph

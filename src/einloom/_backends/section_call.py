@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from einloom._backends.residency import AcceleratorMemory, Allocation, Resident
-from einloom._backends.sections import Outcome, Runner, SectionVariants
+from einloom._backends.section_compiler import Outcome, Runner, SectionVariants
 from einloom._storage.encoding import Encoding, Encodings
 from einloom._storage.storage import Source
 

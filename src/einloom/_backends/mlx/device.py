@@ -18,7 +18,7 @@ from einloom._backends.mlx.fused import for_mlx
 from einloom._backends.mlx.threads import call_mlx
 from einloom._backends.mlx.translation import Translation
 from einloom._backends.residency import Allocation, Resident
-from einloom._backends.sections import Outcome, Runner
+from einloom._backends.section_compiler import Outcome, Runner
 from einloom._control.custom import CustomOp
 from einloom._control.scan import Scan
 from einloom._counters import counters

@@ -25,7 +25,7 @@ from einloom._backends.cuda.runtime.driver import call
 from einloom._backends.cuda.runtime.memory import CudaMemory
 from einloom._backends.cuda.runtime.stream import Recording
 from einloom._backends.residency import Allocation
-from einloom._backends.sections import Outcome
+from einloom._backends.section_compiler import Outcome
 from einloom._compiler import pipeline
 from einloom._compiler.lowering.access import Buffer
 from einloom._compiler.lowering.step_plan import StepPlan, in_order

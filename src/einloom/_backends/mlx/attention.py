@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from einloom._backends.mlx.elementwise import Lazy, number
+from einloom._backends.mlx.arrays import Lazy, number
 from einloom._integers import ceil_div
 from einloom._ops.attention import Attention
 from einloom._ops.paged import PAGE, PagedAttention, PagedOperands

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from einloom._backends.mlx.elementwise import Lazy
+from einloom._backends.mlx.arrays import Lazy
 from einloom._backends.mlx.packing import GROUP, options
 from einloom._ops.shapes import inverse
 from einloom._storage.encoding import Encoding

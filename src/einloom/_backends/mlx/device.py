@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from einloom._backends.accelerator import Accelerator, allows_tf32
 from einloom._backends.mlx import packing
-from einloom._backends.mlx.elementwise import DTYPES, Lazy, from_numpy, to_numpy
+from einloom._backends.mlx.arrays import DTYPES, Lazy, from_numpy, to_numpy
 from einloom._backends.mlx.fused import for_mlx
 from einloom._backends.mlx.threads import call_mlx
 from einloom._backends.mlx.translation import Translation

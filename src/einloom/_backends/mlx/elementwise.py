@@ -3,50 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
+from einloom._backends.mlx.arrays import DTYPES, Lazy, number
 from einloom._ops.elementwise import SILU_FLOOR
 from einloom._ops.threefry import rounds
 from einloom._storage.dtypes import (
-    ALL,
-    BFLOAT16,
     BOOL,
     FLOAT32,
-    FLOAT64,
     FLOATS,
     INTEGERS,
-    Array,
     DType,
-    convert,
     integer_range,
 )
-
-Lazy = Any  # an mx.array
-
-# A GPU that lacks float64 can still hold its bits.
-DTYPES = {dtype: getattr(mx, "bool_" if dtype == BOOL else dtype.name) for dtype in ALL} | {FLOAT64: mx.int64}
-_CARRIERS: dict[DType, DType] = {BFLOAT16: np.dtype(np.uint16), FLOAT64: np.dtype(np.int64)}
-
-
-def from_numpy(array: Array) -> Lazy:
-    plain = mx.array(np.require(array, requirements=("C", "A")).view(_CARRIERS.get(array.dtype) or array.dtype))
-    return plain.reshape(-1).view(mx.bfloat16).reshape(array.shape) if array.dtype == BFLOAT16 else plain
-
-
-def to_numpy(x: Lazy, dtype: DType) -> Array:
-    return np.array(x.reshape(-1).view(mx.uint16) if dtype == BFLOAT16 else x).view(dtype).reshape(x.shape)
-
-
-def constant(array: Array) -> Lazy:
-    """mx.compile would print a scalar into its kernel's source, with too few digits, so none is ever made."""
-    return from_numpy(array.reshape(array.shape or (1,))).reshape(array.shape)
-
-
-def number(value: float, dtype: DType) -> Lazy:
-    return constant(convert(np.asarray(value), dtype))
 
 
 def cast(x: Lazy, source: DType, target: DType) -> Lazy:

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from einloom._backends.mlx.arrays import DTYPES, Lazy, number
 from einloom._backends.mlx.blocks import Blocks, as_floats
-from einloom._backends.mlx.elementwise import DTYPES, Lazy, number
 from einloom._ops.contraction import Contract
 from einloom._ops.grouped import GroupedContract
 from einloom._storage.dtypes import FLOAT32, INT64

@@ -11,10 +11,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from einloom._backends.mlx import fused, products
+from einloom._backends.mlx import products
+from einloom._backends.mlx.arrays import DTYPES, Lazy, number
 from einloom._backends.mlx.attention import attention, paged_attention
 from einloom._backends.mlx.blocks import Blocks, as_floats
-from einloom._backends.mlx.elementwise import DTYPES, FUNCTIONS, Lazy, cast, number
+from einloom._backends.mlx.elementwise import FUNCTIONS, cast
+from einloom._backends.mlx.rope import RopeAt, rope
 from einloom._ir.builder import bind_parameters
 from einloom._ir.extents import Binding, contiguous_strides, evaluate
 from einloom._ir.graph import Graph, Operation
@@ -173,10 +175,12 @@ def _structured(
             return products.grouped_outer(full[0], full[1], full[2], shape[0])
         case PagedAttention():
             return paged_attention(primitive, full)
+        case Normalize() if primitive.centred:
+            return mx.fast.layer_norm(full[0], None, None, primitive.eps)
         case Normalize():
-            return fused.normalize(primitive, full[0])
-        case fused.RopeAt():
-            return fused.rope(primitive, full[0], compact[1], full[2])
+            return mx.fast.rms_norm(full[0], None, primitive.eps)
+        case RopeAt():
+            return rope(primitive, full[0], compact[1], full[2])
     assert isinstance(primitive, Attention), primitive
     return attention(primitive, [*full[:3], *compact[3:]])
 

@@ -83,12 +83,13 @@ class Driver(ABC):
 
     def _decide(self, flag: Source, failures: list[Error]) -> bool | None:
         """None once any rank has failed."""
-        counts = np.array(
-            [values_on_host(flag), bool(failures) or (self._is_awaited and COMPILED_CALL.has_failed)], INT64
-        )
+        has_failed = bool(failures) or (self._is_awaited and COMPILED_CALL.has_failed)
+        counts = np.array([values_on_host(flag), has_failed], INT64)
         if self._vote:
-            counts = values_on_host(run_once(self._vote, [counts], ())[1])
-        return None if counts[1] else bool(counts[0])
+            _, summed = run_once(self._vote, [counts], ())
+            counts = values_on_host(summed)
+        in_favour, failed = counts
+        return None if failed else bool(in_favour)
 
     def _kept(self, operands: Sequence[Source]) -> list[Source]:
         """On the device for all iterations, none of which may overwrite them."""

@@ -41,7 +41,8 @@ class TransferDriver(Driver):
         self, device: SectionCompiler, graph: Graph, symbols: Sequence[Symbol], spendable: Sequence[int]
     ) -> None:
         super().__init__(device, graph, symbols)
-        self._bodies, operands = [], self._operation.operands
+        self._bodies = []
+        operands = self._operation.operands
         self._spendable = {graph.inputs[i] for i in spendable if operands.count(graph.inputs[i]) == 1}
 
     def _drive(self, operands: list[Source], extents: tuple[int, ...], failures: list[Error]) -> Sequence[Source]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from einloom._backends.cuda.kernels.block_arrays import WIDEST_LOAD
 from einloom._backends.cuda.kernels.blocks import is_in_packets
-from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, launch
+from einloom._backends.cuda.kernels.launches import THREADS, WARP, Frame, Work, launch
 from einloom._backends.cuda.kernels.product_walk import Walk, WalkedTile, plan_walk, walking
 from einloom._backends.cuda.kernels.source import IN_MEMORY, IN_REGISTER, CudaModule, CudaSource
 from einloom._compiler.lowering.kernels import Factors, ProductKernel
@@ -21,7 +21,6 @@ from einloom._storage.dtypes import FLOAT32
 
 MOST_ROWS = 8  # that a block takes at once
 _HEIGHTS = 1, 4, MOST_ROWS  # each is another kernel
-_WARP = 32
 _ENOUGH_BLOCKS = 128  # to give each multiprocessor of a large GPU one
 _SHARED_BYTES = 48 << 10
 
@@ -52,7 +51,7 @@ def few_row_launches(kernel: ProductKernel, frame: Frame, rows: int, swapped: bo
 
     at_once = {"in_integers": RUN, "along_depth": _packet(deepest)}.get(_method(kernel, deepest, frame, team), 1)
     busy = max(frame.size(deepest.k) // at_once, 1) * team.across
-    threads = min(round_up(busy, _WARP), team.most_threads)
+    threads = min(round_up(busy, WARP), team.most_threads)
     return launch(_module(walk, team, methods, frame.general), frame.count(walk.grid), threads)
 
 
@@ -67,7 +66,7 @@ def _team(kernel: ProductKernel, deepest: Factors, frame: Frame, height: int) ->
     if _method(kernel, deepest, frame, narrow) != "along_columns":
         return _SINGLE_COLUMNS
     fills_gpu = frame.count((*kernel.batch, kernel.n)) >= _ENOUGH_BLOCKS * wide.width
-    tiles = len(kernel.products) * THREADS // _WARP
+    tiles = len(kernel.products) * THREADS // WARP
     return wide if fills_gpu and tiles * height * wide.width * FLOAT32.itemsize < _SHARED_BYTES else narrow
 
 
@@ -88,7 +87,7 @@ def _method(kernel: ProductKernel, factors: Factors, frame: Frame, team: _Team) 
 def _module(walk: Walk, team: _Team, methods: tuple[str, ...], general: bool) -> CudaModule:
     source, real = CudaSource(general, "operands", "few_rows"), IN_REGISTER[walk.kernel.dtype]
     size, products = walk.height * walk.width, range(len(methods))
-    source.line(f"__shared__ {real} of_warps[{len(methods)}][{team.most_threads // _WARP}][{size}];")
+    source.line(f"__shared__ {real} of_warps[{len(methods)}][{team.most_threads // WARP}][{size}];")
     with walking(source, walk) as tile:
         for product in products:
             with source.block(""):

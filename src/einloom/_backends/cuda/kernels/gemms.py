@@ -86,19 +86,19 @@ def _multiply(frame: Frame, kernel: ProductKernel, factors: Factors, result: Ref
     batch, refs = frame.sizes(kernel.batch), [factors.left, factors.right]
     shapes = [(*kernel.batch, kernel.m, factors.k), (*kernel.batch, factors.k, kernel.n)]
     # With 16-bit operands, an array of pointers would have to be aligned for the tensor cores.
-    narrow = refs[0].dtype == refs[1].dtype in HALVES and kernel.dtype == FLOAT32
-    narrow = narrow and _evenly_spaced(frame, batch, [*refs, result])
+    are_halves = factors.left.dtype == factors.right.dtype and factors.left.dtype in HALVES
+    narrow = are_halves and kernel.dtype == FLOAT32 and _evenly_spaced(frame, batch, [*refs, result])
     dtype, work = refs[0].dtype if narrow else kernel.dtype, []
     for side, (ref, shape) in enumerate(zip(refs, shapes)):
         leading = _leading(frame, ref, shape) or _leading(frame, *_transposed(ref, shape))
         if ref.blocks or ref.dtype != dtype or leading is None:
             refs[side], copy = _dense_copy(frame, ref, shape, dtype)
             work += copy
-    if narrow and not _evenly_spaced(frame, batch, [*refs, result]):
+    even = _evenly_spaced(frame, batch, [*refs, result])
+    if narrow and not even:
         return work + _multiply(frame, kernel, Factors(refs[0], refs[1], factors.k), result)
 
     m, k, n = frame.sizes([kernel.m, factors.k, kernel.n])
-    even = _evenly_spaced(frame, batch, [*refs, result])
     shapes.append((*kernel.batch, kernel.m, kernel.n))
     left, right, product = (_operand(frame, ref, shape, even) for ref, shape in zip([*refs, result], shapes))
     # Row-major `left @ right` is, column by column, `right @ left`.

@@ -19,7 +19,7 @@ from einloom._storage.dtypes import DType
 
 THREADS = 256
 ALIGNMENT = 256
-_WARP = 32
+WARP = 32
 _ELEMENTS_PER_THREAD = 4
 _MOST_BLOCKS = 1 << 20  # kernels stride over the rest
 
@@ -83,12 +83,12 @@ def launch(module: CudaModule, blocks: int, threads: int = THREADS) -> list[Work
 
 
 def for_threads(module: CudaModule, count: int) -> list[Work]:
-    return launch(module, ceil_div(count, THREADS), min(THREADS, round_up(count, _WARP)))
+    return launch(module, ceil_div(count, THREADS), min(THREADS, round_up(count, WARP)))
 
 
 def team_size(length: int) -> int:
     """Threads that share a row: whole warps, each thread with a few elements."""
-    return min(THREADS, _WARP * ceil_div(length, _WARP * _ELEMENTS_PER_THREAD))
+    return min(THREADS, WARP * ceil_div(length, WARP * _ELEMENTS_PER_THREAD))
 
 
 class Frame:

@@ -8,13 +8,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads, launch, team_size
+from einloom._backends.cuda.kernels.launches import THREADS, WARP, Frame, Work, for_threads, launch, team_size
 from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaModule, CudaSource
 from einloom._backends.cuda.kernels.terms import CudaEvaluation, convert, literal
 from einloom._compiler.lowering.kernels import LoopKernel
-from einloom._compiler.lowering.terms import (
-    Reduction,
-)
+from einloom._compiler.lowering.terms import Reduction
 from einloom._ops.reducing import identity
 from einloom._storage import dtypes
 
@@ -25,7 +23,7 @@ def loop_launches(kernel: LoopKernel, frame: Frame) -> list[Work]:
     rows, length = frame.count(kernel.kept), frame.count(kernel.reduced)
     # A scatter that adds has no reduction, so one thread makes its additions, in order.
     reduces = any(isinstance(term, Reduction) for term in kernel.body.terms)
-    if reduces and length >= 32 and (kernel.along_rows or rows < _ENOUGH_ROWS):
+    if reduces and length >= WARP and (kernel.along_rows or rows < _ENOUGH_ROWS):
         return launch(_module(kernel, True, frame.general), rows, team_size(length))
     return for_threads(_module(kernel, False, frame.general), rows)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from einloom._backends.cuda.kernels.launches import THREADS, Frame, Work, for_threads
+from einloom._backends.cuda.kernels.launches import THREADS, WARP, Frame, Work, for_threads
 from einloom._backends.cuda.kernels.source import IN_REGISTER, CudaModule, CudaSource
 from einloom._compiler.lowering.recurrence_kernels import DeltaRuleKernel, RecurrenceKernel, ShortConvKernel
 from einloom._compiler.lowering.terms import Ref, Size
@@ -24,11 +24,11 @@ def short_conv_launches(kernel: ShortConvKernel, frame: Frame) -> list[Work]:
 def delta_rule_launches(kernel: DeltaRuleKernel, frame: Frame) -> list[Work]:
     dim, value_dim = frame.sizes([kernel.dim, kernel.value_dim])
     sharers = _FEWEST_SHARERS
-    while sharers < 32 and sharers * _ROWS_IN_REGISTERS < dim:
+    while sharers < WARP and sharers * _ROWS_IN_REGISTERS < dim:
         sharers *= 2
     panel_width = upper_bound(stored_columns(value_dim)) if isinstance(kernel.value_dim, int) else value_dim
-    warps = frame.count([kernel.tokens, *kernel.heads]) * ceil_div(value_dim, 32 // sharers)
-    return for_threads(_delta_rule(kernel, dim, sharers, panel_width, frame.general), 32 * warps)
+    warps = frame.count([kernel.tokens, *kernel.heads]) * ceil_div(value_dim, WARP // sharers)
+    return for_threads(_delta_rule(kernel, dim, sharers, panel_width, frame.general), WARP * warps)
 
 
 @lru_cache(maxsize=64)

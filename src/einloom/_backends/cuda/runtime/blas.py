@@ -28,20 +28,22 @@ class Blas:
 
     def multiply(self, gemm: Gemm, addresses: Sequence[int]) -> None:
         """`addresses` are of the first elements of a, b and c, or of their arrays of pointers."""
-        listed, strided = gemm.c.offsets is not None, gemm.c.offsets is None and gemm.entries > 1
+        listed = gemm.c.offsets is not None
+        strided = not listed and gemm.entries > 1
         a, b, c = (
-            [address, _DATA_TYPES[operand.dtype], operand.leading, *[operand.stride] * strided]
+            [address, _DATA_TYPES[operand.dtype], operand.leading, *([operand.stride] if strided else [])]
             for operand, address in zip((gemm.a, gemm.b, gemm.c), addresses)
         )
         compute = cublas.ComputeType.COMPUTE_64F if gemm.c.dtype == FLOAT64 else cublas.ComputeType.COMPUTE_32F
         if gemm.a.dtype == FLOAT32 and not listed and allows_tf32():
             compute = cublas.ComputeType.COMPUTE_32F_FAST_TF32
         one = address_of(_ONE_AND_ZERO[gemm.c.dtype])
+        zero = one + gemm.c.dtype.itemsize
         _call(
             "gemm_batched_ex" if listed else "gemm_strided_batched_ex" if strided else "gemm_ex",
             self._handle,
             *(cublas.Operation.T if operand.transposed else cublas.Operation.N for operand in (gemm.a, gemm.b)),
-            *(gemm.m, gemm.n, gemm.k, one, *a, *b, one + gemm.c.dtype.itemsize, *c),
+            *(gemm.m, gemm.n, gemm.k, one, *a, *b, zero, *c),
             *([gemm.entries] if listed or strided else []),
             compute,
             cublas.GemmAlgo.DEFAULT,

@@ -90,7 +90,8 @@ def _size(plan: StepPlan, symbols: Sequence[Symbol], general: bool, extents: tup
             work[step] = frame, PLANNERS[type(step.work)](step.work, frame)
     for sizes in plan.slot_sizes:
         offsets.append(offsets[-1] + aligned(max(evaluate(size, binding) for size in sizes)))
-    return _Sized(binding, work, offsets, offsets[-1] + max((f.scratch_bytes for f, _ in work.values()), default=0))
+    scratch_bytes = max((frame.scratch_bytes for frame, _ in work.values()), default=0)
+    return _Sized(binding, work, offsets, offsets[-1] + scratch_bytes)
 
 
 class _CudaRunner:
@@ -137,7 +138,10 @@ class _CudaRunner:
             self._recording = None
         elif self._recording is None and would_record:
             self._recording = self._gpu.stream.capture(self._act)
-        self._recording.replay() if self._recording else self._act()
+        if self._recording:
+            self._recording.replay()
+        else:
+            self._act()
         self._collectives.finish()
 
     def _bind_to(self, given: list[Allocation]) -> None:

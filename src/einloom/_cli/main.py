@@ -1,4 +1,4 @@
-"""The entry point: the list of commands, and how failures end."""
+"""The entry point: how a command starts, and how its failures end."""
 
 from __future__ import annotations
 
@@ -14,27 +14,11 @@ from typing import Any, NoReturn
 import click
 
 from einloom import _launcher
-from einloom._cli.cache import cache
-from einloom._cli.chat import chat
-from einloom._cli.classify import classify
-from einloom._cli.convert import convert
-from einloom._cli.embed import embed
-from einloom._cli.evaluate import evaluate
-from einloom._cli.finetune import finetune
-from einloom._cli.generate import generate
-from einloom._cli.info import info
-from einloom._cli.inspect import inspect
-from einloom._cli.merge import merge
+from einloom._cli.commands import CommandsByName
 from einloom._cli.options import debug_option, debugging
-from einloom._cli.plan import plan
-from einloom._cli.rerank import rerank
-from einloom._cli.selftest import selftest
-from einloom._cli.serve import serve
 from einloom._errors import Error
 from einloom._terminal.text import harmless, note
 
-_USING_MODELS = generate, chat, serve, embed, rerank, classify, finetune, evaluate, merge, convert, plan, inspect
-_COMMANDS = *_USING_MODELS, info, cache, selftest
 _FAILED = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -57,7 +41,7 @@ def _advising(ctx: click.Context) -> Iterator[None]:
         raise with_advice(error, ctx.meta[_TYPED]) from None
 
 
-class _Commands(click.Group):
+class _Group(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta.setdefault(_TYPED, tuple(args))
         with _advising(ctx):
@@ -80,7 +64,7 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=_COMMANDS, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Group, commands=CommandsByName(), epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(package_name="einloom", message="einloom %(version)s")
 @debug_option

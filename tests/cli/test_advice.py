@@ -5,13 +5,16 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 from einloom._cli import advice
 from einloom._cli.main import einloom
-from tests.cli.processes import COMMAND, posix_only, read_until
+from tests.cli.processes import posix_only, read_until
+from tests.support.adapters import write_lora
 from tests.support.commands import refusal, run, succeed
+from tests.support.gguf_files import tiny_gguf
 from tests.support.models import tiny_folder
 
 
@@ -61,9 +64,11 @@ def test_the_advice_names_only_what_exists():
         assert any(ours <= own and theirs not in own for own in flags.values()), theirs
 
 
-def test_a_command_that_is_typed_rightly_does_not_import_the_advice():
-    done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "generate", "-h"], capture_output=True)
-    assert done.returncode == 0 and b"_cli.generate" in done.stderr and b"_cli.advice" not in done.stderr
+def test_a_command_imports_neither_the_advice_nor_another_command():
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import einloom._cli.main as m; m.main()"
+    done = subprocess.run([sys.executable, "-c", script, "generate", "-h"], capture_output=True, text=True, check=True)
+    imported = {name for name in (*einloom.commands, "advice") if f"einloom._cli.{name}" in done.stdout.split()}
+    assert imported == {"generate"}
 
 
 def test_no_summary_in_the_list_of_commands_is_cut():
@@ -73,6 +78,17 @@ def test_no_summary_in_the_list_of_commands_is_cut():
 def test_a_format_may_be_spelt_in_capitals():
     lower, upper = (succeed("plan", tiny_folder(), "--shards", 1, "--quantize", name) for name in ("q8_0", "Q8_0"))
     assert upper.stdout == lower.stdout != run("plan", tiny_folder(), "--shards", 1).stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_adapted", "warns"), [("Q4_0", True, True), ("Q4_0", False, False), ("F16", True, False)]
+)
+def test_convert_warns_that_a_quantised_model_may_lose_its_adapter(tmp_path, kind, is_adapted, warns):
+    source = tiny_gguf(tmp_path / "source.gguf", kind)
+    adapter = ["--adapter", write_lora(tmp_path / "adapter")] if is_adapted else []
+    with warnings.catch_warnings(record=True, action="always") as given:
+        succeed("convert", source, *adapter, "--out", tmp_path / "tuned.gguf")
+    assert any("lose most of what the adapter learnt" in str(each.message) for each in given) == warns
 
 
 @posix_only

@@ -29,7 +29,7 @@ def merge(
 ) -> None:
     """Fold a LoRA adapter into a model's weights.
 
-    MODEL is a Hugging Face id or a folder, and ADAPTER a folder in PEFT's format.
+    MODEL is a Hugging Face id, a folder or a GGUF file, and ADAPTER a folder in PEFT's format.
     """
     from einloom._storage.dtypes import as_dtype
     from einloom._training.run_folder import is_occupied

@@ -119,7 +119,14 @@ class Target(NamedTuple):
         """How many stretches of memory a core must have on the move to reach its bandwidth, and the bytes in each."""
         if self.cpu == "znver3":
             return 2, 16 << 10
+        if self.cpu == "znver5":
+            return 1, 8 << 10
         return 8 if self.vector_bytes == 64 and not self.cpu.startswith("znver") else 1, 4 << 10
+
+    @property
+    def cache_level_for_streams(self) -> int:
+        """How far to prefetch memory that is read once. Zen 5 is quicker with L1, and Zen 4 slower."""
+        return 1 if self.cpu == "znver5" else 2
 
     @property
     def l2_bytes(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from einloom._backends.cpu.kernels.functions import fma
 from einloom._compiler.lowering.terms import Ref
 from einloom._storage.block_panels import cells_of, code_planes
 from einloom._storage.block_table import WORD_BYTES, BlockFormat, Field, Plane
-from einloom._storage.dtypes import BYTE, FLOAT16
+from einloom._storage.dtypes import BYTE, FLOAT16, FLOAT32
 
 EACH_BYTE = 0x01010101
 
@@ -26,20 +26,42 @@ class Block(NamedTuple):
     start: Pointer  # of the whole panel's block
     lane: Index
     lanes: int
+    held: Mapping[tuple[int, Index], Val] | None = None  # cells, by their start and number
+
+    def with_scales_held(self) -> Block:
+        """Read once for all groups. LLVM would read and widen them again after each store or fence."""
+        of_codes = {plane.start for plane in self.format.codes.planes}
+        others = [cells for cells in cells_of(self.format).values() if cells.start not in of_codes]
+        places = [(start, number) for start, stop, size, _ in others for number in range((stop - start) // size)]
+        return self._replace(held={place: self._cell(*place) for place in places})
 
     def codes(self, position: Index) -> Val:
         """In each 32-bit lane, the four codes from `position` on."""
         return self._bits(code_planes(self.format), position, in_each_byte=True)
 
-    def factor(self, group: Index) -> Val:
-        """It is exact, and has at most 19 significant bits."""
+    def unshifted_codes(self, position: Index) -> Val:
+        """The same, left in their own bits of each byte. They are `2 ** code_shift(position)` times too large."""
+        (plane,) = code_planes(self.format)
+        byte, shift = plane._replace(start=0).locate(position)
+        mask = self.start.address.code.constant(((1 << plane.bits) - 1) * EACH_BYTE, I32) << _narrow(shift)
+        codes: Val = self._cell(plane.start, byte // WORD_BYTES) & mask
+        return codes
+
+    def code_shift(self, position: Index) -> int:
+        assert isinstance(position, int)
+        (plane,) = code_planes(self.format)
+        shift: int = plane.locate(position)[1]
+        return shift
+
+    def factor(self, group: Index, shift: int = 0) -> Val:
+        """For codes that are `shift` bits too high. It is exact, and has at most 19 significant bits."""
         format_ = self.format
         stored = self._cell(format_.scale, 0)
         if format_.scale_is_exponent:
             exponent = stored.convert("zext", I32)
             bits: Val = select(exponent < 2, exponent.like(1 << 21) << exponent, (exponent - 1) << 23)
             return bits.convert("bitcast", F32)
-        scale = decode(stored, FLOAT16)
+        scale = decode(stored, FLOAT16) * 0.5**shift
         return scale if format_.group_scales is None else scale * self._number(format_.group_scales, group)
 
     def addend(self, group: Index) -> Val:
@@ -74,6 +96,8 @@ class Block(NamedTuple):
 
     def _cell(self, start: int, number: Index) -> Val:
         """Of those that follow each other from the byte `start`."""
+        if self.held and (start, number) in self.held:
+            return self.held[start, number]
         code, size = self.start.address.code, cells_of(self.format)[start].size
         width = code.target.block_panel_width
         place = self.start.at(start * width + (number * width + self.lane) * size)
@@ -86,24 +110,44 @@ class Block(NamedTuple):
             word = self._cell(plane.start, byte // WORD_BYTES).convert("zext", I32)
             shift = shift if in_each_byte else shift + byte % WORD_BYTES * 8
             mask = ((1 << plane.bits) - 1) * (EACH_BYTE if in_each_byte else 1)
-            moved = word.shift_in_zeros(shift.convert("trunc", I32) if isinstance(shift, Val) else shift)
-            pieces.append((moved & mask) << below)
+            pieces.append((_shifted_down(word, _narrow(shift)) & mask) << below)
             below += plane.bits
         joined: Val = reduce(operator.or_, pieces)
         return joined
 
+    def _bits_of_group(self, planes: Sequence[Plane], group: Index) -> Val:
+        """Four known neighbours share the work of joining their planes."""
+        if not isinstance(group, int) or len(planes) == 1 or any(plane.run % WORD_BYTES for plane in planes):
+            return self._bits(planes, group)
+        four = self._bits(planes, group - group % WORD_BYTES, in_each_byte=True)
+        bits: Val = four.shift_in_zeros(group % WORD_BYTES * 8) & 0xFF
+        return bits
+
     def _number(self, field: Field, group: Index) -> Val:
         half = self.format.groups // 2
         if field.second_half is None:
-            bits = self._bits(field.planes, group)
+            bits = self._bits_of_group(field.planes, group)
         elif isinstance(group, int):
-            bits = self._bits(field.planes if group < half else field.second_half, group % half)
+            bits = self._bits_of_group(field.planes if group < half else field.second_half, group % half)
         else:
             bits = select(
                 group < half, self._bits(field.planes, group % half), self._bits(field.second_half, group % half)
             )
         value: Val = bits << 24 >> 24 if field.signed else bits - field.zero
         return value.convert("sitofp", F32)
+
+
+def _shifted_down(words: Val, shift: Index) -> Val:
+    """Given one count for all lanes, AMD's cores shift in the pipes that multiply, and Intel's take two steps."""
+    target = words.code.target
+    if isinstance(shift, Val) and "avx2" in target.present and words.lanes == target.lanes(FLOAT32):
+        shift = shift.splat(words.lanes).opaque()
+    shifted: Val = words.shift_in_zeros(shift)
+    return shifted
+
+
+def _narrow(index: Index) -> Index:
+    return index.convert("trunc", I32) if isinstance(index, Val) else index
 
 
 def look_up(table: Sequence[int], codes: Val) -> Val:

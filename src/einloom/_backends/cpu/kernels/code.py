@@ -182,9 +182,17 @@ class Val:
 
         In a long unrolled loop LLVM would put off every prefetch until the end, and load too early to keep registers.
         """
-        register = "w" if self.code.target.architecture == "aarch64" else "v"
-        call = f'call {self.type} asm sideeffect "", "={register},0,~{{memory}}"({self})'
+        call = f'call {self.type} asm sideeffect "", "={self._register},0,~{{memory}}"({self})'
         return self.code.value(self.kind, self.lanes, call)
+
+    def opaque(self) -> Val:
+        """The same vector, of whose lanes LLVM knows nothing."""
+        call = f'call {self.type} asm "", "={self._register},0"({self}) nounwind willreturn memory(none)'
+        return self.code.value(self.kind, self.lanes, call)
+
+    @property
+    def _register(self) -> str:
+        return "w" if self.code.target.architecture == "aarch64" else "v"
 
     def any(self) -> Val:
         """Whether a condition holds in some lane."""
@@ -361,9 +369,9 @@ class Code:
         key = write, _replace_values(arguments, note)
         if key not in self.subroutines:
             routine = Code(self.target, f"{self.name}.{len(self.subroutines)}", [value.kind for value in passed])
+            routine.subroutines, self.subroutines[key] = self.subroutines, routine  # so that it can outline in turn
             parameters = iter(routine.parameters)
             write(routine, *_replace_values(arguments, lambda _: next(parameters)))
-            self.subroutines[key] = routine
         self.run(self.subroutines[key].name, passed, declare=False)
 
     def when(self, condition: Condition) -> Iterator[None]:

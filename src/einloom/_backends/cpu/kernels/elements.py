@@ -55,7 +55,7 @@ class Pointer(NamedTuple):
         self.store_bits(encode(value, self.dtype), stride)
 
     def prefetch(self, level: int) -> None:
-        """A hint, which never faults. A stream from memory is best brought only as far as the L2 cache."""
+        """A hint, which never faults."""
         code = self.address.code
         code.run("llvm.prefetch.p0", [self.address, *[code.constant(option, I32) for option in (0, 4 - level, 1)]])
 

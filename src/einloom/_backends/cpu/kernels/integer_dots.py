@@ -5,7 +5,7 @@ from __future__ import annotations
 from einloom._backends.cpu.kernels.blocks import look_up
 from einloom._backends.cpu.kernels.code import F32, I8, I16, I32, Val, select
 from einloom._backends.cpu.target import Target
-from einloom._ops.block_rounding import LARGEST_CODE, ROUNDER
+from einloom._ops.block_rounding import LARGEST_CODE, ROUNDER, RUN
 from einloom._storage.block_table import BlockFormat
 
 _MOST_IN_16_BITS = 2**15 - 1
@@ -36,6 +36,9 @@ class IntegerDot:
         terms, largest_level = format_.group // 2, max(self.offset, self.largest - self.offset)
         only_offset_overflows = _fit_16_bits(terms, largest_level) and not _fit_16_bits(terms, self.largest)
         self.wraps = self.kind == "pairs" and only_offset_overflows
+        # VNNI takes any unsigned byte, so a run's codes need no shift to the low bits. Their factor makes up for it.
+        is_plain = table is None and len(codes.planes) == 1 and codes.planes[0].run >= RUN
+        self.skips_shifts = self.kind == "vnni" and is_plain and format_.minimum is not None
         self._starts_from_rounder = target.fuses_multiply_add and not self.wraps
 
     def prepare(self, codes: Val) -> Val:

@@ -68,20 +68,22 @@ class _Patching(NamedTuple):
         return (self.patch_panels + 1) * self.width
 
 
-def _tile_heights(target: Target) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _tile_heights(target: Target, formats: Sequence[BlockFormat]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """For sweeping and for streaming. Each sum takes a register for its integers, and one for its floats if it can."""
     if floats_in_memory(target):
         return (4, 2), (4, 2, 1)
     if target.integer_dot == "sdot" and not target.multiplies_byte_quads:
         return (4, 2), (6, 4, 1)  # NEON multiplies only registers, so six rows spill; that pays only to decode less
+    if target.registers == 32 and target.integer_dot == "vnni" and all(own.group == RUN for own in formats):
+        return (6, 4, 2), (8, 6, 4, 1)  # shorter groups would go to the floats in memory too often
     if target.registers == 32 and target.integer_dot in ("vnni", "sdot"):
         return (6, 4, 2), (6, 4, 1)
     return (3, 2), (3, 1)
 
 
-def _plan_patches(target: Target, m: Index, n: Index) -> _Patching:
+def _plan_patches(kernel: ProductKernel, target: Target, m: Index, n: Index) -> _Patching:
     width = target.block_panel_width
-    heights, streamed_heights = _tile_heights(target)
+    heights, streamed_heights = _tile_heights(target, [_format_of(factors) for factors in kernel.products])
     rows = block_size(m, blocks=larger(ceil_div(m, _MOST_ROWS), 1), step=heights[0])
     return _Patching(
         width=width,
@@ -109,7 +111,7 @@ def _scratch_parts(kernel: ProductKernel, patching: _Patching) -> list[Any]:
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
     n, depth = size(kernel.n), sum(size(factors.k) for factors in kernel.products)
-    patching = _plan_patches(target, size(kernel.m), n)
+    patching = _plan_patches(kernel, target, size(kernel.m), n)
     entries, m, for_rows = row_demand(kernel, size, patching.rows)
     multiplying = depth * (m + 6) / (4 * target.lanes(FLOAT32))
     cost = int(entries * n * (multiplying + m * cycles_per_element(kernel.body)))
@@ -120,7 +122,7 @@ def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
 
 def generate(code: KernelCode, kernel: ProductKernel) -> None:
     m, n = code.size(kernel.m), code.size(kernel.n)
-    patching = _plan_patches(code.target, m, n)
+    patching = _plan_patches(kernel, code.target, m, n)
     unpacked, *results = [code.scratch(FLOAT32, elements) for elements in _scratch_parts(kernel, patching)]
     writers = [_Writer(code, patching, factors, unpacked, own) for factors, own in zip(kernel.products, results)]
     for block, start, stop in own_row_blocks(code, kernel, patching.rows, patching.panels):
@@ -174,7 +176,8 @@ class _Writer:
         for panel in code.range(0, window.panels):
             result = self._results.at(0, panel * self._patching.width)
             for tile_rows in self._tile_rows(rows, height, self._patching.streamed_heights):
-                code.outline(stream_rows, tile_rows, self._piece(window, panel, 0), self._blocks, result)
+                source = self._piece(window, panel, 0)
+                code.outline(stream_rows, tile_rows, source, self._blocks, self._unpacked, result)
 
     def _tile_rows(self, rows: Matrix, count: Index, heights: Sequence[int]) -> Iterator[tuple[RoundedRun, ...]]:
         for numbers in rows_of_tile(self._code, count, heights):

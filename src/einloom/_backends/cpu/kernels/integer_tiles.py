@@ -36,13 +36,14 @@ class StoredRun(NamedTuple):
     number: Index  # in the block
 
     def codes(self, word: int) -> Val:
-        return self.dot.prepare(self.block.codes(self.number * RUN + word * WORD_BYTES))
+        read = self.block.unshifted_codes if self.dot.skips_shifts else self.block.codes
+        return self.dot.prepare(read(self.number * RUN + word * WORD_BYTES))
 
     def terms(self, group: int) -> list[Val]:
         """The group's factor, that factor's bias, and its addend if the format has them."""
         format_ = self.block.format
         in_block = self.number * (RUN // format_.group) + group
-        factor = self.block.factor(in_block)
+        factor = self.block.factor(in_block, self.block.code_shift(self.number * RUN) if self.dot.skips_shifts else 0)
         return [factor, self.dot.bias(factor), *([] if format_.minimum is None else [self.block.addend(in_block)])]
 
 
@@ -59,9 +60,11 @@ class _UnpackedRun(NamedTuple):
     def terms(self, group: int) -> list[Val]:
         return [place.load(self.lanes) for place in self._places(group)]
 
-    def fill(self, source: StoredRun) -> None:
+    def fill_codes(self, source: StoredRun) -> None:
         for word in range(CODE_WORDS):
             self._vector(word).store_bits(source.codes(word))
+
+    def fill_terms(self, source: StoredRun) -> None:
         for group in range(RUN // self.format.group):
             for place, term in zip(self._places(group), source.terms(group)):
                 place.store(term)
@@ -74,6 +77,19 @@ class _UnpackedRun(NamedTuple):
         return self.start.at(number * self.lanes)
 
 
+class _PartlyUnpackedRun(NamedTuple):
+    """Its codes are decoded as they are needed, and its terms beforehand."""
+
+    stored: StoredRun
+    unpacked: _UnpackedRun
+
+    def codes(self, word: int) -> Val:
+        return self.stored.codes(word)
+
+    def terms(self, group: int) -> list[Val]:
+        return self.unpacked.terms(group)
+
+
 class _InMemory(NamedTuple):
     """Like a `Variable`, but it stays where it is."""
 
@@ -81,10 +97,42 @@ class _InMemory(NamedTuple):
     lanes: int
 
     def get(self) -> Val:
-        return self.place.load(self.lanes)
+        address = self.place.address
+        return address.code.load_anew(address, F32, self.lanes)  # or LLVM would carry it in a register, and spill
 
     def set(self, value: Val) -> None:
         self.place.store(value)
+
+
+class _Sums:
+    """A tile's floats: for each row, one for each vector of the panel."""
+
+    def __init__(self, code: Code, result: Matrix, height: int, accumulate: Condition) -> None:
+        lanes, in_registers = code.target.lanes(FLOAT32), _rows_in_registers(code.target, height)
+        columns, zero = range(0, code.target.block_panel_width, lanes), code.constant(0, F32, lanes)
+        self._places = [[result.at(row, column).start for column in columns] for row in range(height)]
+        self.rows: list[list[Variable | _InMemory]] = [
+            [Variable(zero) if row < in_registers else _InMemory(place, lanes) for place in places]
+            for row, places in enumerate(self._places)
+        ]
+        for accumulating in code.branches(accumulate):
+            for place, total in self._with_places():
+                total.set(place.load(lanes) if accumulating else zero)
+
+    def store(self) -> None:
+        for place, total in self._with_places():
+            if isinstance(total, Variable):
+                place.store(total.get())
+
+    def _with_places(self) -> list[tuple[Pointer, Variable | _InMemory]]:
+        return [pair for own in zip(self._places, self.rows) for pair in zip(*own)]
+
+
+def _rows_in_registers(target: Target, height: int) -> int:
+    """How many of a tile's rows keep their floats there. All keep their integers."""
+    if floats_in_memory(target):
+        return height if height <= 2 else 0
+    return height if height <= 6 else 4
 
 
 def floats_in_memory(target: Target) -> bool:
@@ -101,10 +149,16 @@ def unpacked_words(format_: BlockFormat) -> int:
     return CODE_WORDS + RUN // format_.group * term_count(format_)
 
 
-def _stored_runs(code: Code, format_: BlockFormat, block: Pointer, number: Index) -> list[StoredRun]:
-    lanes, dot = code.target.lanes(FLOAT32), IntegerDot(code.target, format_)
-    firsts = range(0, code.target.block_panel_width, lanes)
-    return [StoredRun(dot, Block(format_, block, first, lanes), number) for first in firsts]
+def _stored_runs(
+    code: Code, format_: BlockFormat, block: Pointer, unrolled: bool
+) -> Iterator[tuple[Index, list[StoredRun]]]:
+    """The number and the vectors of each run in a panel's block."""
+    lanes, dot, runs = code.target.lanes(FLOAT32), IntegerDot(code.target, format_), format_.block // RUN
+    vectors = [Block(format_, block, first, lanes) for first in range(0, code.target.block_panel_width, lanes)]
+    if unrolled and runs > 1:
+        vectors = [vector.with_scales_held() for vector in vectors]
+    for run in range(runs) if unrolled else code.range(0, runs):
+        yield run, [StoredRun(dot, vector, run) for vector in vectors]
 
 
 def _unpacked_runs(code: Code, format_: BlockFormat, unpacked: Pointer, number: Index) -> list[_UnpackedRun]:
@@ -115,7 +169,7 @@ def _unpacked_runs(code: Code, format_: BlockFormat, unpacked: Pointer, number: 
 
 def _add_run(
     rows: Sequence[RoundedRun],
-    vectors: Sequence[StoredRun | _UnpackedRun],
+    vectors: Sequence[StoredRun | _UnpackedRun | _PartlyUnpackedRun],
     sums: Sequence[Sequence[Variable | _InMemory]],
 ) -> None:
     format_, code = rows[0].format, rows[0].start.address.code
@@ -139,24 +193,44 @@ def _add_run(
                 running[column].set(result)
 
 
-def stream_rows(code: Code, rows: Sequence[RoundedRun], panel: Pointer, blocks: Index, result: Matrix) -> None:
+def _unpack_terms(code: Code, format_: BlockFormat, block: Pointer, unpacked: Pointer) -> None:
+    """Of a whole block at once, so that the places of its groups' bits are constants. All tiles share that code."""
+    if format_.block == RUN:
+        _write_terms(code, format_, block, unpacked)
+    else:
+        code.outline(_write_terms, format_, block, unpacked)
+
+
+def _write_terms(code: Code, format_: BlockFormat, block: Pointer, unpacked: Pointer) -> None:
+    for run, stored in _stored_runs(code, format_, block, unrolled=True):
+        for target, source in zip(_unpacked_runs(code, format_, unpacked, run), stored):
+            target.fill_terms(source)
+
+
+def stream_rows(
+    code: Code, rows: Sequence[RoundedRun], panel: Pointer, blocks: Index, unpacked: Pointer, result: Matrix
+) -> None:
     """Few rows times a panel as it is stored. The time goes into reading it, so the prefetches are evenly spread."""
-    format_, lanes, width = rows[0].format, code.target.lanes(FLOAT32), code.target.block_panel_width
-    runs, block_bytes = format_.block // RUN, width * format_.bytes
-    sums = [[Variable(code.constant(0, F32, lanes)) for _ in range(0, width, lanes)] for _ in rows]
+    format_, sums = rows[0].format, _Sums(code, result, len(rows), accumulate=False)
+    runs, block_bytes = format_.block // RUN, code.target.block_panel_width * format_.bytes
     # Unrolled, each shift and place is a constant. That is worth its code for one row, with a dot instruction.
     unrolled = len(rows) == 1 and code.target.integer_dot is not None
+    terms_first = runs > 1 and not unrolled
     for number in code.range(0, blocks):
         block = panel.at(number * block_bytes)
-        for run in range(runs) if unrolled else code.range(0, runs):
+        if terms_first:
+            _unpack_terms(code, format_, block, unpacked)
+        for run, stored in _stored_runs(code, format_, block, unrolled):
             fetch_ahead(block.at(run * (block_bytes // runs)), block_bytes // runs, block_bytes)
             later = [row.later(number * runs + run) for row in rows]
-            _add_run(later, _stored_runs(code, format_, block, run), sums)
-            for total in sums[0] if unrolled else ():
+            if terms_first:
+                partly = map(_PartlyUnpackedRun, stored, _unpacked_runs(code, format_, unpacked, run))
+                _add_run(later, list(partly), sums.rows)
+            else:
+                _add_run(later, stored, sums.rows)
+            for total in sums.rows[0] if unrolled else ():
                 total.set(total.get().fenced())
-    for row, own in enumerate(sums):
-        for column, total in enumerate(own):
-            result.at(row, column * lanes).start.store(total.get())
+    sums.store()
 
 
 class Fetching(NamedTuple):
@@ -172,24 +246,29 @@ class Fetching(NamedTuple):
 
 
 def decoded_runs(
-    code: Code, format_: BlockFormat, panel: Pointer, runs: Index, fetching: Fetching
+    code: Code, format_: BlockFormat, panel: Pointer, runs: Index, fetching: Fetching, unrolled: bool = False
 ) -> Iterator[tuple[Index, list[StoredRun]]]:
     """The number and the vectors of each of a panel's first runs."""
     in_block, block_bytes = format_.block // RUN, code.target.block_panel_width * format_.bytes
     for number in code.range(0, runs // in_block):
-        block = panel.at(number * block_bytes)
-        for run in code.range(0, in_block):
+        for run, stored in _stored_runs(code, format_, panel.at(number * block_bytes), unrolled):
             fetching.in_run(number * in_block + run)
-            yield number * in_block + run, _stored_runs(code, format_, block, run)
+            yield number * in_block + run, stored
 
 
 def unpack(
     code: Code, format_: BlockFormat, panel: Pointer, runs: Index, unpacked: Pointer, fetching: Fetching
 ) -> None:
     """Decode the first runs of a panel once, for many rows."""
-    for number, stored in decoded_runs(code, format_, panel, runs, fetching):
+    later_runs = format_.block // RUN - 1
+    # Joining planes takes fewer shifts if their counts are constants.
+    unrolled = len(format_.codes.planes) > 1 and code.target.integer_dot is not None
+    for number, stored in decoded_runs(code, format_, panel, runs, fetching, unrolled):
         for target, source in zip(_unpacked_runs(code, format_, unpacked, number), stored):
-            target.fill(source)
+            target.fill_codes(source)
+        for _ in code.when(stored[0].number >= later_runs):
+            first, *_ = _unpacked_runs(code, format_, unpacked, number - later_runs)
+            _unpack_terms(code, format_, stored[0].block.start, first.start)
 
 
 class IntegerTile(NamedTuple):
@@ -204,17 +283,8 @@ class IntegerTile(NamedTuple):
 
 
 def multiply_tile(code: Code, tile: IntegerTile) -> None:
-    format_, lanes = tile.rows[0].format, code.target.lanes(FLOAT32)
-    columns = range(0, code.target.block_panel_width, lanes)
-    places = [[tile.result.at(row, column).start for column in columns] for row in range(len(tile.rows))]
-    zero, in_memory = code.constant(0, F32, lanes), floats_in_memory(code.target)
-    sums = [[_InMemory(place, lanes) if in_memory else Variable(zero) for place in own] for own in places]
-    pairs = [pair for own in zip(places, sums) for pair in zip(*own)]
-    for accumulating in code.branches(tile.accumulate):
-        for place, total in pairs:
-            total.set(place.load(lanes) if accumulating else zero)
+    format_, sums = tile.rows[0].format, _Sums(code, tile.result, len(tile.rows), tile.accumulate)
     for run in code.range(0, tile.runs):
         tile.fetching.in_run(run)
-        _add_run([row.later(run) for row in tile.rows], _unpacked_runs(code, format_, tile.unpacked, run), sums)
-    for place, total in () if in_memory else pairs:
-        place.store(total.get())
+        _add_run([row.later(run) for row in tile.rows], _unpacked_runs(code, format_, tile.unpacked, run), sums.rows)
+    sums.store()

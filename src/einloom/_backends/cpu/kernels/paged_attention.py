@@ -256,6 +256,14 @@ class _PagedWriter:
             element = widened(query.at(feature * stride).load(width, stride), kernel.dtype)
             self._queries.at(row * kernel.dim + feature).store(element * kernel.scoring.scale)
         self._begin_softmax(running, head, member)
+        # A block's rows lie far apart, where the CPU does not look ahead.
+        self._fetch_row(kernel.q, token, head + 1, member)
+        self._fetch_row(kernel.output, token, head, member)
+
+    def _fetch_row(self, ref: Ref, token: Index, head: Index, member: Index) -> None:
+        if ref.strides[-1] == 1:
+            for feature in range(0, self._kernel.dim, CACHE_LINE // ref.dtype.itemsize):
+                self._locate(ref, token, head, member, feature).prefetch(level=2)
 
     def _begin_softmax(self, running: _Partial, head: Index, member: Index) -> None:
         running.clear()

@@ -71,7 +71,7 @@ def score(
         sums = [[Variable(code.constant(0, IN_REGISTER[dtype], width)) for _ in queries] for _ in starts]
         for feature in code.range(0, pages.dim):
             for of_keys, of_values, totals in zip(keys, values, sums):
-                of_values.at(feature * PAGE).prefetch(level=2)
+                of_values.at(feature * PAGE).prefetch(code.target.cache_level_for_streams)
                 add_outer_product(totals, queries, feature, widened(of_keys.at(feature * PAGE).load(width), dtype))
         for key, totals in zip(starts, sums):
             for row, total in enumerate(totals):
@@ -120,7 +120,7 @@ def add_values(
             for key in code.range(larger(first, page * PAGE), smaller(stop, (page + 1) * PAGE)):
                 place = (key - page * PAGE) * dim + feature
                 for offset in range(0, width, CACHE_LINE // values.dtype.itemsize):
-                    upcoming.at(place + offset).prefetch(level=2)
+                    upcoming.at(place + offset).prefetch(code.target.cache_level_for_streams)
                 add_outer_product(totals, weights, key, widened(values.at(place).load(width), dtype))
         for own, total in zip(sums, totals):
             own.at(feature).store(total.get())

@@ -30,7 +30,8 @@ def fetch_ahead(reached: Pointer, size: int, block_bytes: int = 0) -> None:
     progress through each stretch of the next.
     """
     reached = reached._replace(dtype=BYTE)
-    stretches, length = reached.address.code.target.stretches_fetched_at_once
+    target = reached.address.code.target
+    stretches, length = target.stretches_fetched_at_once
     if stretches == 1:
         ahead = reached.at(block_bytes + length)  # a block's first run may need its last bytes
     else:
@@ -38,4 +39,4 @@ def fetch_ahead(reached: Pointer, size: int, block_bytes: int = 0) -> None:
         ahead = reached.at(window - address % window + address % window // stretches)
     for line in range(ceil_div(size, stretches * CACHE_LINE)):
         for stretch in range(stretches):
-            ahead.at(stretch * length + line * CACHE_LINE).prefetch(level=2)
+            ahead.at(stretch * length + line * CACHE_LINE).prefetch(target.cache_level_for_streams)

@@ -11,7 +11,7 @@ a second kernel folds them. Vectors run along the keys and then along the featur
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from einloom._backends.cpu.kernels.attention_scores import finish, peak_of_sink, shift_for
@@ -29,6 +29,7 @@ from einloom._backends.cpu.kernels.code import (
 from einloom._backends.cpu.kernels.elements import IN_REGISTER, Pointer, widened
 from einloom._backends.cpu.kernels.functions import exp_of_negative, fma
 from einloom._backends.cpu.kernels.paged_parts import PART, KeySpan, PartPages, add_values, find_peak, score, weigh
+from einloom._backends.cpu.kernels.paged_walks import PageWalk, add_pages, gains_by_walking, score_pages
 from einloom._backends.cpu.kernels.runs import equal_runs, rows_of_tile
 from einloom._backends.cpu.kernels.tiles import CACHE_LINE
 from einloom._backends.cpu.target import Target
@@ -63,9 +64,9 @@ def _partial_stride(kernel: PagedAttentionKernel) -> int:
 
 
 def _scratch_parts(kernel: PagedAttentionKernel, target: Target) -> list[int]:
-    """Elements for a block's queries and running results, and for a tile's scores and partial results."""
+    """Elements for a block's queries and running results, for a tile's or a walk's scores, and for partial results."""
     rows, tile, stride = _block_tokens(kernel) * kernel.group, target.tile_rows, _partial_stride(kernel)
-    return [rows * kernel.dim, rows * stride, tile * PART, tile * stride]
+    return [rows * kernel.dim, rows * stride, max(rows, tile) * PART, tile * stride]
 
 
 def demand(kernel: PagedAttentionKernel, target: Target, size: Resolve) -> Demand:
@@ -169,11 +170,16 @@ class _PagedWriter:
             units.set(before + count)
             step = select(shares, 1, block.parts)
             start, stop = (ceil_div(smaller(larger(edge - before, 0), count), step) * step for edge in own_share)
-            for unit in code.range(start, stop):
-                # Shared parts go head by head, which is the order of a page's memory.
-                head = select(shares, unit % heads, unit // block.parts)
-                part = block.first_part + select(shares, unit // heads, unit % block.parts)
-                self._attend_to_part(block, head, part)
+            walks = block.tokens.equals(1) & shares if gains_by_walking(code.target, self._kernel.group) else False
+            for walking in code.branches(walks):
+                if walking:
+                    self._walk_parts(block, start, stop)
+                    continue
+                for unit in code.range(start, stop):
+                    # Shared parts go head by head, which is the order of a page's memory.
+                    head = select(shares, unit % heads, unit // block.parts)
+                    part = block.first_part + select(shares, unit // heads, unit % block.parts)
+                    self._attend_to_part(block, head, part)
 
     def fold_shared_parts(self) -> None:
         code, running = self._code, self._in_scratch(self._running, 0)
@@ -245,6 +251,28 @@ class _PagedWriter:
             for row, token, member in self._rows(block, 0, rows):
                 self._store_result(self._in_scratch(self._running, row), token, head, member)
 
+    def _walk_parts(self, block: _TokenRun, start: Index, stop: Index) -> None:
+        """Some of a single token's shared parts."""
+        code, token = self._code, block.first
+        for (number,), first_head, last_head in code.runs(start, stop, [block.parts, self._heads]):
+            part = block.first_part + number
+            seen = KeySpan(*(self._in_part(edge, part) for edge in (self._start(token), self._limit(token))))
+            for _ in code.when(seen.start < seen.stop):
+                for head, heads in code.blocks(first_head, last_head, _block_tokens(self._kernel)):
+                    walk = PageWalk(self._pages(block, head, part, heads), code.index(heads), self._kernel.group, seen)
+                    self._walk(walk, token, head, part)
+
+    def _walk(self, walk: PageWalk, token: Index, first_head: Index, part: Index) -> None:
+        code, kernel, rows = self._code, self._kernel, walk.heads * walk.group
+        for row in code.range(0, rows):
+            self._begin_row(row, token, first_head + row // walk.group, row % walk.group)
+        code.outline(score_pages, kernel.scoring, walk, self._queries, self._scores)
+        self._weigh_rows(rows, self._running, lambda _: walk.seen, self._scored(walk.seen))
+        code.outline(add_pages, walk, self._scores, self._running, _partial_stride(kernel))
+        for row in code.range(0, rows):
+            shared = self._shared(token, first_head + row // walk.group, row % walk.group, part)
+            self._in_scratch(self._running, row).copy_to(shared)
+
     def _is_last(self, block: _TokenRun, part: Index) -> Val:
         """Whether this task has now taken the rows through all their parts."""
         return self._code.index(select(self._shares_parts, -1, block.first_part + block.parts - 1)).equals(part)
@@ -272,9 +300,10 @@ class _PagedWriter:
             running.peak.store(peak)
             running.mass.store(peak.like(1))
 
-    def _pages(self, block: _TokenRun, head: Index, part: Index) -> PartPages:
+    def _pages(self, block: _TokenRun, head: Index, part: Index, heads: Index = 1) -> PartPages:
+        """Of the first of some `heads`."""
         code, kernel, owner = self._code, self._kernel, self._owner(block.first)
-        next_head = select(self._shares_parts, (head + 1) % self._heads, head)
+        next_head = select(self._shares_parts, (head + heads) % self._heads, head)
         next_part = select(code.index(next_head) > head, part, part + 1)
         self._find_pages(owner, head, part, self._offsets)
         self._find_pages(owner, next_head, next_part, self._upcoming)
@@ -292,6 +321,24 @@ class _PagedWriter:
         """Of a row of the current tile."""
         return KeySpan(0 if self._kernel.window is None else self._starts.at(row).load(), self._stops.at(row).load())
 
+    def _in_part(self, key: Index, part: Index) -> Val:
+        return self._code.index(smaller(larger(key - part * PART, 0), PART))
+
+    def _scored(self, seen: KeySpan) -> KeySpan:
+        """Whole vectors, at fixed places. Those that a row does not see add exact zeros to its mass."""
+        width = self._code.target.panel_width(self._kernel.dtype)
+        return KeySpan(seen.start // width * width, ceil_div(seen.stop, width) * width)
+
+    def _weigh_rows(self, rows: Index, partials: Pointer, seen_by: Callable[[Index], KeySpan], scored: KeySpan) -> None:
+        """In two loops, so that no row's weights have to wait for its peak."""
+        code = self._code
+        for row in code.range(0, rows):
+            peak = find_peak(code, self._scores.at(row * PART), seen_by(row), scored)
+            self._in_scratch(partials, row).peak.store(peak)
+        for row in code.range(0, rows):
+            partial = self._in_scratch(partials, row)
+            partial.mass.store(weigh(code, self._scores.at(row * PART), partial.peak.load(), scored))
+
     def _note_seen(self, block: _TokenRun, part: Index, top: Index, height: Index) -> tuple[KeySpan, KeySpan]:
         """Fill in what `_seen_by` reads. Gives the keys that any row of the tile sees, and those that all do."""
         code = self._code
@@ -302,7 +349,7 @@ class _PagedWriter:
                 (self._start(token), self._starts, earliest, latest),
                 (self._limit(token), self._stops, shortest, longest),
             ):
-                in_part = code.index(smaller(larger(edge - part * PART, 0), PART))
+                in_part = self._in_part(edge, part)
                 noted.at(row - top).store(in_part)
                 least.set(smaller(least.get(), in_part))
                 most.set(larger(most.get(), in_part))
@@ -312,9 +359,7 @@ class _PagedWriter:
         """The partial results of some rows."""
         code = self._code
         by_any, by_all = self._note_seen(block, part, top, height)
-        # Whole vectors, at fixed places. Those that a row does not see add exact zeros to its mass.
-        width = code.target.panel_width(self._kernel.dtype)
-        scored = KeySpan(by_any.start // width * width, ceil_div(by_any.stop, width) * width)
+        scored = self._scored(by_any)
 
         def scores(row: Index) -> Pointer:
             return self._scores.at(row * PART)
@@ -325,11 +370,7 @@ class _PagedWriter:
         for rows in rows_of_tile(code, height, self._heights):
             queries = [self._queries.at((top + row) * pages.dim) for row in rows]
             code.outline(score, self._kernel.scoring, pages, queries, self._scores, scored)
-        # In two loops, so that no row's weights have to wait for its peak.
-        for row in code.range(0, height):
-            partial(row).peak.store(find_peak(code, scores(row), self._seen_by(row), scored))
-        for row in code.range(0, height):
-            partial(row).mass.store(weigh(code, scores(row), partial(row).peak.load(), scored))
+        self._weigh_rows(height, self._partials, self._seen_by, scored)
 
         def add(rows: Sequence[Index], keys: KeySpan, goes_on: Condition) -> None:
             sums = [partial(row).sums for row in rows]

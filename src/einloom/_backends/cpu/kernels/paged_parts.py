@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from einloom._backends.cpu.kernels.attention_scores import shaped, shift_for
@@ -110,17 +110,35 @@ def add_values(
     code: Code, pages: PartPages, weights: Sequence[Pointer], sums: Sequence[Pointer], keys: KeySpan, goes_on: Val
 ) -> None:
     """Begin each row's weighted sums with `keys`, or go on with them. Meanwhile the upcoming keys are fetched."""
-    dtype, dim, (first, stop) = sums[0].dtype, pages.dim, keys
-    target = code.target
-    widths = fitting([_tile_width(target, dtype, len(sums)), target.panel_width(dtype), target.lanes(dtype), 1], dim)
-    for feature, width in code.spans(dim, widths):
+    for feature, width in feature_spans(code, sums[0].dtype, len(sums), pages.dim):
         totals = [Variable(select(goes_on > 0, own.at(feature).load(width), 0)) for own in sums]
-        for page in code.range(first // PAGE, ceil_div(stop, PAGE)):
+        for page in code.range(keys.start // PAGE, ceil_div(keys.stop, PAGE)):
             values, upcoming = pages.start(pages.values, page), pages.keys.at(pages.upcoming.at(page).load())
-            for key in code.range(larger(first, page * PAGE), smaller(stop, (page + 1) * PAGE)):
-                place = (key - page * PAGE) * dim + feature
-                for offset in range(0, width, CACHE_LINE // values.dtype.itemsize):
-                    upcoming.at(place + offset).prefetch(code.target.cache_level_for_streams)
-                add_outer_product(totals, weights, key, widened(values.at(place).load(width), dtype))
+            add_page(totals, weights, values.at(feature), upcoming.at(feature), pages.dim, page, keys)
         for own, total in zip(sums, totals):
             own.at(feature).store(total.get())
+
+
+def feature_spans(code: Code, dtype: DType, rows: int, dim: int) -> Iterator[tuple[Index, int]]:
+    """The features whose sums are in registers together."""
+    target = code.target
+    widths = [_tile_width(target, dtype, rows), target.panel_width(dtype), target.lanes(dtype), 1]
+    return code.spans(dim, fitting(widths, dim))
+
+
+def add_page(
+    totals: Sequence[Variable],
+    weights: Sequence[Pointer],
+    values: Pointer,
+    upcoming: Pointer,
+    dim: int,
+    page: Index,
+    keys: KeySpan,
+) -> None:
+    """Some features of those of `keys` that lie in one page. The same places of `upcoming` are fetched meanwhile."""
+    code, width = values.address.code, totals[0].get().lanes
+    for key in code.range(larger(keys.start, page * PAGE), smaller(keys.stop, (page + 1) * PAGE)):
+        place = (key - page * PAGE) * dim
+        for offset in range(0, width, CACHE_LINE // values.dtype.itemsize):
+            upcoming.at(place + offset).prefetch(code.target.cache_level_for_streams)
+        add_outer_product(totals, weights, key, widened(values.at(place).load(width), weights[0].dtype))

@@ -11,7 +11,7 @@ import tempfile
 NAMES = (
     *("headline", "batching", "engines", "generation", "encoder", "gradients", "training", "matmul", "kernels"),
     *("startup", "growth", "sharding", "accuracy", "converting", "serving", "soak"),
-    *("families", "texts", "own_family", "research", "finetuning", "quantised_training", "replicas"),
+    *("families", "texts", "own_family", "research", "finetuning", "quantised_training", "replicas", "avx2"),
 )
 # Some machines set these to work around old OpenBLAS builds. They would slow the peer down.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")

@@ -4,28 +4,16 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
 import einloom as el
-from benchmarks import engines, llama, workloads
-from benchmarks.harness import (
-    DECODED,
-    LARGER_MODEL,
-    MODEL,
-    PREFILLED,
-    Comparison,
-    interleave,
-    peak_memory,
-    prompt,
-    rate,
-    seconds,
-)
+from benchmarks import engines, llama
+from benchmarks.harness import LARGER_MODEL, MODEL, PREFILLED, Comparison, interleave, peak_memory, seconds
 from einloom._backends.cpu.runtime import loader
 
-_CONTEXT, _ROWS = 4096, 8
 _ATTENTION = """
 import einloom as el
 q = el.ones((12, {}, 64))
@@ -33,39 +21,11 @@ el.jit(el.grad(lambda q: el.nn.attention(q, q, q, causal=True).sum()))(q)
 """
 
 
-def _after_the_first(generate: Callable[[int], object]) -> float:
-    return seconds(lambda: generate(DECODED + 1)) - seconds(lambda: generate(1))
-
-
-def _decoding(work: str, ours: Callable, theirs: Callable, rows: int, limit: Callable[[], float]) -> Comparison:
-    timings = interleave(partial(_after_the_first, ours), partial(_after_the_first, theirs), rounds=5)
-    return Comparison(work, "llama.cpp", *timings, rate(rows * DECODED, "tok/s"), None, limit())
-
-
-def _long_context(kind: str) -> Comparison:
-    """Each side reads the prompt once, in the round that is thrown away, and keeps it in its cache as a chat does."""
-    with llama.both(MODEL, kind, context=_CONTEXT + 256) as (model, peer):
-        ids = prompt(_CONTEXT)
-        peer.next_logits([ids])
-
-        def ours(count: int) -> None:
-            model.generate(ids, count, ignore_eos=True)
-
-        def theirs(count: int) -> None:
-            peer.generate_rows([ids[-1:]], count, _CONTEXT - 1)
-
-        limit = partial(workloads.decoding, model, kind, DECODED, _CONTEXT)
-        return _decoding(f"decode after {_CONTEXT:,} tokens, {kind}", ours, theirs, 1, limit)
-
-
-def _together(kind: str) -> Comparison:
-    with llama.both(MODEL, kind, context=256, rows=_ROWS) as (model, peer):
-        prompts, limit = (
-            [prompt(16, n) for n in range(_ROWS)],
-            partial(workloads.decoding, model, kind, DECODED, 16, _ROWS),
-        )
-        ours, theirs = partial(model.generate, prompts, ignore_eos=True), partial(peer.generate_rows, prompts)
-        return _decoding(f"decode {_ROWS} prompts together, {kind}", ours, theirs, _ROWS, limit)
+def _context_and_batch(kind: str) -> Iterator[Comparison]:
+    with llama.both(MODEL, kind, engines.ROOM_FOR_LONG_CONTEXT) as (model, peer):
+        decoding = engines.Decoding(model, kind)
+        yield decoding.after_long_context(f"decode after {engines.LONG_CONTEXT:,} tokens, {kind}", peer, MODEL)
+        yield decoding.together(f"decode {engines.STREAMS} prompts together, {kind}", peer)
 
 
 def _attention_memory() -> Comparison:
@@ -97,8 +57,7 @@ def compare() -> Iterator[Comparison]:
         with llama.both(LARGER_MODEL, kind) as (model, peer):
             yield engines.decode(f"SmolLM2-360M decode, {kind}", model, peer, kind)
             yield engines.prefill(f"SmolLM2-360M prefill {PREFILLED}, {kind}", model, peer, kind)
-        yield _long_context(kind)
-        yield _together(kind)
+        yield from _context_and_batch(kind)
     yield _attention_memory()
     timings = interleave(partial(_seconds_to_compile, 10_000), partial(_seconds_to_compile, 1000), rounds=1)
     yield Comparison("compiling, an operation of 10,000", "of 1,000", *timings, lambda s: f"{s * 1e3:.2f} ms", None)

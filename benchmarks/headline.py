@@ -9,7 +9,7 @@ from typing import NamedTuple
 from benchmarks import engines, files, llama
 from benchmarks.harness import DECODED, HEADLINE_MODEL, Comparison, megabytes, peak_memory
 
-_PREFILLED = 256
+_PREFILLED, _STEPS = 256, 32
 _BEYOND_THE_FILE = 350e6
 
 
@@ -35,10 +35,17 @@ peer(list(range(1000, 1000 + {prompt})), max_tokens={count}, temperature=0)
 
 def compare() -> Iterator[Comparison]:
     for kind, goals in _GOALS.items():
-        with llama.opened(files.mixed(HEADLINE_MODEL, kind)) as (model, peer):
+        with llama.opened(files.mixed(HEADLINE_MODEL, kind), engines.ROOM_FOR_LONG_CONTEXT) as (model, peer):
             yield engines.prefill(f"1.7B {kind}, prefill {_PREFILLED}", model, peer, kind, goals.prefill, _PREFILLED)
             yield engines.decode(f"1.7B {kind}, decode", model, peer, kind, goals.decode)
+            if kind == "Q4_K_M":
+                yield from _context_and_batch(f"1.7B {kind}", engines.Decoding(model, kind, steps=_STEPS), peer)
     yield from _memory(files.mixed(HEADLINE_MODEL, "Q4_K_M"))
+
+
+def _context_and_batch(name: str, decoding: engines.Decoding, peer: llama.Peer) -> Iterator[Comparison]:
+    yield decoding.after_long_context(f"{name}, decode after {engines.LONG_CONTEXT:,} tokens", peer, HEADLINE_MODEL)
+    yield decoding.together(f"{name}, {engines.STREAMS} streams", peer)
 
 
 def _memory(path: Path) -> Iterator[Comparison]:

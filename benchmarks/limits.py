@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
-from benchmarks.harness import seconds
 from einloom._backends.cpu.device import CPU
 from einloom._backends.cpu.kernels.code import F32, I8, I32, I64, PTR, Code, Val, Variable, module_text
 from einloom._backends.cpu.kernels.functions import fma
@@ -26,13 +26,27 @@ def has_bfloat16() -> bool:
     return "avx512bf16" in host_target().present
 
 
-def _best_seconds(write: Callable[[Code, Val, Val], None], addresses: list[int], count: int) -> float:
+def _best_seconds(
+    write: Callable[[Code, Val, Val], None], addresses: list[int], count: int, by_processor_time: bool = False
+) -> float:
+    """`by_processor_time` leaves out any time that a thread waits for a core, which would make a peak too low."""
     code = Code(host_target(), "loop", [PTR, I64])
     write(code, *code.parameters)
     library = Library(compile_object(module_text([code]), code.target), ["loop"])
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.addresses[0])
+
+    def in_one_thread(address: int) -> float:
+        start = time.thread_time()
+        loop(address, count)
+        return time.thread_time() - start
+
+    def in_all_threads() -> float:
+        start = time.perf_counter()
+        longest = max(threads.map(in_one_thread, addresses))
+        return longest if by_processor_time else time.perf_counter() - start
+
     with ThreadPoolExecutor(len(addresses)) as threads:
-        return min(seconds(lambda: list(threads.map(loop, addresses, [count] * len(addresses)))) for _ in range(8))
+        return min(in_all_threads() for _ in range(8))
 
 
 def computing(operations: float, kind: str = "float32") -> float:
@@ -64,7 +78,8 @@ def computing(operations: float, kind: str = "float32") -> float:
 
     memory = [ctypes.create_string_buffer(size * (_CHAINS + 1)) for _ in range(CPU.threads)]
     done = 2 * size / {"float32": 4, "bfloat16": 2, "int8": 1}[kind] * _CHAINS * _ROUNDS * len(memory)
-    return operations / done * _best_seconds(write, list(map(ctypes.addressof, memory)), _ROUNDS)
+    addresses = list(map(ctypes.addressof, memory))
+    return operations / done * _best_seconds(write, addresses, _ROUNDS, by_processor_time=True)
 
 
 def reading(nbytes: float) -> float:

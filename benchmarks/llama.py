@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ import einloom as el
 from benchmarks.gguf_export import export
 from benchmarks.harness import prompt, require_alike
 from einloom._backends.cpu.device import CPU
+from einloom._formats.files import replacing
 
 _BATCH = 512
 
@@ -22,6 +25,7 @@ class Peer:
     """Greedy, through the C interface: the Python package's sampler chain would slow it down."""
 
     def __init__(self, path: Path, context: int, rows: int) -> None:
+        self.path = path
         self._llama = llama_cpp.Llama(str(path), n_ctx=32, verbose=False)
         assert self._llama.model_params.use_extra_bufts, "llama.cpp would not repack its weights"
         settings = llama_cpp.llama_context_default_params()
@@ -48,6 +52,21 @@ class Peer:
             assert llama_cpp.llama_decode(self._context, batch) == 0
         places = [llama_cpp.llama_get_logits_ith(self._context, row - len(rows)) for row in range(len(rows))]
         return [np.ctypeslib.as_array(place, (self._llama.n_vocab(),)) for place in places]
+
+    def recall(self, ids: list[int], source: str) -> None:
+        """Have a long prompt in the cache. Reading it takes minutes, so all files of a model share its keys and values.
+
+        They are float16 for any mix, and the time of a step does not depend on their values.
+        """
+        path = Path(os.environ["BENCHMARK_FILES"], f"{source.rpartition('/')[2]}-{len(ids)}-tokens.state")
+        tokens, count = (llama_cpp.llama_token * len(ids))(*ids), ctypes.c_size_t()
+        if not path.exists():
+            self.next_logits([ids])
+            with replacing(path) as scratch:
+                assert llama_cpp.llama_state_seq_save_file(self._context, bytes(scratch), 0, tokens, len(ids))
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        assert llama_cpp.llama_state_seq_load_file(self._context, bytes(path), 0, tokens, len(ids), ctypes.byref(count))
+        assert tokens[: count.value] == ids, f"{path} is of another prompt"
 
     def generate_rows(self, rows: list[list[int]], count: int, start: int = 0) -> None:
         for _ in range(count):

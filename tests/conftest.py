@@ -14,7 +14,7 @@ import pytest
 from einloom.families import _registered
 from tests.support.patching import monkeypatch as monkeypatch
 
-SLOW_SUITES = "backends/accelerators", "hardening", "parity"  # as in the Makefile
+SLOW_SUITES = "backends/accelerators", "hardening", "parity", "test_manual.py"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -175,6 +175,7 @@ def test_while_a_thread_rounds_a_models_weights(tmp_path):
     run(script, tmp_path, tiny_folder())
 
 
+@pytest.mark.slow
 def test_a_pool_of_workers_while_a_thread_loads_models_and_generates(tmp_path):
     script = """
     def answer(_):

@@ -22,6 +22,7 @@ SUMS = """
 """
 
 
+@pytest.mark.slow
 def test_generated_programs_and_a_loop_on_three_ranks():
     program = script("""
         from random import Random
@@ -121,6 +122,7 @@ def test_the_engine_keeps_ranks_in_step_when_only_one_drops_a_stream(tmp_path):
     succeed(program, program)
 
 
+@pytest.mark.slow
 def test_fine_tuning_is_interrupted_and_resumes_bit_for_bit(tmp_path):
     (tmp_path / "data.txt").write_text("The weft goes over the warp. " * 9)
 

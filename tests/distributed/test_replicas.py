@@ -20,12 +20,15 @@ def data(tmp_path):
     return path
 
 
-@pytest.mark.parametrize(("ranks", "shards", "name"), [(3, 1, "lora"), (4, 2, "full")])
+@pytest.mark.parametrize(
+    ("ranks", "shards", "name"), [(3, 1, "lora"), pytest.param(4, 2, "full", marks=pytest.mark.slow)]
+)
 def test_replicas_train_as_one_process(tmp_path, ranks, shards, name):
     """tests/hardening has the other methods."""
     check_against_one_process(tmp_path, ranks, shards, [name])
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_killed_rank_and_a_signal_and_resumes_on_any_number_of_replicas(tmp_path, data):
     def arguments(out):
         options = "--steps", 20, "--batch-size", 5, "--save-every", 4, "--lora-dropout", 0.1, "--lr", 3e-3, "--resume"

@@ -11,6 +11,7 @@ from tests.support.adapters import HEAD, PREFIX, RELEASED, noise, write_files, w
 from tests.support.checkpoints import VOCAB, random_ids
 from tests.support.engines import assert_same_answer, fresh, record_steps
 from tests.support.models import tiny_folder, tiny_model
+from tests.support.slow import slow_but
 
 ASK = {"max_tokens": 12, "ignore_eos": True, "logprobs": 1}
 PROMPT = random_ids(40)
@@ -45,7 +46,9 @@ def assert_follows_the_whole_sequence(model, out, tolerance=1e-4):
     assert_allclose(out.logprobs, table.numpy()[np.arange(len(out.tokens)), out.tokens], atol=tolerance)
 
 
-@pytest.mark.parametrize("options", [{}, {"quantize": "q8_0"}, {"precision": "bfloat16"}, {"shards": 3}], ids=str)
+@pytest.mark.parametrize(
+    "options", slow_but([{}, {"quantize": "q8_0"}, {"precision": "bfloat16"}, {"shards": 3}], {}), ids=str
+)
 def test_each_gets_in_a_shared_batch_the_bits_that_it_gets_alone(tmp_path, monkeypatch, options):
     folders = [None, write_lora(tmp_path / "narrow"), write_wide_lora(tmp_path / "wide")]
     loaded = [el.models.load(tiny_folder(), adapter=folder, **options) for folder in folders]

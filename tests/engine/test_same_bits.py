@@ -8,11 +8,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import einloom as el
-from einloom._backends.cpu.device import CPU
 from einloom._storage.block_table import FORMATS
 from tests.support.checkpoints import VOCAB, random_ids, write_checkpoint
+from tests.support.cpus import compile_for
 from tests.support.engines import assert_same_answer, check_every_route, held_pages, random_requests
 from tests.support.quantised import write_model_in_blocks
+from tests.support.slow import slow_but
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 
@@ -29,25 +30,21 @@ def source(tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", slow_but(range(3), 0))
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_floats(source, precision, seed):
     check_every_route(source("floats"), f"{precision} {seed}", precision=precision)
 
 
-@pytest.mark.parametrize("format_", FORMATS)
+@pytest.mark.parametrize("format_", slow_but(FORMATS, "q4_0", "q4_k"))
 def test_each_block_format(source, format_):
     check_every_route(source(format_), format_)
 
 
-@pytest.mark.parametrize("cpu", ["haswell", "x86-64", "znver4"])
+@pytest.mark.parametrize("cpu", slow_but(["haswell", "x86-64", "znver4"], "haswell"))
 @pytest.mark.parametrize("options", [{"precision": "bfloat16"}, {"quantize": "q4_k_m"}], ids=str)
 def test_other_cpus(source, monkeypatch, cpu, options):
-    monkeypatch.setenv("EINLOOM_CPU", cpu)
-    try:
-        CPU.describe()
-    except el.DeviceError as error:
-        pytest.skip(str(error))
+    compile_for(cpu, monkeypatch)
     check_every_route(source("floats"), cpu, **options)
 
 

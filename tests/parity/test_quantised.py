@@ -21,9 +21,11 @@ from tests.support.families import (
     torch,
     write_family,
 )
+from tests.support.slow import in_turn
 
 RECURRENT = ("qwen3_5", "qwen3_5_moe", "lfm2")
-each_format = pytest.mark.parametrize("format_", ["q8_0", "q4_0"])
+FORMATS = ("q8_0", "q4_0")
+each_format = pytest.mark.parametrize("format_", FORMATS)
 
 
 def rounded(matrix, format_):
@@ -45,8 +47,7 @@ def test_weights_read_back_as_ggml_rounds_them(tmp_path, format_):
         assert weight.dtype == np.float32 and np.array_equal(weight, wanted), name
 
 
-@each_format
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in RECURRENT])
+@pytest.mark.parametrize(("family", "format_"), in_turn([name for name in FAMILIES if name not in RECURRENT], FORMATS))
 def test_outputs_differ_from_the_dequantised_model_s_only_by_the_rounding_of_activations(family, format_):
     model, inputs = el.models.load(smooth_folder(family), quantize=format_), inputs_of(family)
     exact = model.apply({name: el.tensor(weight) for name, weight in model.params.items()}, inputs)

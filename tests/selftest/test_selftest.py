@@ -22,6 +22,7 @@ from tests.support.primitives import primitives_in, traced_primitives
 from tests.support.selftests import failed, only, report
 
 
+@pytest.mark.slow
 def test_all_checks_pass_and_every_primitive_and_format_has_one(monkeypatch):
     compiled, compile_ = set(), type(CPU).compile
 

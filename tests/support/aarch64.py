@@ -47,12 +47,17 @@ def emulated_system(cpu):
     return linux(dict(enumerate(map(int, answers.split()))))
 
 
+@cache
+def _scheduler(target):
+    return compile_object(scheduler_text(target), target)
+
+
 class Emulated:
     def __init__(self, cpu, folder):
         self._model, self._folder = MODELS[cpu], folder
         self._target = detect(emulated_system(cpu), cpu)
         self._numbers, self._programs = {}, {}
-        self._write("scheduler", scheduler_text(self._target))
+        (folder / "scheduler.o").write_bytes(_scheduler(self._target))
 
     def take_over(self, monkeypatch):
         monkeypatch.setenv("EINLOOM_THREADS", "2")

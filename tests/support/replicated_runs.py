@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import einloom as el
+from einloom._backends.cpu.device import CPU
 from tests.support.encoder_training import LABELLED, write_bert
 from tests.support.encoder_training import PAIRS as TEXT_PAIRS
 from tests.support.models import tiny_folder
@@ -62,10 +63,13 @@ def check_against_one_process(folder, ranks, shards, names):
     model = tiny_folder()
     (folder / "bert").mkdir()
     write_bert(folder / "bert")
+    # This goes first, on as many threads as a rank has, so that the ranks do not each compile its kernels.
+    with CPU.using_threads(max(CPU.threads // ranks, 1)):
+        for name in names:
+            take(name, folder / "bert" if name in ENCODER_RUNS else model, folder / "alone" / name)
     done = succeed(*[[sys.executable, "-m", __name__, model, folder, str(shards), *names]] * ranks, timeout=600)
     assert done.stdout.count(RECORDS[0]["prompt"]) == 1 and done.stderr.count("Wrote the") == len(names)
     for name in names:
-        take(name, folder / "bert" if name in ENCODER_RUNS else model, folder / "alone" / name)
         assert_trained_alike(folder / name, folder / "alone" / name)
 
 

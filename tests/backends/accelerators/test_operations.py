@@ -1,6 +1,5 @@
 """The shared table of operations, generated programs and edge values on each device, against the reference."""
 
-import os
 from contextlib import nullcontext
 from random import Random
 
@@ -13,6 +12,7 @@ from einloom._backends.registry import find_device
 from einloom._selftest.samples.table import SAMPLES
 from tests.support.compiled import assert_close, eps, whole_numbers
 from tests.support.random_programs import RandomProgram
+from tests.support.slow import TRIES_ALL
 
 pytestmark = pytest.mark.filterwarnings("ignore:mlx has no float64")
 RNG = np.random.default_rng(0)
@@ -48,7 +48,7 @@ def test_every_primitive_with_its_pullback(device, sample, dtype):
     xs = sample.draw(dtype=dtype)
     like = sample.function(*xs)
     # The translation is the same whether or not MLX then fuses it, which float32 shows for every sample.
-    spares = dtype == "bfloat16" and not os.environ.get("EINLOOM_TEST_ALL")
+    spares = dtype == "bfloat16" and not TRIES_ALL
     with find_device(device).sparing_the_compiler() if spares else nullcontext():
         check(device, both, normal(*like.shape, dtype=like.dtype), *xs)
 

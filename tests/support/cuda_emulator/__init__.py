@@ -2,7 +2,6 @@
 
 import ctypes.util
 import inspect
-import os
 import platform
 import shutil
 import sys
@@ -11,6 +10,10 @@ from contextlib import suppress
 from functools import cache
 
 import pytest
+from filelock import FileLock
+
+from einloom._backends.disk_cache import cache_folder
+from tests.support.slow import TRIES_ALL
 
 
 @cache
@@ -21,7 +24,7 @@ def has_driver():
 def _is_for_every_gpu(text):
     """NVRTC is most of the time. So one kernel in eight is, and those that pick their instructions by the GPU."""
     is_drawn = zlib.crc32(text.encode()) % 8 == 0
-    return is_drawn or "__CUDA_ARCH__ >" in text or bool(os.environ.get("EINLOOM_TEST_ALL"))
+    return is_drawn or "__CUDA_ARCH__ >" in text or TRIES_ALL
 
 
 def install(folder, patch):
@@ -44,11 +47,13 @@ def install(folder, patch):
 
     def cubin(text, architecture):
         """Notes which source the real machine code came from. Some are seen to compile for the other GPU too."""
-        if text not in kernels:
-            kernels[text] = compiler.kernel(text, calls.COMPILER_OPTIONS)
-        for each in ARCHITECTURES if _is_for_every_gpu(text) else ():
-            calls.cubin(text, each)
-        image = calls.cubin(text, architecture)
+        # Ranks want the same kernels at the same time. One compiles each, and the others find it in the cache.
+        with FileLock(cache_folder() / f"emulator-{zlib.crc32(text.encode()) % 64}.lock"):
+            if text not in kernels:
+                kernels[text] = compiler.kernel(text, calls.COMPILER_OPTIONS)
+            for each in ARCHITECTURES if _is_for_every_gpu(text) else ():
+                calls.cubin(text, each)
+            image = calls.cubin(text, architecture)
         images[image] = architecture, kernels[text]
         return image
 

@@ -3,11 +3,12 @@ import pytest
 from einloom._backends.cpu.runtime import program
 from einloom._backends.cpu.target import host_target
 from tests.support.cpus import compile_for
+from tests.support.slow import slow_but
 
-SLOW_CPUS = [pytest.param(name, marks=pytest.mark.slow) for name in ("znver4", "x86-64", "neon's shape")]
+CPUS = "native", "znver4", "haswell", "x86-64", "neon's shape"
 
 
-@pytest.fixture(autouse=True, params=["native", "haswell", *SLOW_CPUS])
+@pytest.fixture(autouse=True, params=slow_but(CPUS, "native", "haswell"))
 def cpu(request, monkeypatch):
     """Every test here runs on each set of instructions that this machine can execute."""
     if request.param == "neon's shape":

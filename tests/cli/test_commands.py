@@ -108,6 +108,7 @@ def test_chat_stops_at_piped_input_that_is_not_utf8():
         (["a", "--precision", "int4"], "precision must be"),
         (["a", "--device", "tpu"], "there is no device 'tpu'"),
         (["a", "--adapter", "folder"], "no adapter folder"),
+        (["a", "--adapter", "lora.gguf"], "adapters in GGUF are not read"),
     ],
 )
 def test_an_error_is_one_line_on_stderr(arguments, message):

@@ -40,6 +40,9 @@ def test_a_source_that_is_no_folder(tmp_path):
         (str(tmp_path / "absent"), "there is no folder"),
         ("./absent", "there is no folder"),
         ("", "empty"),
+        ("llama3.2:3b", "ollama show --modelfile llama3.2:3b"),
+        ("hf.co/owner/name:Q4_K_M", "give only the id, owner/name, with :TAG"),
+        ("https://huggingface.co/owner/name/blob/main/m.gguf", "give only the id, owner/name,"),
     ]:
         with pytest.raises(el.CheckpointError, match=message):
             opened(source)

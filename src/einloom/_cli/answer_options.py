@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from einloom._cli.options import Command, decorate, sampling_options
+from einloom._collector import collector_paused
 from einloom._formats.text_file import read_text
 
 if TYPE_CHECKING:
@@ -26,11 +27,12 @@ def answer_options(max_tokens: int) -> Callable[[Command], Command]:
     def add_to(command: Command) -> Command:
         @functools.wraps(command)
         def with_options(max_tokens: int, sampling: dict[str, Any], **arguments: Any) -> None:
-            from einloom._engine.options import Options
+            with collector_paused():
+                from einloom._engine.options import Options
 
-            given = {name: arguments.pop(name) for name in _FLAGS}
-            options = Options(max_tokens, **sampling, **given)
-            _check(options)
+                given = {name: arguments.pop(name) for name in _FLAGS}
+                options = Options(max_tokens, **sampling, **given)
+                _check(options)
             command(options=options, **arguments)
 
         return decorate(
@@ -44,13 +46,14 @@ def answer_options(max_tokens: int) -> Callable[[Command], Command]:
 
 
 def _check(options: Options) -> None:
-    from einloom._engine.grammar.answers import answer_grammar
-    from einloom._engine.grammar.lark import LarkWriter
-    from einloom._text.answer_formats import AnswerForm
     from einloom._text.messages import read_chat
 
     read_chat([], template_args=options.template_args)
     if options.schema is not None or options.regex is not None:
+        from einloom._engine.grammar.answers import answer_grammar
+        from einloom._engine.grammar.lark import LarkWriter
+        from einloom._text.answer_formats import AnswerForm
+
         # Writing a grammar needs no vocabulary, and finds nearly all that cannot be enforced.
         answer_grammar(LarkWriter(special_tokens={}, added_tokens=(), eos_ids=()), AnswerForm(), options)
 

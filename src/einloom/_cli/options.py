@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from einloom._backends.compiling_progress import displaying
+from einloom._collector import collector_paused
 from einloom._formats.text_file import read_text
 from einloom._launcher import world_size
 from einloom._terminal.progress import compiling_bar
@@ -143,7 +144,8 @@ class ModelLoader:
         return self._able_to("classify")
 
     def any_model(self) -> AnyModel:
-        from einloom.models import load
+        with collector_paused():
+            from einloom.models import load
 
         return load(**vars(self))
 

@@ -15,6 +15,7 @@ from einloom._formats.config import Settings
 from einloom._formats.deferred import Deferred
 from einloom._formats.documents import Documents, as_document, document_names, replace_documents, write_documents
 from einloom._formats.files import as_path, parse_object, read_document
+from einloom._formats.gguf_names import is_gguf_name
 from einloom._formats.safetensors import StoredTensor, read_tensor_file, write_tensor_file
 
 # What PEFT puts before the base model's own names.
@@ -68,6 +69,8 @@ def new_config(base: str, rank: int, alpha: float, targets: list[str], fan_in_fa
 
 def open_adapter(source: object) -> StoredAdapter:
     folder = as_path(source, "adapter")
+    if is_gguf_name(folder.name) and not folder.is_dir():
+        raise CheckpointError(f"{source}: adapters in GGUF are not read; give the PEFT folder that it was made from")
     if source == "" or not folder.is_dir():
         raise CheckpointError(f"there is no adapter folder {source}; give the folder with {file_names.ADAPTER_CONFIG}")
     config, weights = folder / file_names.ADAPTER_CONFIG, folder / file_names.ADAPTER_WEIGHTS

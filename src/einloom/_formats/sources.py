@@ -21,6 +21,9 @@ from einloom._formats.hub_repository import Repository
 _NAME = r"\w[\w.-]*"
 _HUB_ID = re.compile(f"({_NAME}/)?{_NAME}", re.ASCII)
 _GGUF_ID = re.compile(f"({_NAME}/{_NAME}):(.*)", re.ASCII)
+_HUB_ADDRESS = re.compile(rf"(?:https?://)?(?:hf|huggingface)\.co/({_NAME}/{_NAME})", re.ASCII)
+_OLLAMA_NAME = re.compile(rf"\w{_NAME}:{_NAME}", re.ASCII)  # one letter would be a drive
+_SOURCES = "a folder, a GGUF file or a Hugging Face id (owner/name)"
 # What Git forbids in the name of a branch or a tag. The name also becomes a path in the cache.
 _NO_REVISION = re.compile(r"[\s~^:?*\[\\]|\.\.|//|^[./]|/\.|/$")
 
@@ -81,21 +84,30 @@ def _local_path(source: str | os.PathLike[str]) -> Path | None:
     """A folder or a GGUF file; None for a hub id."""
     path = as_path(source, "the model's source")
     if source == "":
-        raise CheckpointError("the model's source is empty; give a folder or a Hugging Face id (owner/name)")
+        raise CheckpointError(f"the model's source is empty; give {_SOURCES}")
     if os.path.isdir(path) or (os.path.isfile(path) and _is_gguf(path)):
         return path
     if os.path.exists(path):
-        raise CheckpointError(f"{source} is a file; give the folder that holds {file_names.CONFIG} and the weights")
+        raise CheckpointError(
+            f"{source} is a file; give the folder that holds {file_names.CONFIG} and the weights, or a GGUF file"
+        )
     if isinstance(source, str) and (tagged := _GGUF_ID.fullmatch(source)):
         if not tagged[2]:
             raise CheckpointError(f"{source} has nothing after its colon; add a tag, as in {source}Q4_K_M")
         return None
+    if address := _HUB_ADDRESS.match(str(source)):
+        raise CheckpointError(f"{source} is an address; give only the id, {address[1]}, with :TAG for a GGUF file")
+    if _OLLAMA_NAME.fullmatch(str(source)):
+        raise CheckpointError(
+            f"{source} looks like a name of Ollama's; give the path after FROM in `ollama show --modelfile {source}`, "
+            "or a GGUF file on Hugging Face as owner/name:Q4_K_M"
+        )
     if is_gguf_name(path.name):
         raise CheckpointError(
             f"there is no file {source}; one on the hub is given as owner/name:FILE or owner/name:TAG"
         )
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
-        raise CheckpointError(f"there is no folder {source}; give a folder or a Hugging Face id (owner/name)")
+        raise CheckpointError(f"there is no folder {source}; give {_SOURCES}")
     return None
 
 

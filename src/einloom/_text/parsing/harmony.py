@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import re
+import string
 
 from einloom._text.answer_formats import AnswerForm
 from einloom._text.parsing.cursor import MalformedError, Parsing, TextCursor, shown
@@ -14,10 +15,13 @@ from einloom._text.parsing.literals import checked, read_json_object
 from einloom._text.parsing.parts import AnswerParts, ToolCall
 
 _HEADER_STARTS = ("<|channel|>", "to=", "<|constrain|>")
+_HEADER_END = "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_CHANNELS = ("analysis", "commentary", "final")
 _CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 _NAMESPACE = "functions."
+_MOST_HEADER_WORDS = 3  # its channel, its recipient and its type
 
 
 class HarmonyReader:
@@ -40,9 +44,13 @@ class HarmonyReader:
         if not (has_role or (yield from cursor.take_any(*_HEADER_STARTS))):
             yield from self._content(start)
             return
-        yield from cursor.advance_past("<|message|>")
+        ending = yield from cursor.advance_past(_HEADER_END, *_ENDS)
         header = cursor.since(start)
-        channel, recipient = _CHANNEL.search(header), _RECIPIENT.search(header)
+        recipient = _RECIPIENT.search(header)
+        is_cut_off = not (ending or cursor.is_whole) and len(header.split()) <= _MOST_HEADER_WORDS
+        if ending != _HEADER_END and not is_cut_off:
+            header = yield from self._unended_header(start)
+        channel = _CHANNEL.search(header)
         parts.pass_marker()
         if recipient:
             try:
@@ -53,6 +61,16 @@ class HarmonyReader:
             yield from self._reasoning()
         else:
             yield from self._content(cursor.at)
+
+    def _unended_header(self, start: int) -> Parsing[str]:
+        """The model has left out the header's end, so all that follows the channel's name is its message."""
+        cursor = self._cursor
+        cursor.at = start
+        if (yield from cursor.take_loosely("<|channel|>")):
+            yield from cursor.skip_whitespace()
+            if not (yield from cursor.take_any(*_CHANNELS)):
+                yield from cursor.take_while(string.ascii_lowercase.__contains__)
+        return cursor.since(start)
 
     def _reasoning(self) -> Parsing[None]:
         yield from self._cursor.advance_past(*_ENDS, passed=self._parts.add_reasoning)

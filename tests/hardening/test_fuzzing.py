@@ -19,10 +19,11 @@ from benchmarks.gguf_export import export
 from einloom._formats.bounded_json import loads
 from einloom._formats.json_stream import array_items
 from einloom._training.data.examples import read_dataset
+from einloom._training.data.labelled_texts import read_labelled
 from einloom._training.data.preferences import read_preferences
 from einloom._training.data.source import DataSource
 from einloom._training.data.tasks import read_tasks
-from einloom._training.data.texts import read_labelled, read_pairs
+from einloom._training.data.text_pairs import read_pairs
 from einloom.models._text_reader import TextReader
 from tests.support.chats import TOOL_CHAT, chat_model
 from tests.support.checkpoints import random_weights, split_weights, write_checkpoint, write_json

@@ -9,9 +9,10 @@ from trl import extract_prompt
 import einloom as el
 from einloom._training.data.examples import read_dataset
 from einloom._training.data.labelled import IGNORED
+from einloom._training.data.labelled_texts import read_labelled
 from einloom._training.data.preferences import read_preferences
 from einloom._training.data.source import DataSource
-from einloom._training.data.texts import read_labelled, text_task
+from einloom._training.data.texts import text_task
 from einloom.models._text_reader import TextReader
 from tests.support.chats import ASK, REPLY, TOOL_CHAT, chat_model
 from tests.support.checkpoints import SMOL

@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 import einloom as el
-from einloom._server import listening
+from einloom._server import listening, sockets
 from tests.support.adapters import write_lora
 from tests.support.checkpoints import MINILM, write_checkpoint
 from tests.support.commands import refusal, run
@@ -118,7 +118,7 @@ def test_when_a_rank_dies_or_freezes_no_request_hangs(fate, tmp_path):
 
 
 def test_beyond_loopback_without_a_key_it_warns(monkeypatch):
-    monkeypatch.setattr(listening, "is_loopback", lambda bound: False)
+    monkeypatch.setattr(sockets, "is_loopback", lambda bound: False)
     monkeypatch.setattr(listening.HttpServer, "serve_until_signalled", lambda *arguments: None)
     with pytest.warns(UserWarning, match="anyone who can reach .* --api-key") as caught:
         assert run("serve", tiny_folder(), "--port", 0).exit_code == 0
@@ -128,8 +128,8 @@ def test_beyond_loopback_without_a_key_it_warns(monkeypatch):
 
 def test_only_loopback_counts_as_loopback():
     for host, wanted in (("localhost", True), ("0.0.0.0", False)):
-        with listening.bind(host, 0) as bound:  # which does not listen
-            assert listening.is_loopback(bound) == wanted
+        with sockets.bind(host, 0) as bound:  # which does not listen
+            assert sockets.is_loopback(bound) == wanted
 
 
 @pytest.mark.parametrize(

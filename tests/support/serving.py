@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from einloom._distributed.process_group import OneProcess
 from einloom._engine.runner import StepRunner
 from einloom._engine.sampling import Sampler
-from einloom._server import listening
+from einloom._server import listening, sockets
 from einloom._server.catalogue import Catalogue
 from einloom._server.guard import AccessRules
 from tests.support.ranks import command
@@ -97,8 +97,8 @@ def serving(models, defaults=None, queue=256, grace=PATIENCE, host="127.0.0.1", 
             failures.append(error)
             ready.set()
 
-    with listening.bind("127.0.0.1", 0) as bound:
-        site, thread = Site(listening.url_of(bound), rules.get("key") or "unused"), threading.Thread(target=serve)
+    with sockets.bind("127.0.0.1", 0) as bound:
+        site, thread = Site(sockets.url_of(bound), rules.get("key") or "unused"), threading.Thread(target=serve)
         site.server, site.failures = server, failures
         thread.start()
         try:

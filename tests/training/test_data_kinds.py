@@ -14,10 +14,12 @@ import pytest
 import einloom as el
 from einloom._training.data.examples import read_dataset
 from einloom._training.data.labelled import IGNORED
+from einloom._training.data.labelled_texts import read_labelled
 from einloom._training.data.preferences import read_preferences
 from einloom._training.data.source import DataSource
 from einloom._training.data.tasks import read_tasks
-from einloom._training.data.texts import read_labelled, read_pairs, text_task
+from einloom._training.data.text_pairs import read_pairs
+from einloom._training.data.texts import text_task
 from tests.support.chats import ASK, REPLY, TOOL_CHAT, TOOLS, chat_model
 from tests.support.checkpoints import MINILM
 

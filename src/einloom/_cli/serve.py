@@ -99,7 +99,7 @@ def serve(
     """
     from einloom._distributed.job import job
     from einloom._engine.options import Options
-    from einloom._server import listening
+    from einloom._server import listening, sockets
     from einloom._server.catalogue import Catalogue
     from einloom._server.guard import AccessRules
 
@@ -107,8 +107,8 @@ def serve(
     Options(**defaults)  # which checks them
     names, processes = _names(models, aliases, [name for name, _ in adapters]), job()
     with ExitStack() as stack:
-        bound = stack.enter_context(listening.bind(host, port)) if processes.leads else None
-        if bound and api_key is None and not listening.is_loopback(bound):
+        bound = stack.enter_context(sockets.bind(host, port)) if processes.leads else None
+        if bound and api_key is None and not sockets.is_loopback(bound):
             warn(f"anyone who can reach {host} can use these models, since there is no key; give one with --api-key")
         loaded = _load([loader_of(source) for source in models])
         loaded += [_base_of(folder, loaded).with_adapter(folder) for _, folder in adapters]
@@ -116,9 +116,9 @@ def serve(
         catalogue.try_out()
         if bound is None:
             return listening.follow(catalogue, processes)
-        rules = AccessRules(host, listening.is_loopback(bound), api_key, cors)
+        rules = AccessRules(host, sockets.is_loopback(bound), api_key, cors)
         server = listening.HttpServer(catalogue, processes, rules, queue, grace)
-        server.serve_until_signalled(bound, lambda: note(f"Serving {', '.join(names)} at {listening.url_of(bound)}"))
+        server.serve_until_signalled(bound, lambda: note(f"Serving {', '.join(names)} at {sockets.url_of(bound)}"))
 
 
 def _names(sources: Sequence[str], aliases: Sequence[str], of_adapters: Sequence[str]) -> list[str]:

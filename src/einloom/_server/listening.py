@@ -1,12 +1,10 @@
-"""The socket, and the life of the process around it."""
+"""The life of a serving process, from when it listens until a signal ends it."""
 
 from __future__ import annotations
 
 import asyncio
-import ipaddress
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from types import FrameType
 
@@ -14,50 +12,17 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from einloom._distributed.process_group import ProcessGroup
-from einloom._errors import ArgumentError, Error
+from einloom._errors import Error
 from einloom._server.app import build_app
 from einloom._server.catalogue import Catalogue
 from einloom._server.dispatcher import Dispatcher
 from einloom._server.guard import AccessRules
-from einloom._server.limits import MOST_UNREAD_SECONDS
 from einloom._server.metrics import ServerMetrics
+from einloom._server.sockets import listen
 from einloom._server.worker import JobWorker
 
 _LAST_WORDS_SECONDS = 2  # for clients to read why their answers were ended
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients keep one, or they might send into one that is closing
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Before the models load, so that a port which is taken is found at once. It does not listen yet."""
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
-        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        bound = socket.socket(family, kind, protocol)
-    except (OSError, UnicodeError) as error:
-        raise ArgumentError(f"cannot listen on {host!r}: {error}; give --host an address of this machine") from error
-    try:
-        if sys.platform != "win32":  # where it would let two servers share the port
-            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
-            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, MOST_UNREAD_SECONDS * 1000)
-        bound.bind(address)
-    except OSError as error:
-        bound.close()
-        raise _unavailable(host, port, error) from error
-    return bound
-
-
-def _unavailable(host: str, port: int, error: OSError) -> ArgumentError:
-    return ArgumentError(f"cannot listen on {host}, port {port}: {error.strerror}; see --host and --port")
-
-
-def is_loopback(bound: socket.socket) -> bool:
-    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
-
-
-def url_of(bound: socket.socket) -> str:
-    address, port, *_ = bound.getsockname()
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
 
 class HttpServer(uvicorn.Server):
@@ -74,11 +39,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(_config(build_app(catalogue, self.dispatcher, metrics, rules)))
 
     def serve_until_signalled(self, bound: socket.socket, on_ready: Callable[[], None]) -> None:
-        try:
-            bound.listen(self.config.backlog)
-        except OSError as error:  # another server was loading too, and was ready first
-            host, port, *_ = bound.getsockname()
-            raise _unavailable(host, port, error) from error
+        listen(bound, self.config.backlog)
         self._on_ready = on_ready
         with self._processes.watching(self.dispatcher.die):
             try:

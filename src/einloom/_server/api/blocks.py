@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from einloom._engine.logprobs import ScoredToken
-from einloom._server.api.chats import arguments_text, new_call_id
 from einloom._server.api.replies import WritingReply, new_id
+from einloom._server.api.tools import arguments_text, new_call_id
 from einloom._server.jobs import AnswerEnd, AnswerNews, WritingOrder
 from einloom._server.wire import JsonObject, StreamEvent
 from einloom._text.parsing.parts import ToolCall

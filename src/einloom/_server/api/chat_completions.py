@@ -12,18 +12,11 @@ from pydantic import Field
 from einloom._engine.grammar.token_texts import TokenTexts
 from einloom._formats.json_records import ROLES
 from einloom._server.api.bodies import Unimplemented, malformed
-from einloom._server.api.chats import (
-    AskedChat,
-    ChatBody,
-    ReasoningEffort,
-    arguments_text,
-    assistant_call,
-    function_tool,
-    new_call_id,
-    schema_of,
-)
+from einloom._server.api.chats import AskedChat, ChatBody, ReasoningEffort
 from einloom._server.api.choices import ChoicesBody, ChoicesReply
 from einloom._server.api.logprobs import Alternatives, chat_entries, check_logprob_count
+from einloom._server.api.sampling import schema_of
+from einloom._server.api.tools import arguments_text, assistant_call, function_tool, new_call_id
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import AnswerNews, WritingOrder
 from einloom._server.refusals import RefusedError, unimplemented

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import secrets
-import string
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -14,13 +11,9 @@ from einloom._server.api.sampling import SamplingBody
 from einloom._server.catalogue import ServedLanguageModel
 from einloom._server.refusals import RefusedError, unimplemented
 from einloom._server.wire import JsonObject
-from einloom._text.parsing.parts import ToolCall
 from einloom._text.prompts import Prompt
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-_CALL_ID_LENGTH = 9  # of letters and digits, as Mistral's templates insist when the id comes back
-_ANY_OBJECT = {"type": "object"}
 
 
 class ChatBody(SamplingBody):
@@ -77,56 +70,20 @@ class AskedChat:
         """The model is told only of those that it may call."""
         match self.tool_choice:
             case {"type": "allowed_tools", "allowed_tools": allowed} | ({"type": "allowed_tools"} as allowed):
-                pass
+                return self._tools_among(allowed)
             case "auto" | "none" | "required" | {"type": "function"}:
                 return self.tools, self.tool_choice
             case {"type": str(kind)}:
                 raise unimplemented("tool_choice.type", kind)
             case other:
                 raise malformed("tool_choice", '"auto", "none", "required" or a function', other)
+
+    def _tools_among(self, allowed: object) -> tuple[list[JsonObject], str]:
         match allowed:
             case {"mode": "auto" | "required" as mode, "tools": list(listed)}:
                 names = list(map(_name_of, listed))
                 return [tool for tool in self.tools if tool["function"]["name"] in names], mode
         raise malformed("tool_choice", 'like {"type": "allowed_tools", "mode": "auto", "tools": [...]}', allowed)
-
-
-def function_tool(function: object, param: str) -> JsonObject:
-    """From an object with a function's name, description, parameters and `strict`."""
-    match function:
-        case {"name": str(name)} if name and isinstance(function, dict):
-            if not isinstance(function.get("parameters"), dict | None):
-                raise malformed(f"{param}'s parameters", "a JSON Schema, as an object", function["parameters"])
-            return {"type": "function", "function": {key: x for key, x in function.items() if x is not None}}
-    raise malformed(param, "a function with a name", function)
-
-
-def schema_of(form: JsonObject | None, param: str) -> JsonObject | None:
-    """Of OpenAI's `response_format` or `text.format`, or of Anthropic's `output_config.format`."""
-    match form:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-        case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
-            return schema
-        case {"type": "json_object"}:
-            return _ANY_OBJECT
-        case {"type": str(kind)} if kind != "json_schema":
-            raise unimplemented(f"{param}.type", kind)
-    raise malformed(param, 'of the type "text", "json_object" or "json_schema", the last with a schema', form)
-
-
-def assistant_call(call_id: str, name: str, arguments: object) -> JsonObject:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def new_call_id() -> str:
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
-
-
-def arguments_text(call: ToolCall) -> str:
-    return json.dumps(call["arguments"], ensure_ascii=False)
 
 
 def _name_of(tool: object) -> str:

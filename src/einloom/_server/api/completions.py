@@ -8,9 +8,9 @@ from typing import Any
 
 from einloom._engine.grammar.token_texts import TokenTexts
 from einloom._server.api.bodies import one_or_many
-from einloom._server.api.chats import schema_of
 from einloom._server.api.choices import ChoicesBody, ChoicesReply
 from einloom._server.api.logprobs import Alternatives, LogprobColumns, check_logprob_count
+from einloom._server.api.sampling import schema_of
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import AnswerNews, WritingOrder
 from einloom._server.limits import MOST_ANSWERS

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -12,12 +11,12 @@ from pydantic import Field
 
 from einloom._errors import DataError
 from einloom._server.api.bodies import RequestBody, Unimplemented, malformed, one_or_many
-from einloom._server.api.replies import ApiReply
+from einloom._server.api.replies import ReadingReply
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import ReadingOrder
 from einloom._server.limits import MOST_TEXTS
 from einloom._server.refusals import naming
-from einloom._server.wire import JsonObject, StreamEvent
+from einloom._server.wire import JsonObject
 from einloom._text.prompts import PromptTooLongError, check_length, check_token_range
 from einloom._text.truncation import CutText
 from einloom.models._pooling import normalised
@@ -74,21 +73,17 @@ def _tokens_of(text: str | list[int], model: WholeTextModel[Any], options: Vecto
     return options.checked(tokens)
 
 
-class _EmbeddingReply(ApiReply[NDArray[np.float32]]):
-    order: ReadingOrder
-
+class _EmbeddingReply(ReadingReply):
     def __init__(self, order: ReadingOrder, body: _EmbeddingBody, normalises_again: bool) -> None:
         self.order, self._normalises_again = order, normalises_again
         self._dimensions, self._is_packed = body.dimensions, body.encoding_format == "base64"
         self._data: list[JsonObject] = []
 
-    def take(self, news: NDArray[np.float32]) -> Iterator[StreamEvent]:
-        vectors = news[:, : self._dimensions]
+    def _gather(self, results: NDArray[np.float32]) -> None:
+        vectors = results[:, : self._dimensions]
         for vector in normalised(vectors) if self._normalises_again else vectors:
             shown = base64.b64encode(vector.astype("<f4").tobytes()).decode() if self._is_packed else vector.tolist()
             self._data.append({"object": "embedding", "index": len(self._data), "embedding": shown})
-        return iter(())
 
     def whole(self) -> JsonObject:
-        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], self.order.tokens)
-        return {"object": "list", "data": self._data, "model": self.order.model, "usage": usage}
+        return {"object": "list", "data": self._data, "model": self.order.model, "usage": self._usage()}

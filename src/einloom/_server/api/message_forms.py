@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from einloom._server.api.bodies import malformed
-from einloom._server.api.chats import assistant_call, function_tool
+from einloom._server.api.tools import assistant_call, function_tool
 from einloom._server.refusals import RefusedError, unimplemented
 from einloom._server.wire import JsonObject
 

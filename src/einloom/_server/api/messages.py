@@ -11,9 +11,9 @@ from pydantic import FailFast, Field
 from einloom._engine.logprobs import ScoredToken
 from einloom._server.api.blocks import AnswerBlock, BlocksReply
 from einloom._server.api.bodies import BodyPart, Unimplemented, missing
-from einloom._server.api.chats import AskedChat, ChatBody, ReasoningEffort, schema_of
+from einloom._server.api.chats import AskedChat, ChatBody, ReasoningEffort
 from einloom._server.api.message_forms import read_messages, read_tool, read_tool_choice
-from einloom._server.api.sampling import stop_strings
+from einloom._server.api.sampling import schema_of, stop_strings
 from einloom._server.catalogue import Catalogue, ServedLanguageModel
 from einloom._server.jobs import WritingOrder
 from einloom._server.limits import MOST_COUNTED_TOKENS

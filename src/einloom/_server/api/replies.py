@@ -8,7 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from einloom._server.jobs import AnswerNews, JobOrder, WritingOrder
+import numpy as np
+from numpy.typing import NDArray
+
+from einloom._server.jobs import AnswerNews, JobOrder, ReadingOrder, WritingOrder
 from einloom._server.refusals import RefusedError
 from einloom._server.wire import JsonObject, StreamEvent
 
@@ -56,6 +59,22 @@ class WritingReply(ApiReply[AnswerNews]):
 
     @abstractmethod
     def _events(self, news: AnswerNews, is_first: bool) -> Iterator[StreamEvent]: ...
+
+
+class ReadingReply(ApiReply[NDArray[np.float32]]):
+    """Of an encoder, which has no stream."""
+
+    order: ReadingOrder
+
+    def take(self, news: NDArray[np.float32]) -> Iterator[StreamEvent]:
+        self._gather(news)
+        return iter(())
+
+    @abstractmethod
+    def _gather(self, results: NDArray[np.float32]) -> None: ...
+
+    def _usage(self) -> JsonObject:
+        return {"prompt_tokens": self.order.tokens, "total_tokens": self.order.tokens}
 
 
 def new_id(prefix: str) -> str:

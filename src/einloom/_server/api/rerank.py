@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -10,12 +9,12 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from einloom._server.api.bodies import RequestBody, Unimplemented, malformed, require_at_most
-from einloom._server.api.replies import ApiReply, new_id
+from einloom._server.api.replies import ReadingReply, new_id
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import ReadingOrder
 from einloom._server.limits import MOST_RERANKED_CHARACTERS, MOST_TEXTS
 from einloom._server.refusals import RefusedError, naming
-from einloom._server.wire import JsonObject, StreamEvent
+from einloom._server.wire import JsonObject
 from einloom._text.prompts import check_token_range
 from einloom._text.tokenizer import require_unicode
 
@@ -62,21 +61,17 @@ def _text_of(document: object, param: str) -> str:
     raise malformed(param, 'a string, or an object with one as its "text"', document)
 
 
-class _RerankReply(ApiReply[NDArray[np.float32]]):
-    order: ReadingOrder
-
+class _RerankReply(ReadingReply):
     def __init__(self, order: ReadingOrder, most: int | None, shown: list[str] | None) -> None:
         self.order, self._most, self._shown = order, most, shown
         self._scores: list[float] = []
 
-    def take(self, news: NDArray[np.float32]) -> Iterator[StreamEvent]:
-        self._scores += news.tolist()
-        return iter(())
+    def _gather(self, results: NDArray[np.float32]) -> None:
+        self._scores += results.tolist()
 
     def whole(self) -> JsonObject:
         results = []
         for index in sorted(range(len(self._scores)), key=lambda index: -self._scores[index])[: self._most]:
             result: JsonObject = {"index": index, "relevance_score": self._scores[index]}
             results.append(result if self._shown is None else result | {"document": {"text": self._shown[index]}})
-        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], self.order.tokens)
-        return {"id": new_id("rerank-"), "model": self.order.model, "results": results, "usage": usage}
+        return {"id": new_id("rerank-"), "model": self.order.model, "results": results, "usage": self._usage()}

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from einloom._server.api.bodies import malformed, missing
-from einloom._server.api.chats import assistant_call, function_tool
+from einloom._server.api.tools import assistant_call, function_tool
 from einloom._server.refusals import unimplemented
 from einloom._server.wire import JsonObject
 from einloom._text.messages import read_chat, text_of

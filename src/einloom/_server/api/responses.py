@@ -12,9 +12,10 @@ from einloom._engine.grammar.token_texts import TokenTexts
 from einloom._engine.logprobs import ScoredToken
 from einloom._server.api.blocks import AnswerBlock, BlocksReply
 from einloom._server.api.bodies import BodyPart, Unimplemented
-from einloom._server.api.chats import AskedChat, ChatBody, ReasoningEffort, schema_of
+from einloom._server.api.chats import AskedChat, ChatBody, ReasoningEffort
 from einloom._server.api.logprobs import Alternatives, chat_entries, spelling_of
 from einloom._server.api.response_items import read_input, read_tool
+from einloom._server.api.sampling import schema_of
 from einloom._server.catalogue import Catalogue
 from einloom._server.jobs import WritingOrder
 from einloom._server.refusals import RefusedError, unimplemented

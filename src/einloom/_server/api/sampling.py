@@ -11,9 +11,11 @@ from einloom._errors import ArgumentError
 from einloom._server.api.bodies import RequestBody, Unimplemented, malformed
 from einloom._server.catalogue import ServedLanguageModel
 from einloom._server.limits import LONGEST_STOP, MOST_STOPS
-from einloom._server.refusals import RefusedError
+from einloom._server.refusals import RefusedError, unimplemented
+from einloom._server.wire import JsonObject
 
 UNTIL_THE_CONTEXT_IS_FULL = sys.maxsize
+_ANY_OBJECT = {"type": "object"}
 _LEAST_TOP_P = 1e-30
 _OPTION_NAMES = {field.name for field in fields(Options)}
 
@@ -83,3 +85,19 @@ def stop_strings(stop: str | list[Any], param: str = "stop") -> list[str]:
     if len(strings) > MOST_STOPS or not all(isinstance(text, str) and len(text) <= LONGEST_STOP for text in strings):
         raise malformed(param, f"at most {MOST_STOPS} strings, of up to {LONGEST_STOP} characters", stop)
     return [text for text in strings if text]
+
+
+def schema_of(form: JsonObject | None, param: str) -> JsonObject | None:
+    """Of OpenAI's `response_format` or `text.format`, or of Anthropic's `output_config.format`."""
+    match form:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+        case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
+            return schema
+        case {"type": "json_object"}:
+            return _ANY_OBJECT
+        case {"type": str(kind)} if kind != "json_schema":
+            raise unimplemented(f"{param}.type", kind)
+    raise malformed(param, 'of the type "text", "json_object" or "json_schema", the last with a schema', form)

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from einloom._errors import DataError
-from einloom._training.data.fields import Fields, option, plain_name, quoted
+from einloom._training.data.fields import Fields, plain_name
+from einloom._training.data.quoting import option, quoted
 
 _ASKING = ("instruction", "prompt", "question", "query", "problem", "input", "user", "source", "q")
 _ANSWERING = ("output", "completion", "answer", "response", "reply", "solution", "assistant", "target", "a")

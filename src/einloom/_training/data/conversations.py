@@ -11,7 +11,8 @@ from einloom._errors import DataError
 from einloom._formats.bounded_json import loads
 from einloom._formats.json_records import checked_messages
 from einloom._text.messages import Chat, Message, calls_of, read_chat, reasoning_of, text_of
-from einloom._training.data.fields import Fields, brief, listed, option, plain_name
+from einloom._training.data.fields import Fields, plain_name
+from einloom._training.data.quoting import brief, listed, option
 
 GivenMessages: TypeAlias = list[dict[str, Any]]  # messages whose roles are checked, but nothing else yet
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import json
 import math
 import re
 import warnings
@@ -15,6 +14,7 @@ import numpy as np
 
 from einloom._errors import ArgumentError, DataError
 from einloom._formats.bounded_json import MAX_NESTING, loads
+from einloom._training.data.quoting import brief, listed, option, quoted
 from einloom._training.data.raw import RawRecord
 
 FIELDS = (
@@ -23,7 +23,6 @@ FIELDS = (
     *("text_pair", "label", "anchor", "positive", "negative"),
 )
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'].*?\b(role|from)["']\s*:""", re.IGNORECASE | re.DOTALL)
-_MOST_NAMES_SHOWN = 20
 _MOST_BITS = 14_000  # of an integer; Python refuses to write much longer ones
 
 
@@ -132,31 +131,6 @@ def absent_column(field: str, name: str, columns: str) -> str:
 
 def plain_name(key: object) -> str:
     return str(key).strip().lower()
-
-
-def option(field: str, column: object) -> str:
-    """As it would be typed."""
-    given = f"{field}={column}"
-    return f"--column {given}" if re.fullmatch(r"[\w=.-]+", given) else f"--column {quoted(given)}"
-
-
-def quoted(name: object) -> str:
-    return json.dumps(f"{name!s:.60}", ensure_ascii=not str(name).isprintable())
-
-
-def listed(names: Iterable[object]) -> str:
-    shown = [quoted(name) for name in names]
-    more = len(shown) - _MOST_NAMES_SHOWN
-    return ", ".join(shown[:_MOST_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "") or "none"
-
-
-def brief(value: object) -> str:
-    """The start of a value, for a message."""
-    try:
-        start = f"{json.dumps(value, ensure_ascii=False):.40}"
-        return start if start.isprintable() else f"{json.dumps(value):.40}"
-    except (TypeError, ValueError, RecursionError):
-        return f"a value of type {type(value).__name__}"
 
 
 def _key_for(name: str, values: Mapping[Any, Any]) -> Any:

@@ -14,7 +14,8 @@ from einloom._formats.json_stream import array_items, successive_values
 from einloom._formats.tables import CERTAIN, SEPARATORS, table_records
 from einloom._formats.text_file import pieces_of, split_lines
 from einloom._training.data.arrow import parquet_records
-from einloom._training.data.fields import FIELDS, brief, plain_name
+from einloom._training.data.fields import FIELDS, plain_name
+from einloom._training.data.quoting import brief
 from einloom._training.data.raw import PlainText, RawRecord
 
 _JSON, _TABLE, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet",)

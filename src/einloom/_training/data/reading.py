@@ -13,7 +13,8 @@ import numpy as np
 
 from einloom._errors import ArgumentError, CheckpointError, DataError, OutOfRangeError
 from einloom._training.data.dataset import Dataset
-from einloom._training.data.fields import Fields, absent_column, option, quoted
+from einloom._training.data.fields import Fields, absent_column
+from einloom._training.data.quoting import option, quoted
 from einloom._training.data.raw import BareText, PlainText, RawRecord
 from einloom._training.data.source import DataSource
 from einloom._training.data.stores import E, ExampleStore, StoredExamples

@@ -19,7 +19,8 @@ from einloom._training.data.conversations import (
     take_template_inputs,
     take_turns,
 )
-from einloom._training.data.fields import Fields, option
+from einloom._training.data.fields import Fields
+from einloom._training.data.quoting import option
 
 _MESSAGES, _COMPLETION, _TEXT = ("messages",), ("prompt", "completion"), ("text",)
 _SHAREGPT, _ALPACA = ("conversations",), ("instruction", "output")

@@ -11,9 +11,10 @@ from typing import Any
 
 from einloom._errors import ArgumentError, DataError
 from einloom._training.data.arrow import features_of, restored
-from einloom._training.data.fields import brief, checked_columns, listed, quoted
+from einloom._training.data.fields import checked_columns
 from einloom._training.data.files import RECORD_SUFFIXES, read_file
 from einloom._training.data.folders import data_files
+from einloom._training.data.quoting import brief, listed, quoted
 from einloom._training.data.raw import BareText, PlainText, RawRecord, SourceItem
 
 _FORMS = "a path, or an iterable of records such as a list of dicts or a datasets.Dataset"

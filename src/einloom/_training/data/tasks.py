@@ -26,7 +26,8 @@ from einloom._training.data.conversations import (
     take_template_inputs,
 )
 from einloom._training.data.dataset import Dataset
-from einloom._training.data.fields import Fields, option
+from einloom._training.data.fields import Fields
+from einloom._training.data.quoting import option
 from einloom._training.data.reading import Findings, RecordReader, length_limit, read_all
 from einloom._training.data.source import DataSource
 from einloom._training.data.stores import ExampleStore, IntRows

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from einloom import Tensor, nn
 from einloom._engine.stepper import Params
-from einloom._training.data.texts import LabelledText
+from einloom._training.data.labelled_texts import LabelledText
 from einloom._training.encoders.head import trainable_classifier
 from einloom._training.encoders.labels import HeadLabels
 from einloom._training.encoders.pooled import PackedTexts, in_packs, pack_bounds, packed, pooled_states

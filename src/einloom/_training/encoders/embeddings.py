@@ -17,7 +17,7 @@ import einloom as el
 from einloom import Tensor
 from einloom._engine.stepper import Params
 from einloom._tensor.borrowing import adopt
-from einloom._training.data.texts import TextPair
+from einloom._training.data.text_pairs import TextPair
 from einloom._training.encoders.pipeline import (
     dense_params,
     dense_weights,

@@ -7,10 +7,12 @@ from typing import Any
 from einloom._errors import ArgumentError, DataError
 from einloom._training.data.dataset import Dataset
 from einloom._training.data.fields import Fields
+from einloom._training.data.labelled_texts import LabelledText, read_labelled
 from einloom._training.data.raw import RawRecord
 from einloom._training.data.reading import placed
 from einloom._training.data.source import DataSource
-from einloom._training.data.texts import LabelledText, TextPair, read_labelled, read_pairs, text_task
+from einloom._training.data.text_pairs import TextPair, read_pairs
+from einloom._training.data.texts import text_task
 from einloom._training.encoders.classifier import Classifying
 from einloom._training.encoders.embeddings import Contrasting
 from einloom._training.encoders.labels import choose_labels

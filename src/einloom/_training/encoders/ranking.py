@@ -11,7 +11,7 @@ import numpy as np
 import einloom as el
 from einloom import Tensor, nn
 from einloom._tensor.borrowing import adopt
-from einloom._training.data.texts import TextPair
+from einloom._training.data.text_pairs import TextPair
 from einloom._training.objective import Loss, along
 from einloom._transforms.jit import Jitted
 from einloom.models._pooling import Floats

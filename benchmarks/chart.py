@@ -1,7 +1,8 @@
-"""`python -m benchmarks.chart` draws docs/performance.svg from the first table of docs/performance.md."""
+"""`python -m benchmarks.chart` draws docs/performance.svg from the first 1.7B speeds in docs/performance.md."""
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 
@@ -9,23 +10,24 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 _PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-_ROW = re.compile(r"\| (.+?) \|.+?\| (.+?), .+?\| ([\d.]+)× \(([\d.]+) to ([\d.]+)\) \| ([\d.]+)×")
+_ROW = re.compile(r"\| 1\.7B (.+?) \| ([\d,]+) tok/s \| llama\.cpp, ([\d,]+) tok/s \| ([\d.]+)×")
+_OURS, _THEIRS = "#1f4e8c", "#8a8f98"
 
 
 def draw() -> Figure:
-    rows = _ROW.findall(_PAGE.read_text(encoding="utf-8").split("\n## ")[0])[::-1]
-    labels = [f"{work} ({peer})" for work, peer, *_ in rows]
-    ratios, lows, highs, goals = zip(*(map(float, row[2:]) for row in rows))
-    figure = Figure(figsize=(8.5, 1 + 0.26 * len(rows)), layout="constrained")
+    machine, table = _PAGE.read_text(encoding="utf-8").split("\n## ")[1].split("\n", 1)
+    rows = [row for row in _ROW.findall(table) if "AVX2" not in row[0]][::-1]
+    labels = [row[0] for row in rows]
+    ratios = [float(row[3]) for row in rows]
+    figure = Figure(figsize=(8, 1 + 0.34 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    axes.hlines(labels, lows, highs, color="#9db8d9", linewidth=5, label="range")
-    axes.plot(ratios, labels, "o", color="#1f4e8c", label="median")
-    axes.plot(goals, labels, "|", color="#c0392b", markersize=12, label="goal")
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xscale="log", xlabel="einloom's speed ÷ the peer's")
-    axes.set_xticks(ticks := [0.5, 1, 2, 4, 8], [f"{tick}×" for tick in ticks])
-    axes.minorticks_off()
-    axes.legend(frameon=False)
+    bars = axes.barh(labels, ratios, color=_OURS, height=0.62)
+    axes.bar_label(bars, [f"{float(row[3]):.1f}×  ({row[1]} against {row[2]} tok/s)" for row in rows], padding=6)
+    axes.axvline(1, color=_THEIRS, linewidth=1.2, linestyle="--")
+    axes.set(xlim=(0, 1.6 * max(ratios)), title=f"SmolLM2-1.7B on two cores of an {machine}")
+    ticks = range(1, math.ceil(max(ratios)) + 1)
+    axes.set_xticks(ticks, ["llama.cpp" if tick == 1 else f"{tick}×" for tick in ticks])
+    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 

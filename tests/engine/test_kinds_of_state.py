@@ -15,7 +15,7 @@ from einloom._engine.cache_size import PoolSize
 from einloom._engine.kinds import FULL_PAGES, RecurrentSlots
 from einloom._engine.lookup import PastLookup
 from einloom._engine.options import Options
-from einloom._engine.runner import sample_calls
+from einloom._engine.sample_calls import sample_calls
 from tests.support.engines import (
     LONGEST,
     assert_same_answer,

@@ -6,7 +6,7 @@ import pytest
 import einloom as el
 from einloom._compiler import pipeline
 from einloom._compiler.lowering.legalize import has_cpu_kernel
-from einloom._engine.slots import FRESH, GOES_ON, UNSAVED
+from einloom._ops.recurrence import FRESH, GOES_ON, UNSAVED
 from einloom._transforms.pieces import addresses_of
 from tests.support.compiled import assert_close, assert_same_bits
 from tests.support.recurrences import (

@@ -132,3 +132,9 @@ def test_the_command_goes_on_after_a_bad_image(tmp_path):
     wanted = [f"  {p:.4f}  {label}" for label, p in el.models.load(family_folder("vit")).classify(path, 2)]
     assert done.stdout.splitlines() == [str(path), *wanted]
     assert done.exit_code == 2 and "absent.png" in done.stderr
+
+
+def test_labels_may_be_numbers(tmp_path):
+    folder = copy_of("vit", tmp_path, id2label={str(n): 10 * n for n in range(7)})
+    labels = [label for label, _ in el.models.load(folder).classify(Image.new("RGB", (8, 8)), top=7)]
+    assert sorted(labels) == [str(10 * n) for n in range(7)]

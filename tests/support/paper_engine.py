@@ -9,8 +9,8 @@ from einloom._engine.draft_model import DraftModel
 from einloom._engine.kinds import FULL_PAGES, RecurrentSlots, WindowPages
 from einloom._engine.scheduler import Scheduler, StepLimits
 from einloom._engine.sequences import Scheduled
-from einloom._engine.slots import FRESH
 from einloom._ops.paged import PAGE
+from einloom._ops.recurrence import FRESH
 
 SLOTS = RecurrentSlots(10**6)
 VOCAB = 1000

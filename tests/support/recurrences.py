@@ -3,7 +3,8 @@
 import numpy as np
 
 import einloom as el
-from einloom._engine.slots import FRESH, GOES_ON, UNSAVED, LayerSlots
+from einloom._engine.slots import LayerSlots
+from einloom._ops.recurrence import FRESH, GOES_ON, UNSAVED
 from tests.support.compiled import whole_numbers
 
 PER_TOKEN = "seq", "key_heads", "group"

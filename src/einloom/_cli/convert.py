@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from einloom._cli.options import chat_template_option, debug_option, quantize_option, revision_option
-from einloom._errors import CheckpointError, warn
+from einloom._errors import CheckpointError
 from einloom._terminal.progress import progress_bar
 from einloom._terminal.text import note
-
-if TYPE_CHECKING:
-    from einloom._formats.checkpoint import Checkpoint
 
 
 @click.command()
@@ -48,19 +44,6 @@ def convert(
 
     loaded = load(model, adapter=adapter, revision=revision, chat_template=chat_template)
     export = loaded._as_gguf(quantize)
-    if adapter and _is_quantised(loaded._checkpoint):
-        # Such weights lie on their format's grid, so an update of less than half a step is rounded away whole.
-        warn(
-            f"{model} is quantised, and quantising it again can lose most of what the adapter learnt; convert the "
-            "unquantised model, or use `einloom merge` and convert its folder with --quantize q8_0"
-        )
     with progress_bar("tensor", len(export.tensors)) as advance:
         export.write(out, advance)
     note(f"Wrote {out} ({out.stat().st_size / 1e6:,.0f} MB).")
-
-
-def _is_quantised(checkpoint: Checkpoint) -> bool:
-    from einloom._formats.gguf.checkpoint import GgufCheckpoint
-
-    tensors = checkpoint.tensors.values() if isinstance(checkpoint, GgufCheckpoint) else ()
-    return any(tensor.block_format or tensor.is_converted for tensor in tensors)

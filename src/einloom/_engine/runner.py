@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,12 +16,9 @@ from einloom._backends.residency import Resident
 from einloom._engine.adapters import AdapterStack
 from einloom._engine.batch_arrays import BatchArrays
 from einloom._engine.cache import StateCache
-from einloom._engine.cache_size import CacheSize, PoolSize
-from einloom._engine.sequences import Chunk, Scheduled
+from einloom._engine.sequences import Chunk
 from einloom._engine.state_memory import StateMemory
-from einloom._engine.stepper import MOST_TOKENS, Params, Stepper, unit_bytes
-from einloom._integers import ceil_div
-from einloom._ops.paged import PAGE
+from einloom._engine.stepper import MOST_TOKENS, Params, Stepper
 from einloom._tensor.borrowing import borrowed
 
 _FEW_ROWS = 4  # that are fetched from an accelerator one by one, before all are
@@ -90,6 +87,10 @@ class StepRunner:
         is_remote = isinstance(logits.storage, Resident) and not logits.storage.memory.is_unified
         return Prediction(Tensor(logits), likeliest.stored().peek().tolist(), is_remote)
 
+    @property
+    def kept_call(self) -> Prepared | None:
+        return self._call
+
     def _call_afresh(self) -> Prepared:
         params = self._params | self._stack.params if self._stack else self._params
         before = self._memory.addresses()
@@ -97,20 +98,3 @@ class StepRunner:
         if self._memory.addresses() == before:  # it wrote in place, so it can go on from there
             self._call = call
         return call
-
-
-def sample_calls(
-    stepper: Stepper, params: Params, tokens: int, stack: AdapterStack | None, scope: bytes
-) -> Iterator[tuple[str, Prepared]]:
-    """A prefill and the decoding step after it, each ready to run again."""
-    ample = PoolSize(ceil_div(tokens + 1, PAGE), 0)
-    cache = StateCache(CacheSize(dict.fromkeys(unit_bytes(stepper), ample), tokens + 1))
-    runner, sequence = StepRunner(stepper, params, cache), Scheduled([1] * (tokens + 1), tokens, scope)
-    cache.start(sequence, 0)
-    for name, start, stop in (("prefill of", 0, tokens), ("decoding after", tokens, tokens + 1)):
-        cache.provide(sequence)
-        cache.room(sequence, stop)
-        runner.run([Chunk(sequence, start, sequence.tokens[start:stop], 1)], stack)
-        assert runner._call is not None
-        yield f"{name} {tokens}", runner._call
-        cache.advance(sequence, stop)

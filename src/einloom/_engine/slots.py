@@ -9,10 +9,8 @@ from einloom._control.slot_recurrences import DeltaRuleInSlots, RecurrenceInSlot
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.value import Value
 from einloom._ops.elementwise import CheckIndex
-from einloom._ops.recurrence import FRESH, GOES_ON, UNSAVED, DeltaOperands
+from einloom._ops.recurrence import GOES_ON, UNSAVED, DeltaOperands
 from einloom.nn._recurrences import delta_operands
-
-__all__ = ["FRESH", "GOES_ON", "UNSAVED", "LayerSlots"]
 
 
 class LayerSlots(NamedTuple):

@@ -9,7 +9,8 @@ import numpy as np
 
 import einloom as el
 from einloom import Tensor, nn
-from einloom._engine.slots import FRESH, GOES_ON, UNSAVED, LayerSlots
+from einloom._engine.slots import LayerSlots
+from einloom._ops.recurrence import FRESH, GOES_ON, UNSAVED
 from einloom._selftest.checking import MachineCheck, compiled, normal
 from einloom._selftest.operations import with_gradients
 from einloom._selftest.samples.pages import paged_attention, random_pages

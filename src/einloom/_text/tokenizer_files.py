@@ -16,7 +16,7 @@ from einloom._text.tokenizer import Tokenizer, failing_as
 from einloom._text.tokenizer_classes import AS_IN_THE_FILE, Backend, TokenizerClass, choose_class, is_bpe, name_of_class
 
 # What clean_up_tokenization_spaces closes up, in its order.
-_LOOSE_SPELLINGS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+LOOSE_SPELLINGS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _CLEANS_UP_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
@@ -159,6 +159,6 @@ def _frame(
 
 
 def _closed_up(text: str) -> str:
-    for loose in _LOOSE_SPELLINGS:
+    for loose in LOOSE_SPELLINGS:
         text = text.replace(loose, loose.strip())
     return text

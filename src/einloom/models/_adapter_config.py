@@ -13,7 +13,7 @@ from einloom._formats.peft import ALL_LINEAR
 from einloom._text import sandbox
 from einloom.families._layer import Layer
 from einloom.models._architecture.lora import LowRank
-from einloom.models._architecture.naming import Naming
+from einloom.models._architecture.naming import Naming, ends_with
 
 _PARAMETERS = "target_parameters"
 _PLAIN_NAME = re.compile(r"[\w.]+")
@@ -77,12 +77,14 @@ class AdapterConfig:
         return self.naming(layer.weight if self._targets_parameter(layer) else layer.name)
 
     def _targets_parameter(self, layer: Layer) -> bool:
-        name = f".{self.naming(layer.weight)}"
-        return not layer.is_embedding and any(name.endswith(f".{end}") for end in self.settings.texts(_PARAMETERS))
+        name = self.naming(layer.weight)
+        return not layer.is_embedding and any(ends_with(name, end) for end in self.settings.texts(_PARAMETERS))
 
     def _targets(self, layer: Layer) -> bool:
-        if (as_parameter := self._targets_parameter(layer)) or layer.experts:
-            return as_parameter
+        if self._targets_parameter(layer):
+            return True
+        if layer.experts:
+            return False
         name = self.naming(layer.name)
         if self._lists("exclude_modules", name) or self._is_kept_for_saving(layer):
             return False
@@ -122,7 +124,7 @@ class AdapterConfig:
     def _lists(self, key: str, name: str) -> bool:
         if isinstance(pattern := self.settings.values.get(key), str):
             return self._first_match(key, [pattern], name) is not None
-        return any(f".{name}".endswith(f".{end}") for end in self.settings.texts(key))
+        return any(ends_with(name, end) for end in self.settings.texts(key))
 
     def _override(self, key: str, name: str) -> tuple[Settings, str | None]:
         table = self.settings.section(key)

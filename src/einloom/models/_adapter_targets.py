@@ -8,7 +8,7 @@ from einloom._errors import ArgumentError
 from einloom._formats.peft import ALL_LINEAR
 from einloom.families._layer import Layer
 from einloom.models._architecture.base import Architecture
-from einloom.models._architecture.naming import Naming
+from einloom.models._architecture.naming import Naming, ends_with
 
 EXPERTS = "experts"
 _OF_AN_MLP = ("gate_proj", "up_proj", "down_proj")
@@ -26,10 +26,10 @@ def listed_targets(architecture: Architecture, targets: Sequence[str]) -> tuple[
     for target in targets:
         if target == ALL_LINEAR:
             modules |= {_end(current(layer.name), has_experts) for layer in plain if layer.in_block}
-        elif found := [layer for layer in plain if _ends_with(current(layer.name), target)]:
+        elif found := [layer for layer in plain if ends_with(current(layer.name), target)]:
             is_unclear = has_experts and target in _OF_AN_MLP
             modules |= {_end(current(layer.name), has_experts) for layer in found} if is_unclear else {target}
-        elif found := [layer for layer in plain if _ends_with(layer.name, target)]:  # as the checkpoint spells it
+        elif found := [layer for layer in plain if ends_with(layer.name, target)]:  # as the checkpoint spells it
             modules |= {current(layer.name) for layer in found}
         elif found := [layer for layer in bare if _names_bare(target, layer, current)]:
             parameters |= {current(layer.weight) for layer in found}
@@ -48,8 +48,4 @@ def _end(name: str, has_experts: bool) -> str:
 def _names_bare(target: str, layer: Layer, current: Naming) -> bool:
     if target == EXPERTS:
         return bool(layer.experts)
-    return _ends_with(current(layer.name), target) or _ends_with(layer.name, target)
-
-
-def _ends_with(name: str, end: str) -> bool:
-    return f".{name}".endswith(f".{end}")
+    return ends_with(current(layer.name), target) or ends_with(layer.name, target)

@@ -95,7 +95,8 @@ def _with_stored_head(body: Mapped, encoder: Encoder, is_optional: bool) -> Mapp
     """If an adapter brings a head, a stored weight of another shape is one that it replaces."""
     params, stored_names, others = dict(body.params), dict(body.stored_names), dict(body.other_heads)
     for name, axes in encoder.head.shapes():
-        for spelling in [each for each in encoder.names.spellings(name) if each in others][:1]:
+        spelling = next((each for each in encoder.names.spellings(name) if each in others), None)
+        if spelling is not None:
             weight: StoredTensor = others.pop(spelling)
             if not is_optional or weight.shape == tuple(axes.values()):
                 params[name] = stored_weight(weight, axes, "its config", "the two must come from the same model")

@@ -17,7 +17,7 @@ from einloom._formats import file_names
 from einloom.families._family import ImageFamily
 from einloom.models._architecture.image import ImageArchitecture
 from einloom.models._images import ImageSource, Preprocessor, read_preprocessor
-from einloom.models._labels import ANY_LABELS, ONE_LABEL, likeliest
+from einloom.models._labels import ANY_LABELS, ONE_LABEL, ranked_labels
 from einloom.models._model import MAX_BATCH, Model
 
 _AXES = ("batch", "channel", "height", "width")
@@ -46,8 +46,7 @@ class ImageClassifier(Model[ImageArchitecture]):
                 "the model's logits are not finite, so no label is likeliest; its weights or its adapter's "
                 "hold NaN or infinity, or are so large that they overflow"
             )
-        labels, (best,) = config.section("id2label"), likeliest(logits, config, count)
-        return [(labels.text(str(index), f"LABEL_{index}"), probability) for index, probability in best]
+        return ranked_labels(logits, config, count)[0]
 
     def preprocess(self, image: ImageSource) -> NDArray[np.float32]:
         """The pixels [channel, height, width] that the model takes, made as preprocessor_config.json says."""

@@ -12,7 +12,24 @@ from einloom._formats.config import Settings
 REGRESSION, ONE_LABEL, ANY_LABELS = "regression", "single_label_classification", "multi_label_classification"
 
 
-def likeliest(logits: NDArray[np.float32], config: Settings, top: int) -> list[list[tuple[int, float]]]:
+def ranked_labels(logits: NDArray[np.float32], config: Settings, top: int) -> list[list[tuple[str, float]]]:
+    """For each row, the best labels with their probabilities, or for a regression their values."""
+    config.allow_only("problem_type", REGRESSION, ONE_LABEL, ANY_LABELS)
+    names = config.section("id2label")
+    return [[(_name(names, index), value) for index, value in row] for row in _likeliest(logits, config, top)]
+
+
+def label_names(config: Settings, count: int) -> list[str]:
+    return [_name(config.section("id2label"), index) for index in range(count)]
+
+
+def _name(names: Settings, index: int) -> str:
+    """A model that was trained on numbered classes may have those numbers for names."""
+    name = names.values.get(str(index))
+    return str(name) if isinstance(name, int) else names.text(str(index), f"LABEL_{index}")
+
+
+def _likeliest(logits: NDArray[np.float32], config: Settings, top: int) -> list[list[tuple[int, float]]]:
     """For each row, the numbers of the best labels with their probabilities, or for a regression their values."""
     problem, values = config.text("problem_type", ONE_LABEL), logits.astype(np.float64)
     if problem != REGRESSION:

@@ -20,7 +20,7 @@ from einloom._engine.engine import Engine, EngineSettings, Weighted
 from einloom._engine.generator import Generator
 from einloom._engine.grammar import Grammars
 from einloom._engine.options import Options
-from einloom._engine.runner import sample_calls
+from einloom._engine.sample_calls import sample_calls
 from einloom._engine.stepper import Params, Stepper, unit_bytes
 from einloom._errors import ArgumentError, CheckpointError, DataError
 from einloom._formats import file_names
@@ -136,8 +136,7 @@ class LanguageModel(Model[Decoder]):
         stored.settings.allow_only("task_type", *self._ADAPTER_TASKS)
         if self._processes.is_distributed:
             self._processes.agree(f"adds the adapter {fingerprint(stored.settings.values, stored.tensors)[:12]}")
-        own = Mapped(self._architecture, self._params, self._stored_names, self._other_heads)
-        attached, checkpoint, mapped = adapt_params(self._checkpoint.with_adapter(stored), stored, own)
+        attached, checkpoint, mapped = adapt_params(self._checkpoint.with_adapter(stored), stored, self._mapped)
         model = self._rebuilt(attached, mapped.architecture, mapped.params)
         if checkpoint.documents == self._checkpoint.documents:  # then the tokenizer and its tables serve both
             model._checkpoint = checkpoint

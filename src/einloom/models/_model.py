@@ -175,7 +175,8 @@ class Model(ABC, Generic[A]):
         """With the matrices rounded once, if each product would round them. `_params` stay as they are stored."""
         architecture = self._architecture
         names = [layer.weight for layer in architecture.matrices() if not layer.is_embedding]
-        matrices = {name: self._params[name] for name in map(architecture.aliases.get, names, names)}
+        held_as = [architecture.aliases.get(name, name) for name in names]
+        matrices = {name: self._params[name] for name in held_as}
         wide = {name: matrix for name, matrix in matrices.items() if matrix.dtype != "bfloat16"}
         if not (wide and architecture.rounds_products):
             return self._params

@@ -5,14 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from einloom import Tensor
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
-from einloom.models._labels import ANY_LABELS, ONE_LABEL, REGRESSION, likeliest
 from einloom.models._sentence_modules import RERANKER, module_file, pipeline_type, read_modules, unsupported_modules
 from einloom.models._torch_activations import read_torch_activation
 
@@ -55,20 +51,3 @@ def _read_activation(checkpoint: Checkpoint, whole: Settings) -> Callable[[Tenso
         if "activation_fn" in holder:
             return read_torch_activation(holder, "activation_fn", "Sigmoid")
     return read_torch_activation(config, "sbert_ce_default_activation_function", "Sigmoid")
-
-
-def ranked_labels(logits: NDArray[np.float32], config: Settings, top: int) -> list[list[tuple[str, float]]]:
-    """For each row, the best labels with their probabilities, or for a regression their values."""
-    config.allow_only("problem_type", REGRESSION, ONE_LABEL, ANY_LABELS)
-    names = config.section("id2label")
-    return [[(_name(names, index), value) for index, value in row] for row in likeliest(logits, config, top)]
-
-
-def label_names(config: Settings, count: int) -> list[str]:
-    return [_name(config.section("id2label"), index) for index in range(count)]
-
-
-def _name(names: Settings, index: int) -> str:
-    """A model that was trained on numbered classes may have those numbers for names."""
-    name = names.values.get(str(index))
-    return str(name) if isinstance(name, int) else names.text(str(index), f"LABEL_{index}")

@@ -43,8 +43,8 @@ def read_modules(checkpoint: Checkpoint) -> list[ListedModule]:
     if len(listed) > file_names.MOST_MODULES:
         raise CheckpointError(f"{path} lists {len(listed):,} modules, over the limit of {file_names.MOST_MODULES}")
     entries = [Settings(module, path) for module in listed]
-    for first in entries[:1]:
-        first.allow_only("path", "")
+    if entries:
+        entries[0].allow_only("path", "")
     return [ListedModule(_kind(entry.text("type")), entry) for entry in entries]
 
 

@@ -40,7 +40,7 @@ def read_sentence_settings(checkpoint: Checkpoint, embed: int) -> SentenceSettin
         modules = read_modules(checkpoint)
         kinds = [module.kind for module in modules]
         normalises = kinds[-1:] == ["Normalize"]
-        later = modules[2 : len(modules) - normalises]
+        later = modules[2:-1] if normalises else modules[2:]
         if kinds[:2] != ["Transformer", "Pooling"] or any(module.kind != "Dense" for module in later):
             raise unsupported_modules(checkpoint, modules, _IMPLEMENTED)
         modules[1].entry.allow_only("path", file_names.POOLING.partition("/")[0])

@@ -21,11 +21,12 @@ from einloom.families._family import EncoderFamily
 from einloom.models._adapter import Adapter
 from einloom.models._architecture.encoder import Encoder
 from einloom.models._classifier_head import with_classifier
+from einloom.models._labels import ranked_labels
 from einloom.models._model import MAX_BATCH, Model
 from einloom.models._packs import TextPack
 from einloom.models._params import Mapped
 from einloom.models._pooling import Floats, finite, pool
-from einloom.models._score_settings import ScoreSettings, ranked_labels, read_score_settings
+from einloom.models._score_settings import ScoreSettings, read_score_settings
 from einloom.models._text_reader import TextOrPair, TextReader, read_each
 from einloom.models._token_ids import named_ids, named_mask
 from einloom.models._whole_texts import WholeTextModel

@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from einloom._errors import CheckpointError, DataError
+from einloom._formats.gguf.tokenizer_steps import BYTE_SPELLINGS
 from einloom._text.detokenizer import INCOMPLETE, Detokenizer
 from einloom._text.tokenizer import Tokenizer, failing_as
+from einloom._text.tokenizer_files import LOOSE_SPELLINGS
 
 _BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")
 # In a byte-level vocabulary a printable byte is spelt as itself, and the others in turn from U+0100.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
+_BYTE_OF = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
 _CHECKED_PAIRS = 200
 # Transformers' clean-up removes the space from each of these, or from " ' " both.
-_CLEANED_UP = (b" .", b" ?", b" !", b" ,", b" ' ", b" n't", b" 'm", b" 's", b" 've", b" 're")
+_CLEANED_UP = [spelling.encode() for spelling in LOOSE_SPELLINGS]
 
 
 class TokenTexts:

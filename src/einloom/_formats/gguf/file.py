@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from einloom._errors import CheckpointError
 from einloom._formats.files import MAX_DOCUMENT_BYTES
 from einloom._formats.safetensors import StoredTensor, map_file
+from einloom._integers import round_up
 from einloom._storage.allocation import allocate_pages
 from einloom._storage.block_rows import dequantise, row_chunks
 from einloom._storage.block_table import FORMATS
@@ -139,7 +140,7 @@ def read_gguf_file(path: Path, skips_long_texts: bool = False) -> GgufFile:
     if _misplacement(sorted(entries, key=lambda entry: entry.offset), alignment):
         header.damaged(str(_misplacement(entries, alignment)))
 
-    data_start = _padded(header.position, alignment)
+    data_start = round_up(header.position, alignment)
     tensors = {}
     for name, dtype_code, shape, offset, size in entries:
         if name in tensors:
@@ -159,10 +160,6 @@ def read_typed_metadata(path: Path, mapping: mmap.mmap) -> dict[str, TypedValue]
     return _VerbatimHeader(path, mapping).metadata_again()
 
 
-def _padded(size: int, alignment: int) -> int:
-    return size + -size % alignment
-
-
 def _misplacement(entries: list[_Listed], alignment: int) -> str | None:
     """What is wrong with the first tensor that does not start where the one before it ends.
 
@@ -176,7 +173,7 @@ def _misplacement(entries: list[_Listed], alignment: int) -> str | None:
             return f"{entry.name!r} overlaps {before} by {end - entry.offset:,} bytes"
         if entry.offset > end:
             return f"{entry.name!r} starts {entry.offset - end:,} bytes after the end of {before}"
-        end = _padded(entry.offset + entry.size, alignment)
+        end = round_up(entry.offset + entry.size, alignment)
         before = f"{entry.name!r} ({entry.dtype_code} {list(entry.shape)})"
     return None
 

@@ -19,7 +19,7 @@ _AS_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": Fal
 # Byte-level BPE spells a byte that is visible in Latin-1 as itself, and the others as the characters from U+0100 on.
 _VISIBLE_BYTES = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _HIDDEN_BYTES = [byte for byte in range(256) if byte not in _VISIBLE_BYTES]
-_BYTE_SPELLINGS = {byte: chr(byte) for byte in _VISIBLE_BYTES} | {
+BYTE_SPELLINGS = {byte: chr(byte) for byte in _VISIBLE_BYTES} | {
     byte: chr(256 + index) for index, byte in enumerate(_HIDDEN_BYTES)
 }
 # What BERT takes as a word of its own: punctuation, ASCII's symbols and Chinese characters.
@@ -165,14 +165,14 @@ def _blanking_unused(vocabulary: Vocabulary) -> list[Json]:
 
 def _respelling_added(vocabulary: Vocabulary) -> list[Json]:
     """An added token is plain text, but the library decodes one such as "ü" as the byte that this would spell."""
-    alphabet = set(_BYTE_SPELLINGS.values())
+    alphabet = set(BYTE_SPELLINGS.values())
     added = vocabulary.of_type(UNKNOWN, CONTROL, USER_DEFINED).values()
     # A token's new spelling is longer, so with the longest first none is respelt twice.
     misread = sorted(
         (text for text in added if not text.isascii() and alphabet.issuperset(text)), key=len, reverse=True
     )
     return [
-        _substituting(_exactly([text]), "".join(map(_BYTE_SPELLINGS.__getitem__, text.encode()))) for text in misread
+        _substituting(_exactly([text]), "".join(map(BYTE_SPELLINGS.__getitem__, text.encode()))) for text in misread
     ]
 
 

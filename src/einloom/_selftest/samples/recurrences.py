@@ -6,7 +6,8 @@ import numpy as np
 
 import einloom as el
 from einloom import Tensor, nn
-from einloom._engine.slots import FRESH, GOES_ON, UNSAVED, LayerSlots
+from einloom._engine.slots import LayerSlots
+from einloom._ops.recurrence import FRESH, GOES_ON, UNSAVED
 from einloom._selftest.samples.sample import on, wide
 
 # A run from one slot into another, and one from zeros.

@@ -13,6 +13,7 @@ from einloom.models._adapter import Adapter
 from einloom.models._adapter_config import AdapterConfig
 from einloom.models._architecture.base import Architecture
 from einloom.models._architecture.encoder import Encoder
+from einloom.models._architecture.naming import ends_with
 from einloom.models._params import Mapped
 from einloom.models._text_encoder import TextEncoder
 from einloom.models._whole_texts import WholeTextModel
@@ -78,6 +79,6 @@ def _narrowed(targets: list[str], adapted: list[str]) -> list[str]:
     """Targets that name the adapted layers and no others."""
     narrowed = set()
     for target in targets:
-        for name in (name for name in adapted if f".{name}".endswith(f".{target}")):
+        for name in (name for name in adapted if ends_with(name, target)):
             narrowed.add(".".join(name.split(".")[-2:]) if target == _AMBIGUOUS_TARGET else target)
     return sorted(narrowed)

@@ -11,8 +11,7 @@ from einloom._errors import DataError
 from einloom._formats import file_names
 from einloom._terminal.text import note
 from einloom.models._architecture.encoder import Encoder
-from einloom.models._labels import ONE_LABEL
-from einloom.models._score_settings import label_names
+from einloom.models._labels import ONE_LABEL, label_names
 from einloom.models._whole_texts import WholeTextModel
 
 MOST_LABELS = 100_000

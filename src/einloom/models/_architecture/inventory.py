@@ -71,6 +71,11 @@ def require_axes(what: str, result: object, *wanted: str) -> Tensor:
     return result
 
 
+def _matrix_axes(layer: Layer) -> list[tuple[str, int]]:
+    _, axes = next(layer.shapes())
+    return list(axes.items())
+
+
 class _Recorder:
     """Notes each call, and answers it with a result of the right shape. Tracing the real work would take far longer."""
 
@@ -145,9 +150,7 @@ class _Recorder:
 
     def _check_tie(self, layer: Layer) -> None:
         table = self.found.parts.get(f"{layer.tied_to}.weight")
-        if not (
-            isinstance(table, Layer) and list(next(table.shapes())[1].items()) == [*next(layer.shapes())[1].items()]
-        ):
+        if not (isinstance(table, Layer) and _matrix_axes(table) == _matrix_axes(layer)):
             raise shape_error(f"{layer.name} is tied to {layer.tied_to}, which is no earlier matrix with the same axes")
 
     def _note(self, name: str, part: Layer | dict[str, int], *views: WeightView) -> None:

@@ -71,3 +71,8 @@ class WeightNames:
 
 def is_in_a_tower(name: str) -> bool:
     return re.fullmatch(IN_A_TOWER, name) is not None
+
+
+def ends_with(name: str, end: str) -> bool:
+    """In whole parts, as PEFT matches a target."""
+    return f".{name}".endswith(f".{end}")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from einloom._engine.stepper import Params
-from einloom._errors import CheckpointError
+from einloom._errors import CheckpointError, warn
 from einloom._formats.deferred import Deferred
 from einloom._formats.gguf.links import TensorLink, row_axis_of
 from einloom._formats.gguf.presenting import PresentedTensor
@@ -53,6 +53,10 @@ class _Weight:
     def shape(self) -> tuple[int, ...]:
         return self.link.stored_shape(self.values.shape)
 
+    @property
+    def was_quantised(self) -> bool:
+        return isinstance(self.storage, InBlocks) or (self.source is not None and self.source.is_converted)
+
     def floats(self) -> Array:
         return self.link.rows_for_file(self.values.read())
 
@@ -85,17 +89,23 @@ def pending_tensors(
     wanted = mixed_formats(plain, quantize)
     matrices = {layer.weight: layer for layer in plain.matrices()}
     adapted = {update.layer.weight for update in model.updates.values()}
-    tensors = {}
+    tensors, rounds_update_away = {}, False
     for name, values in weights.items():
         held_as = model.aliases.get(name, name)  # folding may have untied the head
         stored_name, link = layout.architecture.stored_as(name)
         storage, is_adapted = params[held_as]._value.stored(), name in adapted
         weight = _Weight(name, values, storage, is_adapted, stored.get(held_as), link, stored_name)
+        rounds_update_away |= is_adapted and weight.was_quantised
         if name in matrices:
             content = _matrix(weight, wanted.get(name), quantize is not None and is_mixed(matrices[name]))
         else:
             content = _small(weight)
         tensors[name] = PendingTensor(stored_name, content.dtype_code, weight.shape, content.read, storage.drop_pages)
+    if rounds_update_away:  # such weights lie on their format's grid, so an update of under half a step is lost whole
+        warn(
+            "the model is quantised, and quantising it again can lose most of what the adapter learnt; convert the "
+            "unquantised model, or use `einloom merge` and convert its folder with --quantize q8_0"
+        )
     return plain, tensors
 
 

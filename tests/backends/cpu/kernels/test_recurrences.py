@@ -5,8 +5,9 @@ import pytest
 
 import einloom as el
 from einloom._control.slot_recurrences import DeltaRuleInSlots, ShortConvInSlots
-from einloom._engine.slots import FRESH, GOES_ON, UNSAVED, LayerSlots
+from einloom._engine.slots import LayerSlots
 from einloom._ir.builder import emit
+from einloom._ops.recurrence import FRESH, GOES_ON, UNSAVED
 from einloom.nn import gated_delta_rule
 from tests.support.compiled import Checked, assert_close, assert_same_bits, whole_numbers
 from tests.support.recurrences import (

@@ -23,7 +23,7 @@ from einloom._training.data.text_pairs import read_pairs
 from einloom._training.data.texts import text_task
 from einloom.models._text_reader import TextReader
 from tests.support.chats import chat_model
-from tests.support.fuzzing import EFFORT, Grafter, damaged, random_json, random_text, works_or_is_refused
+from tests.support.fuzzing import EFFORT, Grafter, damaged, random_text, works_or_is_refused
 from tests.support.served import TEMPLATE
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -39,7 +39,9 @@ def random_records(layout, random):
         return [dict(zip(keys, (role, text()))) for role in roles]
 
     def calling():
-        arguments = {"port": text(), "more": random_json(random, text, lambda: "key", depth=1) or 1}
+        # Each has one type and no null member, or Arrow could not store it as it is.
+        more = [{"is_deep": True}, {"depths": [0.5, None]}, {"days": -7}, {"near": {"port": text()}}]
+        arguments = {"port": text()} | random.choice(more)
         return {"role": "assistant", "tool_calls": [{"function": {"name": "tide", "arguments": arguments}}]}
 
     tools = [{"type": "function", "function": {"name": "tide", "description": text()}}]

@@ -24,7 +24,8 @@ from benchmarks.harness import (
 STREAMS = 8
 LONG_CONTEXT = 4096
 ROOM_FOR_LONG_CONTEXT = LONG_CONTEXT + 256
-_SHORT_CONTEXT, _ROOM_FOR_SHORT_CONTEXT = 16, 256
+_SHORT_CONTEXT = 17  # a whole page, which stays in einloom's cache, and the token that each round starts from
+_ROOM_FOR_SHORT_CONTEXT = 256
 _ROUNDS = 7
 _DECODE_GOALS = {"F16": 1.05, "Q8_0": 1.4, "Q4_0": 1.4}
 _PREFILL_GOALS = {"F32": 1.5, "Q8_0": 2}

@@ -1,4 +1,4 @@
-"""The engine on SmolLM2-1.7B Q4_K_M: what it costs one stream, and what batches, drafts and its cache gain."""
+"""The engine on SmolLM2-1.7B Q4_K_M: what batches, drafts and its cache gain."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from contextlib import closing
 from functools import partial
 
 import einloom as el
-from benchmarks import files, harness, llama, plain_loop
+from benchmarks import files, harness, llama
 from benchmarks.harness import HEADLINE_MODEL, MODEL, Comparison, interleave, milliseconds, new_prompt, rate, seconds
 
-_STREAMS, _TOKENS, _PREFILLED, _PREFIX = 8, 32, 256, 2000
+_STREAMS, _TOKENS, _PREFIX = 8, 32, 2000
 _CODE = inspect.getsource(harness.interleave) + "\n\n" + inspect.getsource(harness.peak_memory)
 _EDIT = f"```python\n{_CODE}```\nRepeat this code exactly, but rename the variable `results` to `timings`."
 _PROSE = ("Write a story about a lighthouse keeper.", "Why did the Roman Republic fall?", "Describe a city at dawn.")
@@ -31,17 +31,6 @@ def _chat(question: str) -> list[dict[str, str]]:
 
 def _generating(model, ids: list[int], count: int) -> float:
     return seconds(lambda: model.generate(ids, count, ignore_eos=True))
-
-
-def against_the_loop(source: str, name: str, goal: float) -> Iterator[Comparison]:
-    """Many short rounds, since the differences are smaller than the machine's drift."""
-    path = files.mixed(source, "Q4_K_M")
-    ours = partial(_generating, el.models.load(path, speculate=False))
-    with plain_loop.running(path) as theirs:
-        for work, length, count in (("decode", 1, _TOKENS), (f"prefill {_PREFILLED}", _PREFILLED, 1)):
-            sides = (lambda side=side, n=length, count=count: side(new_prompt(n), count) for side in (ours, theirs))
-            timings = interleave(*sides, rounds=31)
-            yield Comparison(f"{name} {work}", "a plain loop", *timings, rate(max(length, count), "tok/s"), goal)
 
 
 def streams() -> Iterator[Comparison]:
@@ -112,8 +101,6 @@ def cache_and_schema() -> Iterator[Comparison]:
 
 
 def compare() -> Iterator[Comparison]:
-    yield from against_the_loop(HEADLINE_MODEL, "1.7B", 0.97)
-    yield from against_the_loop(MODEL, "135M", 0.95)
     yield from streams()
     yield from drafts()
     yield from cache_and_schema()

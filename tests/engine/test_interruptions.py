@@ -17,6 +17,7 @@ from tests.support.models import tiny_model
 ASK = {"max_tokens": 24, "temperature": 1.0, "seed": 0, "ignore_eos": True}
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_leaves_another_stream_right_or_plainly_lost():
     wanted, lost = [tiny_model().generate(random_ids(15, seed), **ASK).text for seed in range(2)], 0
     for number in range(0, 1300, 3):

@@ -20,6 +20,7 @@ from tests.support.checkpoints import CONFIG, VOCAB, random_ids, random_weights,
 from tests.support.commands import refusal, succeed
 from tests.support.gguf_files import metadata_of, tensors_of, types_of
 from tests.support.models import tiny_folder, tiny_model
+from tests.support.slow import slow_but
 
 IDS = [random_ids(20)]
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
@@ -72,7 +73,7 @@ def test_converting_labels_the_mix_and_is_repeatable(tmp_path, quantize):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("quantize", ["q4_0", "q4_k_m", "q5_k_m"])
+@pytest.mark.parametrize("quantize", slow_but(["q4_0", "q4_k_m", "q5_k_m"], "q4_k_m"))
 def test_loading_quantises_as_converting_does_and_saving_keeps_the_blocks(tmp_path, quantize):
     folder = write_checkpoint(tmp_path, **WIDE | {"intermediate_size": 96})
     wanted = converted(folder, tmp_path / "converted.gguf", "--quantize", quantize).read_bytes()

@@ -23,10 +23,12 @@ def test_the_gradients_of_all_weights_are_the_same():
     assert_same_gradients(el.models.load(tiny_folder()))
 
 
+@pytest.mark.slow
 def test_an_adapters_gradients_are_the_same_with_shards_blocks_and_dropout():
     assert_same_gradients(adapted(tiny_folder(), quantize="q8_0", shards=2), dropout=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 def test_a_further_block_costs_only_its_input(tmp_path, quantize, dropout):

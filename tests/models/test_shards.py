@@ -7,6 +7,7 @@ from tests.support.checkpoints import random_ids, write_checkpoint
 from tests.support.commands import succeed
 from tests.support.models import tiny_folder, tiny_model
 from tests.support.sharding import collectives, partitioned
+from tests.support.slow import slow_but
 
 IDS = np.array([random_ids(9), random_ids(9, seed=1)])
 AXES = ["kv_heads", "mlp", "vocab"]
@@ -25,7 +26,7 @@ def test_two_all_reduces_a_block_each_way_and_nothing_gathered(tmp_path, shards,
     assert collectives(both.graph) == {hidden: 2 * (2 * 3 + 1)} and both.outputs[: len(params)] == both.inputs
 
 
-@pytest.mark.parametrize("shards", [2, 3, 4, 5])
+@pytest.mark.parametrize("shards", slow_but([2, 3, 4, 5], 3))
 def test_logits_and_gradients(shards):
     model = el.models.load(tiny_folder(), shards=shards)
     assert_allclose(model.logits(IDS), tiny_model().logits(IDS), atol=1e-4)

@@ -64,6 +64,7 @@ def test_sigterm_lets_running_answers_finish_and_no_prompt_is_logged(launcher):
         assert process.communicate(timeout=PATIENCE) == ("", "") and process.returncode == 0
 
 
+@pytest.mark.slow
 def test_under_mpi_the_first_rank_serves_and_the_others_follow(tmp_path):
     adapter = write_lora(tmp_path / "adapter")
     model = el.models.load(tiny_folder(), shards=2)
@@ -99,6 +100,7 @@ def second_rank(launcher):
     raise AssertionError("there is no second rank")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/environ").exists(), reason="it finds the rank in /proc")
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
 def test_when_a_rank_dies_or_freezes_no_request_hangs(fate, tmp_path):

@@ -87,6 +87,7 @@ def test_a_long_list_does_not_hold_up_a_short_one(site, monkeypatch):
         assert len(results(site, documents=["a"])) == 1 and not jobs[0].has_ended
 
 
+@pytest.mark.slow
 def test_two_ranks_rerank(models):
     ranker = models["ranker"]
     with serve_command(ranker._checkpoint.folder, "--shards", 2, launcher=[MPIEXEC, "-n", "2"]) as (site, *_):

@@ -198,6 +198,7 @@ class ThreadedReplica(Replicas):
         return list(self._items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "count"), [(LABELLED, 2), (PAIRS, 2), (BARE_PAIRS[:2], 5)])
 def test_the_shares_of_replicas_add_up(trained, rows, count):
     items, barrier = [None] * count, threading.Barrier(count)
@@ -211,6 +212,7 @@ def test_the_shares_of_replicas_add_up(trained, rows, count):
     assert_same_step(total, loss_and_gradients(trained[0], rows, lora_dropout=0.3))
 
 
+@pytest.mark.slow
 def test_two_ranks_share_their_negatives(tmp_path):
     pytest.importorskip("mpi4py")
     base, data = write_pipeline(tmp_path / "base"), tmp_path / "pairs.json"
@@ -248,6 +250,7 @@ def test_a_run_resumes_bit_for_bit(tmp_path, monkeypatch, rows):
         assert (tmp_path / "broken" / path.relative_to(tmp_path / "whole")).read_bytes() == path.read_bytes()
 
 
+@pytest.mark.slow
 @EITHER_TASK
 def test_shards_train_as_one_does(tmp_path, rows):
     base = write_pipeline(tmp_path / "base")
@@ -261,6 +264,7 @@ def test_a_quantised_base_gives_the_adapter_that_it_trained(base, tmp_path):
     assert probabilities(el.models.load(base, "q8_0", adapter=tmp_path)) == probabilities(tuned)
 
 
+@pytest.mark.slow
 def test_a_language_model_that_also_embeds_learns_its_texts_as_it_always_did(tmp_path):
     (write_checkpoint(tmp_path) / "1_Pooling").mkdir()
     kinds = {"": "Transformer", "1_Pooling": "Pooling"}

@@ -12,6 +12,7 @@ import einloom as el
 from tests.support.chats import ASK, REPLY
 from tests.support.commands import refusal, succeed
 from tests.support.models import tiny_folder, tiny_model
+from tests.support.slow import slow_but
 from tests.support.training import contents, log
 
 IDS = [[1, 2, 3]]
@@ -83,7 +84,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_but(KINDS, "grpo"))
 def test_every_method_resumes_bit_for_bit(tmp_path, monkeypatch, kind):
     (records, options), out = KINDS[kind], tmp_path / "out"
     options = options | {"steps": 5, "save_every": 2, "batch_size": 2, "lr": 1e-3, "eval_split": 0.3}

@@ -58,6 +58,7 @@ def test_accumulation_takes_the_same_steps_as_large_batches(finetune, tmp_path):
     np.testing.assert_allclose(*[[entry["loss"] for entry in log(tmp_path / size)] for size in "62"], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [("--grad-accum", 2), ("--full",)], ids=["LoRA", "full"])
 def test_killed_or_interrupted_it_resumes_bit_for_bit(finetune, tmp_path, kind):
     options, out = (*kind, "--steps", 400, "--save-every", 7, "--lr", 1e-3), tmp_path / "broken"
@@ -72,6 +73,7 @@ def test_killed_or_interrupted_it_resumes_bit_for_bit(finetune, tmp_path, kind):
     assert contents(out) == contents(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_dying_at_any_write_loses_nothing(finetune, tmp_path, monkeypatch):
     options, snapshots, sync = ("--steps", 4, "--save-every", 2), [], os.fsync
 

@@ -47,6 +47,7 @@ def test_generated_programs_compiled(shards, seed):
     check_sharded_program(RandomProgram(random, random.choice((3, 5, 8)), **options), shards)
 
 
+@pytest.mark.slow
 @settings(max_examples=15, derandomize=True, database=None, deadline=None)
 @given(shards=st.integers(1, 5), heads=st.integers(1, 4), group=st.integers(1, 3), mlp=st.integers(1, 9))
 def test_a_stack_of_transformer_blocks_and_its_gradients(shards, heads, group, mlp):

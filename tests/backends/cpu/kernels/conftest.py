@@ -8,7 +8,7 @@ from tests.support.slow import slow_but
 CPUS = "native", "znver4", "haswell", "x86-64", "neon's shape"
 
 
-@pytest.fixture(autouse=True, params=slow_but(CPUS, "native", "haswell"))
+@pytest.fixture(autouse=True, params=slow_but(CPUS, "native"))
 def cpu(request, monkeypatch):
     """Every test here runs on each set of instructions that this machine can execute."""
     if request.param == "neon's shape":

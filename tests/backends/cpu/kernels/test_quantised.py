@@ -82,6 +82,7 @@ def test_rows_lose_half_a_step_at_most_and_one_that_is_not_finite_spoils_only_it
     assert np.isnan(got[~sound]).all()
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("cpu", ["alderlake", "alderlake's shape", "skylake-avx512", "sandybridge"], indirect=True)
 def test_the_other_integer_instructions(format_, cpu):

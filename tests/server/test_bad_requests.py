@@ -179,8 +179,13 @@ def test_a_request_names_only_a_loaded_model(site, model):
     assert site.http.get("/v1/models/another").status_code == 404
 
 
+def test_another_servers_name_for_a_field_is_answered_with_ours(site):
+    assert site.refusal("completions", prompt="a", n_predict=3)["message"].endswith("; use max_tokens")
+
+
 def test_other_paths_and_methods(site):
     assert "begin with /v1" in site.http.post("/chat/completions").json()["error"]["message"]
+    assert "use /v1/chat/completions" in site.http.post("/api/chat").json()["error"]["message"]
     response = site.http.get("/v1/completions")
     assert (response.status_code, response.headers["allow"]) == (405, "POST") and "error" in response.json()
 

@@ -41,7 +41,7 @@ def _advising(ctx: click.Context) -> Iterator[None]:
         raise with_advice(error, ctx.meta[_TYPED]) from None
 
 
-class _Group(click.Group):
+class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta.setdefault(_TYPED, tuple(args))
         with _advising(ctx):
@@ -64,7 +64,7 @@ class _Group(click.Group):
 
 
 @click.group(
-    cls=_Group, commands=CommandsByName(), epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands, commands=CommandsByName(), epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(package_name="einloom", message="einloom %(version)s")
 @debug_option

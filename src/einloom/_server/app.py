@@ -21,6 +21,13 @@ from einloom._server.metrics import ServerMetrics
 from einloom._server.refusals import RefusedError
 from einloom._server.wire import json_response
 
+# Ollama's and llama-server's own routes.
+_OF_OTHER_SERVERS = {
+    "/api/chat": "/v1/chat/completions",
+    "/api/tags": "/v1/models",
+    **dict.fromkeys(["/api/generate", "/completion"], "/v1/completions"),
+    **dict.fromkeys(["/api/embed", "/api/embeddings", "/embedding"], "/v1/embeddings"),
+}
 _MODEL_ROUTES: dict[str, ReadRequest] = {
     "/v1/chat/completions": chat_completions.read,
     "/v1/completions": completions.read,
@@ -71,6 +78,11 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RefusedError):
         return error.response(path)
     assert isinstance(error, HTTPException)
-    hint = "; the routes of the API begin with /v1" if f"/v1{path}" in (*_MODEL_ROUTES, "/v1/models") else ""
-    refusal = RefusedError(f"there is no {request.method} {path!r:.200}{hint}", status=error.status_code)
+    refusal = RefusedError(f"there is no {request.method} {path!r:.200}{_hint(path)}", status=error.status_code)
     return refusal.response(path, error.headers)
+
+
+def _hint(path: str) -> str:
+    if path in _OF_OTHER_SERVERS:
+        return f"; use {_OF_OTHER_SERVERS[path]}, which has OpenAI's form"
+    return "; the routes of the API begin with /v1" if f"/v1{path}" in (*_MODEL_ROUTES, "/v1/models") else ""

@@ -42,10 +42,10 @@ class RefusedError(Exception):
         return by_status.get(self.status, "invalid_request_error" if self.status < 500 else of_our_fault)
 
 
-def unimplemented(param: str, value: Any = None) -> RefusedError:
+def unimplemented(param: str, value: Any = None, way_out: str = "leave it out") -> RefusedError:
     """With a `value` if others of that field are implemented."""
     subject = param if value is None else f"{value!r:.60} as {param}"
-    return RefusedError(f"einloom does not implement {subject}; leave it out", param, code="unsupported_parameter")
+    return RefusedError(f"einloom does not implement {subject}; {way_out}", param, code="unsupported_parameter")
 
 
 @contextmanager

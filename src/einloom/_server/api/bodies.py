@@ -15,6 +15,7 @@ from einloom._server.wire import JsonObject
 Unimplemented = Mapping[str, tuple[object, ...]]
 
 _MOST_FIELDS = 256
+_OUR_NAMES = {"n_predict": "max_tokens", "num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _LIKENESS_OF_A_SLIP = 0.9
 _UNION_MEMBERS = ("str", "int", "float", "bool")
 
@@ -47,7 +48,8 @@ class RequestBody(BodyPart):
     def _check_unknown(cls, name: str, value: object) -> None:
         if name in cls.UNIMPLEMENTED:
             if value not in cls.UNIMPLEMENTED[name]:
-                raise unimplemented(name)
+                ours = _OUR_NAMES.get(name)
+                raise unimplemented(name, way_out=f"use {ours}") if ours in cls.model_fields else unimplemented(name)
             return
         by_letters = {_letters(field): field for field in cls.model_fields}
         if meant := get_close_matches(_letters(name[:100]), by_letters, 1, _LIKENESS_OF_A_SLIP):

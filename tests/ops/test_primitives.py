@@ -9,6 +9,7 @@ from einloom._control.printing import Print
 from einloom._selftest.samples.table import SAMPLES
 from tests.support.compiled import eps
 from tests.support.primitives import primitives_in, traced_primitives
+from tests.support.slow import slow_but
 
 every_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 _STEP = 1e-6
@@ -82,7 +83,7 @@ def test_vmap_equals_a_loop(sample, derive):
 
 
 @every_sample
-@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", slow_but(["float64", "float32", "bfloat16"], "float32"))
 def test_compiled_with_its_pullback(sample, dtype):
     pull, xs = _pulled(_tupled(sample.function), sample.draw(dtype=dtype))
 

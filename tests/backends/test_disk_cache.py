@@ -87,7 +87,7 @@ def test_the_entries_used_longest_ago_make_room_whatever_their_kind(folder, monk
         os.utime(disk_cache.path_of(key, kind), (age, age))
     disk_cache.read("a")
     monkeypatch.setattr(disk_cache, "LARGEST_SIZE", 450)
-    monkeypatch.setattr(disk_cache, "_bytes_until_sweep", 99)
+    monkeypatch.setattr(disk_cache, "_BYTES_BETWEEN_SWEEPS", 100)
     disk_cache.write("d", bytes(100))
     assert [key for key, kind in [*entries, ("d", "kernels")] if disk_cache.read(key, kind)] == ["a", "c", "d"]
 

@@ -13,12 +13,10 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 EntryKind: TypeAlias = Literal["kernels", "programs", "vocabularies"]  # each has a folder
 KINDS: tuple[EntryKind, ...] = get_args(EntryKind)
 LARGEST_SIZE = 512 << 20
-_BYTES_BETWEEN_SWEEPS = 4 << 20
+_BYTES_BETWEEN_SWEEPS = 4 << 20  # on average
 _DIGEST_BYTES = 32
 # An entry, or one that is being written. The folder may be anywhere, so no other file in it is ours to delete.
 _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.\w+)?")
-
-_bytes_until_sweep = 0
 
 
 class CacheEntry(NamedTuple):
@@ -64,7 +62,6 @@ def read(key: str, kind: EntryKind = "kernels") -> bytes | None:
 def write(key: str, content: bytes, kind: EntryKind = "kernels") -> None:
     import tempfile  # which a start with a warm cache does without
 
-    global _bytes_until_sweep
     path = path_of(key, kind)
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -76,9 +73,8 @@ def write(key: str, content: bytes, kind: EntryKind = "kernels") -> None:
         except BaseException:
             os.unlink(temporary)
             raise
-        _bytes_until_sweep -= len(content)
-        if _bytes_until_sweep < 0:
-            _bytes_until_sweep = _BYTES_BETWEEN_SWEEPS
+        # Listing a full cache is slow, so an entry's name draws lots for it, with odds that grow with its size.
+        if int(path.name, 16) % _BYTES_BETWEEN_SWEEPS < len(content):
             shrink_to(LARGEST_SIZE)
 
 

@@ -208,7 +208,8 @@ def test_out_proj_keeps_its_blocks_and_takes_an_adapter(tmp_path, quantize, form
     assert_allclose(load_file(tmp_path / "merged" / "model.safetensors")[f"{OUT}.weight"], merged, atol=1e-6)
     wanted = logits_of(el.models.load(tmp_path / "merged"))
     assert relative_error(logits_of(tuned), wanted) < relative_error(logits_of(model), wanted) / 5
-    tuned.save(tmp_path / "merged.gguf")
+    with pytest.warns(UserWarning, match="can lose most of what the adapter learnt"):
+        tuned.save(tmp_path / "merged.gguf")
     assert relative_error(out_proj_of(tmp_path / "merged.gguf"), merged) < 0.03
 
     el.models.load(folder, quantize).save(tmp_path / "loaded.gguf")
@@ -228,7 +229,8 @@ def test_an_adapter_of_the_experts_is_merged_into_their_blocks(tmp_path, model_t
     source = converted(checkpoint_of(tmp_path, model_type), tmp_path / "source.gguf", "--quantize", "q8_0")
     tuned = with_random_adapter(el.models.load(source), ["experts"])
     tuned.save(tmp_path / "merged")
-    tuned.save(path := tmp_path / "m.gguf")
+    with pytest.warns(UserWarning, match="can lose most of what the adapter learnt"):
+        tuned.save(path := tmp_path / "m.gguf")
     merged = tensors_of(converted(tmp_path / "merged", tmp_path / "merged.gguf", "--quantize", "q8_0"))
     assert tensors_of(path) == tensors_of(source) | {name: merged[name] for name in merged if "_exps.weight" in name}
     assert tensors_of(path)["blk.0.ffn_up_exps.weight"] != tensors_of(source)["blk.0.ffn_up_exps.weight"]

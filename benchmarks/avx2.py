@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
-import subprocess
 import sys
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import files
 from benchmarks.harness import HEADLINE_MODEL, Comparison
+from benchmarks.llama_cpp_build import built
 from einloom._backends.cpu.target import host_target
 from tests.support import llama_cpp_source
 
@@ -55,13 +54,5 @@ def _load_their_kernels() -> None:
 def _built_kernels() -> Path:
     """From llama-cpp-python's source package. The first time takes CMake and a minute."""
     folder = Path(os.environ["BENCHMARK_FILES"], "llama-avx2")
-    library = folder / "build" / "bin" / "libggml-cpu.so"
-    if not library.exists():
-        with tarfile.open(llama_cpp_source.archive()) as package:
-            package.extractall(folder, filter="data")
-        source = folder / llama_cpp_source.NAME / "vendor" / "llama.cpp"
-        options = *_BUILD_OPTIONS, *(f"GGML_{name}=ON" for name in _INSTRUCTIONS)
-        configure = "-S", source, "-B", "build", *(f"-D{option}" for option in options)
-        for arguments in (configure, ("--build", "build", "--target", "ggml-cpu", "-j", str(os.cpu_count()))):
-            subprocess.run(["cmake", *arguments], cwd=folder, check=True, stdout=subprocess.DEVNULL)
-    return library
+    options = *_BUILD_OPTIONS, *(f"GGML_{name}=ON" for name in _INSTRUCTIONS)
+    return built(folder, "ggml-cpu", "libggml-cpu.so", options)

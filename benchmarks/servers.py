@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import tarfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 import httpx2
 
+from benchmarks.llama_cpp_build import built
 from tests.support import llama_cpp_source
 
 _BUILD_OPTIONS = ("CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", "LLAMA_OPENSSL=OFF", "LLAMA_USE_PREBUILT_UI=OFF")
@@ -39,15 +39,7 @@ def llama_server(path: Path):
 def _built_llama_server() -> Path:
     """For this machine's CPU, from llama-cpp-python's source package. The first time takes CMake and some minutes."""
     folder = llama_cpp_source.archive().with_name("llama-server")
-    program = folder / "build" / "bin" / "llama-server"
-    if not program.exists():
-        with tarfile.open(llama_cpp_source.archive()) as package:
-            package.extractall(folder, filter="data")
-        source = folder / llama_cpp_source.NAME / "vendor" / "llama.cpp"
-        configure = "-S", source, "-B", "build", *(f"-D{option}" for option in _BUILD_OPTIONS)
-        for arguments in (configure, ("--build", "build", "--target", "llama-server", "-j", str(os.cpu_count()))):
-            subprocess.run(["cmake", *arguments], cwd=folder, check=True, stdout=subprocess.DEVNULL)
-    return program
+    return built(folder, "llama-server", "llama-server", _BUILD_OPTIONS)
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from pathlib import Path
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1")
+# Whether the command mentions compiling depends on the clock and on which tests have filled the cache.
+os.environ["EINLOOM_SHOW_COMPILING"] = "0"
 
 import numpy as np
 import pytest

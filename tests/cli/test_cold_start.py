@@ -3,9 +3,16 @@
 import os
 import subprocess
 
+import pytest
+
 from einloom._terminal import progress
 from tests.cli.processes import COMMAND, posix_only, read_until
 from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture(autouse=True)
+def shown_as_by_default(monkeypatch):
+    monkeypatch.delenv("EINLOOM_SHOW_COMPILING")
 
 
 @posix_only
@@ -33,3 +40,11 @@ def test_elsewhere_there_is_a_line_only_if_there_is_a_wait(monkeypatch, capsys):
             for done in (1, 2, 3):
                 advance(done)
         assert capsys.readouterr().err == expected
+
+
+def test_a_variable_hides_it_however_long_the_wait(monkeypatch, capsys):
+    monkeypatch.setenv("EINLOOM_SHOW_COMPILING", "0")
+    monkeypatch.setattr(progress, "_SECONDS_BEFORE_A_LINE", 0)
+    with progress.compiling_bar(3) as advance:
+        advance(1)
+    assert capsys.readouterr().err == ""

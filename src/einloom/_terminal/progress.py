@@ -50,6 +50,9 @@ def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[Advance]:
 @contextmanager
 def compiling_bar(kernels: int) -> Iterator[Callable[[int], None]]:
     """It leaves no trace on a terminal. Elsewhere, or beside another bar, it is one line if there is a wait."""
+    if os.environ.get("EINLOOM_SHOW_COMPILING") == "0":
+        yield lambda done: None
+        return
     if _has_bar() and not _bars_shown:
         with announcing() as announce:
             announce(f"{_COMPILING}: 0/{kernels}")

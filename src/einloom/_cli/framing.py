@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from einloom._records import record
 from einloom._terminal.text import note
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from einloom._text.prompts import PromptEncoder
 
 
-@dataclass(frozen=True)
+@record
 class Framing:
     raw: bool
     system: str | None

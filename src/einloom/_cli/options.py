@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from einloom._backends.compiling_progress import displaying
 from einloom._collector import collector_paused
 from einloom._formats.text_file import read_text
 from einloom._launcher import world_size
+from einloom._records import record
 from einloom._terminal.progress import compiling_bar
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ def debugging(ctx: click.Context) -> bool:
     return _DEBUG in ctx.meta
 
 
-@dataclass(frozen=True)
+@record
 class ModelLoader:
     source: str
     adapter: str | None

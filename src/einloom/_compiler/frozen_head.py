@@ -13,7 +13,6 @@ from typing import TypeGuard
 from einloom._control.recompute import Call
 from einloom._ir.builder import build, emit, emit_one, replay
 from einloom._ir.graph import Graph
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
@@ -23,6 +22,7 @@ from einloom._ops.contraction import Contract, contract
 from einloom._ops.indexing import Gather
 from einloom._ops.reductions import reduce, reduce_sum
 from einloom._passes.forward import push_forward
+from einloom._records import record
 from einloom._storage.dtypes import BFLOAT16, HALVES, float_limits
 
 
@@ -40,7 +40,7 @@ class LossWithSlope(Call):
     name = "loss_with_slope"
 
 
-@with_parameters
+@record
 class HeadLoss(Call):
     """Of an input, a head, targets and any numbers that `finish` takes. `body` is the loss, for every other purpose."""
 

@@ -15,7 +15,6 @@ from itertools import compress
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent, product, static_shape
 from einloom._ir.graph import Graph, Operation, with_bodies
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Operands, Tangents
 from einloom._ir.types import TensorType, with_encoding
 from einloom._ir.value import Value
@@ -23,13 +22,14 @@ from einloom._ops.shapes import Split, concat, move_axis, reshape
 from einloom._ops.transfers import Transfer, TransferKind
 from einloom._passes.backward import Separable
 from einloom._passes.batch import MapsSomeResults
+from einloom._records import record
 from einloom._storage.dtypes import DType
 
 _LARGEST_PACKED = 1 << 16  # elements; beyond this, copying a tensor costs more than a message of its own
 _TRANSPOSES: dict[TransferKind, TransferKind] = {"sum": "sum", "gather": "scatter", "scatter": "gather"}
 
 
-@with_parameters
+@record
 class Collective(Separable, MapsSomeResults, Composite):
     """Each result has the type of its operand. `TransferKind` says what it holds."""
 

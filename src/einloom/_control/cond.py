@@ -11,7 +11,6 @@ from einloom._control.diverging_rows import any_row, calls_python, row_by_row, s
 from einloom._ir.builder import Builder, emit, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Interpreted, Linear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType, with_encoding
 from einloom._ir.value import Value, constant, types_of
@@ -24,6 +23,7 @@ from einloom._passes.backward import Separable, Transposer, opened
 from einloom._passes.batch import MapsSomeResults, map_some, stacked, vectorize
 from einloom._passes.effects import with_a_result
 from einloom._passes.forward import push_forward
+from einloom._records import record
 from einloom._storage.dtypes import BOOL
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ T = TypeVar("T")
 _Light = ew.Pointwise | LinearMap | Reduce | Concat | Iota | ExtentValue
 
 
-@with_parameters
+@record
 class Cond(Separable, MapsSomeResults, Interpreted):
     """Operands: a boolean scalar, then the inputs of both branches."""
 

@@ -13,20 +13,20 @@ from einloom._control.scan import Scan
 from einloom._errors import DifferentiationError, DTypeError, ShapeError, located
 from einloom._ir.builder import build, current_location, emit
 from einloom._ir.extents import Extent
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
 from einloom._ops.rules import known
 from einloom._ops.shapes import map_all, or_zeros
 from einloom._passes.batch import map_rows, one_row
+from einloom._records import record
 from einloom._storage import dtypes
 from einloom._storage.dtypes import FLOATS, Array
 
 Rule: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
 
 
-@with_parameters
+@record
 class _CallWithRule(Call):
     """The first `arguments` operands are the function's own; the rest are traced values that it closes over."""
 
@@ -54,7 +54,7 @@ def _of_floats(tangents: Sequence[Value]) -> Tangents:
     return [tangent if tangent.dtype in FLOATS else None for tangent in tangents]
 
 
-@with_parameters
+@record
 class CustomJvp(_CallWithRule):
     name = "custom_jvp"
     rule: Rule = field(repr=False)  # (*operands, *tangents of the arguments) -> (*results, *their tangents)
@@ -73,7 +73,7 @@ class CustomJvp(_CallWithRule):
 ForwardRule: TypeAlias = Callable[[Sequence[Value]], tuple[Sequence[Value], Rule]]
 
 
-@with_parameters
+@record
 class CustomVjp(_CallWithRule):
     name = "custom_vjp"
     forward: ForwardRule = field(repr=False)
@@ -100,7 +100,7 @@ class CustomVjp(_CallWithRule):
         return self._batched(operands, mapped, size, forward=forward)
 
 
-@with_parameters
+@record
 class _OnlyBackward(Composite):
     """The linear map that a custom_vjp stands for, of which only the transpose is known."""
 
@@ -132,7 +132,7 @@ class Contracts(Protocol):
     def transpose(self, cotangents: Sequence[Value], operands: Operands) -> Tangents: ...
 
 
-@with_parameters
+@record
 class CustomOp(Primitive):
     foldable = False
     name: str = field(repr=False)

@@ -16,7 +16,6 @@ from collections.abc import Sequence
 from einloom._control.delta_chunks import delta_rule_in_chunks
 from einloom._ir.builder import decomposition, emit
 from einloom._ir.extents import Extent
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
@@ -25,6 +24,7 @@ from einloom._ops.rules import known, present, require
 from einloom._ops.shapes import map_all, move_axis, or_zeros, rename
 from einloom._passes.backward import Transposer
 from einloom._passes.forward import push_forward
+from einloom._records import record
 from einloom._storage.dtypes import FLOAT32, FLOAT64
 
 _OPERANDS = len(DeltaOperands._fields)
@@ -41,7 +41,7 @@ def labels_by_heads(v: TensorType) -> DeltaOperands[list[int | None]]:
     return DeltaOperands([*per_token, None], [*per_token, None], [*per_token, None], per_token, per_token)
 
 
-@with_parameters
+@record
 class _OverHeads(Composite):
     """The rule or a derivative. Each takes `DeltaOperands` first, and all its values are `[token, *heads, ...]`."""
 

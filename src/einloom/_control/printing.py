@@ -10,12 +10,12 @@ import numpy as np
 
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Interpreted
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, constant
 from einloom._ops.shapes import map_all
 from einloom._passes.batch import MapsSomeResults
+from einloom._records import record
 from einloom._storage.dtypes import BOOL, Array, arithmetic
 
 
@@ -38,7 +38,7 @@ class Blank(NamedTuple):
         return format(float(str(element)) if is_shortened else element.item(), self.spec)
 
 
-@with_parameters
+@record
 class Print(MapsSomeResults, Interpreted):
     """Prints once for each position along the first `mapped_axes` axes, which all of its operands share."""
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from einloom._ir.builder import Builder, build, emit, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
@@ -16,9 +15,10 @@ from einloom._passes.backward import Transposer
 from einloom._passes.batch import vectorize
 from einloom._passes.effects import silenced
 from einloom._passes.forward import push_forward
+from einloom._records import record
 
 
-@with_parameters
+@record
 class Call(Composite):
     body_fields = ("body",)
     body: Graph

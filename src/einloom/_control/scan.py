@@ -13,7 +13,6 @@ from einloom._control.carries import settled
 from einloom._ir.builder import Builder, closed, emit, emit_one, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Linear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, constant, types_of
@@ -27,6 +26,7 @@ from einloom._ops.shapes import broadcast, full, move_axis, or_zeros
 from einloom._passes.backward import Separable, Transposer, opened
 from einloom._passes.batch import MapsSomeResults, map_some, one_row, stacked, vectorize
 from einloom._passes.forward import push_forward
+from einloom._records import record
 from einloom._storage.dtypes import INT64, Array, arithmetic
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def _wide(type_: TensorType) -> TensorType:
     return replace(type_, dtype=arithmetic(type_.dtype))
 
 
-@with_parameters
+@record
 class Scan(Separable, MapsSomeResults):
     """Operands: the carries, the values that every iteration sees whole, then those that it sees one row of.
 

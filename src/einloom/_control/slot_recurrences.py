@@ -17,7 +17,6 @@ from collections.abc import Hashable, Sequence
 from einloom._control.delta_rule import labels_by_heads, operands_fit
 from einloom._control.scan import Scan
 from einloom._ir.builder import build, emit, emit_one
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value, types_of
@@ -28,6 +27,7 @@ from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import require
 from einloom._ops.shapes import broadcast, concat, expand, full, move_axis, narrow, rename, reshape
 from einloom._passes.batch import one_row
+from einloom._records import record
 from einloom._storage.dtypes import FLOAT32, FLOAT64, INT64
 
 
@@ -65,7 +65,7 @@ def _indices_fit(loads: TensorType, saves: TensorType, per_token: TensorType) ->
     return loads.shape == saves.shape == per_token.shape[:1] and loads.dtype == saves.dtype == INT64
 
 
-@with_parameters
+@record
 class ShortConvInSlots(RecurrenceInSlots):
     """Of `weight[tap, *features]` and `x[token, *features]`. A slot holds the last inputs, `[past, *features]`."""
 
@@ -91,7 +91,7 @@ class ShortConvInSlots(RecurrenceInSlots):
         return narrow(window, 0, 1, state.shape[0]), reduce_sum(ew.multiply(window, weight), [0])
 
 
-@with_parameters
+@record
 class DeltaRuleInSlots(RecurrenceInSlots):
     """Of `DeltaOperands`. A slot is `[*heads, dim, value_dim]`, but see `stored_columns` for the order within."""
 

@@ -13,7 +13,6 @@ from einloom._errors import DifferentiationError, located
 from einloom._ir.builder import Builder, current_location, emit, replay
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Interpreted, Operands, Tangents
 from einloom._ir.types import TensorType, with_encoding
 from einloom._ir.value import Value, types_of
@@ -24,10 +23,11 @@ from einloom._ops.shapes import map_all, or_zeros
 from einloom._passes.backward import Separable, opened
 from einloom._passes.batch import MapsSomeResults, map_some, vectorize
 from einloom._passes.forward import push_forward
+from einloom._records import record
 from einloom._storage.dtypes import BOOL
 
 
-@with_parameters
+@record
 class While(Separable, MapsSomeResults, Interpreted):
     """Operands: the carries, then the values that every iteration sees. The body takes the same, and gives new carries.
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from einloom._engine.kinds import FULL_PAGES, CacheKind, PageKind, RecurrentSlots, WindowPages
 from einloom._errors import ArgumentError
 from einloom._integers import ceil_div
 from einloom._ops.paged import PAGE
+from einloom._records import record
 
 MOST_UNITS = 1 << 24  # of one kind
 MOST_SEQUENCES = 64  # in a step
@@ -33,7 +33,7 @@ class PoolSize(NamedTuple):
     kept: int  # beyond so many, units are used only for requests that are running
 
 
-@dataclass(frozen=True)
+@record
 class CacheSize:
     pools: Mapping[CacheKind, PoolSize]
     longest: int  # tokens in a prompt and its answer

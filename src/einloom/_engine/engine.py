@@ -9,7 +9,7 @@ import hashlib
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from einloom._engine.stepper import Params, Stepper
 from einloom._engine.turns import Turns
 from einloom._errors import Error
 from einloom._ir.builder import eagerly
+from einloom._records import record
 
 
 class Weighted(NamedTuple):
@@ -36,7 +37,7 @@ class Weighted(NamedTuple):
     params: Params
 
 
-@dataclass(frozen=True)
+@record
 class EngineSettings:
     cache: CacheSize
     speculates: bool

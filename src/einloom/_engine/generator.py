@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import abc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
@@ -23,6 +22,7 @@ from einloom._engine.requests import Generation, Request, Scoring
 from einloom._engine.sampling import Sampler
 from einloom._errors import Error
 from einloom._ir.builder import eagerly
+from einloom._records import record
 from einloom._text.prompts import Prompt, PromptEncoder, check_token_range
 
 _PROMPTS_AT_ONCE = 48  # fewer than a step takes
@@ -31,7 +31,7 @@ _DROPPED_FROM_HISTORY = 8  # tokens at a chat's end, such as an opened reasoning
 R = TypeVar("R", bound=Request)
 
 
-@dataclass(frozen=True)
+@record
 class Generator:
     """One model's way into an engine, which models with other adapters may share."""
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from einloom._integers import ceil_div
 from einloom._ops.paged import PAGE
+from einloom._records import record
 
 
-@dataclass(frozen=True)
+@record
 class FullPages:
     """Of the layers that see every token. Even with no such layer a cache tracks them, to know what it has seen."""
 
     axis = "page"
 
 
-@dataclass(frozen=True)
+@record
 class WindowPages:
     """Of the layers that see the last `window` tokens."""
 
@@ -31,7 +30,7 @@ class WindowPages:
         return ceil_div(self.window - 1, PAGE)
 
 
-@dataclass(frozen=True)
+@record
 class RecurrentSlots:
     """Of one model's recurrent layers. A draft model has its own, since it is seldom at the same token."""
 

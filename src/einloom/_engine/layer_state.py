@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import einloom as el
@@ -14,6 +13,7 @@ from einloom._engine.slots import LayerSlots
 from einloom._ir.builder import emit_one
 from einloom._ir.types import TensorType
 from einloom._ops.paged import PAGE, PagedAttention, PagedOperands, WritePages
+from einloom._records import record
 from einloom._storage.dtypes import FLOAT32, as_dtype
 
 
@@ -81,7 +81,7 @@ class LayerPages(NamedTuple):
         return batch.table(window)
 
 
-@dataclass(frozen=True)
+@record
 class PagedState:
     """The keys and values of every token, or of the last `window` tokens, in pages."""
 
@@ -101,7 +101,7 @@ class PagedState:
         return LayerPages(make(el.spec(self.dtype, **keys)), make(el.spec(self.dtype, **values)))
 
 
-@dataclass(frozen=True)
+@record
 class RecurrentState:
     """A float32 summary of all the tokens so far, in a slot."""
 

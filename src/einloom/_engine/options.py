@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
 import numpy as np
 
 from einloom._errors import ArgumentError
+from einloom._records import record
 
 _LARGEST = 1e9  # of a penalty or a bias, which keeps the logits within float32
 _RULES_OUT = -1e38
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     """Its fields, in this order, are the public arguments after the prompt. So a new one goes last."""
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_left, insort
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Generic
 
@@ -17,11 +16,12 @@ from einloom._engine.cache_size import MOST_SEQUENCES
 from einloom._engine.sequences import Chunk, S
 from einloom._integers import ceil_div
 from einloom._ops.paged import PAGE
+from einloom._records import record
 
 _by_age = attrgetter("number")
 
 
-@dataclass(frozen=True)
+@record
 class StepLimits:
     sequences: int = MOST_SEQUENCES
     prompt_tokens: int = 512

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Self
 
@@ -17,10 +17,11 @@ from einloom._formats.files import is_same_folder, parse_object
 from einloom._formats.overlay import DocumentSet, overlay, with_only_template
 from einloom._formats.peft import StoredAdapter, set_adapter_aside
 from einloom._formats.safetensors import StoredTensor, fingerprint, read_tensor_file, write_tensor_file
+from einloom._records import record
 from einloom._storage.dtypes import BYTE
 
 
-@dataclass(frozen=True)
+@record
 class Checkpoint:
     """All of a checkpoint but its weights, held in memory so that saving does not depend on the folder."""
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from einloom._records import record
 from einloom._tensor.borrowing import borrowed
 from einloom._tensor.tensor import Tensor
 
 
-@dataclass(frozen=True)
+@record
 class Deferred:
     """An array that is made only when its turn to be written comes, and is dropped before the next."""
 

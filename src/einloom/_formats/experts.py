@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import lru_cache, partial
 from itertools import product
 from typing import Any
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from einloom._errors import CheckpointError
 from einloom._formats.deferred import Deferred
 from einloom._formats.safetensors import StoredTensor
+from einloom._records import record
 from einloom._storage.allocation import allocate_pages
 from einloom._storage.block_rows import dequantise
 from einloom._storage.block_table import FORMATS
@@ -29,7 +30,7 @@ _STACK = re.compile(rf"(.*\.experts)\.({'|'.join(_LAYERS_IN)})")
 _FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.down_proj\.weight")
 
 
-@dataclass(frozen=True)
+@record
 class StackedTensor(StoredTensor):
     """Tensors of one type, laid end to end. Reading it makes a copy."""
 
@@ -44,7 +45,7 @@ class StackedTensor(StoredTensor):
         return joined
 
 
-@dataclass(frozen=True)
+@record
 class Mxfp4Stack(StoredTensor):
     """gpt-oss's [expert, inputs, outputs], whose file has the codes of [expert, outputs, inputs] and their scales."""
 

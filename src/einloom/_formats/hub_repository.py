@@ -10,10 +10,10 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from einloom._errors import CheckpointError
+from einloom._records import record
 
 _LISTING_TIMEOUT_SECONDS = 20
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -24,7 +24,7 @@ class DownloadError(CheckpointError):
     """The hub did not give what it was asked for, so a cached copy may have to do."""
 
 
-@dataclass(frozen=True)
+@record
 class Repository:
     id: str
     revision: str | None = None  # a branch, a tag or a commit; by default the main branch

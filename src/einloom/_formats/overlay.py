@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +23,13 @@ from einloom._formats.file_names import (
     TOKENIZER_CONFIG,
 )
 from einloom._formats.files import parse_object
+from einloom._records import record
 
 _TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
 _TEMPLATE_NAME = re.compile(r"[\w-]+", re.ASCII)  # it becomes the name of a file
 
 
-@dataclass(frozen=True)
+@record
 class DocumentSet:
     folder: Path
     documents: Documents

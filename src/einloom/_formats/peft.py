@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from einloom._formats.documents import Documents, as_document, document_names, r
 from einloom._formats.files import as_path, parse_object, read_document
 from einloom._formats.gguf_names import is_gguf_name
 from einloom._formats.safetensors import StoredTensor, read_tensor_file, write_tensor_file
+from einloom._records import record
 
 # What PEFT puts before the base model's own names.
 PREFIX = "base_model.model."
@@ -43,7 +43,7 @@ _UNDERSTOOD = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
+@record
 class StoredAdapter:
     folder: Path
     settings: Settings

@@ -13,7 +13,6 @@ import math
 import mmap
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,6 +23,7 @@ from numpy.typing import NDArray
 from einloom._errors import CheckpointError
 from einloom._formats.deferred import Deferred
 from einloom._formats.files import MAX_DOCUMENT_BYTES, parse_object, replacing
+from einloom._records import record
 
 _LENGTH_BYTES = 8
 _MAX_RANK = 32
@@ -42,7 +42,7 @@ _HASHED_AT_ONCE = 16 << 20
 _MAPPED_AT_ONCE = 2 << 20  # touching one page of a file can make this much around it resident
 
 
-@dataclass(frozen=True)
+@record
 class StoredTensor:
     """Where a tensor lies in a mapped file."""
 
@@ -89,7 +89,7 @@ class StoredTensor:
             self.mapping.madvise(mmap.MADV_DONTNEED, start, self.stop + 2 * _MAPPED_AT_ONCE - start)
 
 
-@dataclass(frozen=True)
+@record
 class TensorFile:
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]

@@ -1,4 +1,4 @@
-"""What every primitive knows about itself. An instance carries its parameters as fields: see `with_parameters`."""
+"""What every primitive knows about itself. An instance carries its parameters as fields: see `record`."""
 
 from __future__ import annotations
 

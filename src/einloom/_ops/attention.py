@@ -24,7 +24,6 @@ import numpy as np
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
 from einloom._ir.graph import Graph
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -37,6 +36,7 @@ from einloom._ops.score_graph import ReadSide, Rescoring
 from einloom._ops.scoring import ScoreFunction
 from einloom._ops.shapes import broadcast, expand, full, iota, map_all, or_zeros
 from einloom._ops.softmax import finite_or_zero
+from einloom._records import record
 from einloom._storage.dtypes import BOOL, FLOAT32, FLOAT64, INT64, widens
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class _Shapes(NamedTuple):
         return self.per_query if side == "query" else self.per_key
 
 
-@with_parameters
+@record
 class AttentionFamily(Composite):
     scoring: ScoreFunction
     windowed: bool = False

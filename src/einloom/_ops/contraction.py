@@ -12,7 +12,6 @@ import numpy as np
 from einloom._forking import delaying_fork
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, product, static_shape, upper_bound
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Linear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ir.value import Value
@@ -21,6 +20,7 @@ from einloom._ops.block_rounding import RUN, rounded_array, rounded_rows
 from einloom._ops.elementwise import as_cotangent
 from einloom._ops.rules import addition, known, present, require
 from einloom._ops.shapes import permute, reshape
+from einloom._records import record
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, FLOAT32, Array, DType
 
@@ -31,7 +31,7 @@ def of_derivatives(precision: Precision) -> Precision:
     return None if precision == "int8" else precision
 
 
-@with_parameters
+@record
 class Contract(Primitive):
     """An einsum of two operands, with a letter per axis.
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, Shape, static_shape, upper_bound
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -22,6 +21,7 @@ from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import known, present
 from einloom._ops.shapes import Pad, broadcast, flip, iota, move_axis, narrow, permute, rename, reshape, stack
 from einloom._ops.windows import SlidingWindow, places_that_fit
+from einloom._records import record
 from einloom._storage import dtypes
 
 
@@ -40,7 +40,7 @@ class Sliding(NamedTuple):
         return places_that_fit(length, width, self.stride, self.dilation)
 
 
-@with_parameters
+@record
 class Convolution(Composite):
     """The weight is `[out, in / groups, *taps]`."""
 
@@ -87,7 +87,7 @@ class Convolution(Composite):
         return ew.cast(emit_one(DepthwiseConvolution(self.slidings), *operands), dtype)
 
 
-@with_parameters
+@record
 class DepthwiseConvolution(Composite):
     """Each channel by itself, with a kernel of `[*taps, channels]`: a sum of shifted views, which fuses into one loop.
 

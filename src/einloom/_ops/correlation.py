@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, product
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -17,11 +16,12 @@ from einloom._ops.contraction import Precision, contract
 from einloom._ops.rules import known, present
 from einloom._ops.shapes import map_all, move_axis, permute, reshape
 from einloom._ops.windows import Phases, SlidingWindow, gather_back, padded, taps_of, with_places
+from einloom._records import record
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, FLOAT32, DType
 
 
-@with_parameters
+@record
 class Correlation(Composite):
     """`[*shared, batch, *lengths, in]` by `[*shared, *taps, in, out]` gives `[*shared, batch, *places, out]`."""
 

@@ -13,13 +13,13 @@ import numpy as np
 from einloom._errors import DTypeError, Location, OutOfRangeError, located
 from einloom._ir.builder import current_location, emit, emit_one
 from einloom._ir.extents import Extent, Polynomial, Shape
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import KeepsBlocks, Labels, Linear, NotLinear, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops.rules import all_but, known, present, require
 from einloom._ops.shapes import ExtentValue, broadcast, full, map_all, or_zeros
 from einloom._ops.threefry import threefry
+from einloom._records import record
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOATS, INT64, INTEGERS, Array, DType
 from einloom._storage.encoding import Encoding
@@ -230,7 +230,7 @@ shift_right = Elementwise("shift_right", np.right_shift, INTEGERS)
 random_bits = Elementwise("random_bits", threefry, {INT64})
 
 
-@with_parameters
+@record
 class Select(Pointwise):
     name = "where"
 
@@ -255,7 +255,7 @@ class Select(Pointwise):
         ]
 
 
-@with_parameters
+@record
 class Cast(Pointwise):
     name = "astype"
     dtype: DType = field(repr=False)
@@ -275,7 +275,7 @@ class Cast(Pointwise):
         return [as_cotangent(present(cotangents[0]), operands[0].dtype)]
 
 
-@with_parameters
+@record
 class CheckIndex(Pointwise):
     """Raises unless each element is in `[low, high]`. A negative one then has `wrap` added."""
 

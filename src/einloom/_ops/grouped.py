@@ -15,7 +15,6 @@ import numpy as np
 from einloom._forking import delaying_fork
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, largest_size, lower_bound, product
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Linear, Operands, Piece, Tangents
 from einloom._ir.types import TensorType, distinct_names
 from einloom._ir.value import Value
@@ -26,13 +25,14 @@ from einloom._ops.contraction import Precision, contract, in_whole_runs, of_deri
 from einloom._ops.indexing import Gather
 from einloom._ops.rules import known, other_axes, present, require
 from einloom._ops.shapes import broadcast, full, inverse, iota, map_all, permute, reshape
+from einloom._records import record
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BFLOAT16, FLOAT32, FLOATS, INT64, Array, DType
 
 _GROUP = "group"
 
 
-@with_parameters
+@record
 class GroupedContract(Composite):
     """`rows[*r, *k]` times `matrices[groups[*r]]`, whose axes `summed` are `k`. The result is `[*r, *its others]`.
 
@@ -141,7 +141,7 @@ class GroupedContract(Composite):
         return [reshape(ew.select(broadcast(named, (m, n), [0]), sums, 0), result.shape, result.names)]
 
 
-@with_parameters
+@record
 class GroupedOuter(Composite):
     """For each of `count` groups, the sum over its rows of `left[*r, *a]` times `right[*r, *b]`: `[count, *a, *b]`."""
 

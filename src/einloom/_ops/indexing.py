@@ -15,13 +15,13 @@ import numpy as np
 from einloom._errors import DifferentiationError, located
 from einloom._ir.builder import current_location, emit, emit_one
 from einloom._ir.extents import Extent, Shape, minimum, product
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Linear, NotLinear, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.rules import LinearMap, addition, known, present, require, shifted
 from einloom._ops.shapes import full, iota, map_all, move_axis, narrow, or_zeros, reshape, stretch
+from einloom._records import record
 from einloom._storage.dtypes import BOOL, INT64, Array
 
 _INDEXED = "indexed"
@@ -62,7 +62,7 @@ def _within_part(indices: Value, start: int, size: Extent) -> tuple[Value, Value
     return inside, ew.select(inside, moved, 0)
 
 
-@with_parameters
+@record
 class Gather(LinearMap):
     name = "gather"
     takes_wide_cotangents = True
@@ -99,7 +99,7 @@ class Gather(LinearMap):
         return [ew.select(inside, ew.cast(emit_one(self, table, positions), result.dtype), _NOTHING)]
 
 
-@with_parameters
+@record
 class Scatter(Primitive):
     """Adds updates to the table in the order of the indices, or replaces elements, whose indices must then differ."""
 
@@ -165,7 +165,7 @@ class Scatter(Primitive):
         return emit(self, table, positions, ew.select(inside, updates, _NOTHING))
 
 
-@with_parameters
+@record
 class Overwrite(Scatter):
     """Replaces elements in the order of the indices, which may repeat: the last update of an element stays."""
 
@@ -206,7 +206,7 @@ class Overwrite(Scatter):
         return emit(replace(self, axis=self.axis + 1, alike=alike), *map_all(operands, mapped, size))
 
 
-@with_parameters
+@record
 class Fold(Scatter):
     """Joins updates to their elements in the order of the indices, by a product, a minimum or a maximum."""
 

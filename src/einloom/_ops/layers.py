@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -12,9 +11,10 @@ from einloom._ops import elementwise as ew
 from einloom._ops.reductions import mean
 from einloom._ops.rules import other_axes
 from einloom._ops.shapes import broadcast, expand, flip, iota, reshape
+from einloom._records import record
 
 
-@with_parameters
+@record
 class Normalize(Composite):
     """Layer norm if `centred`, else RMS norm, before the weight and bias."""
 
@@ -33,7 +33,7 @@ class Normalize(Composite):
         return [ew.multiply(x, expand(factor, x.type, self.axes))]
 
 
-@with_parameters
+@record
 class Rope(Composite):
     """Rotates pairs of features along the last axis. `cos` and `sin` have the shape of `x` with that axis halved."""
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import field, replace
 from typing import Literal, TypeAlias
 
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Primitive
 from einloom._ir.types import TensorType
+from einloom._records import record
 
 LARGEST_COUNT = 2**31 - 1  # MPI counts in a C int
 
 ShardFunction: TypeAlias = Literal["all_reduce", "all_gather"]
 
 
-@with_parameters
+@record
 class MpiCall(Primitive):
     """`(token, x) -> (token, result)`. All-gather takes equal parts, and stacks them along a new first axis."""
 

@@ -8,17 +8,17 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Tangents
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.reductions import reduce, reduce_sum
 from einloom._ops.rules import present, shifted
 from einloom._ops.shapes import expand
+from einloom._records import record
 from einloom._storage.dtypes import FLOAT32, FLOAT64
 
 
-@with_parameters
+@record
 class EuclideanNorm(Composite):
     """Of float32 or float64. Its derivative at 0 is 0."""
 

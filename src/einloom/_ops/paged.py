@@ -19,7 +19,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import Extent, product
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -30,6 +29,7 @@ from einloom._ops.reductions import reduce
 from einloom._ops.rules import require
 from einloom._ops.scoring import ScoreFunction
 from einloom._ops.shapes import broadcast, iota, permute, rename, reshape
+from einloom._records import record
 from einloom._storage.dtypes import FLOAT32, FLOAT64, INT64, widens
 
 PAGE = 16
@@ -51,7 +51,7 @@ class PagedOperands(NamedTuple, Generic[T]):
         return [operand for operand in self if operand is not None]
 
 
-@with_parameters
+@record
 class PagedAttention(Composite):
     name = "paged_attention"
     scale: float
@@ -120,7 +120,7 @@ def _gathered(pages: Value, tables: Value, seen: Value) -> Value:
     return reshape(filled, (heads, sequences * columns * PAGE, dim))
 
 
-@with_parameters
+@record
 class WritePages(Composite):
     """Stores `entries[token, heads, dim]` at each token's page and slot, which no two tokens share."""
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, product
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -16,10 +15,11 @@ from einloom._ops.reductions import reduce, reduce_sum
 from einloom._ops.rules import LinearMap, known, other_axes, present
 from einloom._ops.shapes import broadcast, expand, iota, map_all, reshape
 from einloom._ops.windows import Phases, SlidingWindow, gather_back, slide, tap_axes, taps_of, with_places
+from einloom._records import record
 from einloom._storage.dtypes import INT32
 
 
-@with_parameters
+@record
 class _Pooling(Composite):
     windows: tuple[SlidingWindow, ...]
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from einloom._ir.builder import emit
 from einloom._ir.extents import Extent
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Primitive
 from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value
 from einloom._ops.rules import other_axes, require, shifted
+from einloom._records import record
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOAT64, FLOATS, Array, DType
 
@@ -34,7 +34,7 @@ def identity(kind: Kind, dtype: DType) -> bool | int | float:
     return 0 if kind == "sum" else dtypes.extreme(dtype, highest=kind == "min")
 
 
-@with_parameters
+@record
 class Reduce(Primitive):
     """A `Sum` or an `Extremum`, which add the derivatives."""
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, product
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Operands, Primitive, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -18,6 +17,7 @@ from einloom._ops.elementwise import bitwise_or, cast, divide, equal, not_equal,
 from einloom._ops.reducing import Kind, Reduce, accumulator, rounded_from_accumulator
 from einloom._ops.rules import LinearMap, all_but, present, require
 from einloom._ops.shapes import Sum, expand, flip, iota, with_extent
+from einloom._records import record
 from einloom._storage import dtypes
 from einloom._storage.dtypes import BOOL, FLOATS, INT64, Array
 
@@ -33,7 +33,7 @@ class Extremum(Reduce):
         return [result], [reduce_sum(scale(tangent, cast(share, x.dtype)), self.axes)]
 
 
-@with_parameters
+@record
 class CumulativeSum(LinearMap):
     name = "cumsum"
     axis: int = -1  # negative, so that a batch axis in front does not move it
@@ -58,7 +58,7 @@ class CumulativeSum(LinearMap):
         return all_but(len(x.shape) + self.axis, x)
 
 
-@with_parameters
+@record
 class TopIndices(Primitive):
     """Where the `k` largest along the last axis are, largest first. NaN is largest; ties go to the lower index."""
 

@@ -13,7 +13,6 @@ import numpy as np
 from einloom._integers import ceil_div
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, minimum, upper_bound
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -22,10 +21,11 @@ from einloom._ops.reducing import accumulator
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import all_but, known, present, require
 from einloom._ops.shapes import concat, flip, full, map_all, narrow, reshape, with_extent
+from einloom._records import record
 from einloom._storage.dtypes import BOOL, HALVES, Array
 
 
-@with_parameters
+@record
 class AlongAxis(Composite):
     axis: int  # negative, so that a batch axis in front does not move it
     keeps_length: ClassVar[bool] = True

@@ -11,19 +11,19 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, product, static_shape
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import KeepsBlocks, Labels, Operands, Piece, Primitive, Tangents
 from einloom._ir.types import Names, TensorType, select_axes
 from einloom._ir.value import Value, scalar
 from einloom._ops.reducing import Reduce
 from einloom._ops.rules import LinearMap, all_but, other_axes, present, require, shifted
+from einloom._records import record
 from einloom._storage.dtypes import INT64, Array, DType
 from einloom._storage.encoding import Encoding
 from einloom._storage.quantised_storage import InBlocks
 from einloom._storage.storage import Storage
 
 
-@with_parameters
+@record
 class Broadcast(LinearMap):
     """Adds axes. The operand's own become `axes` of the result, in order, with their extents unchanged."""
 
@@ -62,7 +62,7 @@ class Sum(Reduce, LinearMap):
         return [expand(present(cotangents[0]), operands[0].type, self.axes)]
 
 
-@with_parameters
+@record
 class Reshape(LinearMap, KeepsBlocks):
     name = "reshape"
     takes_wide_cotangents = True
@@ -129,7 +129,7 @@ def _corresponding_axes(before: TensorType, after: TensorType) -> dict[int, int]
     return {a: b for a, b in pairs.items() if nested(before.shape[a], after.shape[b])}
 
 
-@with_parameters
+@record
 class Permute(LinearMap, KeepsBlocks):
     name = "transpose"
     takes_wide_cotangents = True
@@ -174,7 +174,7 @@ def _fits(start: Extent, step: int, size: Extent, extent: Extent) -> bool:
     return True
 
 
-@with_parameters
+@record
 class Slice(LinearMap, KeepsBlocks):
     """Takes `size` elements along `axis`, from `start`, `step` apart."""
 
@@ -216,7 +216,7 @@ class Slice(LinearMap, KeepsBlocks):
         return all_but(self.axis, x)
 
 
-@with_parameters
+@record
 class Pad(LinearMap):
     """The transpose of a slice: places the operand among zeros, along an axis of extent `size`."""
 
@@ -245,7 +245,7 @@ class Pad(LinearMap):
         return all_but(self.axis, x)
 
 
-@with_parameters
+@record
 class Concat(Primitive):
     name = "concat"
     axis: int
@@ -272,7 +272,7 @@ class Concat(Primitive):
         return all_but(self.axis, *parts)
 
 
-@with_parameters
+@record
 class Split(LinearMap, KeepsBlocks):
     """Cuts an axis into consecutive parts. Unlike separate slices, it transposes without adding zeros."""
 
@@ -307,7 +307,7 @@ class Split(LinearMap, KeepsBlocks):
         return all_but(self.axis, x, results=len(self.sizes))
 
 
-@with_parameters
+@record
 class Iota(Primitive):
     name = "iota"
     size: Extent = field(repr=False)
@@ -320,7 +320,7 @@ class Iota(Primitive):
         return np.arange(size, dtype=INT64)
 
 
-@with_parameters
+@record
 class ExtentValue(Primitive):
     """A dynamic extent as a scalar."""
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from einloom._ir.builder import emit_one
 from einloom._ir.extents import upper_bound
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -15,9 +14,10 @@ from einloom._ops.bilinear import product_rule
 from einloom._ops.reductions import reduce_sum
 from einloom._ops.rules import known, other_axes, present, require
 from einloom._ops.shapes import Pad, at_position, broadcast, narrow, rename, stack
+from einloom._records import record
 
 
-@with_parameters
+@record
 class ShortConv(Composite):
     """Of `x` along `axis`, with zeros before the start. `weight` is `[tap, ...]` and then the `features` of x's axes.
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, product
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Labels, Linear, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -16,10 +15,11 @@ from einloom._ops import elementwise as ew
 from einloom._ops.indexing import Scatter
 from einloom._ops.rules import present, require
 from einloom._ops.shapes import Slice, broadcast, full, iota, map_all, narrow, or_zeros, reshape
+from einloom._records import record
 from einloom._storage.dtypes import Array
 
 
-@with_parameters
+@record
 class UpdateSlices(Composite):
     """Replaces the elements from `starts`, `steps` apart, by the updates, which have the table's rank."""
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite, Tangents
 from einloom._ir.types import TensorType, select_axes
 from einloom._ir.value import Value
@@ -18,6 +17,7 @@ from einloom._ops.indexing import Gather
 from einloom._ops.reductions import reduce, reduce_sum
 from einloom._ops.rules import other_axes, present, shifted
 from einloom._ops.shapes import expand, iota, map_all
+from einloom._records import record
 
 
 def finite_peak(x: Value, axes: Sequence[int]) -> Value:
@@ -37,7 +37,7 @@ def _spread_sum(x: Value, axes: Sequence[int]) -> Value:
     return expand(reduce_sum(x, axes), x.type, axes)
 
 
-@with_parameters
+@record
 class _OverAxes(Composite):
     axes: tuple[int, ...]
 
@@ -97,7 +97,7 @@ def pick(logits: Value, targets: Value) -> Value:
     return reduce_sum(ew.select(chosen, logits, 0), [last])
 
 
-@with_parameters
+@record
 class CrossEntropy(Composite):
     """The loss of each row of logits, whose last axis is the classes, for targets that are in range."""
 

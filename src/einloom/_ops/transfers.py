@@ -9,9 +9,9 @@ from typing import Literal, Protocol, TypeAlias
 import numpy as np
 
 from einloom._errors import Error
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Primitive
 from einloom._ir.types import TensorType
+from einloom._records import record
 from einloom._storage.dtypes import Array
 
 # "sum" adds up the ranks' buffers. For the other two, each other's transposes, a buffer has a row for each rank:
@@ -32,7 +32,7 @@ WHOLE_JOB = 1
 GROUPS: dict[int, RankGroup] = {}
 
 
-@with_parameters
+@record
 class Transfer(Primitive):
     name = "transfer"
     foldable = False

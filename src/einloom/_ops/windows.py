@@ -21,7 +21,6 @@ import numpy as np
 from einloom._integers import ceil_div
 from einloom._ir.builder import emit, emit_one
 from einloom._ir.extents import Extent, Shape, maximum, static_shape
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Labels, Operands, Tangents
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
@@ -29,10 +28,11 @@ from einloom._ops import elementwise as ew
 from einloom._ops.indexing import Gather
 from einloom._ops.rules import LinearMap, require
 from einloom._ops.shapes import Pad, broadcast, concat, flip, iota, narrow, reshape
+from einloom._records import record
 from einloom._storage.dtypes import Array
 
 
-@with_parameters
+@record
 class SlidingWindow(LinearMap):
     """Replaces `axis` by `[places, width]`, whose element `[p, t]` is the one at `start + p * stride + t * dilation`.
 

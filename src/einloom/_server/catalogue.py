@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from einloom._engine.generator import Generator
@@ -12,6 +11,7 @@ from einloom._engine.options import Options
 from einloom._errors import ArgumentError, CheckpointError, DataError, NotFiniteError, warn
 from einloom._formats import file_names
 from einloom._formats.sampling import recommended_sampling
+from einloom._records import record
 from einloom._server.refusals import RefusedError
 from einloom._text.prompts import PromptTooLongError
 from einloom.models._language_model import LanguageModel
@@ -23,7 +23,7 @@ from einloom.models._whole_texts import WholeTextModel
 _OPENAI_DEFAULTS = {"temperature": 1.0}
 
 
-@dataclass(frozen=True)
+@record
 class ServedLanguageModel:
     id: str
     model: LanguageModel
@@ -47,7 +47,7 @@ class ServedLanguageModel:
             warn(f"{self.id} has failed on a trial prompt: {error}")
 
 
-@dataclass(frozen=True)
+@record
 class ServedEncoder:
     """A model as it reads whole texts. It may be a language model too."""
 

@@ -7,11 +7,11 @@ import ipaddress
 import re
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from einloom._records import record
 from einloom._server.refusals import RefusedError
 
 _HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+?)\.?)(?::[0-9]*)?")
@@ -20,7 +20,7 @@ _KEYED_PATHS = "/v1/"
 _PRIVATE_ENDINGS = (".local", ".internal", ".home.arpa")
 
 
-@dataclass(frozen=True)
+@record
 class AccessRules:
     host: str  # as it was given
     is_loopback: bool

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from einloom._engine.answer import FinishReason
 from einloom._engine.logprobs import ScoredToken
 from einloom._engine.options import Options
 from einloom._engine.requests import Generation
+from einloom._records import record
 from einloom._server.catalogue import Catalogue
 from einloom._text.parsing.parts import AnswerDelta
 from einloom._text.prompts import Prompt
@@ -20,7 +20,7 @@ from einloom._text.truncation import CutText
 from einloom.models._whole_texts import VectorOptions
 
 
-@dataclass(frozen=True)
+@record
 class WritingOrder:
     model: str
     prompts: list[Prompt]
@@ -33,7 +33,7 @@ class WritingOrder:
         return WritingJob(self, catalogue)
 
 
-@dataclass(frozen=True)
+@record
 class ReadingOrder:
     model: str
     texts: list[CutText]

@@ -12,18 +12,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from einloom._records import record
 from einloom._text.response_template import ResponseTemplate
 
 
-@dataclass(frozen=True)
+@record
 class JsonArguments:
     """One JSON object."""
 
 
-@dataclass(frozen=True)
+@record
 class TaggedArguments:
     """`before_key KEY after_key VALUE after_value` for each. A string is written raw, and any other value as JSON."""
 
@@ -32,14 +33,14 @@ class TaggedArguments:
     after_value: str
 
 
-@dataclass(frozen=True)
+@record
 class BareKeyArguments:
     """As JSON without spaces, but at every depth a key is bare, and a string is raw between two `quote`s."""
 
     quote: str
 
 
-@dataclass(frozen=True)
+@record
 class CallFormat:
     opener: str = ""  # of each call
     closer: str = ""
@@ -196,7 +197,7 @@ REASONING_FORMATS = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class AnswerForm:
     """What to expect of the answer to one chat."""
 

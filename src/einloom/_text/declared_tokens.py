@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
+from einloom._records import record
 
 # Tokens that the vocabulary lacks get their ids in this order.
 _USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -16,7 +17,7 @@ _EXTRA, _OLDER_EXTRA = "extra_special_tokens", "additional_special_tokens"
 _LISTED = "added_tokens_decoder"
 
 
-@dataclass(frozen=True)
+@record
 class DeclaredToken:
     """The arguments of the library's AddedToken."""
 
@@ -40,7 +41,7 @@ class DeclaredToken:
         return tokenizers.AddedToken(**vars(self.spelt_out()))
 
 
-@dataclass(frozen=True)
+@record
 class DeclaredTokens:
     named: dict[str, DeclaredToken]  # by role
     extra: list[DeclaredToken]  # special, but with no role

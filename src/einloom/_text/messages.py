@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from einloom._errors import DataError
 from einloom._formats.bounded_json import MAX_NESTING, loads
+from einloom._records import record
 
 Message = Mapping[str, Any]
 
@@ -21,7 +22,7 @@ _MAX_INTEGER_BITS = 14_000  # Python refuses to write much longer ones
 _GIVEN_BY_EINLOOM = ("messages", "tools", "add_generation_prompt")
 
 
-@dataclass(frozen=True)
+@record
 class Chat:
     """What a template is given. In a message, no key is null, `content` is a string or a list of text parts, and each
     of `tool_calls` has a `function` with a `name`. Its `arguments` are an object, unless they are text but not JSON.

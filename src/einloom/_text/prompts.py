@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice, takewhile
 from numbers import Integral
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from einloom._errors import DataError, OutOfRangeError, warn
+from einloom._records import record
 from einloom._tensor.tensor import Tensor
 from einloom._text.answer_formats import AnswerForm
 from einloom._text.chat_template import ChatTemplate
@@ -34,7 +35,7 @@ class PromptTooLongError(DataError):
     """A prompt has more tokens than the model's context."""
 
 
-@dataclass(frozen=True)
+@record
 class Prompt:
     ids: list[int]
     is_chat: bool
@@ -47,7 +48,7 @@ class Prompt:
         return () if self.is_chat and not self.begins_answer else self.ids
 
 
-@dataclass(frozen=True)
+@record
 class PromptEncoder:
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None

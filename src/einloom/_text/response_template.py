@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from einloom._errors import CheckpointError
+from einloom._records import record
 from einloom._text import sandbox
 from einloom._text.pattern_openings import openings_of
 
@@ -23,7 +24,7 @@ _MAX_FIELDS, _MAX_LITERALS, _MAX_CHARACTERS = 16, 16, 1000
 _SHORT_GROUP_NAME = re.compile(r"(?<!\\)\(\?<(?=\w)")
 
 
-@dataclass(frozen=True)
+@record
 class Delimiter:
     """One of some literal texts, or a pattern whose matches begin with one of them."""
 

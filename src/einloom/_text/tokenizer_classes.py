@@ -7,10 +7,11 @@ that itself, from tokenizer_config.json, and the two files often disagree.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from einloom._formats.config import Settings
+from einloom._records import record
 
 Backend = Any  # a tokenizers.Tokenizer, whose library is imported only when there is text
 
@@ -23,7 +24,7 @@ _QWEN2_WORDS = (
 _BYTE_LEVEL, _WORD_PIECE, _UNIGRAM = b'"ByteLevel"', b'"max_input_chars_per_word"', b'"unk_id"'
 
 
-@dataclass(frozen=True)
+@record
 class TokenizerClass:
     # Gives a backend with no added tokens, from the file's, the settings and the unknown token.
     rebuild: Callable[[Backend, Settings, str | None], Backend] | None = None

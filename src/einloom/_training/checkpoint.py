@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import einloom as el
 from einloom._engine.stepper import Params
 from einloom._errors import CheckpointError
+from einloom._records import record
 from einloom._training.settings import RunSettings
 from einloom.optim._optimizers import State
 
@@ -25,7 +25,7 @@ class BestSoFar(NamedTuple):
     trained: Params
 
 
-@dataclass(frozen=True)
+@record
 class TrainingCheckpoint:
     settings: RunSettings
     # The precision, a fingerprint for the model, the data and the adapter's config, and the time if a template asks.

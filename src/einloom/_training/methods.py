@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from einloom._errors import ArgumentError, CheckpointError
+from einloom._records import record
 from einloom._text.prompts import PromptEncoder
 from einloom._training.data.dataset import Dataset
 from einloom._training.data.examples import read_dataset
@@ -32,7 +33,7 @@ _READERS: dict[str, Callable[[DataSource, PromptEncoder, int | None], Dataset[An
 }
 
 
-@dataclass(frozen=True)
+@record
 class TrainingMethod:
     read: Callable[[DataSource, int | None], Dataset[Any]]  # with the most tokens to keep of a record
     objective: Callable[[RunSettings, Dataset[Any], Dataset[Any] | None], Objective[Any, Any]]  # with the held-out data

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from einloom import Tensor
 from einloom._distributed.replicas import Replicas
 from einloom._engine.stepper import Params
+from einloom._records import record
 from einloom._tensor.borrowing import adopt
 from einloom._training.settings import RunSettings
 from einloom.models._model import Model
@@ -53,7 +54,7 @@ class Weights(Protocol):
         """`function(params, batch)`, compiled once for all batches."""
 
 
-@dataclass(frozen=True)
+@record
 class Occasion:
     step: int | None  # the updates so far, or None for held-out data, which gets no dropout
     weights: Weights

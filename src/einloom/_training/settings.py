@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from einloom._errors import ArgumentError
 from einloom._formats.peft import ALL_LINEAR
 from einloom._integers import ceil_div
+from einloom._records import record
 
 _OF_NEW_ADAPTERS = ("lora_rank", "lora_alpha", "lora_targets")
 _LENGTH = ("steps", "epochs")
@@ -22,7 +22,7 @@ _ONLY_FOR = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class RunSettings:
     """Named as the command's options are. A checkpoint stores them all, so that later defaults cannot change a run.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from einloom._formats.documents import Documents
 from einloom._formats.gguf.architectures.experts import GATE_HALF, UP_HALF
 from einloom._formats.peft import new_config, write_adapter
 from einloom._formats.safetensors import StoredTensor
+from einloom._records import record
 from einloom.models._adapter_config import AdapterConfig
 from einloom.models._adapter_stacks import stored_keys
 from einloom.models._adapter_targets import listed_targets
@@ -29,7 +30,7 @@ from einloom.models._architecture.lora import LowRank
 from einloom.models._architecture.naming import IN_A_TOWER
 
 
-@dataclass(frozen=True)
+@record
 class Adapter:
     """What it takes to train an adapter further, and to write it out with the names that Transformers now uses."""
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 from einloom._formats.config import Settings
 from einloom._formats.peft import ALL_LINEAR
+from einloom._records import record
 from einloom._text import sandbox
 from einloom.families._layer import Layer
 from einloom.models._architecture.lora import LowRank
@@ -19,7 +20,7 @@ _PARAMETERS = "target_parameters"
 _PLAIN_NAME = re.compile(r"[\w.]+")
 
 
-@dataclass(frozen=True)
+@record
 class AdapterConfig:
     """adapter_config.json. The methods take an architecture's names, and `naming` gives those that the config uses."""
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 
 from einloom._engine.cache_size import CacheSize, size_cache
 from einloom._engine.kinds import CacheKind
 from einloom._engine.options import positive_count
 from einloom._errors import ArgumentError
+from einloom._records import record
 from einloom._text.prompts import MODELS_LIMIT
 
 
-@dataclass(frozen=True)
+@record
 class EngineArguments:
     speculate: bool | str | os.PathLike[str] = True
     cache_size: int | None = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -15,6 +14,7 @@ from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
 from einloom._formats.files import as_path
+from einloom._records import record
 from einloom.models._pixel_depth import with_eight_bits
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _BILINEAR = 2
 _MAX_PIXELS = 1 << 27  # after resizing
 
 
-@dataclass(frozen=True)
+@record
 class Preprocessor:
     mode: str
     size: tuple[int, int] | int | None  # the height and width, or the shorter edge

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from einloom import Tensor
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
+from einloom._records import record
 from einloom.models._sentence_modules import RERANKER, module_file, pipeline_type, read_modules, unsupported_modules
 from einloom.models._torch_activations import read_torch_activation
 
 
-@dataclass(frozen=True)
+@record
 class ScoreSettings:
     task: str | None  # sentence-transformers' name for it, if the checkpoint has that library's files for reranking
     activation: Callable[[Tensor], Tensor]

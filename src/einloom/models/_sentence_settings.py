@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from einloom._errors import warn
 from einloom._formats import file_names
 from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.config import Settings
+from einloom._records import record
 from einloom.models._dense import DenseModule
 from einloom.models._sentence_modules import EMBEDDER, read_modules, require_document, unsupported_modules
 
@@ -23,7 +22,7 @@ _SWITCHES = {
 _IMPLEMENTED = "Transformer, Pooling, any number of Dense, and Normalize, in that order"
 
 
-@dataclass(frozen=True)
+@record
 class SentenceSettings:
     modes: tuple[str, ...]
     includes_prompt: bool  # its tokens, among those that are pooled

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import mlx.core as mx
 
 from einloom._backends.mlx.arrays import Lazy
 from einloom._backends.mlx.packing import GROUP, options
 from einloom._ops.shapes import inverse
+from einloom._records import record
 from einloom._storage.encoding import Encoding
 
 # Metal's kernels for sorted rows, and for sums over the outputs, have been wrong at the edges of partial tiles.
 _TILE = 64
 
 
-@dataclass(frozen=True)
+@record
 class Blocks:
     """`arrays` are the codes and their scales and biases, each with a row for each output.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import mlx.core as mx
 
@@ -15,12 +14,13 @@ from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops import shapes
 from einloom._passes.simplify import uniform_value
+from einloom._records import record
 from einloom._storage.dtypes import INT32, INT64
 
 Producers = Mapping[Value, Operation]
 
 
-@dataclass(frozen=True)
+@record
 class RopeAt(Primitive):
     """RoPE from `(x, positions, frequencies)`, which is how mx.fast.rope takes it. No position is negative."""
 

@@ -10,7 +10,6 @@ The CPU reads such an operand where it lies, as a `NestedProduct`.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from einloom._ir.extents import Extent, largest_size, lower_bound, product, uppe
 from einloom._ops.contraction import Contract
 from einloom._ops.elementwise import multiply
 from einloom._ops.reducing import Reduce
+from einloom._records import record
 from einloom._storage.dtypes import FLOAT32
 
 _NARROW = 4  # a product with no more columns than this wastes most of each vector
@@ -30,7 +30,7 @@ _ENOUGH_ROWS = 32  # to repay packing the other operand
 _ENOUGH_ROWS_FOR_BLAS = 2
 
 
-@dataclass(frozen=True)
+@record
 class NestedProduct(Product):
     """Its left operand is `[*batch, *rows, *depth]`."""
 

@@ -13,6 +13,7 @@ from einloom._ir.primitive import Primitive
 from einloom._ops.block_rounding import RUN
 from einloom._ops.elementwise import Pointwise
 from einloom._ops.mpi import MpiCall
+from einloom._records import record
 from einloom._storage.block_table import BlockFormat
 from einloom._storage.dtypes import FLOAT32, INT32, INT64
 
@@ -42,7 +43,7 @@ class Grouping(NamedTuple):
     along_depth: bool
 
 
-@dataclass(frozen=True)
+@record
 class Product(Primitive):
     """Reads `[*batch, m, k]` and `[*batch, k, n]`. `runs` lists the result's axes in each of `[*batch, m, n]`."""
 
@@ -55,18 +56,18 @@ class Product(Primitive):
         return self.grouping is not None and not self.grouping.along_depth
 
 
-@dataclass(frozen=True)
+@record
 class IntegerProduct(Product):
     """Of what `RoundRows` wrote and a quantised weight."""
 
 
-@dataclass(frozen=True)
+@record
 class RoundRows(Primitive):
     name = "round_rows"
     format: BlockFormat
 
 
-@dataclass(frozen=True)
+@record
 class DequantiseRows(Primitive):
     """Reads where each row starts. If it also reads indices, each moves its row by `stride` and is below `extent`."""
 
@@ -102,7 +103,7 @@ class Repeat(Primitive):
     gate: Gate | None = None
 
 
-@dataclass(frozen=True)
+@record
 class InTurn(Primitive):
     """An effect that first reads a token from the one before it, and writes a token for the next."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from einloom._compiler.lowering.access import Buffer, whole
 from einloom._compiler.lowering.describing import describe
@@ -15,9 +14,10 @@ from einloom._compiler.lowering.nodes import Copy, Node, Repeat
 from einloom._compiler.lowering.step_plan import Homes
 from einloom._compiler.lowering.steps import Loop, Step
 from einloom._ir.graph import Graph
+from einloom._records import record
 
 
-@dataclass(frozen=True)
+@record
 class Fused:
     """Plans for different layouts of the inputs all start from here."""
 

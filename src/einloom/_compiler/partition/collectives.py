@@ -13,13 +13,13 @@ from functools import reduce
 from typing import Any
 
 from einloom._ir.builder import build
-from einloom._ir.parameters import with_parameters
 from einloom._ir.primitive import Composite
 from einloom._ir.types import TensorType
 from einloom._ir.value import Value
 from einloom._ops import elementwise as ew
 from einloom._ops.mpi import MpiCall
 from einloom._ops.shapes import concat, with_extent
+from einloom._records import record
 from einloom._storage.dtypes import INT64
 from einloom._storage.layouts import Cut
 
@@ -61,7 +61,7 @@ class Threads(Transport):
         return token, concat(parts, cut.axis)
 
 
-@with_parameters
+@record
 class AllReduce(Composite):
     """`(token, *parts) -> (token, the sum over all shards)`."""
 
@@ -75,7 +75,7 @@ class AllReduce(Composite):
         return self.transport.emit_all_reduce(token, parts)
 
 
-@with_parameters
+@record
 class AllGather(Composite):
     """`(token, *parts) -> (token, the parts of all shards side by side)`."""
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from einloom._engine.grammar.patterns import WholePattern
 from einloom._engine.grammar.references import ALL_TYPES, type_of
+from einloom._records import record
 
 KEYWORDS_OF = {
     "null": (),
@@ -32,7 +32,7 @@ class ObjectMember(NamedTuple):
     is_required: bool
 
 
-@dataclass(frozen=True)
+@record
 class SchemaCase:
     """A value must conform to all the parts, of which none refers to another schema or offers a choice."""
 

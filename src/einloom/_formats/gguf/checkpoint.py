@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import mmap
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,12 +23,13 @@ from einloom._formats.gguf.presenting import PresentedTensor, needs_gate_apart, 
 from einloom._formats.gguf.rope import ROPE_TENSORS
 from einloom._formats.gguf.tokenizer_cache import encoded_tokenizer_documents
 from einloom._formats.safetensors import StoredTensor, fingerprint
+from einloom._records import record
 from einloom._storage.dtypes import FLOAT32
 
 _TEMPLATE = "tokenizer.chat_template"
 
 
-@dataclass(frozen=True)
+@record
 class GgufCheckpoint(Checkpoint):
     """Its `folder` is the file, or its first part, and its documents are written from the file's metadata."""
 

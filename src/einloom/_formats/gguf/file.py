@@ -10,7 +10,6 @@ import hashlib
 import math
 import mmap
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,6 +20,7 @@ from einloom._errors import CheckpointError
 from einloom._formats.files import MAX_DOCUMENT_BYTES
 from einloom._formats.safetensors import StoredTensor, map_file
 from einloom._integers import round_up
+from einloom._records import record
 from einloom._storage.allocation import allocate_pages
 from einloom._storage.block_rows import dequantise, row_chunks
 from einloom._storage.block_table import FORMATS
@@ -42,7 +42,7 @@ _NATIVE = {0: ("F32", 1, 4), 1: ("F16", 1, 2), 30: ("BF16", 1, 2)} | {
 _FLOATS = ("F32", "F16", "BF16")
 
 
-@dataclass(frozen=True)
+@record
 class GgufTensor(StoredTensor):
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -87,7 +87,7 @@ class GgufTensor(StoredTensor):
         return values
 
 
-@dataclass(frozen=True)
+@record
 class GgufFile:
     path: Path
     metadata: dict[str, Any]

@@ -6,11 +6,11 @@ A step works on floats or on blocks. Blocks are an array of bytes that has the t
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from einloom._records import record
 from einloom._storage.dtypes import FLOAT32, Array
 
 
@@ -65,7 +65,7 @@ PLUS_ONE = ValueMap(lambda weight: weight + 1, lambda weight: weight - 1)
 MINUS_EXP = ValueMap(lambda logarithm: -np.exp(logarithm), lambda rate: np.log(-rate))
 
 
-@dataclass(frozen=True)
+@record
 class TensorLink:
     """From a tensor in a file to the same in a checkpoint."""
 

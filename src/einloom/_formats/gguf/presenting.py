@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -15,6 +15,7 @@ from einloom._formats.gguf.architectures.base import GgufArchitecture
 from einloom._formats.gguf.architectures.experts import GATE, GATE_UP, UP
 from einloom._formats.gguf.file import GgufTensor
 from einloom._formats.gguf.links import AxisSwap, FusedTensor, TensorLink, row_axis_of
+from einloom._records import record
 from einloom._storage.allocation import allocate_pages
 from einloom._storage.block_table import FORMATS
 from einloom._storage.dtypes import BYTE, FLOAT32
@@ -22,7 +23,7 @@ from einloom._storage.dtypes import BYTE, FLOAT32
 _Groups = dict[str, tuple[GgufTensor, ...]]  # the parts of each tensor, by the file's name for their whole
 
 
-@dataclass(frozen=True)
+@record
 class PresentedTensor(GgufTensor):
     """Its parts lie end to end along their outputs. If they differ in type, it is converted to floats."""
 

@@ -6,11 +6,13 @@ model's own tokenizer: llama.cpp tells capitals from small letters only in ASCII
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from einloom._records import record
 
-@dataclass(frozen=True)
+
+@record
 class PreTokenizer:
     patterns: tuple[str, ...]  # each splits the pieces of the one before; what it does not match is a piece too
     ignores_merges: bool = False  # a word that is in the vocabulary is that token, whatever the merges would make

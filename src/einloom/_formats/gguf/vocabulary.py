@@ -6,9 +6,9 @@ Converters have often marked tokens wrongly, so llama.cpp also knows some by the
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from einloom._formats.config import Settings
+from einloom._records import record
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
 
@@ -48,7 +48,7 @@ _ENDINGS = (
 _HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 
 
-@dataclass(frozen=True)
+@record
 class Vocabulary:
     tokens: list[str]
     types: list[int]

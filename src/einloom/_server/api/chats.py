@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal
 
 from einloom._engine.options import Options
+from einloom._records import record
 from einloom._server.api.bodies import malformed
 from einloom._server.api.sampling import SamplingBody
 from einloom._server.catalogue import ServedLanguageModel
@@ -20,7 +21,7 @@ class ChatBody(SamplingBody):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True)
+@record
 class AskedChat:
     """Its messages and tools are in the form of OpenAI's chat completions."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from typing import Generic
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 
 import einloom as el
 from einloom._errors import ArgumentError, DataError
+from einloom._records import record
 from einloom._terminal.text import counted, harmless
 from einloom._training.data.stores import E, StoredExamples
 
 _MOST_REMARKS = 30
 
 
-@dataclass(frozen=True)
+@record
 class Dataset(Generic[E]):
     name: str
     examples: StoredExamples[E]

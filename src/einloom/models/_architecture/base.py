@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from einloom import Tensor
 from einloom._formats.config import Settings
 from einloom._ops.contraction import Precision
+from einloom._records import record
 from einloom._storage.block_table import SHORTEST_BLOCK
 from einloom.families._family import Family
 from einloom.families._layer import EXPERT, Layer, ParamShape
@@ -27,7 +28,7 @@ from einloom.models._architecture.weights import GivenWeights
 _INNER_AXES = ("mlp", "conv_dim")
 
 
-@dataclass(frozen=True)
+@record
 class Architecture:
     RESIZABLE: ClassVar[str] = "vocab"  # the axis whose extent an adapter may change
 

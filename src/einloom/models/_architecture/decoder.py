@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import einloom as el
 from einloom import Tensor, nn
 from einloom._engine.layer_state import DeclaredState, HeldState, PagedState, StepBatch
 from einloom._engine.stepper import Params
+from einloom._records import record
 from einloom.families._family import DecoderFamily
 from einloom.families._module import Module
 from einloom.models._architecture.inventory import MakeSample, require_axes, take_inventory
@@ -16,7 +17,7 @@ from einloom.models._architecture.shared_tokens import SharedTokens, SharingMixe
 from einloom.models._architecture.text import TextArchitecture, positions_of, sample_states
 
 
-@dataclass(frozen=True)
+@record
 class Decoder(TextArchitecture):
     family: DecoderFamily
 

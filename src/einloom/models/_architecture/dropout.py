@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import dataclass
 
 import numpy as np
 
 import einloom as el
 from einloom import Tensor
+from einloom._records import record
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
-@dataclass(frozen=True)
+@record
 class LoraDropout:
     """A token's mask follows from its key and the layer alone, however the tokens are packed, split or recomputed."""
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property, partial
 from typing import Self
 
 from einloom import Tensor
 from einloom._errors import CheckpointError
+from einloom._records import record
 from einloom.families._family import DecoderFamily, EncoderFamily
 from einloom.families._module import Module
 from einloom.models._architecture.inventory import Inventory, MakeSample, require_axes, take_inventory
@@ -18,7 +19,7 @@ from einloom.models._architecture.text import TextArchitecture, positions_of, sa
 _DECODERS_HEADS = ("lm_head.", "embed_out.", "score.")
 
 
-@dataclass(frozen=True)
+@record
 class Encoder(TextArchitecture):
     """Its family may be a decoder's, whose own head is then left out."""
 
@@ -75,7 +76,7 @@ class Encoder(TextArchitecture):
         return p.linear("score", x, {"embed": self.embed}, {"label": labels}, exact=True)
 
 
-@dataclass(frozen=True)
+@record
 class _EncoderNames(WeightNames):
     spare: tuple[str, ...]  # starts of names, beside the family's `unused`
     in_use: tuple[str, ...]  # those of the classifier's modules, which do run
@@ -85,7 +86,7 @@ class _EncoderNames(WeightNames):
         return (super().is_unused(name) or bare.startswith(self.spare)) and not bare.startswith(self.in_use)
 
 
-@dataclass(frozen=True)
+@record
 class _Rerooted(Naming):
     """Every name gets `start` in place of the root, whether or not it has that, but for a head's."""
 

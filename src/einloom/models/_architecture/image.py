@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import einloom as el
 from einloom import Tensor
 from einloom._formats.config import Settings
+from einloom._records import record
 from einloom.families._family import ImageFamily
 from einloom.families._module import Module
 from einloom.models._architecture.base import Architecture
@@ -19,7 +20,7 @@ from einloom.models._architecture.naming import Naming
 from einloom.models._labels import numbered_labels
 
 
-@dataclass(frozen=True)
+@record
 class ImageArchitecture(Architecture):
     RESIZABLE = "label"
 

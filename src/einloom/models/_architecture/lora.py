@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +11,7 @@ import einloom as el
 from einloom import Tensor
 from einloom._engine.adapters import RANK
 from einloom._formats.peft import PREFIX
+from einloom._records import record
 from einloom.families._layer import EXPERT, Layer
 
 _BY_EXPERT, _BY_RANK = "expert_rank", "rank_expert"
@@ -31,7 +31,7 @@ def stacked_names(layer: Layer) -> tuple[str, str]:
     return f"{layer.name}.adapters.down", f"{layer.name}.adapters.up"
 
 
-@dataclass(frozen=True)
+@record
 class LowRank:
     """Adds `scale * up @ down` to a layer's matrix. PEFT calls `down` A, and `up` B."""
 

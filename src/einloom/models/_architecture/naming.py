@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
+from einloom._records import record
 from einloom.families._family import Family
 
 # Runs of whole parts of a dotted name, each with what replaces it, in the order in which they are tried.
@@ -17,7 +17,7 @@ _TOWERS = ("visual.", "vision_tower.", "audio_tower.", "multi_modal_projector.",
 IN_A_TOWER = rf"(.*\.)?({'|'.join(tower[:-1] for tower in _TOWERS)})\..*"
 
 
-@dataclass(frozen=True)
+@record
 class Naming:
     """From the name of a module or a weight in an architecture to its name in an adapter."""
 
@@ -32,7 +32,7 @@ class Naming:
         return name.removeprefix(self.root) if name.startswith(self.root) else self.root + name
 
 
-@dataclass(frozen=True)
+@record
 class WeightNames:
     family: Family
     text_modules: tuple[str, ...] | None  # of a multimodal checkpoint, what its text model consists of

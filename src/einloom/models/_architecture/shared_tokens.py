@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import einloom as el
 from einloom import Tensor
+from einloom._records import record
 from einloom.families._rope import RotaryPositions
 from einloom.families._services import AttentionOptions
 from einloom.models._architecture.mixers import WholeSequences
@@ -32,7 +33,7 @@ class SharedTokens(NamedTuple):
     lines: PaddedLines | None
 
 
-@dataclass(frozen=True)
+@record
 class SharingMixer:
     """In a causal model, a token has the same result in each of its sequences. So any one of them will do."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import einloom as el
 from einloom import Tensor
 from einloom._engine.layer_state import RecurrentState
 from einloom._errors import ShapeError
+from einloom._records import record
 from einloom._transforms.early_rows import take_early
 from einloom.families._family import DecoderFamily, EncoderFamily
 from einloom.families._module import Module
@@ -19,7 +19,7 @@ from einloom.models._architecture.mixers import WholeSequences
 from einloom.models._architecture.recomputing import recomputed_by_block
 
 
-@dataclass(frozen=True)
+@record
 class TextArchitecture(Architecture):
     family: DecoderFamily | EncoderFamily
 

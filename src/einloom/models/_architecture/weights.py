@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial, reduce
 
 import einloom as el
@@ -12,6 +11,7 @@ from einloom import Tensor
 from einloom._engine.adapters import RANK, by_own_adapter
 from einloom._engine.stepper import ADAPTER_AXIS
 from einloom._ops.contraction import Precision
+from einloom._records import record
 from einloom._tensor.contraction import contract_by_name
 from einloom._tensor.grouped import grouped_contract_by_name
 from einloom.families._axes import WeightParts, WeightView
@@ -21,7 +21,7 @@ from einloom.models._architecture.lora import STACKED_EXPERT, LowRank, stacked_n
 from einloom.models._architecture.mixers import other_calls
 
 
-@dataclass(frozen=True)
+@record
 class GivenWeights:
     """A matrix keeps its dtype, since the compiler widens it in registers."""
 

@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -17,6 +16,7 @@ from einloom._formats.checkpoint import Checkpoint
 from einloom._formats.gguf.checkpoint import GgufCheckpoint
 from einloom._formats.gguf.writer import Metadata, OnWritten, PendingTensor, write_gguf_file
 from einloom._formats.sampling import sampling_for_gguf
+from einloom._records import record
 from einloom._text.tokenizer import Tokenizer
 from einloom.models._architecture.base import Architecture
 from einloom.models._gguf.grouping import regrouped
@@ -32,7 +32,7 @@ _NOT_KEPT = ("general.architecture", "general.alignment", _FILE_TYPE)
 _TELLING_NAMES = re.compile("phi-?3|modern-bert", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@record
 class GgufExport:
     """All that can be refused in advance has been, and no weight is converted yet."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
@@ -15,6 +15,7 @@ from einloom._formats.gguf.architectures.base import WINDOW, GgufArchitecture, s
 from einloom._formats.gguf.architectures.experts import GATE, GATE_APART
 from einloom._formats.gguf.architectures.registry import ARCHITECTURES, read_file_config
 from einloom._formats.gguf.writer import Metadata
+from einloom._records import record
 from einloom._storage.dtypes import FLOAT32, Array
 from einloom.families._family import Family
 from einloom.families._rope import RotaryPositions
@@ -96,7 +97,7 @@ class FileLayout(NamedTuple):
             )
 
 
-@dataclass(frozen=True)
+@record
 class _Planned:
     """A tensor that the file will have. Only RoPE's are ever read."""
 

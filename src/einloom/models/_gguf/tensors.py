@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from einloom._formats.gguf.links import TensorLink, row_axis_of
 from einloom._formats.gguf.presenting import PresentedTensor
 from einloom._formats.gguf.writer import PendingTensor, bits_per_weight
 from einloom._quantisers.rows import WRITABLE, quantise
+from einloom._records import record
 from einloom._storage.block_panels import first_unrepresented
 from einloom._storage.block_table import FORMATS, BlockFormat
 from einloom._storage.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
@@ -37,7 +37,7 @@ class _Content(NamedTuple):
     read: Callable[[], Array]  # floats, or bytes in place of the last axis
 
 
-@dataclass(frozen=True)
+@record
 class _Weight:
     """A parameter on its way to the file."""
 

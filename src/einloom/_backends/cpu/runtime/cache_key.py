@@ -15,7 +15,7 @@ from einloom._backends.own_source import OwnSource
 COMPILER_SOURCE = OwnSource(
     [
         *("_backends/cpu", "_compiler", "_control", "_ir", "_ops", "_passes", "_storage"),
-        *("_counters.py", "_errors.py", "_forking.py", "_integers.py", "_launcher.py", "_trees.py"),
+        *("_counters.py", "_errors.py", "_forking.py", "_integers.py", "_launcher.py", "_records.py", "_trees.py"),
     ]
 )
 

@@ -68,3 +68,14 @@ for size in range(40, 44):
 def test_the_bfloat16_instruction_is_used_only_where_it_pays(cpu, pays):
     present = "avx", "avx2", "fma", "f16c", *(f"avx512{name}" for name in ("f", "bw", "dq", "vl", "bf16"))
     assert describe_cpu("x86_64-unknown-linux-gnu", cpu, present).multiplies_bfloat16 == pays
+
+
+@pytest.mark.parametrize(("depth", "rows_skipped"), [(1000, 0), (1024, 6)])
+def test_zen_3_does_not_fetch_a_strip_that_would_evict_the_one_in_use(depth, rows_skipped):
+    def prefetches(cpu):
+        target = describe_cpu("x86_64-unknown-linux-gnu", cpu, ("avx", "avx2", "fma", "f16c"))
+        (step,) = pipeline.plan(pipeline.fuse(pipeline.optimise(graph), target.panel_width), [None, None], ()).steps
+        return kernel_text(step.work, target).count("@llvm.prefetch")
+
+    graph = el.trace(el.matmul, el.spec("float32", (200, depth)), el.spec("float32", (depth, 64)))._graph
+    assert prefetches("haswell") - prefetches("znver3") == rows_skipped

@@ -129,6 +129,11 @@ class Target(NamedTuple):
         return 1 if self.cpu == "znver5" else 2
 
     @property
+    def prefetches_only_into_l1(self) -> bool:
+        """Whatever level the instruction names."""
+        return self.cpu in ("znver1", "znver2", "znver3")
+
+    @property
     def l2_bytes(self) -> int:
         """What nearly every CPU with such vectors has for each core."""
         return (1024 if self.vector_bytes == 64 else 512) << 10

@@ -59,6 +59,7 @@ from einloom._storage.dtypes import BFLOAT16, INT32
 _LOOK_AHEAD_BYTES = 1024
 _SHORT_TILE = 4
 _COLUMNS_AHEAD = 64
+_L1_WAY_BYTES = 4096
 
 
 def demand(kernel: ProductKernel, target: Target, size: Resolve) -> Demand:
@@ -281,10 +282,16 @@ class _ProductWriter:
             step = self._tile(left, tile, rows, sources, depth, result.at(0, panel * self._width), depth_block, ahead)
             if self._nested:
                 self._nested.multiply(step, block.top + row)
-            elif tile > 1 and is_static(left.column_stride, 1):
+            elif tile > 1 and self._fetches_next_strip(left):
                 step._replace(next_strip=tile * left.row_stride).multiply(self._code)
             else:
                 step.multiply(self._code)
+
+    def _fetches_next_strip(self, left: Matrix) -> bool:
+        """Not if it would land in L1 with all its rows in one set, where it would push out the strip in use."""
+        stride = left.row_stride
+        shares_a_set = isinstance(stride, int) and stride * left.start.dtype.itemsize % _L1_WAY_BYTES == 0
+        return is_static(left.column_stride, 1) and not (shares_a_set and self._code.target.prefetches_only_into_l1)
 
     def _to_the_right(self, panel: Pointer) -> Prefetch:
         """Further along the rows that a tile reads in place."""
